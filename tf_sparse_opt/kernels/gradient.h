@@ -1,0 +1,153 @@
+// A gradient as the row loop sees it: lines of the variable, each read in tiles, duplicates summed.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "half.h"
+#include "simd.h"
+#include "tf_c_api.h"
+
+namespace tso {
+
+// The most elements handled at once: the buffers of one tile stay in the first-level cache.
+constexpr int kTile = 512;
+
+// Which elements a step visits. The "all" layouts add the idle ones, with a zero gradient.
+enum class Layout { kDense, kRows, kAllRows, kColumns, kAllColumns };
+
+// One row of the variable; for kColumns, only its touched columns.
+struct Line {
+  int64_t row, offset, length;
+  int32_t first, last;  // For rows: the range of `order` that holds this row's entries.
+};
+
+// Calls `body` with `data` as a pointer to `dtype`, which is T or, for float, a 16-bit format.
+template <class T, class Body>
+auto WithType(TF_DataType dtype, void* data, const Body& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == TF_HALF) return body(static_cast<Float16*>(data));
+    if (dtype == TF_BFLOAT16) return body(static_cast<BFloat16*>(data));
+  }
+  return body(static_cast<T*>(data));
+}
+
+struct Gradient {
+  Layout layout;
+  TF_DataType dtype;
+  void* values;
+  int64_t rows, width, elements;  // Of the variable. The last dense row may be short.
+  // The outputs of TsoGroup, with their sizes.
+  const int64_t* ids;
+  const int32_t *starts, *order;
+  int64_t groups, entries;
+
+  // Tasks are cut by the amount of work alone, so no sum depends on the number of threads.
+  int64_t Tasks() const {
+    constexpr int64_t kTaskElements = 1 << 16, kNarrowestLine = 32;
+    const int64_t length = std::max(layout == Layout::kColumns ? groups : width, kNarrowestLine);
+    const int64_t lines = layout == Layout::kRows ? groups : rows;
+    const int64_t work = layout == Layout::kRows ? Cost(groups) / 2 : rows;
+    return std::min(lines, 1 + work * length / kTaskElements);
+  }
+
+  // The first line of a task. Rows with many duplicates get tasks with fewer rows.
+  int64_t FirstLine(int64_t task, int64_t tasks) const {
+    if (layout != Layout::kRows) return rows / tasks * task + std::min(task, rows % tasks);
+    const int64_t target = static_cast<__int128>(Cost(groups)) * task / tasks;
+    const auto before = [&](const int32_t& start) { return Cost(&start - starts) < target; };
+    return std::partition_point(starts, starts + groups, before) - starts;
+  }
+
+  // Calls `visit(line)` for lines [begin, end), and `prefetch(row)` well before a scattered row.
+  template <class Visit, class Ahead>
+  void ForEachLine(int64_t begin, int64_t end, const Ahead& prefetch, const Visit& visit) const {
+    int64_t u = layout == Layout::kAllRows ? FirstGroupFrom(begin) : groups;
+    if (layout == Layout::kRows) {
+      for (int64_t i = begin; i < std::min(begin + kRowsAhead, end); ++i) prefetch(ids[i]);
+    }
+    for (int64_t i = begin; i < end; ++i) {
+      Line line{i, i * width, std::min(width, elements - i * width), 0, 0};
+      if (layout == Layout::kRows) {
+        if (i + kRowsAhead < end) prefetch(ids[i + kRowsAhead]);
+        line = {ids[i], ids[i] * width, width, starts[i], starts[i + 1]};
+      } else if (layout == Layout::kColumns) {
+        line.length = groups;
+      } else if (u < groups && ids[u] == i) {
+        line.first = starts[u];
+        line.last = starts[++u];
+      }
+      visit(line);
+    }
+  }
+
+  // The summed gradient of `size` elements of a line, in place or in `buffer`.
+  template <class T>
+  const T* Load(const Line& line, int64_t begin, int size, T* buffer) const {
+    return WithType<T>(dtype, values, [&](const auto* typed) -> const T* {
+      switch (layout) {
+        case Layout::kDense:
+          return Convert(typed + line.offset + begin, size, buffer);
+        case Layout::kRows:
+        case Layout::kAllRows:
+          return SumRows(typed + begin, line, size, buffer);
+        default:
+          return SumColumns(typed + line.row * entries, begin, size, buffer);
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kRowsAhead = 8, kEntriesAhead = 8;
+
+  int64_t Cost(int64_t group) const { return starts[group] + 3 * group; }
+  int64_t FirstGroupFrom(int64_t id) const { return std::lower_bound(ids, ids + groups, id) - ids; }
+
+  template <class V, class T>
+  static const T* Convert(const V* from, int size, T* buffer) {
+    if constexpr (std::is_same_v<V, T>) return from;
+    for (int i = 0; i < size; ++i) buffer[i] = static_cast<T>(from[i]);
+    return buffer;
+  }
+
+  template <class V, class T>
+  const T* SumRows(const V* from, const Line& line, int size, T* __restrict buffer) const {
+    const auto entry = [&](int64_t k) {
+      if (k + kEntriesAhead < entries) {
+        Prefetch(from + order[k + kEntriesAhead] * width, size * sizeof(V));
+      }
+      return from + order[k] * width;
+    };
+    if (line.first == line.last) return std::fill_n(buffer, size, T(0)) - size;
+    const V* head = entry(line.first);
+    if (line.last == line.first + 1) return Convert(head, size, buffer);
+    const V* second = entry(line.first + 1);
+    for (int i = 0; i < size; ++i) buffer[i] = static_cast<T>(head[i]) + static_cast<T>(second[i]);
+    for (int32_t k = line.first + 2; k < line.last; ++k) {
+      const V* next = entry(k);
+      for (int i = 0; i < size; ++i) buffer[i] += static_cast<T>(next[i]);
+    }
+    return buffer;
+  }
+
+  template <class V, class T>
+  const T* SumColumns(const V* row, int64_t begin, int size, T* buffer) const {
+    const auto sum = [&](int64_t u) {
+      T total = static_cast<T>(row[order[starts[u]]]);
+      for (int32_t k = starts[u] + 1; k < starts[u + 1]; ++k)
+        total += static_cast<T>(row[order[k]]);
+      return total;
+    };
+    if (layout == Layout::kColumns) {
+      for (int i = 0; i < size; ++i) buffer[i] = sum(begin + i);
+      return buffer;
+    }
+    std::fill_n(buffer, size, T(0));
+    for (int64_t u = FirstGroupFrom(begin); u < groups && ids[u] < begin + size; ++u) {
+      buffer[ids[u] - begin] = sum(u);
+    }
+    return buffer;
+  }
+};
+
+}  // namespace tso

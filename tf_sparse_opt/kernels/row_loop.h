@@ -1,0 +1,205 @@
+// The one loop behind every fused step: for each line, sum its gradient, then update or measure it.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "compiled_rule.h"
+#include "gradient.h"
+#include "thread_pool.h"
+
+namespace tso {
+
+// The buffers of a variable and its slots. T is the type of the arithmetic and of the slots.
+template <class T>
+struct Table {
+  TF_DataType dtype{};
+  void* weights = nullptr;
+  T* master = nullptr;  // The float32 copy of 16-bit weights, if they have one.
+  T* row_slot = nullptr;
+  T* slots[kMaxSlots] = {};
+  int slot_count = 0;
+  uint32_t rounding_key = 0;
+};
+
+// One thread's share of a step.
+template <class T>
+class RowLoop {
+ public:
+  RowLoop(const Gradient& gradient, const Table<T>& table, const Transform<T>& transform)
+      : gradient_(gradient), table_(table), transform_(transform) {}
+
+  void Update(int64_t begin, int64_t end, const CompiledRule<T>& rule, const T* coefficients) {
+    const auto prefetch = [&](int64_t row) { PrefetchRow(row); };
+    gradient_.ForEachLine(begin, end, prefetch, [&](const Line& line) {
+      T row_coefficients[kMaxCoefficients];
+      const T* summed = nullptr;
+      if (rule.begin_row != nullptr) {
+        ForEachTile(line, [&](const Tile& tile) { AddSquares(tile, summed = Summed(tile)); });
+        rule.begin_row(coefficients, TakeSquares() / gradient_.width, table_.row_slot[line.row],
+                       row_coefficients);
+        if (line.length > kTile) summed = nullptr;
+      }
+      ForEachTile(line, [&](const Tile& tile) {
+        const T* g = summed != nullptr ? summed : Summed(tile);
+        T* w = OpenWeights(tile);
+        T* slots[kMaxSlots];
+        for (int s = 0; s < table_.slot_count; ++s)
+          slots[s] = Open(table_.slots[s], tile, slots_[s]);
+        rule.update(rule.begin_row != nullptr ? row_coefficients : coefficients, transform_, w, g,
+                    slots, tile.size);
+        for (int s = 0; s < table_.slot_count; ++s) Close(table_.slots[s], tile, slots[s]);
+        CloseWeights(tile, w);
+      });
+    });
+  }
+
+  // The sum of squares of the gradient as a rule would see it.
+  double Measure(int64_t begin, int64_t end) {
+    const auto prefetch = [&](int64_t row) {
+      if (transform_.l2 != 0) PrefetchRow(row);
+    };
+    gradient_.ForEachLine(begin, end, prefetch, [&](const Line& line) {
+      ForEachTile(line, [&](const Tile& tile) { AddSquares(tile, Summed(tile)); });
+    });
+    return TakeSquares();
+  }
+
+ private:
+  static constexpr int kLanes = 16;
+
+  struct Tile {
+    const Line& line;
+    int64_t begin;
+    int size;
+    const int64_t* columns;  // Where its elements lie in the row; null if side by side.
+
+    int64_t Offset(int i) const { return line.offset + (columns ? columns[i] : begin + i); }
+  };
+
+  template <class Visit>
+  void ForEachTile(const Line& line, const Visit& visit) const {
+    for (int64_t begin = 0; begin < line.length; begin += kTile) {
+      visit(Tile{line, begin, static_cast<int>(std::min<int64_t>(kTile, line.length - begin)),
+                 gradient_.layout == Layout::kColumns ? gradient_.ids + begin : nullptr});
+    }
+  }
+
+  const T* Summed(const Tile& tile) { return gradient_.Load(tile.line, tile.begin, tile.size, g_); }
+
+  void PrefetchRow(int64_t row) const {
+    const int64_t width = gradient_.width;
+    const auto fetch = [&](const auto* data) {
+      Prefetch(data + row * width, width * sizeof *data);
+    };
+    WithType<T>(table_.dtype, table_.weights, fetch);
+    for (int s = 0; s < table_.slot_count; ++s) fetch(table_.slots[s]);
+    if (table_.master != nullptr) fetch(table_.master);
+    if (table_.row_slot != nullptr) Prefetch(table_.row_slot + row, sizeof(T));
+  }
+
+  // Open gives a tile's elements side by side: in place, or copied to `buffer` until Close.
+  template <class E>
+  static E* Open(E* data, const Tile& tile, E* buffer) {
+    if (tile.columns == nullptr) return data + tile.Offset(0);
+    for (int i = 0; i < tile.size; ++i) buffer[i] = data[tile.Offset(i)];
+    return buffer;
+  }
+
+  template <class E>
+  static void Close(E* data, const Tile& tile, const E* opened) {
+    if (tile.columns == nullptr) return;
+    for (int i = 0; i < tile.size; ++i) data[tile.Offset(i)] = opened[i];
+  }
+
+  T* OpenWeights(const Tile& tile) {
+    return WithType<T>(table_.dtype, table_.weights, [&](auto* data) -> T* {
+      using Stored = std::remove_pointer_t<decltype(data)>;
+      if constexpr (std::is_same_v<Stored, T>) {
+        return Open(data, tile, w_);
+      } else {
+        Stored buffer[kTile];
+        const Stored* stored = Open(data, tile, buffer);
+        if (table_.master == nullptr) {
+          for (int i = 0; i < tile.size; ++i) w_[i] = static_cast<T>(stored[i]);
+          return w_;
+        }
+        // A weight that is not its master's rounding was assigned from outside, and wins.
+        const T* master = Open(table_.master, tile, w_);
+        for (int i = 0; i < tile.size; ++i) {
+          const T exact = master[i], rounded = static_cast<T>(stored[i]);
+          w_[i] = static_cast<T>(Stored::Nearest(exact)) == rounded ? exact : rounded;
+        }
+        return w_;
+      }
+    });
+  }
+
+  void CloseWeights(const Tile& tile, const T* w) {
+    WithType<T>(table_.dtype, table_.weights, [&](auto* data) {
+      using Stored = std::remove_pointer_t<decltype(data)>;
+      if constexpr (std::is_same_v<Stored, T>) {
+        Close(data, tile, w);
+      } else if (table_.master != nullptr) {
+        for (int i = 0; i < tile.size; ++i) table_.master[tile.Offset(i)] = w[i];
+        for (int i = 0; i < tile.size; ++i) data[tile.Offset(i)] = Stored::Nearest(w[i]);
+      } else {
+        for (int i = 0; i < tile.size; ++i) {
+          const uint32_t counter = table_.rounding_key + static_cast<uint32_t>(tile.Offset(i));
+          data[tile.Offset(i)] = RoundStochastically<Stored>(w[i], counter);
+        }
+      }
+    });
+  }
+
+  // Squares are added in double, where those of finite floats cannot overflow.
+  void AddSquares(const Tile& tile, const T* g) {
+    const Transform<T> transform = transform_;
+    if (transform.l2 != 0) {
+      const T* w = OpenWeights(tile);
+      for (int i = 0; i < tile.size; ++i) seen_[i] = transform.Gradient(g[i], w[i]);
+      g = seen_;
+    } else if (transform.scale != 1 || transform.shrink != 1 || !transform.IsScaleOnly()) {
+      for (int i = 0; i < tile.size; ++i) seen_[i] = transform.Gradient(g[i], 0);
+      g = seen_;
+    }
+    int i = 0;
+    for (; i + kLanes <= tile.size; i += kLanes) {
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane) squares_[lane] += Square(g[i + lane]);
+    }
+    for (int lane = 0; i + lane < tile.size; ++lane) squares_[lane] += Square(g[i + lane]);
+  }
+
+  static double Square(double x) { return x * x; }
+
+  double TakeSquares() {
+    double quarters[4];
+    for (int i = 0; i < 4; ++i) {
+      quarters[i] = (squares_[i] + squares_[i + 4]) + (squares_[i + 8] + squares_[i + 12]);
+    }
+    std::fill_n(squares_, kLanes, 0.0);
+    return (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+  }
+
+  const Gradient gradient_;
+  const Table<T> table_;
+  const Transform<T> transform_;
+  alignas(64) double squares_[kLanes] = {};
+  alignas(64) T g_[kTile], w_[kTile], seen_[kTile], slots_[kMaxSlots][kTile];
+};
+
+// Calls `body(loop, task, first line, end line)` for each task of the gradient, in parallel.
+template <class T, class Body>
+void RunTasks(const Gradient& gradient, const Table<T>& table, const Transform<T>& transform,
+              int threads, const Body& body) {
+  const int64_t tasks = gradient.Tasks();
+  ParallelFor(tasks, threads, [&](int64_t task) {
+    Vectorised([&] {
+      RowLoop<T> loop(gradient, table, transform);
+      body(loop, task, gradient.FirstLine(task, tasks), gradient.FirstLine(task + 1, tasks));
+    });
+  });
+}
+
+}  // namespace tso

@@ -1,0 +1,232 @@
+// TsoApply and TsoMeasure: check their inputs, then hand them to the row loop.
+//
+// Both take variables in this order: per-element slots, the per-row slot, the master copy and,
+// last, the weights. TsoMeasure takes no slots, and needs the weights only for `l2`.
+#include <map>
+
+#include "huge_pages.h"
+#include "op.h"
+#include "row_loop.h"
+
+namespace tso {
+namespace {
+
+// The inputs that follow the variables.
+enum Input { kValues, kIds, kStarts, kOrder, kNumbers, kEnabled, kRoundingKey };
+
+constexpr int kTransformFields = sizeof(Transform<double>) / sizeof(double);
+
+template <class T>
+constexpr TF_DataType kDtype = std::is_same_v<T, float> ? TF_FLOAT : TF_DOUBLE;
+
+template <class T>
+bool ComputesIn(TF_DataType dtype) {
+  return dtype == kDtype<T> ||
+         (kDtype<T> == TF_FLOAT && (dtype == TF_HALF || dtype == TF_BFLOAT16));
+}
+
+Layout ParseLayout(const std::string& name) {
+  static const std::map<std::string, Layout> layouts = {{"dense", Layout::kDense},
+                                                        {"rows", Layout::kRows},
+                                                        {"all_rows", Layout::kAllRows},
+                                                        {"columns", Layout::kColumns},
+                                                        {"all_columns", Layout::kAllColumns}};
+  Require(layouts.count(name) != 0, "Unknown layout: ", name);
+  return layouts.at(name);
+}
+
+class StepOp {
+ protected:
+  explicit StepOp(const Attributes& attributes)
+      : name_(attributes.String("variable_name")),
+        shape_(attributes.Ints("variable_shape")),
+        layout_(ParseLayout(attributes.String("layout"))),
+        axis_(layout_ == Layout::kColumns || layout_ == Layout::kAllColumns),
+        variables_(attributes.Int("N")),
+        master_(attributes.Bool("master")),
+        sparse_weights_(attributes.Bool("gathered") || layout_ != Layout::kDense),
+        threads_(std::min<int64_t>(attributes.Int("threads"), 1024)) {
+    Require(layout_ == Layout::kDense || (axis_ == 0 ? !shape_.empty() : shape_.size() == 2),
+            "Variable '", name_, "' of shape ", shape_, " cannot take this sparse gradient.");
+    for (int64_t size : shape_) {
+      Require(size >= 0 && !__builtin_mul_overflow(elements_, size, &elements_),
+              "Not a valid shape: ", shape_);
+    }
+  }
+
+  // Unless `whole_rows`, a dense gradient is cut into tiles whatever its shape.
+  Gradient CheckedGradient(const Call& call, bool whole_rows) const {
+    const Tensor values = call.Input(variables_ + kValues), ids = call.Input(variables_ + kIds),
+                 starts = call.Input(variables_ + kStarts), order = call.Input(variables_ + kOrder);
+    Shape expected = shape_;
+    if (layout_ != Layout::kDense) expected[axis_] = order.size();
+    Require(values.shape() == expected, "The gradient of variable '", name_, "' must have shape ",
+            expected, ". Received: ", values.shape());
+
+    int64_t rows = Rows(), width = rows == 0 ? 0 : elements_ / rows;
+    if (layout_ == Layout::kDense && !whole_rows) {
+      width = kTile;
+      rows = (elements_ + kTile - 1) / kTile;
+    }
+    const Gradient gradient{layout_,
+                            values.dtype(),
+                            values.data(),
+                            rows,
+                            width,
+                            elements_,
+                            ids.data<int64_t>(),
+                            starts.data<int32_t>(),
+                            order.data<int32_t>(),
+                            ids.size(),
+                            order.size()};
+    if (layout_ != Layout::kDense) {
+      Require(starts.size() == ids.size() + 1 && Vectorised([&] { return IsGrouping(gradient); }),
+              "The grouped indices of variable '", name_, "' are out of range or out of order.");
+    }
+    return gradient;
+  }
+
+  template <class T>
+  Table<T> CheckedTable(Call& call, int slots, bool row_slot) {
+    const int expected = slots + row_slot + master_ + 1;
+    Require(variables_ == expected, "Expected ", expected, " variables for '", name_,
+            "'. Received: ", variables_);
+    const std::vector<Tensor>& variables =
+        call.Variables(variables_, variables_ - !sparse_weights_);
+    std::vector<void*> buffers;
+    const auto next = [&](const Shape& shape, TF_DataType* any_dtype = nullptr) {
+      const int input = buffers.size();
+      const Tensor& variable = variables[input];
+      Require(variable.shape() == shape, "Variable '", name_, "' or one of its slots has shape ",
+              variable.shape(), " instead of ", shape);
+      Require(any_dtype ? ComputesIn<T>(variable.dtype()) : variable.dtype() == kDtype<T>,
+              "Variable '", name_, "' or one of its slots does not have its gradient's dtype.");
+      Require(
+          variable.size() == 0 || std::count(buffers.begin(), buffers.end(), variable.data()) == 0,
+          "Variable '", name_, "' shares its memory with a slot.");
+      if (any_dtype) *any_dtype = variable.dtype();
+      if (layout_ == Layout::kRows) huge_pages_.Notice(input, variable.data(), variable.bytes());
+      return buffers.emplace_back(variable.data());
+    };
+    Table<T> table;
+    for (; table.slot_count < slots; ++table.slot_count) {
+      table.slots[table.slot_count] = static_cast<T*>(next(shape_));
+    }
+    if (row_slot) table.row_slot = static_cast<T*>(next({Rows()}));
+    if (master_) table.master = static_cast<T*>(next(shape_));
+    table.weights = next(shape_, &table.dtype);
+    return table;
+  }
+
+  // The fields of the transform, then the rule's coefficients.
+  template <class T>
+  std::vector<T> CheckedNumbers(const Call& call, int coefficients) const {
+    const Tensor numbers = call.Input(variables_ + kNumbers);
+    Require(numbers.size() == kTransformFields + coefficients, "Expected ",
+            kTransformFields + coefficients, " numbers. Received: ", numbers.size());
+    return {numbers.data<double>(), numbers.data<double>() + numbers.size()};
+  }
+
+  bool IsDouble(const Call& call) const {
+    return call.Input(variables_ + kValues).dtype() == TF_DOUBLE;
+  }
+
+  const std::string name_;
+  const Shape shape_;
+  const Layout layout_;
+  const int axis_, variables_;
+  const bool master_, sparse_weights_;
+  const int threads_;
+
+ private:
+  int64_t Rows() const { return shape_.empty() ? 1 : shape_[0]; }
+
+  bool IsGrouping(const Gradient& g) const {
+    const int64_t limit = shape_[axis_];
+    int64_t faults = (g.starts[0] != 0) | (g.starts[g.groups] != g.entries);
+    for (int64_t u = 0; u < g.groups; ++u) faults |= (g.ids[u] < 0) | (g.ids[u] >= limit);
+    for (int64_t u = 0; u < g.groups; ++u) faults |= g.starts[u] >= g.starts[u + 1];
+    for (int64_t k = 0; k < g.entries; ++k) faults |= (g.order[k] < 0) | (g.order[k] >= g.entries);
+    return faults == 0 && (layout_ == Layout::kRows || std::is_sorted(g.ids, g.ids + g.groups));
+  }
+
+  int64_t elements_ = 1;
+  HugePages huge_pages_;
+};
+
+class ApplyOp : StepOp {
+ public:
+  explicit ApplyOp(const Attributes& attributes)
+      : StepOp(attributes),
+        float_rule_(FindRule<float>(attributes.String("rule"))),
+        double_rule_(FindRule<double>(attributes.String("rule"))) {
+    Require(float_rule_.update != nullptr, "No fused kernel is called '", attributes.String("rule"),
+            "'. Install the package again to rebuild its kernels.");
+  }
+
+  void Compute(Call& call) {
+    if (!call.Input(variables_ + kEnabled).scalar<bool>()) return;
+    IsDouble(call) ? Apply(call, double_rule_) : Apply(call, float_rule_);
+  }
+
+ private:
+  template <class T>
+  void Apply(Call& call, const CompiledRule<T>& rule) {
+    const bool row_slot = rule.begin_row != nullptr;
+    const Gradient gradient = CheckedGradient(call, row_slot);
+    const std::vector<T> numbers = CheckedNumbers<T>(call, rule.coefficients);
+    Table<T> table = CheckedTable<T>(call, rule.slots, row_slot);
+    table.rounding_key = call.Input(variables_ + kRoundingKey).scalar<uint32_t>();
+    RunTasks(gradient, table, FromCoefficients<Transform<T>>(numbers.data()), threads_,
+             [&](RowLoop<T>& loop, int64_t, int64_t begin, int64_t end) {
+               loop.Update(begin, end, rule, numbers.data() + kTransformFields);
+             });
+  }
+
+  const CompiledRule<float> float_rule_;
+  const CompiledRule<double> double_rule_;
+};
+
+class MeasureOp : StepOp {
+ public:
+  explicit MeasureOp(const Attributes& attributes) : StepOp(attributes) {}
+
+  void Compute(Call& call) {
+    const double sum = IsDouble(call) ? Measure<double>(call) : Measure<float>(call);
+    *call.Output(0, TF_DOUBLE, {}).data<double>() = sum;
+  }
+
+ private:
+  template <class T>
+  double Measure(Call& call) {
+    const Gradient gradient = CheckedGradient(call, /*whole_rows=*/false);
+    const auto transform = FromCoefficients<Transform<T>>(CheckedNumbers<T>(call, 0).data());
+    const Table<T> table = transform.l2 != 0 ? CheckedTable<T>(call, 0, false) : Table<T>();
+    std::vector<double> sums(gradient.Tasks());
+    RunTasks(gradient, table, transform, threads_,
+             [&](RowLoop<T>& loop, int64_t task, int64_t begin, int64_t end) {
+               sums[task] = loop.Measure(begin, end);
+             });
+    return std::accumulate(sums.begin(), sums.end(), 0.0);
+  }
+};
+
+}  // namespace
+
+#define TSO_STEP_INPUTS                                                                  \
+  "variables: N * resource", "values: T", "ids: int64", "starts: int32", "order: int32", \
+      "numbers: double"
+#define TSO_STEP_ATTRIBUTES                                                            \
+  "N: int >= 0", "T: {half, bfloat16, float, double}", "variable_name: string",        \
+      "variable_shape: list(int)", "layout: string", "master: bool", "gathered: bool", \
+      "threads: int >= 0"
+
+void RegisterStepOps() {
+  Register<ApplyOp>("TsoApply", /*stateful=*/true,
+                    {TSO_STEP_INPUTS, "enabled: bool", "rounding_key: uint32"}, {},
+                    {TSO_STEP_ATTRIBUTES, "rule: string"});
+  Register<MeasureOp>("TsoMeasure", /*stateful=*/false, {TSO_STEP_INPUTS}, {"square_sum: double"},
+                      {TSO_STEP_ATTRIBUTES});
+}
+
+}  // namespace tso

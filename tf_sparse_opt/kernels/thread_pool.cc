@@ -1,0 +1,104 @@
+#include "thread_pool.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <condition_variable>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+namespace tso {
+namespace {
+
+int UsableCores() {
+#ifdef __linux__
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+struct Job {
+  const std::function<void(int64_t)>& task;
+  const int64_t count;
+  // TensorFlow's threads flush denormals. Helpers must round as the caller does, or the result
+  // would depend on which thread took which task.
+  std::fenv_t rounding{};
+  std::atomic<int64_t> next{0};
+  std::atomic<int> helping{0};
+
+  void Drain() {
+    for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i);
+  }
+};
+
+// Helpers sleep between jobs. The caller never waits for one to wake: it starts on the tasks
+// itself, and waits only for helpers that have joined in.
+class Pool {
+ public:
+  void Run(Job& job, int helpers) {
+    // While another op has the helpers, TensorFlow is already running ops side by side.
+    const std::unique_lock<std::mutex> turn(turn_, std::try_to_lock);
+    if (!turn.owns_lock()) return job.Drain();
+
+    Grow(helpers);
+    std::fegetenv(&job.rounding);
+    Offer(&job, helpers);
+    for (int i = 0; i < helpers; ++i) wake_.notify_one();
+    job.Drain();
+    Offer(nullptr, 0);
+    while (job.helping.load(std::memory_order_acquire) != 0) std::this_thread::yield();
+  }
+
+ private:
+  void Offer(Job* job, int seats) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    job_ = job;
+    seats_ = seats;
+  }
+
+  void Grow(int helpers) {
+    try {
+      for (; size_ < helpers; ++size_) std::thread([this] { Help(); }).detach();
+    } catch (const std::system_error&) {
+      // No more threads are to be had; those that exist do the work.
+    }
+  }
+
+  void Help() {
+    for (;;) {
+      std::unique_lock<std::mutex> lock(mutex_);
+      wake_.wait(lock, [this] { return seats_ > 0; });
+      --seats_;
+      Job& job = *job_;
+      job.helping.fetch_add(1, std::memory_order_relaxed);
+      lock.unlock();
+      std::fesetenv(&job.rounding);
+      job.Drain();
+      job.helping.fetch_sub(1, std::memory_order_release);
+    }
+  }
+
+  std::mutex turn_;
+  int size_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  Job* job_ = nullptr;
+  int seats_ = 0;
+};
+
+}  // namespace
+
+void ParallelFor(int64_t count, int threads, const std::function<void(int64_t)>& task) {
+  static const int cores = UsableCores();
+  static Pool* const pool = new Pool;  // Never destroyed: its threads outlive main().
+  Job job{task, count};
+  const int helpers = std::min<int64_t>(count, threads > 0 ? threads : cores) - 1;
+  helpers > 0 ? pool->Run(job, helpers) : job.Drain();
+}
+
+}  // namespace tso
