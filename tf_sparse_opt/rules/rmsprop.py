@@ -1,0 +1,103 @@
+"""RMSprop (Hinton, 2012), plain or centered (Graves, 2013)."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_sparse_opt.rules.adagrad import damped_root, place_epsilon
+from tf_sparse_opt.rules.base import Hyper, Number, Rule, Slot, Tensor
+from tf_sparse_opt.rules.signature import FRACTION, POSITIVE, Signature, may_be_nonzero
+
+
+class RmsProp(Rule):
+    class Coefficients(NamedTuple):
+        rate: Number
+        rho: Number
+        one_minus_rho: Number
+        momentum: Number
+        inner_epsilon: Number
+        outer_epsilon: Number
+
+    def __init__(self, momentum: bool, centered: bool, epsilon_inside: bool) -> None:
+        self.momentum, self.centered, self.epsilon_inside = momentum, centered, epsilon_inside
+        self.kernel = "centered_" * centered + "rmsprop" + "_momentum" * momentum
+        self.slots = (
+            Slot("variance" if centered else "rms"),
+            *[Slot("momentum")] * momentum,
+            *[Slot("mg")] * centered,
+        )
+
+    def coefficients(self, h: Hyper, step: Tensor) -> Coefficients:
+        epsilons = place_epsilon(h["epsilon"], self.epsilon_inside)
+        return self.Coefficients(
+            h["learning_rate"], h["rho"], 1 - h["rho"], h["momentum"], *epsilons
+        )
+
+    def update(self, c: Coefficients, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
+        new = list(slots)
+        if self.centered:
+            # The variance itself is kept: E[g^2] - E[g]^2 cancels to noise on a steady gradient.
+            deviation = g - slots[-1]
+            new[0] = c.rho * (slots[0] + c.one_minus_rho * tf.square(deviation))
+            new[-1] = slots[-1] + c.one_minus_rho * deviation
+        else:
+            new[0] = c.rho * slots[0] + c.one_minus_rho * tf.square(g)
+        move = c.rate * g / damped_root(new[0], c, self.epsilon_inside)
+        if self.momentum:
+            move = new[1] = c.momentum * slots[1] + move
+        return w - move, *new
+
+
+class RMSpropSignature(Signature):
+    """RMSprop, at a cost that follows the rows a batch touches.
+
+        v = rho * v + (1 - rho) * g**2                  # or, with `centered`:
+        v = rho * (v + (1 - rho) * (g - mean)**2);  mean = rho * mean + (1 - rho) * g
+        m = momentum * m + learning_rate * g / sqrt(v + epsilon)
+        w -= m
+
+    In `legacy` without momentum, the denominator is `sqrt(v) + epsilon`, as in Keras 2.
+
+    Args:
+        learning_rate: A number, a schedule, or a callable without arguments.
+        rho: The decay of the averages, in [0, 1].
+        momentum: In [0, 1]. At 0 the optimizer keeps no `m`.
+        epsilon: Keeps the denominator above zero.
+        centered: Whether to divide by the gradient's deviation instead of its size.
+        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
+            `master_weights`.
+
+    Example:
+
+    >>> w = tf.Variable([1.0, 1.0])
+    >>> optimizer = tso.RMSprop(0.1, centered=True)
+    >>> optimizer.apply([tf.IndexedSlices(tf.ones(2), tf.constant([0, 0]))], [w])
+    >>> print(w.numpy().round(4))
+    [0.6667 1.    ]
+    """
+
+    centered: bool
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        rho: Any = 0.9,
+        momentum: Any = 0.0,
+        epsilon: float = 1e-7,
+        centered: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, *args, **kwargs)
+        self._hyperparameter("rho", rho, FRACTION)
+        self._hyperparameter("momentum", momentum, FRACTION)
+        self._epsilon(epsilon if self._keras_2 else POSITIVE.check("epsilon", epsilon))
+        self._setting("centered", centered)
+        self._has_momentum = may_be_nonzero(momentum)
+        self._ready()
+
+    def _make_rule(self) -> Rule:
+        epsilon_inside = self._has_momentum or not self._keras_2
+        return RmsProp(self._has_momentum, self.centered, epsilon_inside)
