@@ -1,0 +1,1 @@
+"""The training step, for any rule and either front end. Nothing here imports Keras."""

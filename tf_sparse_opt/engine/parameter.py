@@ -1,0 +1,129 @@
+"""A variable as the engine sees it, with the state that the optimizer keeps for it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.engine import tf_private
+from tf_sparse_opt.rules.base import Tensor
+
+_COMPUTE_DTYPES = {
+    tf.float16: tf.float32,
+    tf.bfloat16: tf.float32,
+    tf.float32: tf.float32,
+    tf.float64: tf.float64,
+}
+
+
+@dataclass(frozen=True)
+class State:
+    """A variable that a front end must create for a parameter."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: tf.DType
+    initial: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    name: str
+    variable: tf.Variable
+    state: Mapping[str, tf.Variable] = field(default_factory=dict)
+    #: Its place among the optimizer's variables, which seeds its stochastic rounding.
+    index: int = 0
+    decays: bool = True
+    constraint: Callable[[Tensor], Tensor] | None = None
+    #: Whether the gradient replaces the value, as for the scales of float8 layers.
+    overwrite: bool = False
+    #: What earlier steps found out about this variable, so that each warning comes once.
+    notes: dict[Hashable, bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.dtype not in _COMPUTE_DTYPES or not self.variable.shape.is_fully_defined():
+            raise ValueError(
+                f"Variable '{self.name}' must have a fixed shape and be float16, bfloat16, float32 "
+                f"or float64. Received: shape={self.variable.shape}, dtype={self.dtype.name}"
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.variable.shape)
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.variable.dtype.base_dtype
+
+    @property
+    def compute_dtype(self) -> tf.DType:
+        return _COMPUTE_DTYPES[self.dtype]
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.dtype != self.compute_dtype
+
+    @property
+    def whole(self) -> Hashable:
+        """The same for all shards of a partitioned variable, which share one norm."""
+        owner = tf_private.sharded_owner(self.variable)
+        return id(self.variable if owner is None else owner)
+
+    def copies(self) -> list[Parameter]:
+        """One parameter for each device that holds the variable."""
+        state = {name: copies(variable) for name, variable in self.state.items()}
+        return [
+            replace(self, variable=variable, state={name: state[name][i] for name in state})
+            for i, variable in enumerate(copies(self.variable))
+        ]
+
+
+def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    """The per-device variables behind a mirrored one; otherwise the variable itself."""
+    if not isinstance(variable, tf.distribute.DistributedValues):
+        return (variable,)
+    return tuple(variable.values[:1] if tf_private.in_saved_model() else variable.values)
+
+
+def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
+    """Places ops on the variable's device. A SavedModel is left free to run anywhere."""
+    return contextlib.nullcontext() if tf_private.in_saved_model() else tf.device(variable.device)
+
+
+def read(variable: tf.Variable) -> Tensor:
+    """The whole value, from the first copy."""
+    variable = copies(variable)[0]
+    value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+    value.set_shape(variable.shape)
+    return value
+
+
+def assign(variable: tf.Variable, value: Tensor) -> None:
+    """Gives every copy the same value."""
+    for copy in copies(variable):
+        with beside(copy):
+            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
+
+
+def increment(variable: tf.Variable, amount: Tensor) -> None:
+    """Adds to every copy, atomically: parameter servers count the steps of many workers."""
+    for copy in copies(variable):
+        with beside(copy):
+            tf.raw_ops.AssignAddVariableOp(resource=copy.handle, value=tf.cast(amount, copy.dtype))
+
+
+def mark_gathered(variable: tf.Variable) -> None:
+    """Notes that the variable is read or written by rows, so that dense updates do not copy it."""
+    variable._tso_gathered = True
+
+
+def is_gathered(variable: tf.Variable) -> bool:
+    return getattr(variable, "_tso_gathered", False)
