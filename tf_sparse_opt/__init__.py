@@ -1,0 +1,60 @@
+"""Exact, fast sparse optimizers for huge embedding tables in TensorFlow and Keras.
+
+The optimizers and layers here are for Keras 3; those in `legacy` are for Keras 2. Importing the
+package registers its classes for loading, for each Keras that is installed.
+"""
+
+import contextlib as _contextlib
+import importlib as _importlib
+import typing as _typing
+
+from tf_sparse_opt import _keras_version
+from tf_sparse_opt.engine.slices import ColumnSlices
+from tf_sparse_opt.gathering import gather
+from tf_sparse_opt.kernels import fused_available
+
+__all__ = ["ColumnSlices", "fused_available", "gather"]
+
+if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
+    from tf_sparse_opt import layers
+    from tf_sparse_opt.optimizers.family import (
+        SGD,
+        Adagrad,
+        Adam,
+        AdamW,
+        Ftrl,
+        LazyAdam,
+        NovoGrad,
+        RMSprop,
+        RowwiseAdagrad,
+    )
+    from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
+
+    __all__ += [
+        "SGD",
+        "Adagrad",
+        "Adam",
+        "AdamW",
+        "Ftrl",
+        "LazyAdam",
+        "LossScaleOptimizer",
+        "NovoGrad",
+        "RMSprop",
+        "RowwiseAdagrad",
+        "layers",
+    ]
+
+# A Keras 2 that is absent or broken matters only to those who ask for `legacy`, and they get
+# the error.
+with _contextlib.suppress(Exception):
+    from tf_sparse_opt import legacy as legacy
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name == "legacy":
+            return _importlib.import_module("tf_sparse_opt.legacy")
+        hint = ""
+        if not _keras_version.HAS_KERAS_3 and not name.startswith("_"):
+            hint = f". Keras 3 is not installed; the classes for Keras 2 are in {__name__}.legacy"
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")

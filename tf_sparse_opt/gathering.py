@@ -1,0 +1,54 @@
+"""`gather`: the flat read, for variables of TensorFlow and of either Keras."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt._keras_version import HAS_KERAS_3
+from tf_sparse_opt.engine import tf_private
+from tf_sparse_opt.engine.lookup import lookup
+
+if HAS_KERAS_3:
+    import keras
+
+    from tf_sparse_opt.optimizers import keras_private
+
+
+@tf.autograph.experimental.do_not_convert
+def gather(variable: Any, indices: Any, axis: int = 0) -> Any:
+    """Like `tf.gather`, but never reads, copies or casts the rest of the variable.
+
+    Along axis 0 its gradient is `tf.IndexedSlices`. Along another axis the gradient with respect
+    to the variable is dense; to avoid that, see `ColumnSlices`. Inside a mixed-precision layer
+    the result has the layer's compute dtype, as a read of the variable would.
+
+    Args:
+        variable: A Keras or TensorFlow variable, which may be mirrored or partitioned.
+        indices: Integers of any shape. With axis 0, also a ragged or sparse tensor.
+        axis: The axis that the indices refer to.
+
+    Raises:
+        tf.errors.InvalidArgumentError: If an index is negative or too large. XLA cannot raise,
+            so there such an index gives zeros.
+
+    Example:
+
+    >>> table = tf.Variable([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]])
+    >>> print(tso.gather(table, [2, 0]).numpy())
+    [[4. 5.]
+     [0. 1.]]
+    """
+    if HAS_KERAS_3 and isinstance(variable, keras.Variable):
+        inner = keras_private.tf_variable(variable)
+        if inner is None or keras_private.stateless_value(variable) is not None:
+            inner = tf.convert_to_tensor(variable.value)
+        return tf.cast(lookup(inner, indices, axis, variable.path), variable.dtype)
+    if not (isinstance(variable, tf.Variable) or tf_private.is_sharded(variable)):
+        raise TypeError(
+            "`variable` must be a Keras or TensorFlow variable; for a tensor, use `tf.gather`. "
+            f"Received: {type(variable).__name__}"
+        )
+    rows = lookup(variable, indices, axis, variable.name.removesuffix(":0"))
+    return tf.cast(rows, tf_private.read_dtype(variable))

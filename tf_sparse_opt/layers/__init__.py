@@ -1,0 +1,5 @@
+"""Keras 3 layers whose forward pass and gradient cost only what the batch touches."""
+
+from tf_sparse_opt.layers.embedding import Embedding
+
+__all__ = ["Embedding"]

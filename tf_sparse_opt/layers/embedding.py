@@ -1,0 +1,46 @@
+"""`Embedding` for Keras 3."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.gathering import gather
+from tf_sparse_opt.optimizers import keras_private
+from tf_sparse_opt.optimizers.base import require_tensorflow
+from tf_sparse_opt.table_warnings import warn_of_regularizer
+
+
+@keras.saving.register_keras_serializable("tf_sparse_opt")
+class Embedding(keras.layers.Embedding):
+    """`keras.layers.Embedding` that never reads, copies or casts the whole table.
+
+    It has the same arguments, masking and weight files. An id below zero is an error, as is one
+    that is too large; the Keras layer counts those from the end of the table.
+
+    Example:
+
+    >>> layer = tso.layers.Embedding(1_000_000, 8, mask_zero=True)
+    >>> layer(tf.constant([[7, 999_999, 0]])).shape
+    TensorShape([1, 3, 8])
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require_tensorflow("Embedding")
+        super().__init__(*args, **kwargs)
+        if self.embeddings_regularizer is not None:
+            warn_of_regularizer(self.name)
+
+    def call(self, inputs: Any) -> Any:
+        if not inputs.dtype.is_integer:
+            inputs = tf.cast(inputs, tf.int64)
+        rows = gather(keras_private.embedding_table(self), inputs)
+        if self.lora_enabled:
+            factors = gather(self.lora_embeddings_a, inputs)
+            scale = getattr(self, "lora_alpha", self.lora_rank) / self.lora_rank
+            b = scale * tf.cast(self.lora_embeddings_b, factors.dtype)
+            change = tf.ragged.map_flat_values(lambda a: tf.tensordot(a, b, 1), factors)
+            rows = tf.cast(rows, change.dtype) + change
+        return tf.cast(rows, self.compute_dtype)

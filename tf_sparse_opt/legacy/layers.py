@@ -1,0 +1,62 @@
+"""Keras 2 layers whose forward pass and gradient cost only what the batch touches."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.gathering import gather
+from tf_sparse_opt.legacy import keras_private
+from tf_sparse_opt.table_warnings import warn_of_regularizer
+
+__all__ = ["Embedding"]
+
+
+@keras_private.register
+class Embedding(keras_private.Embedding):
+    """Keras 2's `Embedding` that never reads, copies or casts the whole table, even mirrored.
+
+    It has the same arguments, masking and weight files.
+
+    Example:
+
+    >>> layer = tso.legacy.layers.Embedding(1_000_000, 8)
+    >>> layer(tf.constant([[7, 999_999, 0]])).shape
+    TensorShape([1, 3, 8])
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._one_hot = bool(kwargs.get("use_one_hot_matmul"))
+        if self.embeddings_regularizer is not None:
+            warn_of_regularizer(self.name)
+        if self._one_hot:
+            warnings.warn(
+                f"`use_one_hot_matmul` makes every step of layer '{self.name}' multiply by the "
+                "whole table. Leave it out to read only the rows of the batch.",
+                stacklevel=2,
+            )
+
+    def call(self, inputs: Any) -> Any:
+        if self._one_hot:
+            return super().call(inputs)
+        if not hasattr(inputs, "dtype") or not tf.as_dtype(inputs.dtype).is_integer:
+            inputs = tf.cast(inputs, tf.int64)
+        if self.sparse and isinstance(inputs, tf.SparseTensor):
+            rows = self._sparse_rows(inputs)
+        else:
+            rows = gather(self.embeddings, inputs)
+            rows = tf.sparse.from_dense(rows) if self.sparse else rows
+        return tf.cast(rows, self.compute_dtype)
+
+    def _sparse_rows(self, ids: tf.SparseTensor) -> tf.SparseTensor:
+        """A row for each id that is present, and nothing for the others."""
+        width = self.output_dim
+        columns = tf.tile(tf.range(width, dtype=tf.int64), [tf.size(ids.values)])
+        return tf.SparseTensor(
+            tf.concat([tf.repeat(ids.indices, width, axis=0), columns[:, None]], axis=1),
+            tf.reshape(gather(self.embeddings, ids.values), [-1]),
+            tf.concat([ids.dense_shape, [width]], axis=0),
+        )

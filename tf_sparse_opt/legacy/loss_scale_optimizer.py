@@ -1,0 +1,159 @@
+"""`LossScaleOptimizer` for Keras 2."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.engine import loss_scale, replicas
+from tf_sparse_opt.engine.parameter import increment
+from tf_sparse_opt.engine.slices import standardise
+from tf_sparse_opt.legacy import keras_private
+from tf_sparse_opt.legacy.base import SparseOptimizer, describe, with_gradients
+from tf_sparse_opt.rules.base import Tensor
+
+
+@keras_private.register
+class LossScaleOptimizer(keras_private.LossScaleOptimizer):
+    """Loss scaling for Keras 2 that keeps gradients sparse and replicas identical.
+
+    Whether a step is finite is decided once, on the gradients summed over replicas and
+    duplicates. If it is not, no weight or slot changes and the scale halves, down to 1. As in
+    Keras 2, `iterations` counts skipped steps too.
+
+    Args:
+        inner_optimizer: One of the optimizers in `legacy`, or in `keras.optimizers.legacy`.
+        dynamic: Whether the scale adapts. A fixed scale never skips a step.
+        initial_scale: The first scale, at least 1; 2**15 by default if `dynamic`.
+        dynamic_growth_steps: The good steps in a row after which the scale doubles, up to 2**32;
+            2000 by default.
+
+    Example:
+
+    >>> w = tf.Variable([1.0, 1.0])
+    >>> optimizer = tso.legacy.LossScaleOptimizer(tso.legacy.SGD(0.5))
+    >>> _ = optimizer.minimize(lambda: tf.reduce_sum(tso.gather(w, [0])), [w])
+    >>> print(w.numpy(), int(optimizer.skipped_steps))
+    [0.5 1. ] 0
+    """
+
+    def __init__(
+        self,
+        inner_optimizer: Any,
+        dynamic: bool = True,
+        initial_scale: float | None = None,
+        dynamic_growth_steps: int | None = None,
+    ) -> None:
+        if dynamic and initial_scale is not None:
+            loss_scale.INITIAL_SCALE.check("initial_scale", initial_scale)
+        if dynamic_growth_steps is not None:
+            loss_scale.GROWTH_STEPS.check("dynamic_growth_steps", dynamic_growth_steps)
+        super().__init__(inner_optimizer, dynamic, initial_scale, dynamic_growth_steps)
+        if isinstance(inner_optimizer, SparseOptimizer):
+            inner_optimizer.loss_scale_factor = None
+        self._tracker_of_scale = loss_scale.ScaleTracker(scaled=False)
+        self._scale = None
+        if dynamic:
+            self._scale = loss_scale.DynamicScale(
+                *keras_private.scale_variables(self),
+                keras_private.add_scale_counter(self, "skipped_steps"),
+                keras_private.add_scale_counter(self, "skips_at_floor"),
+            )
+
+    @property
+    def skipped_steps(self) -> Any:
+        """The number of steps skipped so far."""
+        return self._scale.skipped_steps if self._scale else tf.zeros([], tf.int64)
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """The loss times the scale. As in Keras 3, `apply_gradients` then unscales."""
+        self._tracker_of_scale.scaled = True
+        return loss_scale.multiply(loss, self.loss_scale)
+
+    def get_scaled_loss(self, loss: Any) -> Any:
+        """The loss times the scale. Pass the gradients through `get_unscaled_gradients`."""
+        if callable(loss):
+            return lambda: self.get_scaled_loss(loss())
+        self._tracker_of_scale.scaled = False
+        return loss_scale.multiply(loss, self.loss_scale)
+
+    def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
+        """The gradients divided by the scale; sparse ones stay sparse."""
+        return self._tracker_of_scale.unscale(grads, 1 / self.loss_scale)
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[Any, Any]],
+        name: str | None = None,
+        experimental_aggregate_gradients: bool = True,
+    ) -> Any:
+        """Takes one step, or skips it if a gradient is not finite, and adjusts the scale."""
+        pairs, inner = with_gradients(grads_and_vars), self.inner_optimizer
+        if not pairs:
+            return tf.no_op()
+        scaled = self._tracker_of_scale.are_scaled([gradient for gradient, _ in pairs])
+        aggregate, variables = experimental_aggregate_gradients, [v for _, v in pairs]
+        if isinstance(inner, SparseOptimizer):
+            parameters, gradients, summed = inner._match(pairs, aggregate)
+        else:
+            with tf.init_scope():
+                inner._create_all_weights(variables)
+            pairs, summed = inner._aggregate_gradients(pairs) if aggregate else pairs, True
+            parameters = [describe(variable) for variable in variables]
+            gradients = [standardise(g, p) for (g, _), p in zip(pairs, parameters, strict=True)]
+
+        def step(totals: list[replicas.Total]) -> None:
+            unscale = 1 / tf.cast(self.loss_scale, tf.float64) if scaled else 1.0
+            if isinstance(inner, SparseOptimizer):
+                finite = inner._step(parameters, totals, unscale=unscale, guard=self.dynamic)
+            else:
+                sums, finite = loss_scale.sum_and_check(parameters, totals, unscale)
+                finite = tf.logical_or(finite, not self.dynamic)
+
+                def apply() -> None:
+                    inner.apply_gradients(zip(sums, variables, strict=True), name, False)
+
+                loss_scale.on_each_replica_if(finite, apply)
+                increment(inner.iterations, tf.logical_not(finite))
+            if self._scale:
+                self._scale.adjust(finite, self.dynamic_growth_steps)
+                self._scale.watch()
+
+        replicas.run_once(step, parameters, gradients, summed)
+        return self.iterations if tf.executing_eagerly() else tf.no_op()
+
+    def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
+        """As on the inner optimizer."""
+        self.inner_optimizer.finalize_variable_values(var_list)
+
+    def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
+        """As on the inner optimizer."""
+        self.inner_optimizer.exclude_from_weight_decay(*args, **kwargs)
+
+    # HDF5 files hold `weights`, so the scale and its counters go there too.
+
+    def _scale_weights(self) -> list[tf.Variable]:
+        s = self._scale
+        return [s.scale, s.good_steps, s.skipped_steps, s.skips_at_floor] if s else []
+
+    @property
+    def weights(self) -> list[tf.Variable]:
+        return [*self.inner_optimizer.weights, *self._scale_weights()]
+
+    def variables(self) -> list[tf.Variable]:
+        return self.weights
+
+    def get_weights(self) -> list[Any]:
+        return [variable.numpy() for variable in self.weights]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Also takes the weights of Keras's class, which lack the scale."""
+        inner = len(self.inner_optimizer.weights)
+        if len(weights) != len(self.weights):
+            inner = len(weights)
+        self.inner_optimizer.set_weights(weights[:inner])
+        for variable, value in zip(self._scale_weights(), weights[inner:], strict=False):
+            variable.assign(value)

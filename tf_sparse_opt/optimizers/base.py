@@ -1,0 +1,269 @@
+"""The Keras 3 front end: `keras.Optimizer`, with the engine in place of its `apply`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.engine import averaging, replicas, step
+from tf_sparse_opt.engine.parameter import Parameter, State, increment, read
+from tf_sparse_opt.engine.slices import RawGradient, standardise
+from tf_sparse_opt.front_end import FrontEnd, as_number
+from tf_sparse_opt.optimizers import keras_private
+from tf_sparse_opt.optimizers.saving import SavedState
+from tf_sparse_opt.rules.base import Number, Tensor
+from tf_sparse_opt.rules.signature import NON_NEGATIVE
+
+
+def require_tensorflow(what: str) -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"{what} needs the TensorFlow backend of Keras, but the backend is "
+            f"'{keras.backend.backend()}'. Set KERAS_BACKEND=tensorflow before importing Keras."
+        )
+
+
+def name_of(variable: Any) -> str:
+    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
+
+
+def describe(variable: Any) -> Parameter:
+    """A variable as the engine sees it, without any optimizer's state."""
+    if not isinstance(variable, keras.Variable | tf.Variable):
+        raise TypeError(f"Optimizers update variables. Received: {type(variable).__name__}")
+    return Parameter(
+        name_of(variable),
+        keras_private.tf_variable(variable),
+        constraint=variable.constraint,
+        overwrite=getattr(variable, "overwrite_with_gradient", False),
+    )
+
+
+def pair_up(optimizer: Any, grads: Sequence[Any], variables: Any) -> list[Any]:
+    """The variables that `apply` is to update, building the optimizer if need be."""
+    if variables is None and not optimizer.built:
+        raise ValueError(
+            "`apply` was given no variables, and the optimizer is not built. Pass the variables, "
+            "or call `optimizer.build(variables)` first."
+        )
+    variables = keras_private.built_variables(optimizer) if variables is None else list(variables)
+    if len(grads) != len(variables):
+        raise ValueError(
+            f"Expected one gradient for each of {len(variables)} variables. Received: {len(grads)}"
+        )
+    missing = [name_of(v) for g, v in zip(grads, variables, strict=True) if g is None]
+    if len(missing) == len(grads):
+        raise ValueError(f"No gradients provided for any variable: {missing}")
+    if not optimizer.built:
+        optimizer.build(variables)
+    return variables
+
+
+class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
+    """Base class of the Keras 3 optimizers."""
+
+    _keras_2 = False
+    _positional = (
+        "weight_decay",
+        "clipnorm",
+        "clipvalue",
+        "global_clipnorm",
+        "use_ema",
+        "ema_momentum",
+        "ema_overwrite_frequency",
+        "loss_scale_factor",
+        "gradient_accumulation_steps",
+        "name",
+    )
+
+    def __init__(self, learning_rate: Any, *args: Any, **kwargs: Any) -> None:
+        require_tensorflow(type(self).__name__)
+        keywords = self._take_keywords(args, kwargs)
+        rate = NON_NEGATIVE.check("learning_rate", learning_rate, may_vary=True)
+        if tf.is_tensor(rate):
+            rate = float(rate) if isinstance(rate, tf.Tensor) else (lambda: learning_rate)
+        super().__init__(learning_rate=rate, **kwargs)
+        self._set_keywords(keywords)
+        self._registry = _Registry()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "loss_scale_factor" and value is None and hasattr(self, "_registry"):
+            wrapper = keras_private.wrapper_under_construction()
+            if wrapper is not None and not isinstance(wrapper, SavedState):
+                self._enter_stock_wrapper()
+
+    def _enter_stock_wrapper(self) -> None:
+        if keras_private.strategy(self).num_replicas_in_sync > 1:
+            raise ValueError(
+                "Keras's own LossScaleOptimizer, which `compile` adds under `mixed_float16`, looks "
+                "for overflows on the first replica only. Fix: "
+                "`model.compile(optimizer=tso.LossScaleOptimizer(optimizer), ...)`."
+            )
+        self._notice_stock_wrapper("tso.LossScaleOptimizer", "does table-sized work on every step")
+
+    def build(self, variables: Sequence[Any]) -> None:
+        """Creates the optimizer's state for these variables. `apply` calls it if need be."""
+        if self.built:
+            return
+        variables = list(variables)
+        parameters = [describe(variable) for variable in variables]
+        # The base class would create dense state of its own for these two.
+        asked = self.use_ema, self.gradient_accumulation_steps
+        self.use_ema, self.gradient_accumulation_steps = False, None
+        try:
+            super().build(variables)
+        finally:
+            self.use_ema, self.gradient_accumulation_steps = asked
+
+        states: list[dict[str, Any]] = [{} for _ in variables]
+        for i, spec in self._state_in_keras_order(parameters):
+            states[i][spec.name] = self._add_state(parameters[i], spec)
+        for i, (variable, state) in enumerate(zip(variables, states, strict=True)):
+            self._registry.entries[self._var_key(variable)] = (
+                variable,
+                replace(
+                    parameters[i],
+                    state={name: keras_private.tf_variable(slot) for name, slot in state.items()},
+                    index=i,
+                    decays=keras_private.decays(self, variable),
+                ),
+            )
+        if self.use_ema:
+            # `keras.callbacks.SwapEMAWeights` reads this.
+            averages = [state.get(averaging.AVERAGE) for state in states]
+            self._model_variables_moving_average = _Averages(self, averages)
+        self._load_waiting_state()
+
+    def _state_in_keras_order(self, parameters: list[Parameter]) -> list[tuple[int, State]]:
+        """Files name an optimizer's variables by position, so this order is part of the format."""
+        rule, options = self._make_rule(), self._options()
+        rounds: dict[str, int] = {}
+        for place, slot in enumerate(rule.slots):
+            rounds[slot.name] = place - slot.paired
+        specs = [(i, s) for i, p in enumerate(parameters) for s in step.state(p, rule, options)]
+        return sorted(specs, key=lambda item: rounds.get(item[1].name, len(rule.slots)))
+
+    def _add_state(self, parameter: Parameter, spec: State) -> Any:
+        with keras_private.creating_variables(self, beside=parameter.variable):
+            variable = self.add_variable(
+                spec.shape,
+                lambda shape, dtype: tf.fill(shape, tf.constant(spec.initial, dtype)),
+                dtype=spec.dtype.name,
+                name=f"{parameter.name.replace('/', '_')}_{spec.name}",
+            )
+        self._registry.roles.append(spec.name)
+        return variable
+
+    def _roles(self) -> list[str]:
+        return self._registry.roles
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        """Takes one step.
+
+        Args:
+            grads: For each variable a tensor, `tf.IndexedSlices`, `ColumnSlices` or None.
+            trainable_variables: By default, those that the optimizer was built with.
+        """
+        if len(grads):
+            parameters, gradients = self._match(grads, pair_up(self, grads, trainable_variables))
+            replicas.run_once(lambda totals: self._step(parameters, totals), parameters, gradients)
+
+    def _match(
+        self, grads: Sequence[Any], variables: Sequence[Any]
+    ) -> tuple[list[Parameter], list[RawGradient | None]]:
+        """All of the optimizer's parameters, each with its gradient or None."""
+        unmatched = self._registry.current()
+        known = dict(unmatched)
+        parameters, gradients, missing = [], [], []
+        for gradient, variable in zip(grads, variables, strict=True):
+            key = self._var_key(describe(variable).variable)
+            if key not in known:
+                raise ValueError(
+                    f"Unknown variable: '{name_of(variable)}'. An optimizer updates only the "
+                    "variables that it was built with. Build it with all of them, or use another."
+                )
+            if unmatched.pop(key, None) is None:
+                raise ValueError(
+                    f"Variable '{name_of(variable)}' was passed twice. Pass it once, with the sum "
+                    "of its gradients."
+                )
+            parameters.append(known[key])
+            gradients.append(None if gradient is None else standardise(gradient, known[key]))
+            missing += [name_of(variable)] * (gradient is None)
+        if missing:
+            warnings.warn(
+                f"Gradients do not exist for variables {missing}. If you use `model.compile`, "
+                "check that the loss depends on them.",
+                stacklevel=2,
+            )
+        return parameters + list(unmatched.values()), gradients + [None] * len(unmatched)
+
+    def _step(self, parameters: Sequence[Parameter], totals: Any, **scaling: Any) -> Tensor:
+        taken = self._take_step(parameters, totals, **scaling)
+        increment(keras_private.tf_variable(keras_private.call_counter(self)), taken)
+        return taken
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        """Ends training, as `fit` does by itself: with `use_ema`, weights become their average."""
+        known = self._registry.current()
+        keys = (self._var_key(variable) for variable in var_list)
+        self._finish_average([known[key] for key in keys if key in known], overwrite=True)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **self._declared_config()}
+
+    def _var_key(self, variable: Any) -> Hashable:
+        return keras_private.variable_key(self, variable)
+
+    def _store_hyperparameter(self, name: str, value: Any) -> None:
+        setattr(self, name, value)
+
+    def _calls(self) -> Tensor:
+        counter = keras_private.tf_variable(keras_private.call_counter(self))
+        return tf.cast(read(counter), tf.int64)
+
+    def _rate(self) -> Number:
+        return as_number(self.learning_rate)
+
+
+class _Registry:
+    """The optimizer's parameters, kept where Keras's attribute tracking does not wrap them."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, tuple[Any, Parameter]] = {}
+        #: What each state variable is for, in the order of creation.
+        self.roles: list[str] = []
+
+    def current(self) -> dict[Hashable, Parameter]:
+        return {
+            key: replace(parameter, constraint=variable.constraint)
+            for key, (variable, parameter) in self.entries.items()
+        }
+
+
+class _Averages:
+    """The moving averages, brought up to date whenever someone goes through them."""
+
+    def __init__(self, optimizer: SparseOptimizer, averages: list[Any]) -> None:
+        self._optimizer, self._averages = optimizer, averages
+
+    def _current(self) -> list[Any]:
+        optimizer = self._optimizer
+        optimizer._finish_average(optimizer._registry.current().values(), overwrite=False)
+        return self._averages
+
+    def __len__(self) -> int:
+        return len(self._averages)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._current())
+
+    def __getitem__(self, index: int) -> Any:
+        return self._current()[index]

@@ -1,0 +1,53 @@
+"""The Keras 3 optimizers: each is a signature from `rules` on the one base class."""
+
+import keras
+
+from tf_sparse_opt.optimizers.base import SparseOptimizer
+from tf_sparse_opt.rules import adagrad, adam, ftrl, novograd, rmsprop, rowwise_adagrad, sgd
+
+_register = keras.saving.register_keras_serializable("tf_sparse_opt")
+
+
+@_register
+class SGD(sgd.SGDSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class Adagrad(adagrad.AdagradSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class RowwiseAdagrad(rowwise_adagrad.RowwiseAdagradSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class RMSprop(rmsprop.RMSpropSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class Adam(adam.AdamSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class AdamW(adam.AdamWSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class LazyAdam(adam.LazyAdamSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class Ftrl(ftrl.FtrlSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class NovoGrad(novograd.NovoGradSignature, SparseOptimizer):
+    pass

@@ -1,0 +1,86 @@
+"""Every private Keras 3 name that the package relies on."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def tf_variable(variable: Any) -> Any:
+    """The TensorFlow variable inside a Keras one, without a read and without autocasting.
+
+    None while the variable has no value yet, as during a symbolic build.
+    """
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def stateless_value(variable: Any) -> Any:
+    """The tensor that stands in for the variable within `keras.StatelessScope`, or None."""
+    from keras.src.backend.common.stateless_scope import get_stateless_scope
+
+    scope = get_stateless_scope()
+    return scope and scope.state_mapping.get(id(variable))
+
+
+def embedding_table(layer: Any) -> Any:
+    """The table of an Embedding; its `embeddings` property would add LoRA to every row."""
+    return layer._embeddings
+
+
+def variable_key(optimizer: Any, variable: Any) -> Hashable:
+    return keras.Optimizer._var_key(optimizer, tf_variable(variable))
+
+
+def call_counter(optimizer: Any) -> Any:
+    """The count of calls; `iterations` divides it by the accumulation steps."""
+    return optimizer._iterations
+
+
+def built_variables(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def own_variables(optimizer: Any) -> list[Any]:
+    """Without those of an inner optimizer."""
+    return list(optimizer._variables)
+
+
+def decays(optimizer: Any, variable: Any) -> bool:
+    return bool(optimizer._use_weight_decay(variable))
+
+
+def strategy(optimizer: Any) -> tf.distribute.Strategy:
+    return optimizer._distribution_strategy
+
+
+@contextlib.contextmanager
+def creating_variables(optimizer: Any, beside: Any = None) -> Iterator[None]:
+    """The scope for an optimizer's variables, also when it is built outside its strategy's."""
+    with contextlib.ExitStack() as scopes:
+        scopes.enter_context(tf.init_scope())
+        if not tf.distribute.has_strategy():
+            scopes.enter_context(strategy(optimizer).scope())
+        if beside is not None:
+            scopes.enter_context(tf.distribute.get_strategy().extended.colocate_vars_with(beside))
+        yield
+
+
+def wrapper_under_construction() -> Any:
+    """The LossScaleOptimizer whose method is on the stack, if any.
+
+    An inner optimizer is told nothing when it is wrapped, except that its `loss_scale_factor` is
+    set to None.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, keras.optimizers.LossScaleOptimizer):
+                return caller
+        frame = frame.f_back
+    return None

@@ -1,0 +1,192 @@
+"""`LossScaleOptimizer` for Keras 3."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.engine import loss_scale, replicas
+from tf_sparse_opt.engine.parameter import Parameter
+from tf_sparse_opt.engine.slices import standardise
+from tf_sparse_opt.optimizers import keras_private
+from tf_sparse_opt.optimizers.base import SparseOptimizer, describe, pair_up, require_tensorflow
+from tf_sparse_opt.optimizers.saving import SavedState
+from tf_sparse_opt.rules.base import Number, Tensor
+
+_STATE = ("step_counter", "dynamic_scale", "skipped_steps", "skips_at_floor")
+
+
+@keras.saving.register_keras_serializable("tf_sparse_opt")
+class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
+    """Dynamic loss scaling that keeps gradients sparse and replicas identical.
+
+    Whether a step is finite is decided once, on the gradients summed over replicas and
+    duplicates. If it is not, nothing changes but the scale, which halves, down to 1. After
+    `dynamic_growth_steps` good steps in a row the scale doubles, up to 2**32.
+
+    Args:
+        inner_optimizer: One of this package's optimizers, or any other Keras optimizer.
+        initial_scale: The first scale, at least 1.
+        dynamic_growth_steps: The good steps in a row after which the scale doubles.
+        name: The optimizer's name.
+
+    Attributes:
+        dynamic_scale: The variable that holds the scale.
+        skipped_steps: The variable that counts the steps skipped so far.
+
+    Example:
+
+    >>> w = tf.Variable([1.0, 1.0])
+    >>> optimizer = tso.LossScaleOptimizer(tso.SGD(0.5))
+    >>> with tf.GradientTape() as tape:
+    ...     loss = optimizer.scale_loss(tf.reduce_sum(tso.gather(w, [0])))
+    >>> optimizer.apply(tape.gradient(loss, [w]), [w])
+    >>> print(w.numpy(), int(optimizer.skipped_steps))
+    [0.5 1. ] 0
+    """
+
+    def __init__(
+        self,
+        inner_optimizer: keras.optimizers.Optimizer,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_tensorflow("LossScaleOptimizer")
+        if not isinstance(inner_optimizer, keras.optimizers.Optimizer) or isinstance(
+            inner_optimizer, keras.optimizers.LossScaleOptimizer
+        ):
+            raise TypeError(
+                "`inner_optimizer` must be a Keras 3 optimizer that does no loss scaling of its "
+                f"own. Received: {inner_optimizer!r}"
+            )
+        super().__init__(
+            inner_optimizer,
+            loss_scale.INITIAL_SCALE.check("initial_scale", initial_scale),
+            int(loss_scale.GROWTH_STEPS.check("dynamic_growth_steps", dynamic_growth_steps)),
+            name=name,
+            **kwargs,
+        )
+        # Made now, so that a loss scaled before the first step already follows a restored scale.
+        for role in _STATE:
+            is_scale = role == "dynamic_scale"
+            initial = keras.initializers.Constant(self.initial_scale if is_scale else 0)
+            dtype = "float32" if is_scale else "int64"
+            with keras_private.creating_variables(self):
+                setattr(self, role, self.add_variable((), initial, dtype, name=role))
+        order = ("dynamic_scale", "step_counter", "skipped_steps", "skips_at_floor")
+        self._scale = loss_scale.DynamicScale(
+            *(keras_private.tf_variable(getattr(self, role)) for role in order)
+        )
+        self._tracker_of_scale = loss_scale.ScaleTracker(scaled=True)
+
+    def build(self, var_list: Sequence[Any]) -> None:
+        if not self.built:
+            if not self.inner_optimizer.built:
+                with keras_private.creating_variables(self):
+                    self.inner_optimizer.build(list(var_list))
+            keras.optimizers.Optimizer.build(self, list(var_list))
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """The loss times the scale. `apply` unscales the gradients."""
+        self._tracker_of_scale.scaled = True
+        return loss_scale.multiply(loss, self._scale.scale)
+
+    def get_scaled_loss(self, loss: Tensor) -> Tensor:
+        """The Keras 2 name of `scale_loss`."""
+        return self.scale_loss(loss)
+
+    def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
+        """The gradients divided by the scale; sparse ones stay sparse.
+
+        Until the next `scale_loss`, `apply` then takes gradients as unscaled, unless it is given
+        the very objects that were passed here.
+        """
+        return self._tracker_of_scale.unscale(grads, 1 / tf.convert_to_tensor(self._scale.scale))
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        """Takes one step, or skips it if a gradient is not finite, and adjusts the scale."""
+        if not len(grads):
+            return
+        variables, inner = pair_up(self, grads, trainable_variables), self.inner_optimizer
+        scaled = self._tracker_of_scale.are_scaled(grads)
+        if isinstance(inner, SparseOptimizer):
+            parameters, gradients = inner._match(grads, variables)
+        else:
+            parameters = [describe(variable) for variable in variables]
+            gradients = [
+                None if gradient is None else standardise(gradient, parameter)
+                for gradient, parameter in zip(grads, parameters, strict=True)
+            ]
+
+        def step(totals: list[replicas.Total]) -> None:
+            unscale = self._scale.unscale() if scaled else 1.0
+            if isinstance(inner, SparseOptimizer):
+                finite = inner._step(parameters, totals, unscale=unscale, guard=True)
+            else:
+                finite = self._step_other(variables, parameters, totals, unscale)
+            self._scale.adjust(finite, self.dynamic_growth_steps)
+            self._scale.watch()
+
+        replicas.run_once(step, parameters, gradients)
+
+    def _step_other(
+        self, variables: list[Any], parameters: list[Parameter], totals: Any, unscale: Number
+    ) -> Tensor:
+        gradients, finite = loss_scale.sum_and_check(parameters, totals, unscale)
+
+        def apply() -> None:
+            shares = [
+                _share(gradient, whole=parameter.overwrite)
+                for gradient, parameter in zip(gradients, parameters, strict=True)
+            ]
+            self.inner_optimizer.apply(shares, variables)
+
+        loss_scale.on_each_replica_if(finite, apply)
+        return finite
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        if tf.executing_eagerly():
+            self._scale.warn_if_stuck()
+        super().finalize_variable_values(var_list)
+
+    def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
+        """As on the inner optimizer."""
+        self.inner_optimizer.exclude_from_weight_decay(*args, **kwargs)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        own = keras_private.own_variables(self)
+        self.inner_optimizer.set_weights(weights[len(own) :])
+        for variable, value in zip(own, weights, strict=False):
+            variable.assign(value)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._restore(store)
+
+    def _roles(self) -> list[str]:
+        return list(_STATE)
+
+    def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
+        # Keras's class has the first two of `_STATE`, and then repeats its inner optimizer's.
+        kept = len(self._counters()) + 2
+        if len(values) < kept or any(value.shape for value in values[:kept]):
+            return values, []
+        zero = tf.zeros([], tf.int64).numpy()
+        return [*values[:kept], zero, zero], self._roles()
+
+
+def _share(total: Any, whole: bool) -> Any:
+    """The inner optimizer sums over replicas again, so all but the first bring nothing."""
+    context = tf.distribute.get_replica_context()
+    if total is None or whole or context.num_replicas_in_sync == 1:
+        return total
+    first = tf.equal(context.replica_id_in_sync_group, 0)
+    if not isinstance(total, tf.IndexedSlices):
+        return tf.where(first, total, tf.zeros([], total.dtype))
+    count = tf.size(total.indices) * tf.cast(first, tf.int32)
+    return tf.IndexedSlices(total.values[:count], total.indices[:count], total.dense_shape)

@@ -1,0 +1,129 @@
+"""An optimizer's state in `.keras` and `.weights.h5` files.
+
+The entries "0", "1", ... hold its variables, as in Keras. The entry "layout" holds UTF-8 JSON with
+the format's version and the role of each state variable, so that state is never read as something
+that it is not.
+"""
+
+from __future__ import annotations
+
+import json
+import warnings
+from typing import Any
+
+import numpy as np
+
+from tf_sparse_opt.optimizers import keras_private
+
+FORMAT_VERSION = 1
+_LAYOUT = "layout"
+
+
+class _Waiting:
+    """State that was loaded before the optimizer was built."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self.entries = entries
+
+
+class SavedState:
+    """Mixin: state that fits is restored, now or when built. State that does not, warns."""
+
+    name: str
+    built: bool
+    _waiting: _Waiting | None = None
+
+    def _roles(self) -> list[str]:
+        """What each variable that `build` created is for."""
+        raise NotImplementedError
+
+    def save_own_variables(self, store: Any) -> None:
+        if self._waiting is not None:
+            for key, value in self._waiting.entries.items():
+                store[key] = value
+            return
+        for i, variable in enumerate(keras_private.own_variables(self)):
+            store[str(i)] = variable.numpy()
+        layout = {"version": FORMAT_VERSION, "roles": self._roles()}
+        store[_LAYOUT] = np.frombuffer(json.dumps(layout).encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        if self.built:
+            self._restore(store)
+            return
+        entries = {key: np.array(store[key]) for key in store.keys()}  # noqa: SIM118
+        self._waiting = _Waiting(entries)
+        # The step count and the rate exist already, and callbacks may read or set them at once.
+        for i, variable in enumerate(keras_private.own_variables(self)):
+            if str(i) in entries and entries[str(i)].shape == ():
+                variable.assign(entries[str(i)])
+
+    def _load_waiting_state(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            with keras_private.creating_variables(self):
+                self._restore(waiting.entries, first=len(self._counters()))
+
+    def _counters(self) -> list[Any]:
+        """The variables that exist before `build`."""
+        variables = keras_private.own_variables(self)
+        return variables[: len(variables) - len(self._roles())]
+
+    def _restore(self, store: Any, first: int = 0) -> None:
+        keys = set(store.keys())
+        values = [store[str(i)] for i in range(len(keys - {_LAYOUT}))]
+        if _LAYOUT in keys:
+            layout = json.loads(np.asarray(store[_LAYOUT]).tobytes())
+            if layout["version"] > FORMAT_VERSION:
+                raise ValueError(
+                    f"The state of optimizer '{self.name}' has format {layout['version']}, and "
+                    f"this release reads up to {FORMAT_VERSION}. Upgrade tf_sparse_opt."
+                )
+            roles = layout["roles"]
+        else:
+            values, roles = self._from_stock(values)
+
+        variables = keras_private.own_variables(self)
+        if not roles and len(values) == len(self._counters()) and not values[0]:
+            # Saved before it was built: the state is the initial one.
+            variables = self._counters() if not variables[0].numpy() else variables
+            roles = self._roles()
+        misfit = _misfit(roles, values, self._roles(), variables)
+        if misfit:
+            warnings.warn(
+                f"The saved state of optimizer '{self.name}' was not loaded: {misfit}. The model's "
+                "weights are not affected. To resume a run, use the optimizer and the arguments "
+                "that it was saved with.",
+                stacklevel=2,
+            )
+            if first:  # Without their slots, the steps counted so far would skew bias corrections.
+                variables[0].assign(0)
+            return
+        for variable, value in list(zip(variables, values, strict=True))[first:]:
+            variable.assign(value)
+
+    def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
+        """The values and roles of state that the Keras class of the same name wrote."""
+        roles = self._roles() if len(values) > len(self._counters()) else []
+        values, start = list(values), len(self._counters())
+        if len(values) == start + len(roles):
+            # Centered RMSprop: Keras keeps the mean square where we keep the variance.
+            squares, means = (
+                [i for i, role in enumerate(roles, start) if role == name]
+                for name in ("variance", "mg")
+            )
+            for square, mean in zip(squares, means, strict=True):
+                if values[square].shape == values[mean].shape:
+                    values[square] = np.maximum(values[square] - np.square(values[mean]), 0)
+        return values, roles
+
+
+def _misfit(saved: list[str], values: list[Any], roles: list[str], variables: list[Any]) -> str:
+    if set(saved) != set(roles):
+        return f"the file holds {sorted(set(saved))}, and the optimizer has {sorted(set(roles))}"
+    if saved != roles or len(values) != len(variables):
+        return f"the file holds {len(values)} variables, and the optimizer has {len(variables)}"
+    for variable, value in zip(variables, values, strict=True):
+        if tuple(variable.shape) != value.shape:
+            return f"'{variable.name}' has shape {variable.shape}, and {value.shape} in the file"
+    return ""
