@@ -1,0 +1,69 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import hypothesis
+import keras
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import harness
+
+# Two logical devices of each kind, so that mirrored tests run on any machine.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+_gpus = tf.config.list_physical_devices("GPU")
+if len(_gpus) == 1:
+    tf.config.set_logical_device_configuration(
+        _gpus[0], [tf.config.LogicalDeviceConfiguration(memory_limit=2048)] * 2
+    )
+tf.config.set_soft_device_placement(False)
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=int(os.environ.get("TSO_EXAMPLES", "25")),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail if there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not _gpus:
+        raise pytest.UsageError("--require-gpu was given, but TensorFlow finds no GPU.")
+
+
+@pytest.fixture(params=harness.FRONTS, ids=str)
+def front(request):
+    return request.param
+
+
+@pytest.fixture(params=harness.PATHS, ids=str)
+def path(request):
+    """Each way to run a step, on each kind of device present."""
+    return request.param
+
+
+@pytest.fixture(params=harness.DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def mirrored(device):
+    return tf.distribute.MirroredStrategy([f"{device}:0", f"{device}:1"])
+
+
+@pytest.fixture(autouse=True)
+def _float32_policy():
+    yield
+    keras.mixed_precision.set_global_policy("float32")
+    tf_keras.mixed_precision.set_global_policy("float32")
