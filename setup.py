@@ -1,6 +1,7 @@
 """Compiles the kernels. Everything else about the package is in pyproject.toml."""
 
 import os
+import runpy
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -12,6 +13,11 @@ KERNELS = Path("tf_sparse_opt/kernels")
 
 class BuildKernels(build_ext):
     """Builds a plain shared library, which TensorFlow loads and Python never imports."""
+
+    def build_extension(self, ext: Extension) -> None:
+        super().build_extension(ext)
+        seal = runpy.run_path(str(KERNELS / "integrity.py"))["seal"]
+        seal(Path(self.get_ext_fullpath(ext.name)))
 
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"

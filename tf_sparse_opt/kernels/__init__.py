@@ -10,15 +10,19 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.kernels import integrity
+
 LIBRARY = Path(__file__).with_name("libtso_kernels.so")
 
 
 @functools.cache
 def _load() -> tuple[Any, str | None]:
-    if not LIBRARY.exists():
-        return None, "they were not compiled when the package was installed"
     try:
+        if damage := integrity.damage(LIBRARY):
+            return None, f"{LIBRARY.name} {damage}"
         module = tf.load_op_library(str(LIBRARY))
+    except FileNotFoundError:
+        return None, "they were not compiled when the package was installed"
     except (tf.errors.OpError, OSError, RuntimeError) as error:
         return None, f"{LIBRARY.name} did not load ({error})"
     if not hasattr(module, "tso_apply"):
