@@ -1,0 +1,192 @@
+"""Trains with an installed copy of the package, on whichever Keras is installed beside it.
+
+    python -I tests/install/smoke.py fused|portable [unittest arguments]
+
+The first argument is the path that the installation is expected to take. The script needs nothing
+but the package's own dependencies.
+"""
+
+import contextlib
+import importlib.util
+import io
+import runpy
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_sparse_opt as tso
+
+REFERENCE = runpy.run_path(str(Path(__file__).parents[1] / "reference.py"))
+EXPECTS_FUSED = {"fused": True, "portable": False}[sys.argv.pop(1)]
+RATE, BATCH = 0.0625, 4
+
+tf.config.set_visible_devices([], "GPU")
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+
+_rng = np.random.default_rng(0)
+TABLE = _rng.uniform(-1, 1, (12, 4)).astype(np.float32)
+IDS = np.array([1, 1, 3, 5, 2, 5, 5, 7, 0, 1, 2, 2, 7, 3, 3, 4], np.int32)
+TARGETS = _rng.uniform(-1, 1, (len(IDS), 4)).astype(np.float32)
+
+
+def expected_table(name, keras_2, epochs=1, **arguments):
+    """The table after `fit` on the mean squared error, by the float64 reference."""
+    reference = REFERENCE["Reference"](name, [TABLE], RATE, keras_2, **arguments)
+    batches = list(zip(IDS.reshape(-1, BATCH), TARGETS.reshape(-1, BATCH, 4), strict=True))
+    for ids, targets in batches * epochs:
+        reference.step([(2 * (reference.weights[0][ids] - targets) / targets.size, ids, 0)])
+    return (reference.averages if arguments.get("use_ema") else reference.weights)[0]
+
+
+def fit(model):
+    model.fit(IDS, TARGETS, batch_size=BATCH, shuffle=False, verbose=0)
+    return model.get_weights()[0]
+
+
+class Training:
+    """What must work through each front end. A subclass sets `ours`, `keras` and `keras_2`."""
+
+    def model(self, optimizer, layer_dtype=None, **options):
+        layer = self.ours.layers.Embedding(*TABLE.shape, dtype=layer_dtype)
+        model = self.keras.Sequential([self.keras.Input((), dtype="int32"), layer])
+        model.set_weights([TABLE])
+        model.compile(optimizer, "mse", **{"jit_compile": False, **options})
+        return model
+
+    def assert_table(self, table, name, tolerance=2e-5, **arguments):
+        expected = expected_table(name, self.keras_2, **arguments)
+        np.testing.assert_allclose(table, expected, rtol=0, atol=tolerance)
+
+    def assert_fits(self, name, fused=None, jit_compile=False, **arguments):
+        optimizer = getattr(self.ours, name)(RATE, fused=fused, **arguments)
+        with self.taking_path(EXPECTS_FUSED and fused is None and not jit_compile):
+            model = self.model(optimizer, jit_compile=jit_compile)
+            fit(model)
+        if self.keras_2:  # Its `fit` does not put the moving average in place.
+            optimizer.finalize_variable_values(model.trainable_variables)
+        self.assert_table(model.get_weights()[0], name, **arguments)
+
+    @contextlib.contextmanager
+    def taking_path(self, fused):
+        self.assertEqual(tso.fused_available(), EXPECTS_FUSED, tso.kernels.absence())
+        ops = tso.kernels.ops() or mock.Mock()
+        with mock.patch.object(ops, "tso_apply", wraps=ops.tso_apply) as op:
+            yield
+        self.assertEqual(op.called, fused)
+
+    def test_eager_step(self):
+        """Nothing is traced here, so a call of the op is a run of the kernel."""
+        table = tf.Variable([1.0, 1.0, 1.0])
+        gradient = tf.IndexedSlices(tf.ones(2), tf.zeros(2, tf.int32))
+        with self.taking_path(EXPECTS_FUSED):
+            self.ours.Adagrad(0.1).apply_gradients([(gradient, table)])
+        np.testing.assert_allclose(table.numpy(), [1 - 0.2 / 4.1**0.5, 1, 1], rtol=1e-6)
+
+    def test_every_optimizer(self):
+        for name, (_, cases) in REFERENCE["RULES"].items():
+            with self.subTest(name):
+                self.assert_fits(name, **cases[-1])
+
+    def test_options(self):
+        for arguments in (
+            {"global_clipnorm": 0.25, "weight_decay": 0.125, "l2": 0.125},
+            {"gradient_accumulation_steps": 2},
+            {"use_ema": True, "ema_momentum": 0.5},
+            {"idle_rows": "update"},
+        ):
+            with self.subTest(**arguments):
+                self.assert_fits("SGD", momentum=0.75, **arguments)
+
+    def test_portable_path(self):
+        self.assert_fits("NovoGrad", fused=False)
+
+    def test_xla(self):
+        self.assert_fits("Adam", jit_compile=True)
+
+    def test_two_replicas(self):
+        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+            table = tf.Variable([1.0, 1.0, 1.0])
+            optimizer, strategy = self.ours.Adagrad(0.1), tf.distribute.get_strategy()
+
+        def step():
+            optimizer.apply_gradients([(tf.IndexedSlices(tf.ones(1), tf.constant([0])), table)])
+
+        with self.taking_path(EXPECTS_FUSED):
+            tf.function(lambda: strategy.run(step))()
+        for copy in strategy.experimental_local_results(table):
+            np.testing.assert_allclose(copy.numpy(), [1 - 0.2 / 4.1**0.5, 1, 1], rtol=1e-6)
+
+    def test_loss_scaling_skips_an_overflow(self):
+        optimizer = self.ours.LossScaleOptimizer(self.ours.SGD(RATE, momentum=0.75))
+        model = self.model(optimizer, layer_dtype="mixed_float16")
+        model.train_on_batch(IDS[:BATCH], TARGETS[:BATCH] + 1000)
+        np.testing.assert_array_equal(model.get_weights()[0], TABLE)
+        self.assert_table(fit(model), "SGD", tolerance=1e-3, momentum=0.75)
+        self.assertEqual(int(optimizer.skipped_steps.numpy()), 1)
+
+    def test_index_out_of_range(self):
+        table = tf.Variable([1.0, 1.0, 1.0], name="table")
+        gradient = tf.IndexedSlices(tf.ones(2), tf.constant([0, 77]))
+        with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "77"):
+            self.ours.Adam().apply_gradients([(gradient, table)])
+        np.testing.assert_array_equal(table.numpy(), 1)
+
+    def test_resuming(self):
+        def scaled():
+            return self.ours.LossScaleOptimizer(self.ours.Adam(RATE))
+
+        with tempfile.TemporaryDirectory() as folder:
+            model = self.model(scaled())
+            fit(model)
+            checkpoint = tf.train.Checkpoint(model=model, optimizer=model.optimizer)
+            prefix = checkpoint.write(f"{folder}/checkpoint")
+            # Keras 2 leaves the state of its legacy optimizers out of `.keras` files.
+            file = f"{folder}/model.{'h5' if self.keras_2 else 'keras'}"
+            model.save(file)
+            unbroken = fit(model)
+            self.assert_table(unbroken, "Adam", epochs=2)
+            with self.subTest("load_model"):
+                loaded = self.keras.models.load_model(file)
+                np.testing.assert_array_equal(fit(loaded), unbroken)
+            with self.subTest("Checkpoint"):
+                fresh = self.model(scaled())
+                tf.train.Checkpoint(model=fresh, optimizer=fresh.optimizer).read(prefix)
+                np.testing.assert_array_equal(fit(fresh), unbroken)
+
+    def test_export(self):
+        model = self.model(self.ours.SGD(RATE))
+        table = fit(model)
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            model.export(folder)
+            loaded = tf.saved_model.load(folder)
+        np.testing.assert_array_equal(loaded.serve(IDS), table[IDS])
+
+
+if keras.__version__.startswith("3."):
+
+    class Keras3(Training, unittest.TestCase):
+        ours, keras, keras_2 = tso, keras, False
+
+        def test_deferred_rows(self):
+            self.assert_fits("SGD", momentum=0.75, idle_rows="defer")
+
+
+if keras.__version__.startswith("2.") or importlib.util.find_spec("tf_keras"):
+
+    class Legacy(Training, unittest.TestCase):
+        ours, keras, keras_2 = tso.legacy, tso.legacy.keras_private.keras, True
+
+
+if __name__ == "__main__":
+    assert Path(tso.__file__).is_relative_to(sys.prefix), f"{tso.__file__} is not installed"
+    print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}, NumPy {np.__version__}")
+    # With "always", only the package itself can keep its warning from repeating.
+    unittest.main(warnings="always")
