@@ -1,0 +1,13 @@
+"""The names that Bazel loads from rules_java, forwarded to its native rules."""
+
+def java_binary(**attributes):
+    native.java_binary(**attributes)
+
+def java_import(**attributes):
+    native.java_import(**attributes)
+
+def java_runtime(**attributes):
+    native.java_runtime(**attributes)
+
+def java_toolchain(**attributes):
+    native.java_toolchain(**attributes)
