@@ -1,0 +1,218 @@
+"""The examples, run small on generated data, and the reader of ratings files."""
+
+import re
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import recommender
+import tf_sparse_opt as tso
+import word_vectors
+from ratings_file import RatingsError, read_ratings
+
+TOPICS = [
+    [consonant + vowel + end for consonant in consonants for vowel in "aeiou"]
+    for consonants, end in [("bcd", "k"), ("fgh", "l"), ("mnp", "r"), ("stv", "x")]
+]
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    """Paragraphs that each draw their words from one topic."""
+    rng = np.random.default_rng(0)
+    paragraphs = [" ".join(rng.choice(TOPICS[i % 4], 100)) for i in range(100)]
+    path = tmp_path / "corpus.txt"
+    path.write_text("\n\n".join(paragraphs), encoding="utf-16")
+    return path
+
+
+def train_word_vectors(corpus, options):
+    small = "--rows 5000 --width 8 --batch-size 128 --learning-rate 0.05"
+    out = corpus.parent / "model"
+    word_vectors.main([str(corpus), "--out", str(out), *small.split(), *options.split()])
+    return out
+
+
+def test_word_vectors_learn_topics_and_export(corpus, capsys):
+    out = train_word_vectors(corpus, "--steps 150 --words BAK")
+    printed = capsys.readouterr().out
+    before, after = map(float, re.findall(r"Held-out loss \w+: ([\d.]+)", printed))
+    assert before == pytest.approx(6 * np.log(2), abs=0.01)
+    assert after < 2.3  # No constant score gets below 2.70.
+    assert set(re.search(r"  bak: (.*)", printed)[1].split(", ")) <= set(TOPICS[0])
+    fused = tso.fused_available() and not tf.config.list_physical_devices("GPU")
+    assert f"Update path: {'fused' if fused else 'portable'}" in printed
+    loaded = tf.saved_model.load(str(out))
+    vectors = loaded.serve(tf.constant(["bak", "naïve", ""])).numpy()
+    assert vectors.shape == (3, 8)
+    assert np.isfinite(vectors).all()
+
+
+def test_word_vectors_report_the_portable_path(corpus, capsys, monkeypatch):
+    monkeypatch.setattr(word_vectors, "export_and_check", lambda *args: None)
+    train_word_vectors(corpus, "--steps 2 --portable")
+    assert "Update path: portable" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_text_encoding_is_detected(tmp_path, encoding):
+    path = tmp_path / "text.txt"
+    path.write_text("Un café à côté", encoding=encoding)
+    assert word_vectors.read_text(path) == "Un café à côté"
+
+
+def test_text_encoding_can_be_named(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text("привет", encoding="cp1251")
+    assert word_vectors.read_text(path, "cp1251") == "привет"
+
+
+def test_words_keep_their_marks():
+    assert word_vectors.split_words("Cafe\u0301, x_1 हिन्दी!") == ["café", "x", "हिन्दी"]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (None, [], "Cannot read .*text.txt"),
+        (b"\xef\xbb\xbf\r\n", [], "text.txt is empty"),
+        (b"a few words", [], "Too little text.*Found 3 and 0"),
+        (b"PK\x03\x04\0\0\0\0\xff", [], "not plain text"),
+        (b"caf\xe9", ["--encoding", "utf-8"], "not utf-8 text"),
+        (b"words", ["--encoding", "elvish"], "Unknown --encoding"),
+    ],
+)
+def test_unusable_text_gets_a_message(tmp_path, content, options, message):
+    path = tmp_path / "text.txt"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        word_vectors.main([str(path), *options])
+
+
+@pytest.fixture
+def ratings(tmp_path):
+    """Ratings that are a user's bias plus a movie's, with gaps between the ids."""
+    rng = np.random.default_rng(0)
+    users, movies = rng.integers(60, size=(2, 2000))
+    stars = np.clip(3 + rng.normal(0, 0.7, 60)[users] + rng.normal(0, 0.7, 60)[movies], 1, 5)
+    path = tmp_path / "u.data"
+    np.savetxt(path, np.column_stack([users + 1, 1000 * movies, stars.round()]), "%d", "\t")
+    return path
+
+
+def test_recommender_compares_three_optimizers(ratings, tmp_path, capsys, monkeypatch):
+    # Keras squares repeated ids' gradients before summing them. On dense gradients it is exact.
+    class DenseAdamW(keras.optimizers.AdamW):
+        def apply(self, grads, trainable_variables=None):
+            return super().apply([tf.convert_to_tensor(g) for g in grads], trainable_variables)
+
+    monkeypatch.setattr(keras.optimizers, "AdamW", DenseAdamW)
+    monkeypatch.setattr(recommender, "CHECKPOINTS", 2)
+    plot = tmp_path / "new" / "plot.png"
+    small = "--steps 80 --batch-size 32 --width 2 --learning-rate 0.05 --table-rows 70"
+    recommender.main([str(ratings), "--plot", str(plot), *small.split()])
+    printed = capsys.readouterr().out
+    table = np.array([row.split() for row in re.findall(r"  step (.*)", printed)], float)
+    steps, dense, skip, defer = table.T
+    assert steps.tolist() == [0, 40, 80]
+    assert dense[0] == skip[0] == defer[0]
+    assert (table[-1, 1:] < 0.7 * dense[0]).all()
+    np.testing.assert_allclose(defer, dense, atol=3e-4)
+    assert abs(skip[-1] - dense[-1]) > 3e-3
+    assert re.search(r"Median step time, ms( +[\d.]+){3}\n", printed)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_recommender_says_when_it_cannot_plot(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    recommender.plot({}, tmp_path / "plot.png")
+    assert "pip install matplotlib" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("1,2,3\n", "needs 100 ratings.*has 1"), ("1,2,3\n1,2,x\n", "line 2")]
+)
+def test_recommender_stops_with_a_message(tmp_path, text, message):
+    path = tmp_path / "ratings.csv"
+    path.write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        recommender.main([str(path)])
+
+
+@pytest.mark.parametrize("example", [recommender, word_vectors])
+def test_sizes_are_checked(example, capsys):
+    with pytest.raises(SystemExit):
+        example.main(["file", "--batch-size", "0"])
+    assert "--batch-size must be at least 1" in capsys.readouterr().err
+
+
+CSV = "userId,movieId,rating,timestamp\n7,1234,3.5,900\n8,20,4.0,901\n"
+FORMATS = {
+    "u.data": "7\t1234\t3.5\t900\n8\t20\t4\t901\n",
+    "ratings.dat": "7::1234::3.5::900\n8::20::4::901",
+    "ratings.csv": CSV,
+    "no header or time": "7,1234,3.5\n8,20,4\n",
+    "spaces": " 7  1234  3.5  900\n 8    20    4  901\n",
+    "CRLF": CSV.replace("\n", "\r\n"),
+    "CR": CSV.replace("\n", "\r"),
+    "decimal commas": "sep=;\nuserId;movieId;rating\n7;1.234;3,5\n8;20;4,0\n",
+    "quotes": '"User ID","Movie ID","Rating"\n"7","1,234","3.5"\n"8","20","4"\n',
+    "titles and gaps": "Ratings, 2019,,\n# 2 of 9\n,,,\n" + CSV + ",,,\n\n",
+    "other columns": ',rating,title,item_id,user_id\n0,3.5,"A, B",1234,7\n1,4,C,20,8\n',
+    "typed header": "user_id:token\titem_id:token\trating:float\n7\t1234\t3.5\n8\t20\t4\n",
+    "ids as floats": "7.0,1.234000e+03,3.5\n8.0,2.000000e+01,4e0\n",
+    "two files joined": "user,movie,rating\n7,1234,3.5\n\ufeffuser,movie,rating\n8,20,4\n",
+}
+EXPECTED = [[7, 8], [1234, 20], [3.5, 4]]
+
+
+@pytest.mark.parametrize("text", FORMATS.values(), ids=FORMATS)
+def test_ratings_formats(tmp_path, text):
+    path = tmp_path / "ratings"
+    path.write_bytes(text.encode())
+    assert [column.tolist() for column in read_ratings(path)] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_ratings_encodings(tmp_path, encoding):
+    path = tmp_path / "ratings.csv"
+    path.write_text("Évaluations\n" + CSV, encoding=encoding)
+    assert [column.tolist() for column in read_ratings(path)] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "Cannot read .*ratings.csv"),
+        ("\n", "is empty"),
+        ("PK\x03\x04", "Unpack it"),
+        ("userId,movieId,rating\n", "no ratings"),
+        ("movieId,title,genres\n1,A film,Drama\n", "line 1: expected a header"),
+        ("userId,movieId,tag,timestamp\n1,2,funny,900\n", "line 2: the rating .* 'funny'"),
+        (CSV + "\n9,30", "line 5: expected a user, a movie and a rating"),
+        (CSV + "9,30,NaN,902", "line 4: the rating .* 'NaN'"),
+        (CSV + "9,30,,902", "line 4: the rating .* ''"),
+        (CSV + "9,30,35,902", "line 4: the rating must be a number from 0 to 5"),
+        (CSV + "9,30,3,5,902", "line 4: expected at most 4 fields"),
+        (CSV + "9.5,30,3,902", "line 4: the user id must be a whole number"),
+        (CSV + "9,1.49E+05,3,902", "line 4: the movie id .* is rounded"),
+        (CSV + "9,3.000,3,902", "line 4: the movie id .* may be 3 or 3000"),
+        (CSV + f"{10**30},30,3,902", "line 4: the user id .* 18 digits"),
+        ("#DIV/0!\t20\t4\t900\n8\t20\t4\t901\n", "line 1: the user id .* '#DIV/0!'"),
+        ("0,7,20,4,900\n", "line 1: .* need a header"),
+    ],
+)
+def test_unreadable_ratings_get_a_message(tmp_path, text, message):
+    path = tmp_path / "ratings.csv"
+    if text is not None:
+        path.write_text(text)
+    with pytest.raises(RatingsError, match=message):
+        read_ratings(path)
