@@ -1,0 +1,45 @@
+"""Choosing the classes of one `PartialFC` step, in static shapes and at the cost of the sample."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_sparse_opt.rules.base import Tensor
+
+
+def sample_classes(labels: Tensor, num_classes: int, size: int, seed: Tensor) -> Tensor:
+    """Distinct classes: those of `labels`, then others at random.
+
+    There are `size` of them, or as many as there are labels if that is more, and never more than
+    `num_classes`. `labels` is an int64 vector, in range; `seed` is an int64 pair.
+    """
+    count = tf.minimum(tf.maximum(tf.size(labels), size), num_classes)
+    places = tf.cast(tf.range(count), tf.int64)
+    true, found = _distinct(labels, num_classes)
+    ranks = _spread(places - found, tf.cast(count, tf.int64) - found, num_classes - found, seed)
+
+    # The other class of rank r is r plus the number of true classes that come before it.
+    others_before = true - tf.cast(tf.range(tf.size(true)), tf.int64)
+    others_before = tf.where(true < num_classes, others_before, true)
+    others = ranks + tf.cast(tf.searchsorted(others_before, ranks, side="right"), tf.int64)
+    return tf.where(places < found, tf.gather(true, tf.minimum(places, found)), others)
+
+
+def _distinct(labels: Tensor, padding: int) -> tuple[Tensor, Tensor]:
+    """The distinct labels in order, followed by `padding` at least once; and their number."""
+    labels = tf.sort(tf.pad(labels, [[0, 1]], constant_values=padding))
+    first = tf.not_equal(labels, tf.pad(labels, [[1, 0]], constant_values=-1)[:-1])
+    return tf.sort(tf.where(first, labels, padding)), tf.reduce_sum(tf.cast(first, tf.int64)) - 1
+
+
+def _spread(parts: Tensor, count: Tensor, total: Tensor, seed: Tensor) -> Tensor:
+    """Cuts a circle of `total` numbers into `count` arcs, and draws one number from each arc.
+
+    `parts` says which arc each result is from; those below zero give numbers of no use.
+    The arcs do not overlap, so the numbers are distinct. They differ in length by up to one, which
+    a random turn of the circle evens out: every number has the chance `count / total`.
+    """
+    count, total = tf.maximum(count, 1), tf.maximum(total, 1)
+    draws = tf.random.stateless_uniform([tf.size(parts) + 1], seed, 0, 2**62, tf.int64)
+    start, end = parts * total // count, (parts + 1) * total // count
+    return (draws[0] + start + draws[1:] % (end - start)) % total
