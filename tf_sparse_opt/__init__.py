@@ -17,6 +17,7 @@ __all__ = ["ColumnSlices", "fused_available", "gather"]
 
 if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
     from tf_sparse_opt import layers
+    from tf_sparse_opt.auditing.auditor import audit
     from tf_sparse_opt.optimizers.family import (
         SGD,
         Adagrad,
@@ -41,6 +42,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         "NovoGrad",
         "RMSprop",
         "RowwiseAdagrad",
+        "audit",
         "layers",
     ]
 

@@ -1,0 +1,71 @@
+"""`audit`: traces a step, and judges each table by what the trace shows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from tf_sparse_opt.auditing import causes, tracing
+from tf_sparse_opt.auditing.findings import Findings
+from tf_sparse_opt.auditing.uses import GraphUses
+from tf_sparse_opt.engine.parameter import copies
+from tf_sparse_opt.optimizers import keras_private
+from tf_sparse_opt.optimizers.base import require_tensorflow
+
+
+def audit(model: Any, x: Any, y: Any = None) -> Findings:
+    """Finds what makes a training step cost as much as a whole table.
+
+    A table is a weight that the step gathers from. The step is traced and not run, and the model
+    and its optimizer stay as they are.
+
+    Args:
+        model: A Keras 3 model that is built and compiled.
+        x: A batch of inputs, or a batched `tf.data.Dataset`. Only shapes and dtypes matter.
+        y: The batch's targets, if the loss needs any.
+
+    Returns:
+        A list that prints as a table, with the costliest finding first; empty for a clean model.
+        Each finding has `variable` (a path), `cause`, `fix` and `bytes_per_step` (a lower bound).
+
+    Example:
+
+    >>> table = keras.layers.Embedding(1000, 8)
+    >>> model = keras.Sequential([keras.Input((), dtype="int32"), table, keras.layers.Dense(1)])
+    >>> model.compile(optimizer=tso.Adam(fused=False), loss="mse")
+    >>> (finding,) = tso.audit(model, np.array([3, 7]), np.zeros((2, 1)))
+    >>> finding.cause, finding.bytes_per_step, finding.fix
+    ('stock Embedding reads the whole table', 32000, 'Use tso.layers.Embedding.')
+    """
+    require_tensorflow("audit")
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            "`model` must be a Keras 3 model; `audit` does not support Keras 2. "
+            f"Received: {type(model).__module__}.{type(model).__name__}"
+        )
+    if not model.built:
+        raise ValueError(
+            "`audit` creates no weights, and the model is not built. Call it on a batch first."
+        )
+    if not model.compiled:
+        raise ValueError("`audit` needs the optimizer and the loss. Call `model.compile` first.")
+
+    trace = tracing.trace(model, x, y)
+    graph = GraphUses(trace.graph)
+    embeddings = {
+        id(keras_private.embedding_table(layer)): layer
+        for layer in trace.layers
+        if isinstance(layer, keras.layers.Embedding) and layer.built
+    }
+    findings = Findings()
+    for variable in model.weights:
+        inner = keras_private.tf_variable(variable)
+        optimizer, gradient = trace.updates.get(id(inner), (None, None))
+        uses = graph.of(copies(inner)[0])
+        weight = causes.Weight(variable, uses, embeddings.get(id(variable)), optimizer, gradient)
+        if weight.is_table:
+            findings += causes.in_model(weight)
+            findings += causes.in_optimizer(weight, model.jit_compile)
+    findings.sort(key=lambda finding: -finding.bytes_per_step)
+    return findings

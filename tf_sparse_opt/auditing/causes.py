@@ -1,0 +1,178 @@
+"""The known causes of table-sized work, each with its fix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt import kernels
+from tf_sparse_opt.auditing.findings import Finding
+from tf_sparse_opt.auditing.uses import Uses
+from tf_sparse_opt.engine import constraints
+from tf_sparse_opt.engine.parameter import copies
+from tf_sparse_opt.engine.slices import ColumnSlices
+from tf_sparse_opt.layers import Embedding
+from tf_sparse_opt.optimizers import keras_private
+from tf_sparse_opt.optimizers.base import SparseOptimizer
+from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
+
+#: The options with which even Keras's plain SGD goes through every row.
+_DENSE_OPTIONS = (
+    "momentum",
+    "weight_decay",
+    "global_clipnorm",
+    "clipnorm",
+    "use_ema",
+    "gradient_accumulation_steps",
+)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One variable, and all that the trace showed about it."""
+
+    variable: Any
+    uses: Uses
+    #: The Embedding of which it is the table, if any.
+    embedding: Any
+    #: Both None if the step does not train it.
+    optimizer: Any
+    gradient: Any
+
+    @property
+    def is_table(self) -> bool:
+        looked_up = self.uses.sparse or self.uses.axes or self.embedding is not None
+        return bool(looked_up or self.has_sparse_gradient)
+
+    @property
+    def has_sparse_gradient(self) -> bool:
+        return isinstance(self.gradient, tf.IndexedSlices | ColumnSlices)
+
+    @property
+    def axis(self) -> int:
+        """The axis that is looked up."""
+        by_columns = not self.uses.sparse and bool(self.uses.axes & {1, -1})
+        return int(by_columns or isinstance(self.gradient, ColumnSlices))
+
+    @property
+    def dtype(self) -> tf.DType:
+        return keras_private.tf_variable(self.variable).dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.variable.shape) * self.dtype.size
+
+    def finding(self, cause: str, fix: str, size: int | None = None) -> Finding:
+        return Finding(self.variable.path, cause, fix, self.size if size is None else size)
+
+
+def in_model(table: Weight) -> Iterator[Finding]:
+    """The causes in the forward and backward passes."""
+    trained = table.gradient is not None
+    is_dense = trained and not table.has_sparse_gradient
+    reads = list(_reads(table, trained, is_dense))
+    yield from reads
+    if is_dense and not reads:
+        yield table.finding("dense gradient", "Pass the IndexedSlices to the optimizer unchanged.")
+    if table.variable.regularizer is not None and table.variable.trainable:
+        yield table.finding(
+            "regularizer on the whole table", "Use the optimizer's l2 or weight_decay instead."
+        )
+
+
+def _reads(table: Weight, trained: bool, is_dense: bool) -> Iterator[Finding]:
+    uses, rank = table.uses, len(table.variable.shape)
+    # A read shares the variable's memory until a sparse op has touched the variable.
+    copied = trained or uses.sparse or uses.cast
+    whole = uses.whole - {"Shape"}
+    is_stock = table.embedding is not None and not isinstance(table.embedding, Embedding)
+    if is_stock and not uses.sparse and (whole or (uses.axes and copied)):
+        yield table.finding("stock Embedding reads the whole table", "Use tso.layers.Embedding.")
+        if getattr(table.embedding, "lora_enabled", False):
+            return  # The layer itself adds to the whole table.
+    elif uses.axes & {0, -rank, None} and copied:
+        yield table.finding("the whole table is read before a gather", "Use tso.gather.")
+    elif uses.whole and not whole and not uses.axes and copied:
+        yield table.finding("the whole table is read for its shape", "Use variable.shape.")
+
+    axes = sorted({axis % rank for axis in uses.axes if axis is not None} - {0})
+    if axes and (is_dense or uses.cast):
+        effect = "has a dense gradient" if is_dense else "casts the whole table"
+        yield table.finding(
+            f"gather on axis {axes[0]} {effect}",
+            "Keep the classes as rows, as tso.layers.PartialFC does, or use tso.gather and "
+            "tso.ColumnSlices.",
+        )
+    if whole:
+        yield table.finding(
+            f"tied weights or another use of the whole table ({', '.join(sorted(whole))})",
+            "Read only the rows needed, with tso.gather; for a softmax, use tso.layers.PartialFC.",
+        )
+
+
+def in_optimizer(table: Weight, jit_compile: bool) -> Iterator[Finding]:
+    """The causes in the update."""
+    optimizer, constraint = table.optimizer, table.variable.constraint
+    if optimizer is None:
+        return
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        if not isinstance(optimizer, LossScaleOptimizer):
+            yield table.finding(
+                "stock LossScaleOptimizer makes the gradient dense",
+                "Compile with tso.LossScaleOptimizer(optimizer).",
+            )
+        optimizer = optimizer.inner_optimizer
+    shape = tuple(table.variable.shape)
+    if constraint and not constraints.acts_on_slices(constraint, shape, table.dtype, table.axis):
+        yield table.finding(
+            "constraint on the whole table",
+            f"Use one that acts on each {('row', 'column')[table.axis]} alone, such as "
+            f"MaxNorm(axis={1 - table.axis}).",
+        )
+    if isinstance(optimizer, SparseOptimizer):
+        yield from _in_our_optimizer(table, optimizer, jit_compile)
+    elif constraint or not _is_plain_sgd(optimizer):
+        name = type(optimizer).__name__
+        ours = {kind.__name__ for kind in SparseOptimizer.__subclasses__()}
+        yield table.finding(
+            f"stock optimizer {name} updates the whole table",
+            f"Use tso.{name}." if name in ours else "Use an optimizer of tso, such as tso.Adam.",
+        )
+
+
+def _is_plain_sgd(optimizer: Any) -> bool:
+    is_sgd = type(optimizer) is keras.optimizers.SGD
+    return is_sgd and not any(getattr(optimizer, name, None) for name in _DENSE_OPTIONS)
+
+
+def _in_our_optimizer(table: Weight, optimizer: Any, jit_compile: bool) -> Iterator[Finding]:
+    if optimizer.idle_rows == "update":
+        yield table.finding(
+            'idle_rows="update" visits every row',
+            'Use idle_rows="defer" for the same results, or "skip".',
+        )
+    elif optimizer.idle_rows == "defer":
+        obstacles = {
+            "with a constraint": table.variable.constraint is not None,
+            "along columns": table.axis == 1,
+            "in 16 bits": table.dtype.size == 2,
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            yield table.finding(
+                f'idle_rows="defer" visits every row {obstacle}', 'Use idle_rows="skip".'
+            )
+    device = copies(keras_private.tf_variable(table.variable))[0].device
+    on_cpu = tf.DeviceSpec.from_string(device).device_type in (None, "CPU")
+    wanted = optimizer.fused is not False and on_cpu and not jit_compile
+    if wanted and not kernels.fused_available():
+        values = table.gradient.values if table.has_sparse_gradient else table.gradient
+        yield table.finding(
+            "fused kernels are missing",
+            "Install tf_sparse_opt again, with a C++17 compiler.",
+            (values.shape.num_elements() or 0) * table.dtype.size,
+        )

@@ -1,0 +1,97 @@
+"""What a traced graph does with a variable, also within loops, branches and inner functions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+_SPARSE_READS = frozenset({"ResourceGather", "ResourceGatherNd"})
+_ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+_GATHERS = frozenset({"Gather", "GatherNd", "GatherV2"})
+_SHAPES = frozenset({"Rank", "Shape", "ShapeN", "Size"})
+
+
+@dataclass
+class Uses:
+    #: Whether rows are gathered straight from the variable, which is flat.
+    sparse: bool = False
+    #: The axes along which it is gathered after a read of all of it; None if not a constant.
+    axes: set[int | None] = field(default_factory=set)
+    #: Whether all of it is cast.
+    cast: bool = False
+    #: The types of the other ops that take all of it.
+    whole: set[str] = field(default_factory=set)
+
+
+class _Body:
+    """The nodes of a graph or function, by the name of what they consume."""
+
+    def __init__(self, nodes: Iterable[Any]) -> None:
+        self.nodes = {node.name: node for node in nodes}
+        self.consumers: dict[str, list[tuple[Any, int]]] = defaultdict(list)
+        for node in self.nodes.values():
+            for place, name in enumerate(_inputs(node)):
+                self.consumers[name].append((node, place))
+
+    def axis(self, gather: Any) -> int | None:
+        if gather.op != "GatherV2":
+            return 0
+        node = self.nodes.get(_inputs(gather)[2])
+        if node is None or node.op != "Const":
+            return None
+        return int(tf.make_ndarray(node.attr["value"].tensor))
+
+
+def _inputs(node: Any) -> list[str]:
+    return [name.partition(":")[0] for name in node.input if not name.startswith("^")]
+
+
+class GraphUses:
+    """Follows the handles that a function graph captures."""
+
+    def __init__(self, graph: Any) -> None:
+        definition = graph.as_graph_def()
+        self._names = {id(outer): inner.op.name for outer, inner in graph.captures}
+        self._main = _Body(definition.node)
+        self._functions = {
+            f.signature.name: (_Body(f.node_def), [a.name for a in f.signature.input_arg])
+            for f in definition.library.function
+        }
+
+    def of(self, variable: tf.Variable) -> Uses:
+        uses = Uses()
+        if id(variable.handle) in self._names:
+            self._follow(self._main, self._names[id(variable.handle)], uses, is_handle=True)
+        return uses
+
+    def _follow(self, body: _Body, name: str, uses: Uses, is_handle: bool) -> None:
+        """Notes the consumers of `name`, which is the variable's handle or its whole value."""
+        for node, place in body.consumers[name]:
+            inner = list(self._passed_on(node, place))
+            for function, argument in inner:
+                self._follow(function, argument, uses, is_handle)
+            if node.op in ("Identity", "StopGradient", "Cast", "ReadVariableOp"):
+                uses.cast |= node.op == "Cast"
+                self._follow(body, node.name, uses, is_handle and node.op != "ReadVariableOp")
+            elif is_handle:
+                uses.sparse |= node.op in _SPARSE_READS
+                uses.whole |= {node.op} & _ASSIGNMENTS
+            elif node.op in _GATHERS and place == 0:
+                uses.axes.add(body.axis(node))
+            elif not inner:
+                uses.whole.add("Shape" if node.op in _SHAPES else node.op)
+
+    def _passed_on(self, node: Any, place: int) -> Iterator[tuple[_Body, str]]:
+        """The functions that the node calls with that input, and what they name it."""
+        for attribute in node.attr.values():
+            for called in (attribute.func, *attribute.list.func):
+                if called.name in self._functions:
+                    body, arguments = self._functions[called.name]
+                    # A branch does not get the first input, which selects it.
+                    index = place - len(_inputs(node)) + len(arguments)
+                    if index >= 0:
+                        yield body, arguments[index]
