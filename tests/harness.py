@@ -64,7 +64,9 @@ class Path:
         return f"{self.name}{'' if self.traced else '_eager'}_{self.device}"
 
     def compile(self, function):
-        return tf.function(function, jit_compile=self.name == "xla") if self.traced else function
+        if not self.traced:
+            return function
+        return tf.function(function, jit_compile=self.name == "xla", autograph=False)
 
     def scope(self):
         if self.name == "static":  # The form that the portable path takes on a GPU.
@@ -238,6 +240,7 @@ def table_data(count=64, among=40, seed=0):
 def train_step_graph(model, jit_compile=False):
     step = tf.function(
         lambda data: model.distribute_strategy.run(model.train_step, (data,)),
+        autograph=False,
         jit_compile=jit_compile,
     )
     return step.get_concrete_function(tuple(map(tf.constant, table_data(8)))).graph

@@ -13,7 +13,7 @@ from tf_sparse_opt.engine.lookup import lookup
 if HAS_KERAS_3:
     import keras
 
-    from tf_sparse_opt.optimizers import keras_private
+    from tf_sparse_opt.optimizers import deferred, keras_private
 
 
 @tf.autograph.experimental.do_not_convert
@@ -43,8 +43,10 @@ def gather(variable: Any, indices: Any, axis: int = 0) -> Any:
     if HAS_KERAS_3 and isinstance(variable, keras.Variable):
         inner = keras_private.tf_variable(variable)
         if inner is None or keras_private.stateless_value(variable) is not None:
-            inner = tf.convert_to_tensor(variable.value)
-        return tf.cast(lookup(inner, indices, axis, variable.path), variable.dtype)
+            rows = lookup(tf.convert_to_tensor(variable.value), indices, axis, variable.path)
+        else:
+            rows = lookup(inner, indices, axis, variable.path, deferred.reader(variable, axis))
+        return tf.cast(rows, variable.dtype)
     if not (isinstance(variable, tf.Variable) or tf_private.is_sharded(variable)):
         raise TypeError(
             "`variable` must be a Keras or TensorFlow variable; for a tensor, use `tf.gather`. "

@@ -52,6 +52,8 @@ def _keeps_slices_apart(op: Any, derived: set[Any], axis: int, rank: int) -> boo
     if op.type == "Softmax":
         return axis != rank - 1
     constants = [tensor.shape for tensor in op.inputs if tensor.op not in derived]
+    if op.type == "Select":  # It broadcasts by rules of its own.
+        return not constants
     return op.type in _ELEMENTWISE and all(
         shape.rank is not None and (shape.rank < rank - axis or shape[axis - rank] == 1)
         for shape in constants

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -11,11 +12,18 @@ from tf_sparse_opt.engine.parameter import mark_gathered
 from tf_sparse_opt.rules.base import Tensor
 
 
-def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
+def lookup(
+    variable: Any,
+    indices: Any,
+    axis: int,
+    name: str,
+    amend: Callable[[Tensor, Tensor], Tensor] = lambda values, indices: values,
+) -> Any:
+    """`amend` may replace the values that were read, given them and their checked indices."""
     if isinstance(indices, tf.RaggedTensor):
         if axis != 0:
             raise ValueError(f"Ragged indices need axis=0. Received: axis={axis}")
-        return indices.with_flat_values(lookup(variable, indices.flat_values, axis, name))
+        return indices.with_flat_values(lookup(variable, indices.flat_values, axis, name, amend))
     if isinstance(indices, tf.SparseTensor):  # As in Keras, an absent id is 0.
         shape, indices = indices.shape, tf.sparse.to_dense(indices, validate_indices=False)
         indices.set_shape(shape)
@@ -34,9 +42,11 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
     indices, size = tf.cast(indices, tf.int64), variable.shape[axis]
     if not tf_private.in_xla():
         with tf.control_dependencies(summation.check_range(indices, name, size, min(axis, 1))):
-            return _read(variable, tf.identity(indices), axis)
+            indices = tf.identity(indices)
+        return amend(_read(variable, indices, axis), indices)
     # XLA cannot raise, and would give the nearest row. Give zeros instead.
-    values, valid = _read(variable, indices, axis), summation.in_range(indices, size)
+    values = amend(_read(variable, indices, axis), indices)
+    valid = summation.in_range(indices, size)
     return tf.where(valid[(..., *[None] * (rank - axis - 1))], values, tf.zeros([], values.dtype))
 
 

@@ -41,6 +41,8 @@ class Parameter:
     constraint: Callable[[Tensor], Tensor] | None = None
     #: Whether the gradient replaces the value, as for the scales of float8 layers.
     overwrite: bool = False
+    #: Whether its idle steps are put off. If not, `idle_rows="defer"` acts as `"update"`.
+    deferred: bool = False
     #: What earlier steps found out about this variable, so that each warning comes once.
     notes: dict[Hashable, bool] = field(default_factory=dict)
 
@@ -84,6 +86,11 @@ class Parameter:
             replace(self, variable=variable, state={name: state[name][i] for name in state})
             for i, variable in enumerate(copies(self.variable))
         ]
+
+    def local(self) -> Parameter:
+        """The copy that belongs to the current replica."""
+        state = {name: tf_private.local_copy(variable) for name, variable in self.state.items()}
+        return replace(self, variable=tf_private.local_copy(self.variable), state=state)
 
 
 def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:

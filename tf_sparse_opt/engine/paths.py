@@ -53,4 +53,4 @@ def prepare(raw: RawGradient, parameter: Parameter, rule: Rule, options: Options
 
 def sweeps(parameter: Parameter, options: Options) -> bool:
     """Whether each step visits the idle rows too."""
-    return options.idle_rows != "skip"
+    return options.idle_rows != "skip" and not parameter.deferred

@@ -59,8 +59,9 @@ def sum_duplicates(
     checks = check_shape(slices.values, parameter, slices)
     with tf.control_dependencies(checks):
         ids = tf.reshape(tf.cast(slices.indices, tf.int64), [-1])
-    checks += check_range(ids, parameter.name, size, axis)
-    values = tf.cast(slices.values, parameter.compute_dtype)
+        values = tf.identity(slices.values) if checks else slices.values
+    checks = checks + check_range(ids, parameter.name, size, axis)
+    values = tf.cast(values, parameter.compute_dtype)
     values.set_shape([None if i == axis else n for i, n in enumerate(parameter.shape)])
     values = swap_axis(values, axis)
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.saved_model import save_context
+
+#: A function that has lost a variable that it created cannot be called.
+_RETRACE_TOKENS: list[tf.Variable] = []
 
 
 def in_xla() -> bool:
@@ -59,13 +63,56 @@ def before_each_call(key: Hashable, hook: Callable[[], None]) -> None:
     It adds nothing to the graph, so it works under XLA and does not stand in the way of export.
     """
 
-    def capture() -> tuple[()]:
-        hook()
-        return ()
-
     if tf.executing_eagerly():
         hook()
     elif not in_saved_model():
         for graph in traced_graphs():
             if not graph.is_control_flow_graph:
-                graph.capture_call_time_value(capture, (), key=key)
+                _hooks_of(graph)[key] = hook
+
+
+def _hooks_of(graph: Any) -> dict[Hashable, Callable[[], None]]:
+    if not hasattr(graph, "_tso_hooks"):
+        hooks: dict[Hashable, Callable[[], None]] = {}
+
+        def capture() -> tuple[()]:
+            for hook in hooks.values():
+                hook()
+            return ()
+
+        graph.capture_call_time_value(capture, (), key=capture, default_value=())
+        graph._tso_hooks = hooks
+    return graph._tso_hooks
+
+
+def has_hook(key: Hashable) -> bool:
+    """Whether the function being traced already has that hook."""
+    return any(key in getattr(graph, "_tso_hooks", ()) for graph in traced_graphs())
+
+
+def trace_again() -> bool:
+    """Makes the `tf.function` being traced discard this trace and start over, if it still can.
+
+    It does so when its first trace creates a variable.
+    """
+    graph = next(traced_graphs())
+    if not graph._variable_creator_stack:
+        return False
+    try:
+        _RETRACE_TOKENS.append(tf.Variable(False, trainable=False))
+    except ValueError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def outside_saving() -> Iterator[None]:
+    """Runs eagerly in the midst of `tf.saved_model.save`, seeing every copy of a variable."""
+    context = save_context._save_context
+    options = context.options()
+    context.exit_save_context()
+    try:
+        with tf.__internal__.eager_context.eager_mode():
+            yield
+    finally:
+        context.enter_save_context(options)

@@ -7,7 +7,15 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_sparse_opt.engine import accumulation, averaging, constraints, paths, precision, tf_private
+from tf_sparse_opt.engine import (
+    accumulation,
+    averaging,
+    constraints,
+    deferral,
+    paths,
+    precision,
+    tf_private,
+)
 from tf_sparse_opt.engine.gradient import Gradient
 from tf_sparse_opt.engine.parameter import Parameter, assign, beside, read
 from tf_sparse_opt.engine.portable import PortableGradient
@@ -46,7 +54,7 @@ class Update:
             self._over_parts = lambda visit: visit(part)
 
     def is_nonempty(self) -> Gate:
-        return None if self._sweeps else self._nonempty()
+        return self._nonempty() if self.settings.options.idle_rows == "skip" else None
 
     def square_sum(self, transform: Transform) -> Tensor:
         with beside(self.parameter.variable):
@@ -66,7 +74,14 @@ class Update:
                 assign(slot, tf.reshape(value, slot.shape))
         key = precision.rounding_key(parameter, settings.calls)
 
+        backlog = None
+        if parameter.deferred:
+            backlog = deferral.Backlog(parameter, settings.rule, settings.options.fused)
+            backlog.sweep(gate)
+
         def write_part(part: Gradient) -> float:
+            if backlog:
+                backlog.before_write(part.region, gate)
             if not self._constrains_whole:
                 self._before_write(part.region, gate)
             part.update(parameter, settings.rule, coefficients, transform, gate, key)
@@ -79,6 +94,8 @@ class Update:
         self._over_parts(write_part)
         if self._constrains_whole:
             constraints.apply(parameter, WHOLE, gate)
+        if backlog:
+            backlog.add_step(coefficients, transform, gate)
         if settings.due is not None:
             self._forget_accumulated()
 

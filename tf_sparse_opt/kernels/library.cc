@@ -28,6 +28,7 @@ bool FindApi() {
   if (!FindApi()) return false;
   RegisterGroupOp();
   RegisterStepOps();
+  RegisterCatchUpOps();
   return true;
 }();
 

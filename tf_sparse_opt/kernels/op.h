@@ -17,6 +17,7 @@ namespace tso {
 
 void RegisterGroupOp();
 void RegisterStepOps();
+void RegisterCatchUpOps();
 
 using Shape = std::vector<int64_t>;
 

@@ -45,7 +45,7 @@ class StepOp {
         variables_(attributes.Int("N")),
         master_(attributes.Bool("master")),
         sparse_weights_(attributes.Bool("gathered") || layout_ != Layout::kDense),
-        threads_(std::min<int64_t>(attributes.Int("threads"), 1024)) {
+        threads_(std::min<int64_t>(attributes.Int("threads"), kMostThreads)) {
     Require(layout_ == Layout::kDense || (axis_ == 0 ? !shape_.empty() : shape_.size() == 2),
             "Variable '", name_, "' of shape ", shape_, " cannot take this sparse gradient.");
     for (int64_t size : shape_) {

@@ -10,11 +10,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.engine import averaging, replicas, step
+from tf_sparse_opt.engine import averaging, deferral, replicas, step
 from tf_sparse_opt.engine.parameter import Parameter, State, increment, read
 from tf_sparse_opt.engine.slices import RawGradient, standardise
 from tf_sparse_opt.front_end import FrontEnd, as_number
-from tf_sparse_opt.optimizers import keras_private
+from tf_sparse_opt.optimizers import deferred, keras_private
 from tf_sparse_opt.optimizers.saving import SavedState
 from tf_sparse_opt.rules.base import Number, Tensor
 from tf_sparse_opt.rules.signature import NON_NEGATIVE
@@ -91,6 +91,11 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         self._set_keywords(keywords)
         self._registry = _Registry()
 
+    def _ready(self) -> None:
+        if self.idle_rows == "defer":
+            fixed = {name: self._fixed(name) for name in self._declared.is_flag}
+            deferral.check(type(self).__name__, self._make_rule(), self._options(), fixed)
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "loss_scale_factor" and value is None and hasattr(self, "_registry"):
@@ -134,6 +139,14 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
                     decays=keras_private.decays(self, variable),
                 ),
             )
+        for (key, (variable, parameter)), state in zip(
+            self._registry.entries.items(), states, strict=True
+        ):
+            deferred.retire_others(variable)
+            if self.idle_rows == "defer":
+                self._registry.deferrals[key] = deferred.Deferral(
+                    self, self._make_rule(), variable, parameter, state.values()
+                )
         if self.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
             averages = [state.get(averaging.AVERAGE) for state in states]
@@ -179,9 +192,8 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         self, grads: Sequence[Any], variables: Sequence[Any]
     ) -> tuple[list[Parameter], list[RawGradient | None]]:
         """All of the optimizer's parameters, each with its gradient or None."""
-        unmatched = self._registry.current()
-        known = dict(unmatched)
-        parameters, gradients, missing = [], [], []
+        known, missing = self._registry.current(), []
+        given: dict[Hashable, RawGradient | None] = {}
         for gradient, variable in zip(grads, variables, strict=True):
             key = self._var_key(describe(variable).variable)
             if key not in known:
@@ -189,13 +201,12 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
                     f"Unknown variable: '{name_of(variable)}'. An optimizer updates only the "
                     "variables that it was built with. Build it with all of them, or use another."
                 )
-            if unmatched.pop(key, None) is None:
+            if key in given:
                 raise ValueError(
                     f"Variable '{name_of(variable)}' was passed twice. Pass it once, with the sum "
                     "of its gradients."
                 )
-            parameters.append(known[key])
-            gradients.append(None if gradient is None else standardise(gradient, known[key]))
+            given[key] = None if gradient is None else standardise(gradient, known[key])
             missing += [name_of(variable)] * (gradient is None)
         if missing:
             warnings.warn(
@@ -203,15 +214,45 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
                 "check that the loss depends on them.",
                 stacklevel=2,
             )
-        return parameters + list(unmatched.values()), gradients + [None] * len(unmatched)
+        parameters = [
+            deferred.for_step(
+                self._registry.entries[key][0],
+                self._registry.deferrals.get(key),
+                parameter,
+                given.get(key),
+            )
+            for key, parameter in known.items()
+        ]
+        return parameters, [given.get(key) for key in known]
 
     def _step(self, parameters: Sequence[Parameter], totals: Any, **scaling: Any) -> Tensor:
         taken = self._take_step(parameters, totals, **scaling)
         increment(keras_private.tf_variable(keras_private.call_counter(self)), taken)
         return taken
 
+    @tf.autograph.experimental.do_not_convert
+    def flush(self) -> None:
+        """Applies the steps that `idle_rows="defer"` has put off. In other modes, does nothing.
+
+        The end of `fit`, saving and every read through Keras do this by themselves.
+
+        Example:
+
+        >>> w = keras.Variable([1.0, 1.0])
+        >>> optimizer = tso.SGD(0.5, weight_decay=1.0, idle_rows="defer")
+        >>> with tf.GradientTape() as tape:
+        ...     loss = tf.reduce_sum(tso.gather(w, [0]))
+        >>> optimizer.apply(tape.gradient(loss, [w]), [w])
+        >>> optimizer.flush()
+        >>> print(w.numpy())
+        [0.  0.5]
+        """
+        for each in self._registry.deferrals.values():
+            each.flush()
+
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Ends training, as `fit` does by itself: with `use_ema`, weights become their average."""
+        self.flush()
         known = self._registry.current()
         keys = (self._var_key(variable) for variable in var_list)
         self._finish_average([known[key] for key in keys if key in known], overwrite=True)
@@ -238,6 +279,7 @@ class _Registry:
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, tuple[Any, Parameter]] = {}
+        self.deferrals: dict[Hashable, deferred.Deferral] = {}
         #: What each state variable is for, in the order of creation.
         self.roles: list[str] = []
 

@@ -155,6 +155,11 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
             self._scale.warn_if_stuck()
         super().finalize_variable_values(var_list)
 
+    def flush(self) -> None:
+        """As on the inner optimizer, if that is one of this package's."""
+        if isinstance(self.inner_optimizer, SparseOptimizer):
+            self.inner_optimizer.flush()
+
     def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
         """As on the inner optimizer."""
         self.inner_optimizer.exclude_from_weight_decay(*args, **kwargs)

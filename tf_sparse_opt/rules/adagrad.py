@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_sparse_opt.rules.base import Hyper, Number, Rule, Slot, Tensor
+from tf_sparse_opt.rules.idle import Idle, Shrinking
 from tf_sparse_opt.rules.signature import NON_NEGATIVE, Signature
 
 
@@ -38,6 +39,9 @@ class Adagrad(Rule):
     def update(self, c: Coefficients, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         h = slots[0] + tf.square(g)
         return w - c.rate * g / damped_root(h, c, self.epsilon_inside), h
+
+    def idle(self) -> Idle:
+        return Shrinking()
 
 
 class AdagradSignature(Signature):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse_opt.rules.adam_idle import AdamIdle
 from tf_sparse_opt.rules.base import Hyper, Number, Rule, Slot, Tensor
 from tf_sparse_opt.rules.signature import BELOW_ONE, DEFAULT_EPSILON, Signature
 
@@ -33,6 +34,9 @@ class Adam(Rule):
         v += c.one_minus_beta_2 * (tf.square(g) - v)
         peak = [tf.maximum(peak[0], v)] if self.amsgrad else []
         return w - c.rate * m / (tf.sqrt(peak[0] if peak else v) + c.epsilon), m, v, *peak
+
+    def idle(self) -> AdamIdle:
+        return AdamIdle(self.amsgrad)
 
 
 class AdamSignature(Signature):

@@ -9,6 +9,8 @@ from typing import Any, Literal, TypeAlias
 
 import tensorflow as tf
 
+from tf_sparse_opt.rules.idle import Idle
+
 Tensor: TypeAlias = tf.Tensor
 #: A Python float where the value is fixed, which costs no op; otherwise a scalar tensor.
 Number: TypeAlias = float | Tensor
@@ -57,3 +59,7 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def update(self, c: Any, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         """The new weights, followed by the new per-element slots."""
+
+    def idle(self) -> Idle | None:
+        """The closed form of steps with a zero gradient, if there is one."""
+        return None

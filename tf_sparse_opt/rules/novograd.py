@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_sparse_opt.rules.base import Hyper, Number, Rule, Slot, Tensor
+from tf_sparse_opt.rules.idle import Coasting, Idle
 from tf_sparse_opt.rules.signature import DEFAULT_EPSILON, FRACTION, NON_NEGATIVE, Signature
 
 
@@ -39,6 +40,9 @@ class NovoGrad(Rule):
     def update(self, c: Coefficients, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         m = c.beta_1 * slots[0] - (c.gradient_rate * g + c.decay_rate * w)
         return w + m, m
+
+    def idle(self) -> Idle:
+        return Coasting(self, takes_l2=False)  # With `l2`, the norm needs every row.
 
 
 class NovoGradSignature(Signature):

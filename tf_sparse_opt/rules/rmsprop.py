@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_sparse_opt.rules.adagrad import damped_root, place_epsilon
 from tf_sparse_opt.rules.base import Hyper, Number, Rule, Slot, Tensor
+from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.rules.signature import FRACTION, POSITIVE, Signature, may_be_nonzero
 
 
@@ -48,6 +50,33 @@ class RmsProp(Rule):
         if self.momentum:
             move = new[1] = c.momentum * slots[1] + move
         return w - move, *new
+
+    def idle(self) -> Idle:
+        return RmsPropIdle(self)
+
+
+class RmsPropIdle(Idle):
+    start = (1.0, 0.0, 1.0, 1.0)
+
+    def __init__(self, rule: RmsProp) -> None:
+        self.rule, self.kernel, self.slots = rule, rule.kernel, tuple(rule.slot_names("element"))
+
+    def advance(
+        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
+    ) -> Sequence[Tensor]:
+        w_kept, travel, m_kept, v_kept = history
+        m_kept *= c.momentum
+        return [decay(w_kept), decay(travel) + m_kept, m_kept, c.rho * v_kept]
+
+    def catch_up(self, factors: Sequence[Tensor], w: Tensor, *slots: Tensor) -> Sequence[Tensor]:
+        w_kept, travel, m_kept, v_kept = factors
+        w, new = w_kept * w, list(slots)
+        if self.rule.momentum:
+            w, new[1] = w - travel * slots[1], m_kept * slots[1]
+        if self.rule.centered:
+            new[0], new[-1] = slots[0] + (1 - v_kept) * tf.square(slots[-1]), v_kept * slots[-1]
+        new[0] *= v_kept
+        return [w, *new]
 
 
 class RMSpropSignature(Signature):

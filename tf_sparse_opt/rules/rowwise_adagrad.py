@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.rules.adagrad import AdagradSignature
 from tf_sparse_opt.rules.base import Hyper, Number, Rule, Slot, Tensor
+from tf_sparse_opt.rules.idle import Idle, Shrinking
 
 
 class RowwiseAdagrad(Rule):
@@ -31,6 +32,9 @@ class RowwiseAdagrad(Rule):
 
     def update(self, c: Coefficients, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         return (w - c.rate * g,)
+
+    def idle(self) -> Idle:
+        return Shrinking()
 
 
 class RowwiseAdagradSignature(AdagradSignature):

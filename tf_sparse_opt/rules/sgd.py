@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tf_sparse_opt.rules.base import Hyper, Number, Rule, Slot, Tensor
+from tf_sparse_opt.rules.idle import Coasting, Idle, Shrinking
 from tf_sparse_opt.rules.signature import FRACTION, Signature, may_be_nonzero
 
 
@@ -19,6 +20,9 @@ class Sgd(Rule):
 
     def update(self, c: Coefficients, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         return (w - c.rate * g,)
+
+    def idle(self) -> Idle:
+        return Shrinking(takes_l2=True)
 
 
 class Momentum(Rule):
@@ -40,6 +44,9 @@ class Momentum(Rule):
         push = c.rate * g
         m = c.momentum * m - push
         return w + (c.momentum * m - push if self.nesterov else m), m
+
+    def idle(self) -> Idle:
+        return Coasting(self, takes_l2=True)
 
 
 class SGDSignature(Signature):

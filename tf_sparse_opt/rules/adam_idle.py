@@ -1,0 +1,94 @@
+"""The closed form of Adam's idle steps.
+
+After k idle steps m has shrunk by beta_1**k and sqrt(v) by s_k = beta_2**(k/2), so the weight
+has moved by
+
+    m * sum_k a_k * f(s_k),    f(s) = s / (s * sqrt(v) + epsilon),    a_k = rate_k * beta_1**k / s_k
+
+The sum depends on v, so no fixed set of factors gives it exactly. But f is smooth and the a_k fall
+off fast, so two-point Gaussian quadrature, which needs only four moments of s under the weights
+a_k, comes very close. It is exact for up to two steps, with AMSGrad, and wherever sqrt(v) is far
+from epsilon on either side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.rules.base import Tensor
+from tf_sparse_opt.rules.idle import HORIZON, Idle
+
+#: The largest relative error of the idle movement that is accepted.
+TOLERANCE = 1e-4
+
+
+class AdamIdle(Idle):
+    #: What is kept of w, m and v; epsilon; then the moments 0 to 3 of 1 - s.
+    start = (1.0, 1.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
+
+    def __init__(self, amsgrad: bool) -> None:
+        self.amsgrad, self.kernel = amsgrad, "amsgrad" if amsgrad else "adam"
+        self.slots = ("m", "v", *["vhat"] * amsgrad)
+
+    def advance(
+        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
+    ) -> Sequence[Tensor]:
+        w_kept, m_kept, v_kept, epsilon, *moments = history
+        m_kept, v_kept = m_kept * (1 - c.one_minus_beta_1), v_kept * (1 - c.one_minus_beta_2)
+        s = tf.ones_like(v_kept) if self.amsgrad else tf.sqrt(v_kept)
+        term, x, sums = tf.math.divide_no_nan(c.rate * m_kept, s), 1 - s, []
+        for moment in moments:
+            sums.append(decay(moment) + term)
+            term *= x
+        return [decay(w_kept), m_kept, v_kept, 0 * epsilon + c.epsilon, *sums]
+
+    def factors(self, history: Sequence[Tensor]) -> Sequence[Tensor]:
+        *kept, total, first, second, third = history
+        mean, second, third = (tf.math.divide_no_nan(x, total) for x in (first, second, third))
+        variance = second - mean * mean
+        skew = third - mean * (3 * variance + mean * mean)
+        variance += 1e-12  # Above rounding noise, for runs of one step or none.
+        middle = skew / (2 * variance)
+        reach = tf.sqrt(middle * middle + variance)
+        near, far = 1 - mean - middle + reach, 1 - mean - middle - reach
+        share = total * (0.5 + middle / (2 * reach))
+        return [*kept, share * near, near, (total - share) * far, far]
+
+    def catch_up(self, factors: Sequence[Tensor], w: Tensor, *slots: Tensor) -> Sequence[Tensor]:
+        w_kept, m_kept, v_kept, epsilon, near_weight, near, far_weight, far = factors
+        m, v, *peak = slots
+        root = tf.sqrt(peak[0] if peak else v)
+        pull = near_weight / (near * root + epsilon) + far_weight / (far * root + epsilon)
+        return [w_kept * w - m * pull, m_kept * m, v_kept * v, *peak]
+
+    def objection(self, fixed: Mapping[str, float | None]) -> str | None:
+        beta_1, beta_2 = fixed["beta_1"], fixed["beta_2"]
+        if self.amsgrad:
+            return None
+        if beta_1 is None or beta_2 is None:
+            return "its accuracy cannot be checked unless `beta_1` and `beta_2` are plain numbers"
+        error = self.worst_error(beta_1, beta_2) if beta_2 else np.inf
+        if error <= TOLERANCE:
+            return None
+        return (
+            f"at beta_1={beta_1} and beta_2={beta_2} its closed form is off by up to {error:.0e} "
+            f"of a row's idle movement, and the limit is {TOLERANCE:.0e}"
+        )
+
+    def worst_error(self, beta_1: float, beta_2: float) -> float:
+        """The largest relative error at a steady rate, over every gap and every size of v."""
+        k = np.arange(1.0, HORIZON)[:, None]
+        s, root = beta_2 ** (k / 2), np.logspace(-3, 9, 49)  # In units of epsilon.
+        with np.errstate(all="ignore"), tf.init_scope():
+            a = (beta_1 / np.sqrt(beta_2)) ** k
+            exact = np.cumsum(a * s / (s * root + 1), axis=0)
+            moments = [tf.constant(np.cumsum(a * (1 - s) ** n, axis=0)) for n in range(4)]
+            one = tf.ones([], tf.float64)
+            factors = self.factors([one, one, one, one, *moments])
+            moved = -self.catch_up(factors, 0 * one, one, tf.constant(root**2))[0].numpy()
+            error = np.abs(moved - exact) / np.maximum(exact, 1e-300)
+        return float(np.max(error)) if np.isfinite(error).all() else np.inf
