@@ -14,6 +14,9 @@ from tf_sparse_opt.engine.slices import RawGradient, Slices, swap_axis
 #: A total gradient, once for each copy of its variable; None if the variable has no gradient.
 Total: TypeAlias = Sequence[RawGradient] | None
 
+#: The index of a row that is sent only so that a message is not empty.
+_FILLER = tf.int64.min
+
 
 def run_once(
     step: Callable[[list[Total]], None],
@@ -38,6 +41,8 @@ def run_once(
         )
     present = [i for i, gradient in enumerate(gradients) if gradient is not None]
     axes = {i: getattr(gradients[i], "axis", 0) for i in present}
+    # TensorFlow's collective all-gather ends the process if no worker has anything to send.
+    fill = not summed and isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
     def merged(strategy: tf.distribute.Strategy, outgoing: list[Any]) -> None:
         if not summed:
@@ -47,10 +52,12 @@ def run_once(
             outgoing = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
         totals: list[Total] = [None] * len(gradients)
         for i, value in zip(present, outgoing, strict=True):
-            totals[i] = [_incoming(x, axes[i]) for x in strategy.experimental_local_results(value)]
+            local = strategy.experimental_local_results(value)
+            totals[i] = [_incoming(_without_filler(x) if fill else x, axes[i]) for x in local]
         step(totals)
 
-    context.merge_call(merged, args=([_outgoing(gradients[i], parameters[i]) for i in present],))
+    own = [_outgoing(gradients[i], parameters[i]) for i in present]
+    context.merge_call(merged, args=([_with_filler(x) for x in own] if fill else own,))
 
 
 def _outgoing(gradient: Any, parameter: Parameter) -> Any:
@@ -63,6 +70,26 @@ def _outgoing(gradient: Any, parameter: Parameter) -> Any:
         tf.cast(gradient.indices, tf.int64),
         tf.constant(shape, tf.int64),
     )
+
+
+def _with_filler(gradient: Any) -> Any:
+    """A sparse gradient with one more row if it has none."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    padding = [[0, tf.cast(tf.equal(tf.size(gradient.indices), 0), tf.int32)]]
+    return tf.IndexedSlices(
+        tf.pad(gradient.values, padding + [[0, 0]] * (gradient.dense_shape.shape[0] - 1)),
+        tf.pad(gradient.indices, padding, constant_values=tf.constant(_FILLER, tf.int64)),
+        gradient.dense_shape,
+    )
+
+
+def _without_filler(total: Any) -> Any:
+    if not isinstance(total, tf.IndexedSlices):
+        return total
+    with tf.device(total.device):
+        real = tf.where(tf.not_equal(total.indices, _FILLER))[:, 0]
+        return tf.IndexedSlices(tf.gather(total.values, real), tf.gather(total.indices, real))
 
 
 def _incoming(total: Any, axis: int) -> RawGradient:
