@@ -149,6 +149,16 @@ def midway(mode):
     return model
 
 
+def test_training_and_predicting_leave_idle_rows_unwritten():
+    model = midway("defer")
+    model.predict(np.array([[49, 48]]), verbose=0)
+    initial = harness.table_model(KERAS_3).get_weights()[0]
+    stored = model.weights[0]._value
+    np.testing.assert_array_equal(stored.numpy()[40:], initial[40:])
+    model.optimizer.flush()
+    np.testing.assert_allclose(stored.numpy()[40:], initial[40:] * 0.99**6, rtol=1e-6)
+
+
 def through_keras_file(model, folder):
     model.save(folder / "model.keras")
     return keras.saving.load_model(folder / "model.keras")

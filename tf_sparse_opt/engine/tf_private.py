@@ -63,12 +63,13 @@ def before_each_call(key: Hashable, hook: Callable[[], None]) -> None:
     It adds nothing to the graph, so it works under XLA and does not stand in the way of export.
     """
 
+    if in_saved_model():
+        return
     if tf.executing_eagerly():
         hook()
-    elif not in_saved_model():
-        for graph in traced_graphs():
-            if not graph.is_control_flow_graph:
-                _hooks_of(graph)[key] = hook
+    for graph in traced_graphs():
+        if not graph.is_control_flow_graph:
+            _hooks_of(graph)[key] = hook
 
 
 def _hooks_of(graph: Any) -> dict[Hashable, Callable[[], None]]:
@@ -76,11 +77,15 @@ def _hooks_of(graph: Any) -> dict[Hashable, Callable[[], None]]:
         hooks: dict[Hashable, Callable[[], None]] = {}
 
         def capture() -> tuple[()]:
-            for hook in hooks.values():
-                hook()
+            # While another function is traced around this one, that passes the hooks on to it.
+            for key, hook in hooks.items():
+                before_each_call(key, hook)
             return ()
 
-        graph.capture_call_time_value(capture, (), key=capture, default_value=())
+        # A value that is captured at call time, but that is no tensor and has no placeholder.
+        graph.capture_call_time_value(capture, (), key=capture)
+        graph._function_captures.by_ref_external[capture] = capture
+        del graph._function_captures.by_ref_internal[capture]
         graph._tso_hooks = hooks
     return graph._tso_hooks
 
