@@ -22,8 +22,9 @@ _LAYOUT = "layout"
 class _Waiting:
     """State that was loaded before the optimizer was built."""
 
-    def __init__(self, entries: dict[str, Any]) -> None:
-        self.entries = entries
+    def __init__(self, entries: dict[str, Any], counters: list[Any]) -> None:
+        #: `counters` are the values that loading replaced, to go back to if the rest does not fit.
+        self.entries, self.counters = entries, counters
 
 
 class SavedState:
@@ -52,7 +53,7 @@ class SavedState:
             self._restore(store)
             return
         entries = {key: np.array(store[key]) for key in store.keys()}  # noqa: SIM118
-        self._waiting = _Waiting(entries)
+        self._waiting = _Waiting(entries, [v.numpy() for v in self._counters()])
         # The step count and the rate exist already, and callbacks may read or set them at once.
         for i, variable in enumerate(keras_private.own_variables(self)):
             if str(i) in entries and entries[str(i)].shape == ():
@@ -62,14 +63,17 @@ class SavedState:
         waiting, self._waiting = self._waiting, None
         if waiting is not None:
             with keras_private.creating_variables(self):
-                self._restore(waiting.entries, first=len(self._counters()))
+                if not self._restore(waiting.entries, first=len(waiting.counters)):
+                    for variable, value in zip(self._counters(), waiting.counters, strict=False):
+                        variable.assign(value)
 
     def _counters(self) -> list[Any]:
         """The variables that exist before `build`."""
         variables = keras_private.own_variables(self)
         return variables[: len(variables) - len(self._roles())]
 
-    def _restore(self, store: Any, first: int = 0) -> None:
+    def _restore(self, store: Any, first: int = 0) -> bool:
+        """Loads the variables from number `first` on. Returns whether the state fitted."""
         keys = set(store.keys())
         values = [store[str(i)] for i in range(len(keys - {_LAYOUT}))]
         if _LAYOUT in keys:
@@ -84,10 +88,9 @@ class SavedState:
             values, roles = self._from_stock(values)
 
         variables = keras_private.own_variables(self)
-        if not roles and len(values) == len(self._counters()) and not values[0]:
-            # Saved before it was built: the state is the initial one.
-            variables = self._counters() if not variables[0].numpy() else variables
-            roles = self._roles()
+        if not roles and values and not values[0] and not variables[0].numpy():
+            # Saved before it was built, and no step has been taken here either: nothing is lost.
+            variables, roles = self._counters(), self._roles()
         misfit = _misfit(roles, values, self._roles(), variables)
         if misfit:
             warnings.warn(
@@ -96,11 +99,10 @@ class SavedState:
                 "that it was saved with.",
                 stacklevel=2,
             )
-            if first:  # Without their slots, the steps counted so far would skew bias corrections.
-                variables[0].assign(0)
-            return
+            return False
         for variable, value in list(zip(variables, values, strict=True))[first:]:
             variable.assign(value)
+        return True
 
     def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
         """The values and roles of state that the Keras class of the same name wrote."""
