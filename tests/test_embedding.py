@@ -126,7 +126,7 @@ def test_gather_and_its_gradient(front, path, axis):
         assert isinstance(gradient, tf.IndexedSlices) == (axis == 0)
         return [rows, tf.convert_to_tensor(gradient)]
 
-    harness.assert_close(path.compile(read)(tso.gather, ours), read(tf.gather, plain))
+    harness.assert_close(path.compile(lambda: read(tso.gather, ours))(), read(tf.gather, plain))
 
 
 def test_gather_casts_only_the_rows_in_a_mixed_precision_layer(front):

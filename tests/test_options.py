@@ -223,17 +223,16 @@ def test_fit_with_swap_ema_weights_equals_keras(swap_on_epoch):
 
 @pytest.mark.parametrize("steps", [None, 2])
 def test_overwrite_with_gradient_equals_keras(path, steps):
-    results = []
-    for kind in (tso.Adam, keras.optimizers.Adam):
+    def trajectory(kind):
         variables = [keras.Variable(np.ones(2, np.float32)) for _ in range(2)]
         variables[0].overwrite_with_gradient = True
         optimizer = kind(0.1, gradient_accumulation_steps=steps, loss_scale_factor=2.0)
-        apply = path.compile(lambda g, o=optimizer, v=variables: o.apply([g, g], v))
-        results.append([])
+        apply = path.compile(lambda g: optimizer.apply([g, g], variables))
         for gradient in ([5.0, 1.0], [2.0, 3.0], [1.0, 1.0]):
             apply(tf.constant(gradient))
-            results[-1] += [variable.numpy() for variable in variables]
-    assert_close(*results)
+            yield from (variable.numpy() for variable in variables)
+
+    assert_close(trajectory(tso.Adam), trajectory(keras.optimizers.Adam))
 
 
 def test_inside_multi_optimizer(path):

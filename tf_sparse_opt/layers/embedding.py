@@ -33,8 +33,12 @@ class Embedding(keras.layers.Embedding):
         if self.embeddings_regularizer is not None:
             warn_of_regularizer(self.name)
 
+    def quantize(self, mode: Any = None, type_check: bool = True, *args: Any, **kwargs: Any) -> Any:
+        # Keras refuses subclasses, whose `call` it would bypass. Ours computes the same as its own.
+        return super().quantize(mode, type_check and type(self) is not Embedding, *args, **kwargs)
+
     def call(self, inputs: Any) -> Any:
-        if not inputs.dtype.is_integer:
+        if not tf.as_dtype(inputs.dtype).is_integer:
             inputs = tf.cast(inputs, tf.int64)
         rows = gather(keras_private.embedding_table(self), inputs)
         if self.lora_enabled:
