@@ -15,6 +15,7 @@ from tf_sparse_opt.engine.parameter import Parameter, State, increment, read
 from tf_sparse_opt.engine.slices import RawGradient, Slices, standardise
 from tf_sparse_opt.front_end import FrontEnd, as_number
 from tf_sparse_opt.legacy import keras_private
+from tf_sparse_opt.legacy.saved_state import SavedState
 from tf_sparse_opt.rules.base import Number, Tensor
 from tf_sparse_opt.rules.signature import NON_NEGATIVE
 
@@ -47,7 +48,7 @@ def with_gradients(grads_and_vars: Iterable[tuple[Any, Any]]) -> list[tuple[Any,
     return list(keras_private.filter_empty_gradients(grads_and_vars))
 
 
-class SparseOptimizer(FrontEnd, keras_private.Optimizer):
+class SparseOptimizer(FrontEnd, SavedState):
     """Base class of the Keras 2 optimizers."""
 
     _HAS_AGGREGATE_GRAD = True
@@ -120,6 +121,7 @@ class SparseOptimizer(FrontEnd, keras_private.Optimizer):
         """All known parameters, their gradients, and if those are summed over replicas."""
         with tf.init_scope():
             self._create_all_weights([variable for _, variable in pairs])
+        self._warn_of_reset([variable for _, variable in pairs])
         if self.gradient_transformers or not keras_private.has_stock_aggregator(self):
             pairs, aggregate = self._aggregate_gradients(pairs) if aggregate else pairs, False
             for transformer in self.gradient_transformers:
@@ -181,7 +183,6 @@ class SparseOptimizer(FrontEnd, keras_private.Optimizer):
     def _create_all_weights(self, var_list: Sequence[tf.Variable]) -> None:
         if self._taken is None and (self.use_ema or self.gradient_accumulation_steps):
             with self._distribution_strategy_scope():
-                self.iterations  # noqa: B018  It comes first in `weights`.
                 self._taken = self.add_weight("steps_taken", [], tf.int64, trainable=False)
             self._weights.append(self._taken)
         super()._create_all_weights(var_list)
@@ -189,21 +190,29 @@ class SparseOptimizer(FrontEnd, keras_private.Optimizer):
     def _create_slots(self, var_list: Sequence[tf.Variable]) -> None:
         parameters = {keras_private.variable_key(v): describe(v) for v in var_list}
         parameters = {key: p for key, p in parameters.items() if key not in self._parameters}
-        specs = {key: self._state_specs(parameter) for key, parameter in parameters.items()}
-        # Slot by slot, which is the order of `get_weights` in Keras 2 and in Addons.
-        for name in dict.fromkeys(name for names in specs.values() for name in names):
-            for key, parameter in parameters.items():
-                if name in specs[key]:
-                    self.add_slot(parameter.variable, name)
+        if not parameters:
+            return
+        specs = {key: self._state_specs(p.variable) for key, p in parameters.items()}
+        if not self._parameters:
+            self._warn_of_fresh_slots([(p.variable, specs[key]) for key, p in parameters.items()])
         for key, parameter in parameters.items():
             self._parameters[key] = replace(
                 parameter,
-                state={name: self.get_slot(parameter.variable, name) for name in specs[key]},
+                state={name: self.add_slot(parameter.variable, name) for name in specs[key]},
                 index=len(self._parameters),
                 decays=not self._excluded(parameter.variable),
             )
+        self._restore_waiting_slots()
+        # `.h5` files go by position: slot by slot as in Keras 2 and Addons, also when a checkpoint
+        # has created the slots in an order of its own.
+        states = [parameter.state for parameter in self._parameters.values()]
+        names = dict.fromkeys(name for state in states for name in state)
+        slots = [state[name] for name in names for state in states if name in state]
+        counters = [self.iterations] + ([] if self._taken is None else [self._taken])
+        keras_private.order_weights(self, counters + slots)
 
-    def _state_specs(self, parameter: Parameter) -> dict[str, State]:
+    def _state_specs(self, variable: tf.Variable) -> dict[str, State]:
+        parameter = describe(variable)
         specs = step.state(parameter, self._make_rule(), self._options())
         if tf_private.sharded_owner(parameter.variable) is not None:
             # Checkpoints join the slots of shards along an axis, which a scalar lacks.
@@ -214,7 +223,7 @@ class SparseOptimizer(FrontEnd, keras_private.Optimizer):
         self, var: tf.Variable, slot_name: str, initializer: Any = None, shape: Any = None
     ) -> tf.Variable:
         """Creates a slot. A checkpoint that is being restored brings its own `initializer`."""
-        spec = self._state_specs(describe(var)).get(slot_name)
+        spec = self._state_specs(var).get(slot_name)
         if spec is None:
             return super().add_slot(var, slot_name, initializer or "zeros", shape)
         if initializer is None:

@@ -1,11 +1,12 @@
 """Where Keras 2 is, and every private name of it that the package calls.
 
-The methods that Keras 2 asks its optimizers to override are in `base`.
+The methods that Keras 2 asks its optimizers to override are in `base` and `saved_state`.
 """
 
 from __future__ import annotations
 
 import importlib
+import inspect
 from collections.abc import Hashable
 from typing import Any
 
@@ -68,6 +69,64 @@ def add_slot(
         optimizer._restore_slot_variable(name, variable, slots[name])
         optimizer._weights.append(slots[name])
     return slots[name]
+
+
+def knows_slot(optimizer: Any, variable: Any, name: str) -> bool:
+    """Whether the slot exists, or a checkpoint is waiting for it to be created."""
+    key = variable_key(variable)
+    waiting = optimizer._deferred_slot_restorations.get(name, {})
+    return name in optimizer._slots.get(key, {}) or key in waiting
+
+
+def defer_slot(optimizer: Any, variable: Any, name: str, position: Any) -> None:
+    """Leaves a slot in its checkpoint, to be read if it is ever created."""
+    waiting = optimizer._deferred_slot_restorations.setdefault(name, {})
+    waiting.setdefault(variable_key(variable), []).append(position)
+
+
+def saved_value(position: Any) -> Any:
+    with tf.init_scope():
+        return tf.__internal__.tracking.CheckpointInitialValue(position).wrapped_value.numpy()
+
+
+def mark_restored(slot: Any, position: Any) -> None:
+    """Tells the checkpoint, for `assert_consumed`, that this slot has been given its value."""
+    slot._maybe_initialize_trackable()
+    position.bind_object(slot)
+    slot._update_uid = position.restore_uid
+
+
+def order_weights(optimizer: Any, ordered: list[tf.Variable]) -> None:
+    """Puts these first in `weights`, whatever the order of their creation."""
+    places = {id(variable): place for place, variable in enumerate(ordered)}
+    optimizer._weights.sort(key=lambda variable: places.get(id(variable), len(places)))
+
+
+def _is_running(module: str, function: str) -> bool:
+    """Keras 2 tells neither an optimizer nor a layer why it is being asked for something."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_saving_model() -> bool:
+    return _is_running(f"{keras.__name__}.src.saving.saving_api", "save_model")
+
+
+def is_saving_archive() -> bool:
+    return _is_running(f"{keras.__name__}.src.saving.saving_lib", "save_model")
+
+
+def is_loading_weights() -> bool:
+    return _is_running(f"{keras.__name__}.src.saving.saving_api", "load_weights")
+
+
+def is_writing_saved_model() -> bool:
+    """Unlike TensorFlow's save context, this includes the writing of the variables."""
+    return _is_running("tensorflow.python.saved_model.save", "save_and_return_nodes")
 
 
 def scale_variables(wrapper: Any) -> tuple[tf.Variable, tf.Variable]:

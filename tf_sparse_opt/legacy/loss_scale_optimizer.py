@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.engine import loss_scale, replicas
-from tf_sparse_opt.engine.parameter import increment
+from tf_sparse_opt.engine.parameter import assign, increment
 from tf_sparse_opt.engine.slices import standardise
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.base import SparseOptimizer, describe, with_gradients
+from tf_sparse_opt.legacy.saved_state import value_of
 from tf_sparse_opt.rules.base import Tensor
+
+_SCALE = "scale_when_saved"
 
 
 @keras_private.register
@@ -133,6 +137,28 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         """As on the inner optimizer."""
         self.inner_optimizer.exclude_from_weight_decay(*args, **kwargs)
 
+    # From `.keras` files and SavedModels, `load_model` takes only the config.
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        if keras_private.is_saving_model():
+            config[_SCALE] = [value_of(variable) for variable in self._scale_weights()]
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        config = dict(config)
+        values = config.pop(_SCALE, ())
+        inner = config["inner_optimizer"]
+        if isinstance(inner, dict):
+            # When it reads an `.h5` file, Keras 2 goes by the bare name of the inner class.
+            kind = keras_private.keras.utils.get_registered_object(inner.get("registered_name"))
+            if isinstance(kind, type) and issubclass(kind, SparseOptimizer):
+                config["inner_optimizer"] = kind.from_config(inner["config"], custom_objects)
+        optimizer = super().from_config(config, custom_objects)
+        optimizer._set_scale_weights(values)
+        return optimizer
+
     # HDF5 files hold `weights`, so the scale and its counters go there too.
 
     def _scale_weights(self) -> list[tf.Variable]:
@@ -155,5 +181,8 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         if len(weights) != len(self.weights):
             inner = len(weights)
         self.inner_optimizer.set_weights(weights[:inner])
-        for variable, value in zip(self._scale_weights(), weights[inner:], strict=False):
-            variable.assign(value)
+        self._set_scale_weights(weights[inner:])
+
+    def _set_scale_weights(self, values: Sequence[Any]) -> None:
+        for variable, value in zip(self._scale_weights(), values, strict=False):
+            assign(variable, tf.constant(np.asarray(value), variable.dtype))

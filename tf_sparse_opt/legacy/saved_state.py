@@ -1,0 +1,224 @@
+"""Saved state in Keras 2: what fits is restored, and what is lost or does not fit is reported.
+
+TensorFlow checkpoints, SavedModels and `.h5` models hold the state of these optimizers. Keras 2
+leaves it out of `.keras` and of HDF5 weight files, and `load_model` does not read it from a
+SavedModel. A config that goes into a file therefore notes how far training had come.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.engine import tf_private
+from tf_sparse_opt.engine.parameter import Parameter, State, assign, read
+from tf_sparse_opt.legacy import keras_private
+
+_STEPS = "steps_when_saved"
+_FORMATS = (
+    "To resume training, use `model.save('name.h5')`, `model.save_weights('prefix')` or "
+    "`tf.train.Checkpoint`."
+)
+
+
+def value_of(variable: tf.Variable) -> Any:
+    """A scalar variable as a Python number, also while a function is being traced."""
+    with tf.init_scope():
+        return read(variable).numpy().item()
+
+
+def shards_of(variable: Any) -> list[tf.Variable]:
+    return list(variable.variables) if tf_private.is_sharded(variable) else [variable]
+
+
+def note_loaded(table: Any) -> None:
+    """If `load_weights` is at work, lets the table's optimizer know that a file was loaded."""
+    if keras_private.is_loading_weights():
+        for shard in shards_of(table):
+            shard._tso_loaded = True
+
+
+def _common_value(values: Any) -> Any:
+    """The number that every element has, or None.
+
+    A slot of one number for the whole variable is saved once for each shard, and Addons saves
+    NovoGrad's `vhat` once for each weight.
+    """
+    values = np.asarray(values)
+    return values.flat[0] if values.size and (values == values.flat[0]).all() else None
+
+
+def _child_name(index: int, slot_name: str) -> str:
+    return f"slot_{index}_{slot_name}"
+
+
+class SavedState(keras_private.Optimizer):
+    """The part of the optimizers' base class that deals with files."""
+
+    _parameters: dict[Hashable, Parameter]
+    _state_specs: Callable[[tf.Variable], dict[str, State]]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._steps_when_saved = 0
+        self._partitioned_slots: dict[tuple[Hashable, str], Any] = {}
+
+    def get_slot(self, var: Any, slot_name: str) -> Any:
+        if not tf_private.is_sharded(var):
+            return super().get_slot(var, slot_name)
+        # Keras makes a new object on each call, which a checkpoint then reports as not restored.
+        key = keras_private.variable_key(var), slot_name
+        if key not in self._partitioned_slots:
+            self._partitioned_slots[key] = super().get_slot(var, slot_name)
+        return self._partitioned_slots[key]
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        steps = keras_private.is_saving_model() and value_of(self.iterations)
+        if steps and keras_private.is_saving_archive():
+            warnings.warn(
+                f"Keras 2 leaves the slots and step count of {type(self).__name__} out of a "
+                f"`.keras` file. {_FORMATS}",
+                stacklevel=2,
+            )
+        return {**config, _STEPS: steps} if steps else config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        config = dict(config)
+        steps = config.pop(_STEPS, 0)
+        optimizer = super().from_config(config, custom_objects)
+        optimizer._steps_when_saved = steps
+        return optimizer
+
+    def _warn_of_reset(self, variables: Sequence[tf.Variable]) -> None:
+        """Called before a step, since until then the state may still be restored."""
+        steps, self._steps_when_saved = self._steps_when_saved, 0
+        loaded = [variable for variable in variables if getattr(variable, "_tso_loaded", False)]
+        for variable in loaded:
+            variable._tso_loaded = False
+        if not (steps or loaded) or value_of(self.iterations):
+            return
+        cause = (
+            f"it had taken {steps} steps when the model was saved. After `load_model` of a "
+            "SavedModel, `model.load_weights` of the same folder restores them; a `.keras` file "
+            "does not hold them"
+            if steps
+            else f"variable '{loaded[0].name}' was loaded from a file. That file gave it no state: "
+            "Keras 2 keeps none in `.keras` or HDF5 weight files"
+        )
+        warnings.warn(
+            f"{type(self).__name__} starts at step 0 with fresh slots, although {cause}. "
+            f"{_FORMATS}",
+            stacklevel=2,
+        )
+
+    def _warn_of_fresh_slots(self, wanted: Sequence[tuple[tf.Variable, Iterable[str]]]) -> None:
+        """Called before the first slots are created, with each variable and its slots' names."""
+        fresh = [
+            (variable, name)
+            for index, (variable, names) in enumerate(wanted)
+            for name in names
+            if not keras_private.knows_slot(self, variable, name)
+            and _child_name(index, name) not in self._deferred_dependencies
+        ]
+        if fresh and (steps := value_of(self.iterations)):
+            warnings.warn(
+                f"{type(self).__name__} resumes at step {steps}, but the slots "
+                f"{sorted({name for _, name in fresh})} of variables "
+                f"{sorted({variable.name for variable, _ in fresh})} were not restored, and start "
+                "afresh. Was the checkpoint written with another optimizer or other arguments?",
+                stacklevel=2,
+            )
+
+    # TensorFlow gives each slot in a SavedModel the shape and dtype of its variable on loading,
+    # and fails on any other. There, slots are saved as plain variables, by position.
+
+    def get_slot_names(self) -> list[str]:
+        return [] if keras_private.is_writing_saved_model() else super().get_slot_names()
+
+    def _create_slots_for_sharded_variables(self, var_list: Sequence[tf.Variable]) -> None:
+        if self.get_slot_names():
+            super()._create_slots_for_sharded_variables(var_list)
+
+    def _slots_as_children(self) -> dict[str, tf.Variable]:
+        return {
+            _child_name(parameter.index, name): slot
+            for parameter in self._parameters.values()
+            for name, slot in parameter.state.items()
+        }
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        slots = self._slots_as_children() if keras_private.is_writing_saved_model() else {}
+        return {**super()._trackable_children(*args, **kwargs), **slots}
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        slot = self._slots_as_children().get(name) if name.startswith("slot_") else None
+        return super()._lookup_dependency(name, *args, **kwargs) if slot is None else slot
+
+    def _restore_waiting_slots(self) -> None:
+        for name, slot in self._slots_as_children().items():
+            self._handle_deferred_dependencies(name, slot)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Also takes the weights of Addons' NovoGrad with `amsgrad`."""
+        weights = list(weights)
+        if len(weights) == len(self.weights):
+            for i, variable in enumerate(self.weights):
+                value = None if variable.shape.rank else _common_value(weights[i])
+                weights[i] = weights[i] if value is None else value
+        super().set_weights(weights)
+
+    def _create_or_restore_slot_variable(
+        self, slot_variable_position: Any, slot_name: str, variable: Any, **kwargs: Any
+    ) -> Any:
+        """A checkpoint offers a slot. Returns the variable to read it into, if any."""
+        position, shards = slot_variable_position, shards_of(variable)
+        specs = [self._state_specs(shard).get(slot_name) for shard in shards]
+        shapes = [spec.shape for spec in specs if spec is not None]
+        subject = f"slot '{slot_name}' of variable '{variable.name}'"
+        if not shapes and not keras_private.knows_slot(self, variable, slot_name):
+            warnings.warn(
+                f"The checkpoint holds {subject}, which this {type(self).__name__} does not use. "
+                "Was it written with another optimizer or other arguments?",
+                stacklevel=2,
+            )
+            keras_private.defer_slot(self, variable, slot_name, position)
+            return None
+        if shapes:
+            saved, shape = tuple(position.value_shape()), shapes[0]
+            if tf_private.is_sharded(variable):
+                shape = (sum(part[0] for part in shapes), *shape[1:])
+            if saved != shape:
+                is_number = slot_name in self._make_rule().slot_names("variable")
+                value = _common_value(keras_private.saved_value(position)) if is_number else None
+                if value is None:
+                    raise ValueError(
+                        f"{type(self).__name__} needs shape {shape} for {subject}, but the "
+                        f"checkpoint has {saved}. To take only the weights from it, restore the "
+                        "model without an optimizer."
+                    )
+                self._fill_slot(variable, slot_name, value, position)
+                return None
+            if tf_private.is_sharded(variable):
+                return self._whole_slot(variable, slot_name)
+        return super()._create_or_restore_slot_variable(position, slot_name, variable, **kwargs)
+
+    def _whole_slot(self, variable: Any, name: str) -> Any:
+        """The slot, created if need be, and partitioned if the variable is."""
+        with tf.init_scope():
+            for shard in shards_of(variable):
+                self.add_slot(shard, name)
+            self._create_slots_for_sharded_variables(shards_of(variable))
+            return self.get_slot(variable, name)
+
+    def _fill_slot(self, variable: Any, name: str, value: Any, position: Any) -> None:
+        slot = self._whole_slot(variable, name)
+        with tf.init_scope():
+            for shard in shards_of(slot):
+                assign(shard, tf.fill(shard.shape, tf.cast(value, shard.dtype)))
+        keras_private.mark_restored(slot, position)
