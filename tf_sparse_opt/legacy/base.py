@@ -140,7 +140,8 @@ class SparseOptimizer(FrontEnd, SavedState):
         if not scaling and keras_private.is_wrapped(self):
             self._notice_stock_wrapper(
                 "tso.legacy.LossScaleOptimizer",
-                "misses overflows in sums of duplicates, and loses its scale in some saved files",
+                "misses overflows in sums of duplicates, loses its scale in `.keras` files, and "
+                "makes `.h5` files that `load_model` cannot compile",
             )
         taken = self._take_step(parameters, totals, writer=self._write, **scaling)
         # As in Keras 2, `iterations` counts skipped steps too.
