@@ -44,10 +44,11 @@ class Versions:
         return pins + [f"tf-keras=={self.tf_keras}"] * bool(self.tf_keras)
 
 
-#: Oldest first. The second row has the oldest Keras 3 whose weights are of type `keras.Variable`.
+#: Oldest first. Keras 3.7 fails to make integer state on replicas, and before it, weights are not
+#: instances of `keras.Variable`.
 MATRIX = [
     Versions("3.10", "2.15.0", "2.15.0"),
-    Versions("3.11", "2.16.1", "3.7.0", "2.16.0"),
+    Versions("3.11", "2.16.1", "3.8.0", "2.16.0"),
     Versions("3.12", "2.19.1", "3.10.0", "2.19.0"),
     Versions("3.13", "2.22.0", "3.16.0", "2.22.0"),
 ]

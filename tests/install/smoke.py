@@ -114,7 +114,8 @@ class Training:
     def test_two_replicas(self):
         with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
             table = tf.Variable([1.0, 1.0, 1.0])
-            optimizer, strategy = self.ours.Adagrad(0.1), tf.distribute.get_strategy()
+            optimizer = self.ours.LossScaleOptimizer(self.ours.Adagrad(0.1), initial_scale=1)
+            strategy = tf.distribute.get_strategy()
 
         def step():
             optimizer.apply_gradients([(tf.IndexedSlices(tf.ones(1), tf.constant([0])), table)])
