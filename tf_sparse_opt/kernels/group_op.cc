@@ -17,6 +17,7 @@ uint64_t Salt() {
 }
 
 // Numbers the distinct indices in order of first appearance. Returns how many there are.
+// `ids` has room for one more element at each end.
 template <class Index>
 int32_t Number(const Index* indices, int32_t count, int64_t* ids, int32_t* group_of) {
   int bits = 4;
@@ -29,11 +30,12 @@ int32_t Number(const Index* indices, int32_t count, int64_t* ids, int32_t* group
     const int64_t id = indices[i];
     const uint64_t mixed = (id ^ salt) * 0x9e3779b97f4a7c15;
     size_t at = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93 >> (64 - bits);
-    while (table[at] != 0 && ids[table[at] - 1] != id) at = (at + 1) & mask;
-    if (table[at] == 0) {
-      ids[groups] = id;
-      table[at] = ++groups;
-    }
+    // Whether an id is new cannot be predicted, so nothing branches on it: a free place matches.
+    ids[-1] = ids[groups] = id;
+    while (ids[table[at] - 1] != id) at = (at + 1) & mask;
+    const int32_t is_new = table[at] == 0;
+    groups += is_new;
+    table[at] += groups & -is_new;
     group_of[i] = table[at] - 1;
   }
   return groups;
@@ -74,21 +76,21 @@ class GroupOp {
             indices.size(), " indices; the limit is ", INT32_MAX - 1);
 
     const int32_t count = indices.size();
-    const std::unique_ptr<int64_t[]> ids(new int64_t[count]);
+    const std::unique_ptr<int64_t[]> padded_ids(new int64_t[int64_t{count} + 2]);
+    int64_t* const ids = padded_ids.get() + 1;
     const std::unique_ptr<int32_t[]> group_of(new int32_t[count]);
     const int32_t groups = indices.dtype() == TF_INT32
-                               ? Number(indices.data<int32_t>(), count, ids.get(), group_of.get())
-                               : Number(indices.data<int64_t>(), count, ids.get(), group_of.get());
+                               ? Number(indices.data<int32_t>(), count, ids, group_of.get())
+                               : Number(indices.data<int64_t>(), count, ids, group_of.get());
     const uint64_t limit = shape_[axis_];
-    const int64_t* bad =
-        std::find_if(ids.get(), ids.get() + groups, [&](uint64_t id) { return id >= limit; });
-    if (bad != ids.get() + groups) {
+    const int64_t* bad = std::find_if(ids, ids + groups, [&](uint64_t id) { return id >= limit; });
+    if (bad != ids + groups) {
       Require(false, "Index ", *bad, " is out of range for variable '", name_, "', which has ",
               shape_[axis_], axis_ == 0 ? " rows." : " columns.");
     }
-    if (sorted_) SortGroups(groups, count, ids.get(), group_of.get());
+    if (sorted_) SortGroups(groups, count, ids, group_of.get());
 
-    std::copy_n(ids.get(), groups, call.Output(0, TF_INT64, {groups}).data<int64_t>());
+    std::copy_n(ids, groups, call.Output(0, TF_INT64, {groups}).data<int64_t>());
     int32_t* starts = call.Output(1, TF_INT32, {groups + 1}).data<int32_t>();
     int32_t* order = call.Output(2, TF_INT32, {count}).data<int32_t>();
     std::fill_n(starts, groups + 1, 0);

@@ -19,7 +19,7 @@ To BitCast(From from) {
 constexpr uint32_t kSignBit = 0x80000000, kExponentBits = 0x7f800000;
 
 struct BFloat16 {
-  static constexpr float kPrecision = 0x1p-7f, kSmallestGap = 0x1p-126f;
+  static constexpr float kPrecision = 0x1p-7f, kSmallestGap = 0;
   uint16_t bits;
 
   explicit operator float() const { return BitCast<float>(uint32_t{bits} << 16); }
@@ -69,7 +69,7 @@ Half RoundStochastically(float value, uint32_t counter) {
   const float steps = value / gap, below = std::floor(steps);
   const float chance = static_cast<int32_t>(Mix(counter) >> 8) * 0x1p-24f;
   const float rounded = (below + (chance < steps - below ? 1.0f : 0.0f)) * gap;
-  return Half::Nearest(power < INFINITY ? rounded : value);
+  return Half::Nearest(std::fabs(rounded) < INFINITY ? rounded : value);
 }
 
 }  // namespace tso

@@ -35,8 +35,9 @@ class RowLoop {
       T row_coefficients[kMaxCoefficients];
       const T* summed = nullptr;
       if (rule.begin_row != nullptr) {
-        ForEachTile(line, [&](const Tile& tile) { AddSquares(tile, summed = Summed(tile)); });
-        rule.begin_row(coefficients, TakeSquares() / gradient_.width, table_.row_slot[line.row],
+        double squares = 0;
+        ForEachTile(line, [&](const Tile& t) { squares += SquareSum(t, summed = Summed(t)); });
+        rule.begin_row(coefficients, squares / gradient_.width, table_.row_slot[line.row],
                        row_coefficients);
         if (line.length > kTile) summed = nullptr;
       }
@@ -56,18 +57,17 @@ class RowLoop {
 
   // The sum of squares of the gradient as a rule would see it.
   double Measure(int64_t begin, int64_t end) {
+    double squares = 0;
     const auto prefetch = [&](int64_t row) {
       if (transform_.l2 != 0) PrefetchRow(row);
     };
     gradient_.ForEachLine(begin, end, prefetch, [&](const Line& line) {
-      ForEachTile(line, [&](const Tile& tile) { AddSquares(tile, Summed(tile)); });
+      ForEachTile(line, [&](const Tile& tile) { squares += SquareSum(tile, Summed(tile)); });
     });
-    return TakeSquares();
+    return squares;
   }
 
  private:
-  static constexpr int kLanes = 16;
-
   struct Tile {
     const Line& line;
     int64_t begin;
@@ -152,40 +152,24 @@ class RowLoop {
     });
   }
 
-  // Squares are added in double, where those of finite floats cannot overflow.
-  void AddSquares(const Tile& tile, const T* g) {
+  double SquareSum(const Tile& tile, const T* g) {
     const Transform<T> transform = transform_;
     if (transform.l2 != 0) {
       const T* w = OpenWeights(tile);
       for (int i = 0; i < tile.size; ++i) seen_[i] = transform.Gradient(g[i], w[i]);
       g = seen_;
-    } else if (transform.scale != 1 || transform.shrink != 1 || !transform.IsScaleOnly()) {
+    } else if (!changes_nothing_) {
       for (int i = 0; i < tile.size; ++i) seen_[i] = transform.Gradient(g[i], 0);
       g = seen_;
     }
-    int i = 0;
-    for (; i + kLanes <= tile.size; i += kLanes) {
-#pragma omp simd
-      for (int lane = 0; lane < kLanes; ++lane) squares_[lane] += Square(g[i + lane]);
-    }
-    for (int lane = 0; i + lane < tile.size; ++lane) squares_[lane] += Square(g[i + lane]);
-  }
-
-  static double Square(double x) { return x * x; }
-
-  double TakeSquares() {
-    double quarters[4];
-    for (int i = 0; i < 4; ++i) {
-      quarters[i] = (squares_[i] + squares_[i + 4]) + (squares_[i + 8] + squares_[i + 12]);
-    }
-    std::fill_n(squares_, kLanes, 0.0);
-    return (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+    return SumOfSquares(g, tile.size);
   }
 
   const Gradient gradient_;
   const Table<T> table_;
   const Transform<T> transform_;
-  alignas(64) double squares_[kLanes] = {};
+  const bool changes_nothing_ =
+      transform_.scale == 1 && transform_.shrink == 1 && transform_.limit == INFINITY;
   alignas(64) T g_[kTile], w_[kTile], seen_[kTile], slots_[kMaxSlots][kTile];
 };
 

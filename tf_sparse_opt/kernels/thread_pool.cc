@@ -1,5 +1,6 @@
 #include "thread_pool.h"
 
+#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 namespace tso {
 namespace {
@@ -45,6 +47,7 @@ class Pool {
     if (!turn.owns_lock()) return job.Drain();
 
     Grow(helpers);
+    KeepHelpersOffThisCore();
     std::fegetenv(&job.rounding);
     Offer(&job, helpers);
     for (int i = 0; i < helpers; ++i) wake_.notify_one();
@@ -62,10 +65,29 @@ class Pool {
 
   void Grow(int helpers) {
     try {
-      for (; size_ < helpers; ++size_) std::thread([this] { Help(); }).detach();
+      while (static_cast<int>(helpers_.size()) < helpers) {
+        helpers_.emplace_back([this] { Help(); });
+        avoided_core_ = -1;
+      }
     } catch (const std::system_error&) {
       // No more threads are to be had; those that exist do the work.
     }
+  }
+
+  // TensorFlow's threads spin for a while after each op. With few cores that leaves none idle, and
+  // Linux then tends to wake a helper on the caller's core, where it is of no use.
+  void KeepHelpersOffThisCore() {
+#ifdef __linux__
+    constexpr size_t kFewHelpers = 3;
+    const int core = sched_getcpu();
+    cpu_set_t cores;
+    if (helpers_.size() > kFewHelpers || core < 0 || core == avoided_core_) return;
+    avoided_core_ = core;
+    if (sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) < 2) return;
+    CPU_CLR(core, &cores);
+    for (auto& helper : helpers_)
+      pthread_setaffinity_np(helper.native_handle(), sizeof cores, &cores);
+#endif
   }
 
   void Help() {
@@ -83,7 +105,8 @@ class Pool {
   }
 
   std::mutex turn_;
-  int size_ = 0;
+  std::vector<std::thread> helpers_;
+  int avoided_core_ = -1;
 
   std::mutex mutex_;
   std::condition_variable wake_;
