@@ -1,3 +1,4 @@
+import functools
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -57,9 +58,15 @@ def device(request):
     return request.param
 
 
+@functools.cache
+def _mirrored_on(device):
+    # One for the whole run: the collectives of two strategies in one process get mixed up.
+    return tf.distribute.MirroredStrategy([f"{device}:0", f"{device}:1"])
+
+
 @pytest.fixture
 def mirrored(device):
-    return tf.distribute.MirroredStrategy([f"{device}:0", f"{device}:1"])
+    return _mirrored_on(device)
 
 
 @pytest.fixture(autouse=True)

@@ -34,7 +34,7 @@ def arguments_of_stock(front, name):
 
 
 def scale_of(optimizer):
-    return float(getattr(optimizer, "loss_scale", None) or optimizer.dynamic_scale)
+    return float((getattr(optimizer, "loss_scale", None) or optimizer.dynamic_scale).numpy())
 
 
 def inner_state(run):
@@ -199,7 +199,8 @@ def test_an_overflow_that_the_stock_wrapper_misses_is_not_applied(front):
         return front.keras.mixed_precision.LossScaleOptimizer(inner, initial_scale=1.0)
 
     run = Run(front, harness.FUSED, "SGD", [np.ones(2)], wrap=wrap)
-    assert run.step(sparse([2e38, 2e38], [0, 0])).weights[0].tolist() == [1, 1]
+    run.function([tf.IndexedSlices(tf.fill([2], 2e38), tf.constant([0, 0]), tf.constant([2]))])
+    assert run.weights[0].tolist() == [1, 1]
 
 
 def test_around_a_multi_optimizer():

@@ -147,7 +147,7 @@ def _spare_loss_and_metrics(model: Any) -> dict[str, Any]:
         spare = keras.Model(name="audit")
         spare.output_names = getattr(model, "output_names", None)
         before = dict(vars(spare))
-        spare.compile(None, loss=getattr(model, "loss", None), metrics=[], jit_compile=False)
+        spare.compile(None, loss=getattr(model, "loss", None), metrics={}, jit_compile=False)
     return {
         name: value
         for name, value in vars(spare).items()

@@ -11,8 +11,8 @@ from tf_sparse_opt.rules.base import Tensor
 
 MASTER = "master"
 
-#: The gap between neighbours just above 1, and the smallest gap that is used.
-_GAPS = {tf.float16: (2.0**-10, 2.0**-24), tf.bfloat16: (2.0**-7, 2.0**-126)}
+#: The gap between neighbours just above 1, and the smallest gap, where float32 can hold it.
+_GAPS = {tf.float16: (2.0**-10, 2.0**-24), tf.bfloat16: (2.0**-7, 0.0)}
 
 
 def state(parameter: Parameter, options: Options) -> list[State]:
@@ -58,7 +58,8 @@ def round_stochastically(value: Tensor, dtype: tf.DType, counter: Tensor) -> Ten
     below = tf.floor(steps)
     chance = tf.cast(_shift(_mix(counter), 8), tf.float32) * 2.0**-24
     rounded = (below + tf.cast(chance < steps - below, tf.float32)) * gap
-    return tf.where(tf.math.is_finite(value), rounded, value)
+    # That is NaN for inf, and for a bfloat16 so small that its gap is flushed to zero.
+    return tf.where(tf.math.is_finite(rounded), rounded, value)
 
 
 def _nearest(value: Tensor, dtype: tf.DType) -> Tensor:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse_opt.engine import parameter
+from tf_sparse_opt.engine import parameter, tf_private
 from tf_sparse_opt.rules.base import Tensor
 
 #: Whether a write takes effect: a bool scalar, or None for always. Gating writes, instead of
@@ -49,6 +49,8 @@ class Region:
         handle, dtype = variable.handle, variable.dtype
         if self.axis == 0:
             return tf.raw_ops.ResourceGather(resource=handle, indices=self.ids, dtype=dtype)
+        if tf_private.in_xla():  # It has no ResourceGatherNd, and there a read copies nothing.
+            return tf.gather(parameter.read(variable), self.ids, axis=1)
         cells = self._cells(variable.shape[0])
         return tf.raw_ops.ResourceGatherNd(resource=handle, indices=cells, dtype=dtype)
 

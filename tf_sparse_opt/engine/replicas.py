@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tf_sparse_opt.engine import tf_private
-from tf_sparse_opt.engine.parameter import Parameter
+from tf_sparse_opt.engine.parameter import Parameter, beside, copies
 from tf_sparse_opt.engine.slices import RawGradient, Slices, swap_axis
 
-#: A total gradient, once for each copy of its variable; None if the variable has no gradient.
+#: A total gradient: if dense, once for each copy of its variable. None without a gradient.
 Total: TypeAlias = Sequence[RawGradient] | None
 
 #: The index of a row that is sent only so that a message is not empty.
@@ -41,58 +41,46 @@ def run_once(
         )
     present = [i for i, gradient in enumerate(gradients) if gradient is not None]
     axes = {i: getattr(gradients[i], "axis", 0) for i in present}
-    # TensorFlow's collective all-gather ends the process if no worker has anything to send.
-    fill = not summed and isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    has_peers = strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
 
     def merged(strategy: tf.distribute.Strategy, outgoing: list[Any]) -> None:
-        if not summed:
-            pairs = [
-                (value, parameters[i].variable) for i, value in zip(present, outgoing, strict=True)
-            ]
-            outgoing = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
+        values = dict(zip(present, outgoing, strict=True))
+        # Within one process, slices need only be put end to end.
+        travel = [i for i in present if has_peers or not isinstance(gradients[i], Slices)]
+        if travel and not summed:
+            pairs = [(values[i], parameters[i].variable) for i in travel]
+            reduced = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
+            values.update(zip(travel, reduced, strict=True))
         totals: list[Total] = [None] * len(gradients)
-        for i, value in zip(present, outgoing, strict=True):
-            local = strategy.experimental_local_results(value)
-            totals[i] = [_incoming(_without_filler(x) if fill else x, axes[i]) for x in local]
+        for i, value in values.items():
+            totals[i] = local = strategy.experimental_local_results(value)
+            if isinstance(local[0], tf.IndexedSlices):
+                parts = local[:1] if summed or has_peers else local
+                with beside(copies(parameters[i].variable)[0]):
+                    totals[i] = [_incoming(parts, axes[i], filled=has_peers and not summed)]
         step(totals)
 
-    own = [_outgoing(gradients[i], parameters[i]) for i in present]
-    context.merge_call(merged, args=([_with_filler(x) for x in own] if fill else own,))
+    own = [_outgoing(gradients[i], parameters[i], has_peers and not summed) for i in present]
+    context.merge_call(merged, args=(own,))
 
 
-def _outgoing(gradient: Any, parameter: Parameter) -> Any:
+def _outgoing(gradient: Any, parameter: Parameter, fill: bool) -> Any:
     # A tensor of its own for each replica: the strategy refuses to sum one that they all share.
     if not isinstance(gradient, Slices):
         return tf.identity(tf.cast(gradient, parameter.compute_dtype))
+    values, indices = gradient.as_rows(), tf.cast(gradient.indices, tf.int64)
     shape = parameter.shape[::-1] if gradient.axis else parameter.shape
-    return tf.IndexedSlices(
-        tf.identity(gradient.as_rows()),
-        tf.cast(gradient.indices, tf.int64),
-        tf.constant(shape, tf.int64),
-    )
+    if fill:  # TensorFlow's collective all-gather ends the process if nobody has anything to send.
+        padding = [[0, tf.cast(tf.equal(tf.size(indices), 0), tf.int32)]]
+        values = tf.pad(values, padding + [[0, 0]] * (len(shape) - 1))
+        indices = tf.pad(indices, padding, constant_values=tf.constant(_FILLER, tf.int64))
+    return tf.IndexedSlices(values, indices, tf.constant(shape, tf.int64))
 
 
-def _with_filler(gradient: Any) -> Any:
-    """A sparse gradient with one more row if it has none."""
-    if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    padding = [[0, tf.cast(tf.equal(tf.size(gradient.indices), 0), tf.int32)]]
-    return tf.IndexedSlices(
-        tf.pad(gradient.values, padding + [[0, 0]] * (gradient.dense_shape.shape[0] - 1)),
-        tf.pad(gradient.indices, padding, constant_values=tf.constant(_FILLER, tf.int64)),
-        gradient.dense_shape,
-    )
-
-
-def _without_filler(total: Any) -> Any:
-    if not isinstance(total, tf.IndexedSlices):
-        return total
-    with tf.device(total.device):
-        real = tf.where(tf.not_equal(total.indices, _FILLER))[:, 0]
-        return tf.IndexedSlices(tf.gather(total.values, real), tf.gather(total.indices, real))
-
-
-def _incoming(total: Any, axis: int) -> RawGradient:
-    if isinstance(total, tf.IndexedSlices):
-        return Slices(swap_axis(total.values, axis), total.indices, axis)
-    return total
+def _incoming(parts: Sequence[tf.IndexedSlices], axis: int, filled: bool) -> Slices:
+    values = tf.concat([part.values for part in parts], 0)
+    indices = tf.concat([part.indices for part in parts], 0)
+    if filled:
+        real = tf.where(tf.not_equal(indices, _FILLER))[:, 0]
+        values, indices = tf.gather(values, real), tf.gather(indices, real)
+    return Slices(swap_axis(values, axis), indices, axis)

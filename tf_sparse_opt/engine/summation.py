@@ -17,14 +17,22 @@ def in_range(ids: Tensor, size: int) -> Tensor:
     return tf.logical_and(ids >= 0, ids < size)
 
 
-def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
-    """The op that raises on an int64 index outside [0, size). XLA cannot raise, and gets none."""
+def check_all(valid: Tensor, ids: Tensor, subject: str, complaint: str) -> list[Any]:
+    """The op that raises, naming an int64 id that is not valid. XLA cannot, and gets none."""
     if tf_private.in_xla():
         return []
-    valid = in_range(ids, size)
     culprit = tf.reduce_max(tf.where(valid, tf.constant(tf.int64.min, tf.int64), ids))
+    return _require(tf.reduce_all(valid), [subject, culprit, complaint])
+
+
+def _require(condition: Tensor, message: list[Any]) -> list[Any]:
+    with tf.device("CPU:0"):  # A GPU cannot hold the strings.
+        return [tf.raw_ops.Assert(condition=condition, data=message, summarize=32)]
+
+
+def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
     limit = f"is out of range for variable `{name}`, which has {size} {('rows', 'columns')[axis]}."
-    return [tf.raw_ops.Assert(condition=tf.reduce_all(valid), data=["Index", culprit, limit])]
+    return check_all(in_range(ids, size), ids, "Index", limit)
 
 
 def check_shape(values: Tensor, parameter: Parameter, slices: Slices | None = None) -> list[Any]:
@@ -42,8 +50,7 @@ def check_shape(values: Tensor, parameter: Parameter, slices: Slices | None = No
     padded = tf.concat([received, [-1] * (len(sizes) + 1)], 0)[: len(sizes) + 1]
     fits = tf.reduce_all(tf.equal(padded, tf.concat([expected, [-1]], 0)))
     subject = f"The gradient of variable `{parameter.name}` must have values of shape"
-    data = [subject, expected, "Received:", received]
-    return [tf.raw_ops.Assert(condition=fits, data=data, summarize=32)]
+    return _require(fits, [subject, expected, "Received:", received])
 
 
 def needs_static_shapes(parameter: Parameter) -> bool:

@@ -10,11 +10,12 @@ import tensorflow as tf
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.optimizers import keras_private
 from tf_sparse_opt.optimizers.base import require_tensorflow
+from tf_sparse_opt.optimizers.strategy_guards import ClusterGuards
 from tf_sparse_opt.table_warnings import warn_of_regularizer
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
-class Embedding(keras.layers.Embedding):
+class Embedding(ClusterGuards, keras.layers.Embedding):
     """`keras.layers.Embedding` that never reads, copies or casts the whole table.
 
     It has the same arguments, masking and weight files. An id below zero is an error, as is one

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.engine import summation, tf_private
+from tf_sparse_opt.engine import summation
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.layers.class_sampling import sample_classes
 from tf_sparse_opt.layers.top_k import PartialFCTopK
@@ -230,13 +230,9 @@ class PartialFC(keras.layers.Layer):
     def _in_range(self, labels: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """The labels as an int64 vector that is in range, and which of them were in range."""
         labels = tf.reshape(tf.cast(labels, tf.int64), tf.shape(features)[:1])
-        valid, checks = summation.in_range(labels, self.num_classes), []
-        if not tf_private.in_xla():
-            culprit = tf.reduce_max(tf.where(valid, tf.constant(tf.int64.min, tf.int64), labels))
-            limit = f"is out of range for layer `{self.name}`, with {self.num_classes} classes."
-            data = ["Label", culprit, limit]
-            checks = [tf.raw_ops.Assert(condition=tf.reduce_all(valid), data=data)]
-        with tf.control_dependencies(checks):
+        valid = summation.in_range(labels, self.num_classes)
+        limit = f"is out of range for layer `{self.name}`, with {self.num_classes} classes."
+        with tf.control_dependencies(summation.check_all(valid, labels, "Label", limit)):
             return tf.where(valid, labels, tf.zeros_like(labels)), valid
 
     def _sample(self, labels: Tensor) -> Tensor:
