@@ -176,12 +176,14 @@ class FrontEnd:
 
     def _finish_average(self, parameters: Iterable[Parameter], overwrite: bool) -> None:
         """Brings the moving averages up to date and, with `overwrite`, into the weights."""
-        finish = averaging.overwrite if overwrite else averaging.catch_up
         for parameter in parameters:
             if averaging.AVERAGE in parameter.state:
                 for copy in parameter.copies():
                     with beside(copy.variable):
-                        finish(copy, WHOLE, self._options(), self._calls())
+                        settings = self._settings()
+                        averaging.catch_up(
+                            copy, WHOLE, settings, settings.calls, overwrite=overwrite
+                        )
 
     def _notice_stock_wrapper(self, ours: str, problem: str) -> None:
         if not self._declared.in_stock_wrapper:

@@ -6,13 +6,18 @@ So each row, and each column of a matrix, has a stamp: the number of steps that 
 
 from __future__ import annotations
 
+import functools
+
 import tensorflow as tf
 
 from tf_sparse_opt.engine import precision
+from tf_sparse_opt.engine.fused import on_rows
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.parameter import Parameter, State
+from tf_sparse_opt.engine.paths import use_fused
 from tf_sparse_opt.engine.regions import Gate, Region, along, gated
 from tf_sparse_opt.engine.row_set import RowSet
+from tf_sparse_opt.engine.settings import Settings
 from tf_sparse_opt.rules.base import Tensor
 
 AVERAGE = "average"
@@ -32,42 +37,57 @@ def state(parameter: Parameter, options: Options) -> list[State]:
     ]
 
 
-def before_write(
-    parameter: Parameter, region: Region, options: Options, calls: Tensor, gate: Gate
-) -> None:
+def before_write(parameter: Parameter, region: Region, settings: Settings, gate: Gate) -> None:
     if AVERAGE in parameter.state:
-        catch_up(parameter, region, options, calls, gate)
-        if options.ema_overwrite_frequency:
+        catch_up(parameter, region, settings, settings.calls, gate)
+        if settings.options.ema_overwrite_frequency:
             RowSet(parameter, CHANGED).add(region, gate)
 
 
 def catch_up(
-    parameter: Parameter, region: Region, options: Options, calls: Tensor, gate: Gate = None
-) -> tuple[Tensor, Tensor]:
-    """Takes the first `calls` steps into the region's average. Returns it and the weights."""
-    kept = None
+    parameter: Parameter,
+    region: Region,
+    settings: Settings,
+    calls: Tensor,
+    gate: Gate = None,
+    overwrite: bool = False,
+) -> None:
+    """Takes the first `calls` steps into the region's average.
+
+    With `overwrite`, the weights then become that average.
+    """
+    options, total = settings.options, parameter.state[AVERAGE]
+    shares = []
     for axis, name in enumerate(name for name in STAMPS if name in parameter.state):
         part = region.of_axis(axis)
         stamps = part.read(parameter.state[name])
         share = tf.cast(_share_kept(stamps, options, calls), parameter.compute_dtype)
-        share = along(share, axis, len(parameter.shape))
-        kept = share if kept is None else tf.maximum(kept, share)
+        shares.append(along(share, axis, len(parameter.shape)))
         if axis == (region.axis or 0):
             part.write(parameter.state[name], gated(gate, tf.zeros_like(stamps) + calls, stamps))
-    assert kept is not None
-    kept = gated(gate, kept, 1)
-    weights = precision.load(parameter, region)
-    average = kept * region.read(parameter.state[AVERAGE]) + (1 - kept) * weights
-    region.write(parameter.state[AVERAGE], average)
-    return average, weights
 
+    def portable() -> None:
+        kept = gated(gate, functools.reduce(tf.maximum, shares), 1)
+        weights = precision.load(parameter, region)
+        average = kept * region.read(total) + (1 - kept) * weights
+        region.write(total, average)
+        if overwrite:
+            precision.store(parameter, region, average, weights, gate, key=None)
 
-def overwrite(
-    parameter: Parameter, region: Region, options: Options, calls: Tensor, gate: Gate = None
-) -> None:
-    """Replaces the region's weights with their average over the first `calls` steps."""
-    average, weights = catch_up(parameter, region, options, calls, gate)
-    precision.store(parameter, region, average, weights, gate, key=None)
+    def fused() -> None:
+        kernel = "overwrite" if overwrite else "average"
+        on_rows(kernel, parameter, [total, parameter.variable], region.ids, shares[0], gate)
+
+    if (
+        region.axis != 0
+        or parameter.is_16_bit
+        or not use_fused(parameter, settings.rule, options.fused)
+    ):
+        portable()
+    elif len(shares) == 1:
+        fused()
+    else:  # A row has one share, unless some of its columns were caught up on their own.
+        tf.cond(tf.reduce_any(stamps > 0), portable, fused)
 
 
 def _share_kept(stamps: Tensor, options: Options, calls: Tensor) -> Tensor:

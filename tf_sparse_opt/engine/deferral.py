@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tf_sparse_opt import kernels
 from tf_sparse_opt.engine import paths
+from tf_sparse_opt.engine.fused import attributes
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.parameter import Parameter, assign, read
 from tf_sparse_opt.engine.regions import Gate, Region, along, gated
@@ -153,12 +154,7 @@ class Backlog:
         return [along(factor, 0, len(self.parameter.shape)) for factor in factors]
 
     def _attributes(self) -> dict[str, Any]:
-        return {
-            "rule": self.idle.kernel,
-            "variable_name": self.parameter.name,
-            "variable_shape": self.parameter.shape,
-            "threads": kernels.threads(),
-        }
+        return {"rule": self.idle.kernel, "stamped": True, **attributes(self.parameter)}
 
 
 @tf.custom_gradient

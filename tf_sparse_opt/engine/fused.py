@@ -99,13 +99,41 @@ class FusedGradient(Gradient):
 
     def _attributes(self, parameter: Parameter) -> dict[str, Any]:
         return {
-            "variable_name": parameter.name,
-            "variable_shape": parameter.shape,
+            **attributes(parameter),
             "layout": self.layout,
             "master": precision.MASTER in parameter.state,
             "gathered": is_gathered(parameter.variable),
-            "threads": kernels.threads(),
         }
+
+
+def attributes(parameter: Parameter) -> dict[str, Any]:
+    """What every op that updates a variable is told about it."""
+    return {
+        "variable_name": parameter.name,
+        "variable_shape": parameter.shape,
+        "threads": kernels.threads(),
+    }
+
+
+def on_rows(
+    kernel: str,
+    parameter: Parameter,
+    variables: list[tf.Variable],
+    ids: Tensor,
+    factors: Tensor,
+    gate: Gate,
+) -> None:
+    """Runs a functor of kernels/idle_rules.h in place, with one factor for each distinct row."""
+    kernels.ops().tso_catch_up(
+        [variable.handle for variable in variables],
+        ids,
+        tf.reshape(factors, [-1, 1]),
+        0,
+        True if gate is None else gate,
+        rule=kernel,
+        stamped=False,
+        **attributes(parameter),
+    )
 
 
 def _handles(parameter: Parameter, slots: list[str]) -> list[Tensor]:

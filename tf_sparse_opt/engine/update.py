@@ -100,8 +100,7 @@ class Update:
             self._forget_accumulated()
 
     def _before_write(self, region: Region, gate: Gate) -> None:
-        settings = self.settings
-        averaging.before_write(self.parameter, region, settings.options, settings.calls, gate)
+        averaging.before_write(self.parameter, region, self.settings, gate)
 
     def _swept(self, gradient: Gradient) -> Gradient:
         return gradient.with_idle_rows(self.parameter) if self._sweeps else gradient
@@ -145,9 +144,11 @@ class Update:
         chunk = None if in_one_part else _chunk_size(gradient)
         self._over_regions = waiting.visitor(self._axis, self.gate, chunk)
 
+        self._fused = paths.use_fused(parameter, rule, settings.options.fused)
+
         def part_at(region: Region) -> Gradient:
             values = region.read(parameter.state[accumulation.SUM])
-            if not paths.use_fused(parameter, rule, settings.options.fused):
+            if not self._fused:
                 return self._swept(PortableGradient(region, values))
             raw = values if region.axis is None else Slices(values, region.ids, region.axis)
             return self._swept(paths.prepare(raw, parameter, rule, settings.options))
@@ -159,7 +160,7 @@ class Update:
             self._over_parts = lambda visit: visit(part)
 
     def _forget_accumulated(self) -> None:
-        self._over_regions(lambda region: accumulation.clear(self.parameter, region, self.gate))
+        self._over_regions(lambda r: accumulation.clear(self.parameter, r, self.gate, self._fused))
         RowSet(self.parameter, accumulation.WAITING).clear(self.gate)
 
 
@@ -184,7 +185,7 @@ def overwrite_with_average(
     gate = both(gate, tf.equal((settings.updates + 1) % options.ema_overwrite_frequency, 0))
 
     def overwrite(region: Region) -> float:
-        averaging.overwrite(parameter, region, options, settings.calls + 1, gate)
+        averaging.catch_up(parameter, region, settings, settings.calls + 1, gate, overwrite=True)
         return 0.0
 
     axis = _sparse_axis(parameter, gradient)

@@ -2,7 +2,9 @@
 //
 // TsoCatchUp works in place, on distinct rows. TsoCaughtUp is given rows that were gathered, and
 // returns them as they would be. Both take the slots, then the stamps; TsoCatchUp then the weights.
+// A row's stamp picks its factors. Unless `stamped`, there is one row of factors for each id.
 #include "compiled_rule.h"
+#include "huge_pages.h"
 #include "idle_rules.h"
 #include "op.h"
 #include "thread_pool.h"
@@ -17,7 +19,7 @@ struct Rows {
   const int64_t* ids;
   int64_t width;
   const T* factors;
-  uint32_t* stamps;
+  uint32_t* stamps;  // May be null.
   T* slots[kMaxSlots];
   T* weights;       // The table, or for TsoCaughtUp the output.
   const T* stored;  // Null for TsoCatchUp.
@@ -53,14 +55,15 @@ void CatchUpRows(const Rows<T> rows, int64_t begin, int64_t end, std::index_sequ
       if (rows.stored == nullptr) Prefetch(rows.weights + ahead, width * sizeof(T));
     }
     const int64_t id = rows.ids[i];
-    const T* factors = rows.factors + rows.stamps[id] * (sizeof(Rule) / sizeof(T));
+    const int64_t history = rows.stamps != nullptr ? rows.stamps[id] : i;
+    const T* factors = rows.factors + history * (sizeof(Rule) / sizeof(T));
     const Rule rule = FromCoefficients<Rule>(factors);
     if (rows.stored != nullptr) {
       ReadRow(rule, width, rows.weights + i * width, rows.stored + i * width,
               rows.slots[kSlot] + id * width...);
     } else {
       CatchUpRow(rule, width, rows.weights + id * width, rows.slots[kSlot] + id * width...);
-      rows.stamps[id] = rows.stamp;
+      if (rows.stamps != nullptr) rows.stamps[id] = rows.stamp;
     }
   }
 }
@@ -72,12 +75,13 @@ class CatchUpOp {
       : rule_(attributes.String("rule")),
         name_(attributes.String("variable_name")),
         shape_(attributes.Ints("variable_shape")),
+        stamped_(attributes.Bool("stamped")),
         variables_(attributes.Int("N")),
         threads_(std::min<int64_t>(attributes.Int("threads"), kMostThreads)) {
     Require(!shape_.empty() && shape_[0] > 0, "Variable '", name_, "' has no rows.");
   }
 
-  void Compute(Call& call) const {
+  void Compute(Call& call) {
     if (kInPlace && !call.Input(variables_ + kEnabled).scalar<bool>()) return;
     call.Input(variables_ + kFactors).dtype() == TF_DOUBLE ? Choose<double>(call)
                                                            : Choose<float>(call);
@@ -85,7 +89,7 @@ class CatchUpOp {
 
  private:
   template <class T>
-  void Choose(Call& call) const {
+  void Choose(Call& call) {
     bool found = false;
     idle::ForEachRule<T>([&](const char* name, auto rule) {
       if (rule_ != name) return;
@@ -101,35 +105,38 @@ class CatchUpOp {
 
   template <class T>
   void Run(Call& call, int slots, int64_t fields,
-           void (*catch_up)(const Rows<T>&, int64_t, int64_t)) const {
+           void (*catch_up)(const Rows<T>&, int64_t, int64_t)) {
     const Tensor ids = call.Input(variables_ + kIds), factors = call.Input(variables_ + kFactors);
     const int64_t count = ids.size(), histories = factors.size() / fields;
-    Require(variables_ == slots + 1 + kInPlace && factors.shape() == Shape{histories, fields},
+    Require(variables_ == slots + stamped_ + kInPlace && (stamped_ || histories == count) &&
+                factors.shape() == Shape{histories, fields},
             "The slots or factors of variable '", name_, "' do not fit '", rule_, "'.");
     const std::vector<Tensor>& variables = call.Variables(variables_, variables_, kInPlace);
     for (int i = 0; i < variables_; ++i) {
-      const bool is_stamps = i == slots;
+      const bool is_stamps = stamped_ && i == slots;
       Require(variables[i].shape() == (is_stamps ? Shape{shape_[0]} : shape_) &&
                   variables[i].dtype() == (is_stamps ? TF_UINT32 : factors.dtype()),
               "Variable '", name_, "' or one of its slots has the wrong shape or dtype.");
+      huge_pages_.Notice(i, variables[i].data(), variables[i].bytes());
     }
 
     Rows<T> rows{};
     rows.ids = ids.data<int64_t>();
     rows.width = std::accumulate(shape_.begin() + 1, shape_.end(), int64_t{1}, std::multiplies<>());
     rows.factors = factors.data<T>();
-    rows.stamps = variables[slots].data<uint32_t>();
+    if (stamped_) rows.stamps = variables[slots].data<uint32_t>();
     for (int s = 0; s < slots; ++s) rows.slots[s] = variables[s].data<T>();
     bool fits = true;
     for (int64_t i = 0; fits && i < count; ++i) {
-      fits = rows.ids[i] >= 0 && rows.ids[i] < shape_[0] && rows.stamps[rows.ids[i]] < histories;
+      fits = rows.ids[i] >= 0 && rows.ids[i] < shape_[0] &&
+             (!stamped_ || rows.stamps[rows.ids[i]] < histories);
     }
     Require(fits, "An index or stamp of variable '", name_, "' is out of range.");
 
     if constexpr (kInPlace) {
       rows.weights = variables.back().data<T>();
       rows.stamp = call.Input(variables_ + kStamp).scalar<uint32_t>();
-      Require(rows.stamp < histories, "The stamp is out of range.");
+      Require(!stamped_ || rows.stamp < histories, "The stamp is out of range.");
     } else {
       const Tensor stored = call.Input(variables_ + kStored);
       Shape expected = shape_;
@@ -147,14 +154,16 @@ class CatchUpOp {
 
   const std::string rule_, name_;
   const Shape shape_;
+  const bool stamped_;
   const int variables_, threads_;
+  HugePages huge_pages_;
 };
 
 }  // namespace
 
 void RegisterCatchUpOps() {
   const Specs attributes = {
-      "N: int >= 1",           "T: {float, double}",        "rule: string",
+      "N: int >= 1",           "T: {float, double}",        "rule: string",     "stamped: bool",
       "variable_name: string", "variable_shape: list(int)", "threads: int >= 0"};
   Register<CatchUpOp<true>>(
       "TsoCatchUp", /*stateful=*/true,

@@ -80,7 +80,23 @@ struct AmsGrad : AdamBase<T> {
   void operator()(T& w, T& m, T& v, T& peak) const { this->CatchUp(w, m, v, std::sqrt(peak)); }
 };
 
-// Calls `visit(name, functor)` for every closed form. The names are those of `Idle.kernel`.
+// The moving average of a weight that stands still: the twin of engine/averaging.py.
+template <class T, bool kOverwrite>
+struct Average {
+  T kept;
+  void operator()(T& w, T& average) const {
+    average = kept * average + (1 - kept) * w;
+    if (kOverwrite) w = average;
+  }
+};
+
+template <class T>
+struct Fill {
+  T value;
+  void operator()(T& w) const { w = value; }
+};
+
+// Calls `visit(name, functor)` for every closed form. Rules name theirs in `Idle.kernel`.
 template <class T, class Visit>
 void ForEachRule(const Visit& visit) {
   visit("shrinking", Shrinking<T>());
@@ -91,6 +107,9 @@ void ForEachRule(const Visit& visit) {
   visit("centered_rmsprop_momentum", CenteredRmsPropMomentum<T>());
   visit("adam", Adam<T>());
   visit("amsgrad", AmsGrad<T>());
+  visit("average", Average<T, false>());
+  visit("overwrite", Average<T, true>());
+  visit("fill", Fill<T>());
 }
 
 }  // namespace tso::idle
