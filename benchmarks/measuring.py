@@ -1,0 +1,105 @@
+"""Ids, timers, a memory gauge and report tables. It needs only NumPy, so every peer can use it."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import itertools
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+Key = TypeVar("Key")
+#: Takes some steps and returns the milliseconds of each.
+Timer = Callable[[], list[float]]
+
+IDS, WIDTH = 16_384, 64
+
+
+def id_batches(distribution: str, rows: int, count: int, batches: int = 16) -> np.ndarray:
+    """Batches of ids; enough of them that their rows do not stay in the caches."""
+    rng = np.random.default_rng(0)
+    if distribution == "uniform":
+        return rng.integers(0, rows, (batches, count))
+    odds = np.cumsum(np.arange(1, rows + 1) ** -1.05)
+    ranks = np.searchsorted(odds, rng.random((batches, count)) * odds[-1])
+    return ranks * 2_654_435_761 % rows  # Popular ids are scattered over the table.
+
+
+def timer(step: Callable[[Any], Any], batches: Sequence[Any], most: int = 16) -> Timer:
+    """Times up to `most` steps, or as many as fit in a fifth of a second.
+
+    A step that returns a float has timed itself, in seconds.
+    """
+    upcoming = itertools.cycle(batches)
+
+    def run() -> list[float]:
+        times: list[float] = []
+        while len(times) < most and sum(times) < 200:
+            batch, start = next(upcoming), time.perf_counter()
+            own = step(batch)
+            times.append(1e3 * (own if isinstance(own, float) else time.perf_counter() - start))
+        return times
+
+    return run
+
+
+def interleave(
+    timers: Mapping[Key, Timer], rounds: int = 5, warm: bool = False
+) -> dict[Key, np.ndarray]:
+    """Lets the timers take turns, so that a slow spell of the machine hits them all."""
+    times: dict[Key, list[float]] = {key: [] for key in timers}
+    for turn in range(0 if warm else -1, rounds):  # Turn -1 warms up.
+        for key, run in timers.items():
+            time.sleep(0.02)  # For the last one's threads to stop spinning.
+            measured = run()
+            times[key] += measured if turn >= 0 else []
+    return {key: np.array(values) for key, values in times.items()}
+
+
+def extra_memory(action: Callable[[], Any]) -> int:
+    """The most bytes by which `action` raises the memory of this process. Linux only."""
+
+    def status(field: str) -> int:
+        return 1024 * int(
+            re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+        )
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that is free but kept would hide the next peak.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    action()
+    return max(status("VmHWM") - before, 0)
+
+
+def copy_bandwidth() -> float:
+    """Bytes read plus written per second, when every core copies."""
+    cores = len(os.sched_getaffinity(0))
+    sources = [np.ones(2**25) for _ in range(cores)]
+    targets = [np.zeros(2**25) for _ in range(cores)]
+    with ThreadPoolExecutor(cores) as pool:
+        run = timer(lambda _: list(pool.map(np.copyto, targets, sources)), [None])
+        return 2e3 * cores * sources[0].nbytes / np.median(interleave({0: run})[0])
+
+
+def spread(times: np.ndarray) -> str:
+    """The median, and half the distance between the quartiles."""
+    low, middle, high = np.percentile(times, [25, 50, 75])
+    return f"{digits(middle)} ±{digits((high - low) / 2, 1)}"
+
+
+def digits(number: float, count: int = 3) -> str:
+    return np.format_float_positional(number, count, fractional=False, trim="-")
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -1,0 +1,75 @@
+"""Holds the contestants of one environment for peers.py, and answers its calls, one JSON line each.
+
+Usage: python worker.py MODULE
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import json
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from contestants import Contestant
+from measuring import Timer, extra_memory, id_batches, timer
+
+
+class Worker:
+    def __init__(self, module: str) -> None:
+        self._make = importlib.import_module(f"contestants.{module}").make
+        self._contestants: dict[str, tuple[Contestant, int, int]] = {}
+        self._timers: dict[str, Timer] = {}
+
+    def check(self, name: str, rule: str) -> list[list[float]]:
+        """A small table after three steps that repeat some rows and leave others idle."""
+        contestant, rng = self._make(name, rule, 6, 8), np.random.default_rng(0)
+        for ids in ([0, 1, 1, 2], [1, 3, 3, 3], [0, 0, 2, 4]):
+            values = contestant.tensor(0.5 + rng.random((4, 8), np.float32))
+            contestant.step(contestant.gradient(np.array(ids), values))
+        return contestant.weights().tolist()
+
+    def create(self, name: str, rule: str, rows: int, width: int) -> None:
+        self._contestants[name] = self._make(name, rule, rows, width), rows, width
+
+    def feed(self, name: str, distribution: str, count: int) -> None:
+        contestant, rows, width = self._contestants[name]
+        values = contestant.tensor(np.random.default_rng(0).standard_normal((count, width), "f4"))
+        batches = [
+            contestant.gradient(ids, values) for ids in id_batches(distribution, rows, count)
+        ]
+        self._timers[name] = timer(contestant.step, batches)
+
+    def time(self, name: str) -> list[float]:
+        return self._timers[name]()
+
+    def memory(self, name: str) -> int:
+        return extra_memory(self._timers[name])
+
+    def clear(self) -> None:
+        self._contestants.clear()
+        self._timers.clear()
+        gc.collect()
+        extra_memory(gc.collect)  # Which also hands free memory back to the system.
+
+
+def serve(module: str) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # What the libraries print must not get among the answers.
+    worker = Worker(module)
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        answer: dict[str, Any]
+        try:
+            answer = {"result": getattr(worker, method)(*arguments)}
+        except Exception as error:
+            answer = {"error": f"{type(error).__name__}"}
+            print(f"{method}{arguments}: {error}", file=sys.stderr)
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
