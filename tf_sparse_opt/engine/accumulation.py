@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_sparse_opt.engine.fused import on_rows
 from tf_sparse_opt.engine.gradient import Gradient
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.parameter import Parameter, State, mark_gathered
@@ -33,15 +32,11 @@ def add(parameter: Parameter, gradient: Gradient, scale: Number, gate: Gate) -> 
     RowSet(parameter, WAITING).add(gradient.region, gate)
 
 
-def clear(parameter: Parameter, region: Region, gate: Gate, fused: bool) -> float:
+def clear(parameter: Parameter, region: Region, gate: Gate) -> float:
     """Zeroes the sums of a region from `RowSet.visitor`, which is empty when gated off."""
     total = parameter.state[SUM]
     if region.axis is None:
         region.write(total, gated(gate, tf.zeros([], total.dtype), region.read(total)))
-    elif fused and region.axis == 0:
-        on_rows(
-            "fill", parameter, [total], region.ids, tf.zeros_like(region.ids, total.dtype), gate
-        )
     else:
         shape = [tf.size(region.ids) if i == region.axis else n for i, n in enumerate(total.shape)]
         region.write(total, tf.zeros(shape, total.dtype))

@@ -22,8 +22,11 @@ from tf_sparse_opt.rules.base import Number, Rule, Tensor
 class FusedGradient(Gradient):
     """The sums are never stored: the kernel forms each as it reaches the row."""
 
+    _plain_square_sum: Tensor | None = None
+    #: The state that holds the gradient in place of `values`, if any.
+    _source: tuple[str, ...] = ()
+
     def __init__(self, raw: RawGradient, parameter: Parameter, may_sweep: bool) -> None:
-        self._plain_square_sum: Tensor | None = None
         if not isinstance(raw, Slices):
             self.values, self.layout, self.region = raw, "dense", WHOLE
             self.groups = [tf.zeros([0], dtype) for dtype in (tf.int64, tf.int32, tf.int32)]
@@ -42,6 +45,15 @@ class FusedGradient(Gradient):
         )
         self.groups[0].set_shape([None])
         self.region, self.checks = Region(raw.axis, self.groups[0]), self.groups[:1]
+
+    @classmethod
+    def waiting_in(cls, name: str, parameter: Parameter, region: Region) -> FusedGradient:
+        """Distinct rows of a state variable, read where they lie. `update` zeroes them."""
+        gradient, count = cls.__new__(cls), tf.size(region.ids)
+        gradient._source, gradient.layout, gradient.region = (name,), "rows", region
+        gradient.values, gradient.checks = tf.zeros([0], parameter.compute_dtype), []
+        gradient.groups = [region.ids, tf.range(count + 1), tf.range(count)]
+        return gradient
 
     def with_idle_rows(self, parameter: Parameter) -> FusedGradient:
         if self.region is WHOLE:
@@ -76,7 +88,7 @@ class FusedGradient(Gradient):
     ) -> None:
         slots = rule.slot_names("element") + rule.slot_names("row")
         kernels.ops().tso_apply(
-            _handles(parameter, slots),
+            _handles(parameter, [*self._source, *slots]),
             self.values,
             *self.groups,
             _pack([*transform, *coefficients]),
@@ -88,7 +100,7 @@ class FusedGradient(Gradient):
 
     def _measure(self, parameter: Parameter, transform: Transform) -> Tensor:
         total = kernels.ops().tso_measure(
-            _handles(parameter, []) if transform.l2 else [],
+            _handles(parameter, [*self._source]) if transform.l2 or self._source else [],
             self.values,
             *self.groups,
             _pack(transform),
@@ -101,6 +113,7 @@ class FusedGradient(Gradient):
         return {
             **attributes(parameter),
             "layout": self.layout,
+            "accumulated": bool(self._source),
             "master": precision.MASTER in parameter.state,
             "gathered": is_gathered(parameter.variable),
         }

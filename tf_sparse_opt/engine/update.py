@@ -16,6 +16,7 @@ from tf_sparse_opt.engine import (
     precision,
     tf_private,
 )
+from tf_sparse_opt.engine.fused import FusedGradient
 from tf_sparse_opt.engine.gradient import Gradient
 from tf_sparse_opt.engine.parameter import Parameter, assign, beside, read
 from tf_sparse_opt.engine.portable import PortableGradient
@@ -144,11 +145,14 @@ class Update:
         chunk = None if in_one_part else _chunk_size(gradient)
         self._over_regions = waiting.visitor(self._axis, self.gate, chunk)
 
-        self._fused = paths.use_fused(parameter, rule, settings.options.fused)
+        fused = paths.use_fused(parameter, rule, settings.options.fused)
+        self._clears_itself = fused and self._axis == 0 and not self._sweeps
 
         def part_at(region: Region) -> Gradient:
+            if self._clears_itself:
+                return FusedGradient.waiting_in(accumulation.SUM, parameter, region)
             values = region.read(parameter.state[accumulation.SUM])
-            if not self._fused:
+            if not fused:
                 return self._swept(PortableGradient(region, values))
             raw = values if region.axis is None else Slices(values, region.ids, region.axis)
             return self._swept(paths.prepare(raw, parameter, rule, settings.options))
@@ -160,7 +164,8 @@ class Update:
             self._over_parts = lambda visit: visit(part)
 
     def _forget_accumulated(self) -> None:
-        self._over_regions(lambda r: accumulation.clear(self.parameter, r, self.gate, self._fused))
+        if not self._clears_itself:
+            self._over_regions(lambda region: accumulation.clear(self.parameter, region, self.gate))
         RowSet(self.parameter, accumulation.WAITING).clear(self.gate)
 
 

@@ -90,12 +90,6 @@ struct Average {
   }
 };
 
-template <class T>
-struct Fill {
-  T value;
-  void operator()(T& w) const { w = value; }
-};
-
 // Calls `visit(name, functor)` for every closed form. Rules name theirs in `Idle.kernel`.
 template <class T, class Visit>
 void ForEachRule(const Visit& visit) {
@@ -109,7 +103,6 @@ void ForEachRule(const Visit& visit) {
   visit("amsgrad", AmsGrad<T>());
   visit("average", Average<T, false>());
   visit("overwrite", Average<T, true>());
-  visit("fill", Fill<T>());
 }
 
 }  // namespace tso::idle

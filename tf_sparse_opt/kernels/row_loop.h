@@ -16,6 +16,7 @@ struct Table {
   TF_DataType dtype{};
   void* weights = nullptr;
   T* master = nullptr;  // The float32 copy of 16-bit weights, if they have one.
+  T* sums = nullptr;  // Accumulated gradients, if they stand in for the values. Updates zero them.
   T* row_slot = nullptr;
   T* slots[kMaxSlots] = {};
   int slot_count = 0;
@@ -51,6 +52,7 @@ class RowLoop {
                     slots, tile.size);
         for (int s = 0; s < table_.slot_count; ++s) Close(table_.slots[s], tile, slots[s]);
         CloseWeights(tile, w);
+        if (table_.sums != nullptr) std::fill_n(table_.sums + tile.Offset(0), tile.size, T(0));
       });
     });
   }
@@ -59,7 +61,7 @@ class RowLoop {
   double Measure(int64_t begin, int64_t end) {
     double squares = 0;
     const auto prefetch = [&](int64_t row) {
-      if (transform_.l2 != 0) PrefetchRow(row);
+      if (table_.weights != nullptr) PrefetchRow(row);
     };
     gradient_.ForEachLine(begin, end, prefetch, [&](const Line& line) {
       ForEachTile(line, [&](const Tile& tile) { squares += SquareSum(tile, Summed(tile)); });
@@ -85,7 +87,10 @@ class RowLoop {
     }
   }
 
-  const T* Summed(const Tile& tile) { return gradient_.Load(tile.line, tile.begin, tile.size, g_); }
+  const T* Summed(const Tile& tile) {
+    if (table_.sums != nullptr) return table_.sums + tile.Offset(0);
+    return gradient_.Load(tile.line, tile.begin, tile.size, g_);
+  }
 
   void PrefetchRow(int64_t row) const {
     const int64_t width = gradient_.width;
@@ -95,6 +100,7 @@ class RowLoop {
     WithType<T>(table_.dtype, table_.weights, fetch);
     for (int s = 0; s < table_.slot_count; ++s) fetch(table_.slots[s]);
     if (table_.master != nullptr) fetch(table_.master);
+    if (table_.sums != nullptr) fetch(table_.sums);
     if (table_.row_slot != nullptr) Prefetch(table_.row_slot + row, sizeof(T));
   }
 

@@ -1,7 +1,8 @@
 // TsoApply and TsoMeasure: check their inputs, then hand them to the row loop.
 //
-// Both take variables in this order: per-element slots, the per-row slot, the master copy and,
-// last, the weights. TsoMeasure takes no slots, and needs the weights only for `l2`.
+// Both take variables in this order: accumulated gradients, per-element slots, the per-row slot,
+// the master copy and, last, the weights. TsoMeasure takes no slots, and no variables at all
+// without `l2` or `accumulated`. With `accumulated`, only the dtype of the values counts.
 #include <map>
 
 #include "huge_pages.h"
@@ -44,10 +45,12 @@ class StepOp {
         axis_(layout_ == Layout::kColumns || layout_ == Layout::kAllColumns),
         variables_(attributes.Int("N")),
         master_(attributes.Bool("master")),
+        accumulated_(attributes.Bool("accumulated")),
         sparse_weights_(attributes.Bool("gathered") || layout_ != Layout::kDense),
         threads_(std::min<int64_t>(attributes.Int("threads"), kMostThreads)) {
     Require(layout_ == Layout::kDense || (axis_ == 0 ? !shape_.empty() : shape_.size() == 2),
             "Variable '", name_, "' of shape ", shape_, " cannot take this sparse gradient.");
+    Require(!accumulated_ || layout_ == Layout::kRows, "Accumulated gradients go by rows.");
     for (int64_t size : shape_) {
       Require(size >= 0 && !__builtin_mul_overflow(elements_, size, &elements_),
               "Not a valid shape: ", shape_);
@@ -60,8 +63,8 @@ class StepOp {
                  starts = call.Input(variables_ + kStarts), order = call.Input(variables_ + kOrder);
     Shape expected = shape_;
     if (layout_ != Layout::kDense) expected[axis_] = order.size();
-    Require(values.shape() == expected, "The gradient of variable '", name_, "' must have shape ",
-            expected, ". Received: ", values.shape());
+    Require(accumulated_ || values.shape() == expected, "The gradient of variable '", name_,
+            "' must have shape ", expected, ". Received: ", values.shape());
 
     int64_t rows = Rows(), width = rows == 0 ? 0 : elements_ / rows;
     if (layout_ == Layout::kDense && !whole_rows) {
@@ -88,7 +91,7 @@ class StepOp {
 
   template <class T>
   Table<T> CheckedTable(Call& call, int slots, bool row_slot) {
-    const int expected = slots + row_slot + master_ + 1;
+    const int expected = accumulated_ + slots + row_slot + master_ + 1;
     Require(variables_ == expected, "Expected ", expected, " variables for '", name_,
             "'. Received: ", variables_);
     const std::vector<Tensor>& variables =
@@ -109,9 +112,9 @@ class StepOp {
       return buffers.emplace_back(variable.data());
     };
     Table<T> table;
-    for (; table.slot_count < slots; ++table.slot_count) {
-      table.slots[table.slot_count] = static_cast<T*>(next(shape_));
-    }
+    if (accumulated_) table.sums = static_cast<T*>(next(shape_));
+    table.slot_count = slots;
+    for (int s = 0; s < slots; ++s) table.slots[s] = static_cast<T*>(next(shape_));
     if (row_slot) table.row_slot = static_cast<T*>(next({Rows()}));
     if (master_) table.master = static_cast<T*>(next(shape_));
     table.weights = next(shape_, &table.dtype);
@@ -135,7 +138,7 @@ class StepOp {
   const Shape shape_;
   const Layout layout_;
   const int axis_, variables_;
-  const bool master_, sparse_weights_;
+  const bool master_, accumulated_, sparse_weights_;
   const int threads_;
 
  private:
@@ -201,7 +204,8 @@ class MeasureOp : StepOp {
   double Measure(Call& call) {
     const Gradient gradient = CheckedGradient(call, /*whole_rows=*/false);
     const auto transform = FromCoefficients<Transform<T>>(CheckedNumbers<T>(call, 0).data());
-    const Table<T> table = transform.l2 != 0 ? CheckedTable<T>(call, 0, false) : Table<T>();
+    const Table<T> table =
+        transform.l2 != 0 || accumulated_ ? CheckedTable<T>(call, 0, false) : Table<T>();
     std::vector<double> sums(gradient.Tasks());
     RunTasks(gradient, table, transform, threads_,
              [&](RowLoop<T>& loop, int64_t task, int64_t begin, int64_t end) {
@@ -219,7 +223,7 @@ class MeasureOp : StepOp {
 #define TSO_STEP_ATTRIBUTES                                                            \
   "N: int >= 0", "T: {half, bfloat16, float, double}", "variable_name: string",        \
       "variable_shape: list(int)", "layout: string", "master: bool", "gathered: bool", \
-      "threads: int >= 0"
+      "threads: int >= 0", "accumulated: bool = false"
 
 void RegisterStepOps() {
   Register<ApplyOp>("TsoApply", /*stateful=*/true,
