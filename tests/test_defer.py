@@ -1,6 +1,7 @@
 """`idle_rows="defer"`: the results of `"update"` at the cost of `"skip"`."""
 
-import gc
+import copy as copying
+import pickle
 
 import keras
 import numpy as np
@@ -221,14 +222,29 @@ def test_functions_traced_before_the_first_step_see_no_stale_rows():
 
 
 @pytest.mark.parametrize("kind", [tso.SGD, keras.optimizers.SGD])
-@pytest.mark.filterwarnings("ignore:.*defer")
+@pytest.mark.filterwarnings("error:.*defer")
 def test_another_optimizer_takes_over(kind):
     models = [midway(mode) for mode in ("defer", "update")]
     for model in models:
         model.compile(kind(0.1), "mse")
-        gc.collect()
         train(model)
     assert_close(*(model.get_weights() for model in models))
+
+
+def test_a_whole_read_traced_before_the_first_step_sees_no_stale_rows():
+    model = make("defer")
+    read = tf.function(lambda: model.layers[0].embeddings * 1)
+    read()
+    for start in range(0, 24, 4):
+        model.train_on_batch(*(part[start : start + 4] for part in harness.table_data()))
+    assert_close([read()], midway("update").get_weights()[:1])
+
+
+@pytest.mark.parametrize("clone", [copying.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copies_of_variables_are_not_stale(clone):
+    table = clone(midway("defer").weights[0])
+    assert type(table) is keras.Variable
+    assert_close([table.numpy()], midway("update").get_weights()[:1])
 
 
 class Tied(tso.layers.Embedding):

@@ -7,6 +7,7 @@ flushes it before each call.
 
 from __future__ import annotations
 
+import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -34,9 +35,6 @@ class _Table:
         #: One for each optimizer that may owe it steps. Only the last can be open.
         self.deferrals: list[Deferral] = []
 
-    def __reduce__(self) -> Any:
-        return _Table, ()  # A copy of the variable has no optimizer.
-
     @staticmethod
     def of(variable: Any) -> _Table:
         return vars(variable).setdefault("_tso_table", _Table())
@@ -55,6 +53,18 @@ class _Table:
     def before_use(self) -> None:
         for each in self.deferrals:
             each.before_use()
+        if not tf.executing_eagerly():  # For a deferral that has yet to begin.
+            self.settle_before_each_call(next((d for d in self.deferrals if d.is_open), None))
+
+
+def watch(variable: Any) -> None:
+    """From now on, functions that read the variable are ready for a deferral that begins later."""
+    if type(variable) is keras.Variable:
+        _notify(variable, _Table.of(variable).before_use)
+
+
+def _notify(variable: Any, before_use: Callable[[], None]) -> None:
+    variable.__class__, variable.before_use = keras_private.WatchedVariable, before_use
 
 
 class Deferral:
@@ -82,9 +92,9 @@ class Deferral:
                     "`optimizer.build(variables)` before the first step"
                 )
             elif table.gathered:
-                self.start(variable)
+                self.start()
 
-    def start(self, variable: Any) -> None:
+    def start(self) -> None:
         optimizer = self.optimizer()
         if self.started or self.closed or optimizer is None:
             return
@@ -95,9 +105,8 @@ class Deferral:
             }
         self.parameter = replace(self.parameter, state={**self.parameter.state, **state})
         self.started = True
-        for each in (variable, *self._slots):
-            each.__class__, each.before_use = keras_private.WatchedVariable, self.before_use
-        variable.before_use = _Table.of(variable).before_use
+        for slot in self._slots:
+            _notify(slot, self.before_use)
 
     @property
     def is_open(self) -> bool:
@@ -122,7 +131,12 @@ class Deferral:
     def before_use(self) -> None:
         if tf.executing_eagerly() or tf_private.in_saved_model():
             self.flush()
-        elif self.is_open:  # One call of the function may take many steps.
+            return
+        if self.is_open and not self._warned:
+            gc.collect()  # `compile` may have just replaced the optimizer.
+        if self.optimizer() is None:
+            self.closed = "its optimizer is gone"
+        if self.is_open:  # One call of the function may take many steps.
             self.warn(_READ_WHOLE)
             self.flush()
         else:
@@ -149,14 +163,14 @@ def reader(variable: Any, axis: int) -> Callable[[Tensor, Tensor], Tensor]:
     """Readies a Keras variable for `gather`. Returns what brings the rows read up to date."""
     table, is_rows = _Table.of(variable), axis in (0, -len(variable.shape))
     table.gathered |= is_rows
+    watch(variable)
     last = table.deferrals[-1] if table.deferrals and is_rows else None
     if last is not None:
-        last.start(variable)
+        last.start()
     if last is not None and last.is_open:
         table.settle_before_each_call(aware_of=last)
         return last.backlog(last.parameter.local()).caught_up
     table.before_use()
-    table.settle_before_each_call(aware_of=None)
     return lambda rows, indices: rows
 
 
@@ -174,7 +188,7 @@ def for_step(
         if own.closed and isinstance(gradient, Slices):
             own.warn(own.closed)
         elif own.is_open and not isinstance(gradient, Slices):
-            own.warn(_READ_WHOLE)
+            own.warn("its gradient is dense, as with tied weights or a lookup inside a loop")
     own = own if own is not None and own.is_open else None
     if isinstance(variable, keras.Variable) and _Table.of(variable).deferrals:
         _Table.of(variable).settle_before_each_call(aware_of=own)

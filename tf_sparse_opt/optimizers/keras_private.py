@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -90,6 +91,12 @@ class WatchedVariable(keras.Variable):
     def _direct_assign(self, value: Any) -> None:
         self.before_use()
         super()._direct_assign(value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is a plain variable."""
+        self.before_use()
+        state = {k: v for k, v in vars(self).items() if k not in ("before_use", "_tso_table")}
+        return copyreg._reconstructor, (keras.Variable, object, None), state  # type: ignore[attr-defined]
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
         self.before_use()  # A checkpoint or SavedModel is about to be written.
