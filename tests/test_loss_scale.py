@@ -164,6 +164,19 @@ def test_every_way_to_write_a_loop_unscales_once(front, path, loop):
     assert w.numpy().tolist() == [0.5, 1, 1]
 
 
+def test_gradients_that_went_through_get_unscaled_gradients_are_recognised(front):
+    run = scaled_run(front, harness.FUSED_EAGER, weights=[[1], [1]], learning_rate=0.25)
+    gradients = [tf.constant([4.0]), tf.constant([4.0])]
+    run.optimizer.get_unscaled_gradients(gradients[:1])
+    run.apply(gradients)
+    unscaled = run.optimizer.get_unscaled_gradients(gradients)
+    run.optimizer.scale_loss(1.0)
+    run.apply(unscaled)
+    with pytest.raises(ValueError, match="all of them scaled or all of them unscaled"):
+        run.apply([unscaled[0], gradients[1]])
+    assert_identical(run.weights, [[0.5], [0.5]])
+
+
 def fit_mixed(front, policy, optimizer, **compile_arguments):
     front.keras.mixed_precision.set_global_policy(policy)
     model = harness.table_model(front, 7001)

@@ -144,6 +144,21 @@ def test_state_that_does_not_fit_warns_and_is_not_used(other, build, tmp_path):
 
 
 @strict
+@pytest.mark.parametrize("build", [True, False])
+def test_loss_scaling_can_be_added_on_resuming(build, tmp_path):
+    model = trained(tso.Adam(0.1))
+    model.save_weights(tmp_path / "model.weights.h5")
+    copy = loaded(tso.LossScaleOptimizer(tso.Adam(0.1)), tmp_path / "model.weights.h5", build)
+    assert_close(train(copy).get_weights(), train(model).get_weights())
+
+
+def test_taking_loss_scaling_away_names_the_wrapper(tmp_path):
+    trained(tso.LossScaleOptimizer(tso.Adam())).save_weights(tmp_path / "model.weights.h5")
+    with pytest.warns(UserWarning, match="inside a LossScaleOptimizer"):
+        loaded(tso.Adam(), tmp_path / "model.weights.h5")
+
+
+@strict
 def test_a_model_saved_before_its_first_step(tmp_path):
     model = harness.table_model(KERAS_3)
     model.compile(tso.LossScaleOptimizer(tso.Adam(0.1)), "mse", run_eagerly=True)

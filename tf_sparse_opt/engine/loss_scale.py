@@ -92,20 +92,28 @@ class ScaleTracker:
 
     def __init__(self, scaled: bool) -> None:
         self.scaled = scaled
-        self._originals: list[weakref.ref[Any]] = []
+        #: The gradients that went into or came out of `unscale`, and whether each is scaled.
+        self._known: list[tuple[weakref.ref[Any], bool]] = []
 
     def unscale(self, gradients: Sequence[Any], factor: Number) -> list[Any]:
         self.scaled = False
-        self._originals = [
-            weakref.ref(g) for g in gradients if tf.is_tensor(g) or hasattr(g, "indices")
-        ]
-        return [map_values(lambda values: multiply(values, factor), g) for g in gradients]
+        results = [map_values(lambda values: multiply(values, factor), g) for g in gradients]
+        self._known = [entry for entry in self._known if entry[0]() is not None]
+        for each, scaled in ((gradients, True), (results, False)):
+            tracked = (g for g in each if tf.is_tensor(g) or hasattr(g, "indices"))
+            self._known += [(weakref.ref(gradient), scaled) for gradient in tracked]
+        return results
 
     def are_scaled(self, gradients: Sequence[Any]) -> bool:
-        """Gradients that were unscaled only to be looked at are applied as the originals."""
-        originals = [reference() for reference in self._originals]
-        given = [gradient for gradient in gradients if gradient is not None]
-        return self.scaled or all(any(g is original for original in originals) for g in given)
+        """Gradients that are recognised settle it; otherwise the last call does."""
+        given = {id(gradient) for gradient in gradients if gradient is not None}
+        kinds = {scaled for reference, scaled in self._known if id(reference()) in given}
+        if len(kinds) > 1:
+            raise ValueError(
+                "Some of these gradients came out of `get_unscaled_gradients`, and others went "
+                "into it. Apply either all of them scaled or all of them unscaled."
+            )
+        return kinds.pop() if kinds else self.scaled
 
 
 def sum_and_check(

@@ -13,7 +13,7 @@ from tf_sparse_opt.engine.parameter import Parameter
 from tf_sparse_opt.engine.slices import standardise
 from tf_sparse_opt.optimizers import keras_private
 from tf_sparse_opt.optimizers.base import SparseOptimizer, describe, pair_up, require_tensorflow
-from tf_sparse_opt.optimizers.saving import SavedState
+from tf_sparse_opt.optimizers.saving import SavedState, saved_roles
 from tf_sparse_opt.rules.base import Number, Tensor
 
 _STATE = ("step_counter", "dynamic_scale", "skipped_steps", "skips_at_floor")
@@ -103,8 +103,8 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
     def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
         """The gradients divided by the scale; sparse ones stay sparse.
 
-        Until the next `scale_loss`, `apply` then takes gradients as unscaled, unless it is given
-        the very objects that were passed here.
+        `apply` recognises both the arguments and the results of this method. It takes any other
+        gradients as unscaled, until the next `scale_loss`.
         """
         return self._tracker_of_scale.unscale(grads, 1 / tf.convert_to_tensor(self._scale.scale))
 
@@ -171,7 +171,12 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
             variable.assign(value)
 
     def load_own_variables(self, store: Any) -> None:
-        self._restore(store)
+        inner = self.inner_optimizer
+        if isinstance(inner, SparseOptimizer) and saved_roles(store) not in (None, list(_STATE)):
+            inner.load_own_variables(store)  # The run had no loss scaling so far.
+            inner._state_is_elsewhere = True
+        else:
+            self._restore(store)
 
     def _roles(self) -> list[str]:
         return list(_STATE)

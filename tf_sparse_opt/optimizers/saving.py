@@ -19,6 +19,19 @@ FORMAT_VERSION = 1
 _LAYOUT = "layout"
 
 
+def saved_roles(store: Any) -> list[str] | None:
+    """What each saved state variable is for; None if this package did not write the state."""
+    if _LAYOUT not in store.keys():  # noqa: SIM118
+        return None
+    layout = json.loads(np.asarray(store[_LAYOUT]).tobytes())
+    if layout["version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"The optimizer's saved state has format {layout['version']}, and this release reads "
+            f"up to {FORMAT_VERSION}. Upgrade tf_sparse_opt."
+        )
+    return layout["roles"]
+
+
 class _Waiting:
     """State that was loaded before the optimizer was built."""
 
@@ -33,6 +46,8 @@ class SavedState:
     name: str
     built: bool
     _waiting: _Waiting | None = None
+    #: Set by a wrapper that has just handed over state which was saved in its own place.
+    _state_is_elsewhere = False
 
     def _roles(self) -> list[str]:
         """What each variable that `build` created is for."""
@@ -49,6 +64,9 @@ class SavedState:
         store[_LAYOUT] = np.frombuffer(json.dumps(layout).encode(), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
+        if self._state_is_elsewhere:
+            self._state_is_elsewhere = False
+            return
         if self.built:
             self._restore(store)
             return
@@ -76,15 +94,8 @@ class SavedState:
         """Loads the variables from number `first` on. Returns whether the state fitted."""
         keys = set(store.keys())
         values = [store[str(i)] for i in range(len(keys - {_LAYOUT}))]
-        if _LAYOUT in keys:
-            layout = json.loads(np.asarray(store[_LAYOUT]).tobytes())
-            if layout["version"] > FORMAT_VERSION:
-                raise ValueError(
-                    f"The state of optimizer '{self.name}' has format {layout['version']}, and "
-                    f"this release reads up to {FORMAT_VERSION}. Upgrade tf_sparse_opt."
-                )
-            roles = layout["roles"]
-        else:
+        roles = saved_roles(store)
+        if roles is None:
             values, roles = self._from_stock(values)
 
         variables = keras_private.own_variables(self)
@@ -121,6 +132,8 @@ class SavedState:
 
 
 def _misfit(saved: list[str], values: list[Any], roles: list[str], variables: list[Any]) -> str:
+    if "dynamic_scale" in set(saved) - set(roles):
+        return "the file holds it inside a LossScaleOptimizer, so wrap this optimizer in one too"
     if set(saved) != set(roles):
         return f"the file holds {sorted(set(saved))}, and the optimizer has {sorted(set(roles))}"
     if saved != roles or len(values) != len(variables):
