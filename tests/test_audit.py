@@ -256,6 +256,8 @@ def test_models_that_cannot_be_audited():
         tso.audit(keras.Sequential([keras.layers.Dense(1)]), X, Y)
     with pytest.raises(TypeError, match="must be arrays"):
         tso.audit(make(), X.tolist(), Y)
+    with pytest.raises(ValueError, match="needs the targets"):
+        tso.audit(make(), X)
     with pytest.raises(ValueError, match="`y` must be None"):
         tso.audit(make(), tf.data.Dataset.from_tensors(X), Y)
 

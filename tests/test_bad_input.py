@@ -93,6 +93,15 @@ def test_an_argument_out_of_range(front, name, argument, value):
         getattr(front.ours, name)(**{argument: value})
 
 
+def test_an_override_that_would_be_ignored():
+    class Mine(tso.Adam):
+        def update_step(self, *arguments):
+            pass
+
+    with pytest.raises(TypeError, match="overrides `update_step`"):
+        Mine()
+
+
 def test_fused_true_under_xla(front):
     w = front.variable([1.0], name="w")
     optimizer = front.ours.SGD(fused=True)

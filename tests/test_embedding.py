@@ -78,6 +78,11 @@ def test_lora_is_right_and_flat():
     assert harness.table_sized(harness.train_step_graph(model), 7001) == []
 
 
+def test_ids_in_a_dtype_that_rounds_them_warn(front):
+    with pytest.warns(UserWarning, match="float16, which rounds those above 2048"):
+        front.ours.layers.Embedding(5000, 1)(tf.constant([4097], tf.float16))
+
+
 def test_quantized():
     ours, stock = pair(harness.KERAS_3)
     for layer in (ours, stock):

@@ -90,7 +90,7 @@ def test_loss_and_gradients_equal_a_full_softmax(kind, training):
     np.testing.assert_allclose(tf.convert_to_tensor(by_centers), centers_slope(kind), atol=1e-6)
 
 
-@pytest.mark.parametrize("rate, size", [(0.5, 12), (0.01, len(LABELS))])
+@pytest.mark.parametrize("rate, size", [(0.5, 12), (0.01, len(LABELS) + 1)])
 def test_sampled_loss_is_the_softmax_over_the_sample(rate, size):
     losses, _, gradient = differentiate(make_head("arcface", rate, dtype="float64"))
     classes = np.unique(gradient.indices)
@@ -114,7 +114,7 @@ def test_classes_are_distinct_and_hold_the_labels(classes, size, jit_compile):
     for step in range(40):
         labels = rng.integers(0, classes, 5) if step % 2 else classes - rng.integers(1, 4, 5)
         sample = draw(labels, np.array([1, step])).numpy()
-        assert len(set(sample)) == len(sample) == min(max(size, 5), classes)
+        assert len(set(sample)) == len(sample) == min(max(size, 6), classes)
         assert set(labels) <= set(sample) and sample.min() >= 0 and sample.max() < classes
 
 
@@ -157,6 +157,11 @@ def test_top_k_over_chunks(k, jit_compile):
     scores, classes = tf.function(lambda x: head.top_k(x, k), jit_compile=jit_compile)(X)
     np.testing.assert_array_equal(classes, np.argsort(-logits)[:, :k])
     harness.assert_close([scores], [-np.sort(-logits)[:, :k]])
+
+
+def test_top_k_shows_nan():
+    scores, _ = tso.layers.PartialFC(5).top_k(np.full((1, 4), np.nan, np.float32), k=2)
+    assert np.isnan(scores).all()
 
 
 def test_nothing_is_as_large_as_the_classes():

@@ -1,8 +1,13 @@
-"""The warnings of both front ends' `Embedding` about options that cost table-sized work."""
+"""The warnings of both front ends' `Embedding`; each names its remedy."""
 
 from __future__ import annotations
 
 import warnings
+from typing import Any
+
+import tensorflow as tf
+
+_SIGNIFICANT_BITS = {tf.bfloat16: 8, tf.float16: 11, tf.float32: 24}
 
 
 def warn_of_regularizer(layer: str) -> None:
@@ -12,3 +17,16 @@ def warn_of_regularizer(layer: str) -> None:
         "(twice the factor of an L2 regularizer) or `weight_decay`, or an `activity_regularizer`.",
         stacklevel=3,
     )
+
+
+def as_integers(ids: Any, layer: str, rows: int) -> Any:
+    """Casts ids that are floats, and warns if their dtype cannot tell all rows apart."""
+    dtype = tf.as_dtype(getattr(ids, "dtype", tf.float64))
+    exact = 2 ** _SIGNIFICANT_BITS.get(dtype, 64)
+    if rows - 1 > exact:
+        warnings.warn(
+            f"Layer '{layer}' has {rows} rows, but its ids are {dtype.name}, which rounds those "
+            f'above {exact} to other rows. Start the model with `keras.Input(..., dtype="int64")`.',
+            stacklevel=3,
+        )
+    return ids if dtype.is_integer else tf.cast(ids, tf.int64)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_sparse_opt.auditing import causes, tracing
 from tf_sparse_opt.auditing.findings import Findings
@@ -50,6 +51,8 @@ def audit(model: Any, x: Any, y: Any = None) -> Findings:
         )
     if not model.compiled:
         raise ValueError("`audit` needs the optimizer and the loss. Call `model.compile` first.")
+    if y is None and model.loss is not None and not isinstance(x, tf.data.Dataset):
+        raise ValueError("The model was compiled with a loss, so `audit` needs the targets `y`.")
 
     trace = tracing.trace(model, x, y)
     graph = GraphUses(trace.graph)

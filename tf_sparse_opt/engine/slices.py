@@ -36,6 +36,14 @@ class ColumnSlices(tf.experimental.ExtensionType):
     values: tf.Tensor
     indices: tf.Tensor
 
+    def __init__(self, values: Any, indices: Any) -> None:
+        if values is None:
+            raise ValueError(
+                "`values` is None. To get the gradient of gathered columns, call "
+                "`tape.watch(columns)` before you use them."
+            )
+        self.values, self.indices = values, indices
+
 
 @dataclass(frozen=True, eq=False)
 class Slices:

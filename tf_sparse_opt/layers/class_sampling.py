@@ -10,10 +10,10 @@ from tf_sparse_opt.rules.base import Tensor
 def sample_classes(labels: Tensor, num_classes: int, size: int, seed: Tensor) -> Tensor:
     """Distinct classes: those of `labels`, then others at random.
 
-    There are `size` of them, or as many as there are labels if that is more, and never more than
+    There are `size` of them, or one more than there are labels if that is more, and never more than
     `num_classes`. `labels` is an int64 vector, in range; `seed` is an int64 pair.
     """
-    count = tf.minimum(tf.maximum(tf.size(labels), size), num_classes)
+    count = tf.minimum(tf.maximum(tf.size(labels) + 1, size), num_classes)
     places = tf.cast(tf.range(count), tf.int64)
     true, found = _distinct(labels, num_classes)
     ranks = _spread(places - found, tf.cast(count, tf.int64) - found, num_classes - found, seed)

@@ -8,10 +8,10 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.gathering import gather
-from tf_sparse_opt.optimizers import keras_private
+from tf_sparse_opt.optimizers import deferred, keras_private
 from tf_sparse_opt.optimizers.base import require_tensorflow
 from tf_sparse_opt.optimizers.strategy_guards import ClusterGuards
-from tf_sparse_opt.table_warnings import warn_of_regularizer
+from tf_sparse_opt.table_warnings import as_integers, warn_of_regularizer
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
@@ -34,13 +34,17 @@ class Embedding(ClusterGuards, keras.layers.Embedding):
         if self.embeddings_regularizer is not None:
             warn_of_regularizer(self.name)
 
+    def build(self, input_shape: Any = None) -> None:
+        super().build(input_shape)
+        for variable in self.trainable_weights:
+            deferred.watch(variable)
+
     def quantize(self, mode: Any = None, type_check: bool = True, *args: Any, **kwargs: Any) -> Any:
         # Keras refuses subclasses, whose `call` it would bypass. Ours computes the same as its own.
         return super().quantize(mode, type_check and type(self) is not Embedding, *args, **kwargs)
 
     def call(self, inputs: Any) -> Any:
-        if not tf.as_dtype(inputs.dtype).is_integer:
-            inputs = tf.cast(inputs, tf.int64)
+        inputs = as_integers(inputs, self.name, self.input_dim)
         rows = gather(keras_private.embedding_table(self), inputs)
         if self.lora_enabled:
             factors = gather(self.lora_embeddings_a, inputs)

@@ -15,6 +15,7 @@ from tf_sparse_opt.engine import summation
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.layers.class_sampling import sample_classes
 from tf_sparse_opt.layers.top_k import PartialFCTopK
+from tf_sparse_opt.optimizers import deferred
 from tf_sparse_opt.optimizers.base import require_tensorflow
 from tf_sparse_opt.rules.base import Tensor
 from tf_sparse_opt.rules.signature import POSITIVE, Range
@@ -49,8 +50,8 @@ class PartialFC(keras.layers.Layer):
 
     Args:
         num_classes: The number of classes.
-        sample_rate: The share of the classes in each training step. A step takes at least as many
-            classes as the batch has examples.
+        sample_rate: The share of the classes in each training step. A step takes more classes
+            than the batch has examples.
         logits: `"plain"` for `scale` times the dot product of features and center. `"cosface"`
             and `"arcface"` use `scale * cos(angle)`; for the true class, the first uses
             `scale * (cos(angle) - margin)` and the second `scale * cos(angle + margin)`.
@@ -120,6 +121,7 @@ class PartialFC(keras.layers.Layer):
             autocast=False,
             name="centers",
         )
+        deferred.watch(self.centers)
         # A weight, because Keras does not save a SeedGenerator: a resumed run must go on sampling
         # where it stopped.
         seed = random.getrandbits(31) if self.seed is None else self.seed
@@ -285,7 +287,9 @@ class PartialFC(keras.layers.Layer):
             return scores, tf.where(places < k, kept, new)
 
         zeros = tf.tile(tf.zeros_like(features[:, :1]), [1, k])
-        return self._over_chunks(merge, (zeros - math.inf, tf.cast(zeros, tf.int64)))
+        scores, classes = self._over_chunks(merge, (zeros - math.inf, tf.cast(zeros, tf.int64)))
+        # The initial scores outlast only logits that are NaN, which must not go unseen.
+        return tf.where(scores > -math.inf, scores, math.nan), classes
 
     def _over_chunks(self, fold: Callable[[Any, Tensor], Any], initial: Any) -> Any:
         """Folds over all classes, in chunks of one size: the last may run past the end."""

@@ -57,6 +57,11 @@ class SparseOptimizer(FrontEnd, SavedState):
 
     def __init__(self, learning_rate: Any, *args: Any, **kwargs: Any) -> None:
         keywords = self._take_keywords(args, kwargs)
+        for name in (
+            "jit_compile",
+            "is_legacy_optimizer",
+        ):  # In configs of Keras 2's newer classes.
+            kwargs.pop(name, None)
         options = {name: kwargs.pop(name, default) for name, default in _KERAS_3_OPTIONS.items()}
         rate = NON_NEGATIVE.check("learning_rate", kwargs.get("lr", learning_rate), may_vary=True)
         super().__init__(kwargs.pop("name", type(self).__name__), **kwargs)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.legacy import keras_private, saved_state
-from tf_sparse_opt.table_warnings import warn_of_regularizer
+from tf_sparse_opt.table_warnings import as_integers, warn_of_regularizer
 
 __all__ = ["Embedding"]
 
@@ -42,8 +42,7 @@ class Embedding(keras_private.Embedding):
     def call(self, inputs: Any) -> Any:
         if self._one_hot:
             return super().call(inputs)
-        if not hasattr(inputs, "dtype") or not tf.as_dtype(inputs.dtype).is_integer:
-            inputs = tf.cast(inputs, tf.int64)
+        inputs = as_integers(inputs, self.name, self.input_dim)
         if self.sparse and isinstance(inputs, tf.SparseTensor):
             rows = self._sparse_rows(inputs)
         else:

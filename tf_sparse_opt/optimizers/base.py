@@ -83,6 +83,11 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
 
     def __init__(self, learning_rate: Any, *args: Any, **kwargs: Any) -> None:
         require_tensorflow(type(self).__name__)
+        if type(self).update_step is not keras.optimizers.Optimizer.update_step:
+            raise TypeError(
+                f"{type(self).__name__} overrides `update_step`, which this optimizer never calls. "
+                "To change the gradients, override `apply`."
+            )
         keywords = self._take_keywords(args, kwargs)
         rate = NON_NEGATIVE.check("learning_rate", learning_rate, may_vary=True)
         if tf.is_tensor(rate):
