@@ -3,10 +3,11 @@
 // TsoCatchUp works in place, on distinct rows. TsoCaughtUp is given rows that were gathered, and
 // returns them as they would be. Both take the slots, then the stamps; TsoCatchUp then the weights.
 // A row's stamp picks its factors. Unless `stamped`, there is one row of factors for each id.
-#include "compiled_rule.h"
+#include "elements.h"
 #include "huge_pages.h"
 #include "idle_rules.h"
 #include "op.h"
+#include "simd.h"
 #include "thread_pool.h"
 
 namespace tso {

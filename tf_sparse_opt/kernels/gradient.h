@@ -97,19 +97,6 @@ struct Gradient {
     });
   }
 
- private:
-  static constexpr int64_t kRowsAhead = 8, kEntriesAhead = 8;
-
-  int64_t Cost(int64_t group) const { return starts[group] + 3 * group; }
-  int64_t FirstGroupFrom(int64_t id) const { return std::lower_bound(ids, ids + groups, id) - ids; }
-
-  template <class V, class T>
-  static const T* Convert(const V* from, int size, T* buffer) {
-    if constexpr (std::is_same_v<V, T>) return from;
-    for (int i = 0; i < size; ++i) buffer[i] = static_cast<T>(from[i]);
-    return buffer;
-  }
-
   template <class V, class T>
   const T* SumRows(const V* from, const Line& line, int size, T* __restrict buffer) const {
     const auto entry = [&](int64_t k) {
@@ -127,6 +114,19 @@ struct Gradient {
       const V* next = entry(k);
       for (int i = 0; i < size; ++i) buffer[i] += static_cast<T>(next[i]);
     }
+    return buffer;
+  }
+
+ private:
+  static constexpr int64_t kRowsAhead = 8, kEntriesAhead = 16;
+
+  int64_t Cost(int64_t group) const { return starts[group] + 3 * group; }
+  int64_t FirstGroupFrom(int64_t id) const { return std::lower_bound(ids, ids + groups, id) - ids; }
+
+  template <class V, class T>
+  static const T* Convert(const V* from, int size, T* buffer) {
+    if constexpr (std::is_same_v<V, T>) return from;
+    for (int i = 0; i < size; ++i) buffer[i] = static_cast<T>(from[i]);
     return buffer;
   }
 

@@ -1,4 +1,4 @@
-// The one loop behind every fused step: for each line, sum its gradient, then update or measure it.
+// The loop for any layout and dtype: for each line, sum its gradient, then update or measure it.
 #pragma once
 
 #include <numeric>
@@ -6,22 +6,11 @@
 
 #include "compiled_rule.h"
 #include "gradient.h"
+#include "plain_rows.h"
+#include "table.h"
 #include "thread_pool.h"
 
 namespace tso {
-
-// The buffers of a variable and its slots. T is the type of the arithmetic and of the slots.
-template <class T>
-struct Table {
-  TF_DataType dtype{};
-  void* weights = nullptr;
-  T* master = nullptr;  // The float32 copy of 16-bit weights, if they have one.
-  T* sums = nullptr;  // Accumulated gradients, if they stand in for the values. Updates zero them.
-  T* row_slot = nullptr;
-  T* slots[kMaxSlots] = {};
-  int slot_count = 0;
-  uint32_t rounding_key = 0;
-};
 
 // One thread's share of a step.
 template <class T>
@@ -31,6 +20,9 @@ class RowLoop {
       : gradient_(gradient), table_(table), transform_(transform) {}
 
   void Update(int64_t begin, int64_t end, const CompiledRule<T>& rule, const T* coefficients) {
+    if (plain_ && table_.dtype == kDtype<T>) {
+      return rule.update_plain_rows(coefficients, transform_, gradient_, table_, begin, end);
+    }
     const auto prefetch = [&](int64_t row) { PrefetchRow(row); };
     gradient_.ForEachLine(begin, end, prefetch, [&](const Line& line) {
       T row_coefficients[kMaxCoefficients];
@@ -59,6 +51,9 @@ class RowLoop {
 
   // The sum of squares of the gradient as a rule would see it.
   double Measure(int64_t begin, int64_t end) {
+    if (plain_ && transform_.KeepsGradient()) {
+      return MeasurePlainRows<T>(gradient_, begin, end);
+    }
     double squares = 0;
     const auto prefetch = [&](int64_t row) {
       if (table_.weights != nullptr) PrefetchRow(row);
@@ -159,23 +154,14 @@ class RowLoop {
   }
 
   double SquareSum(const Tile& tile, const T* g) {
-    const Transform<T> transform = transform_;
-    if (transform.l2 != 0) {
-      const T* w = OpenWeights(tile);
-      for (int i = 0; i < tile.size; ++i) seen_[i] = transform.Gradient(g[i], w[i]);
-      g = seen_;
-    } else if (!changes_nothing_) {
-      for (int i = 0; i < tile.size; ++i) seen_[i] = transform.Gradient(g[i], 0);
-      g = seen_;
-    }
-    return SumOfSquares(g, tile.size);
+    const T* w = transform_.l2 != 0 ? OpenWeights(tile) : nullptr;
+    return SumOfTransformedSquares(transform_, tile.size, g, w, seen_);
   }
 
   const Gradient gradient_;
   const Table<T> table_;
   const Transform<T> transform_;
-  const bool changes_nothing_ =
-      transform_.scale == 1 && transform_.shrink == 1 && transform_.limit == INFINITY;
+  const bool plain_ = ArePlainRows<T>(gradient_) && table_.sums == nullptr;
   alignas(64) T g_[kTile], w_[kTile], seen_[kTile], slots_[kMaxSlots][kTile];
 };
 

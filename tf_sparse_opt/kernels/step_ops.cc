@@ -18,9 +18,6 @@ enum Input { kValues, kIds, kStarts, kOrder, kNumbers, kEnabled, kRoundingKey };
 constexpr int kTransformFields = sizeof(Transform<double>) / sizeof(double);
 
 template <class T>
-constexpr TF_DataType kDtype = std::is_same_v<T, float> ? TF_FLOAT : TF_DOUBLE;
-
-template <class T>
 bool ComputesIn(TF_DataType dtype) {
   return dtype == kDtype<T> ||
          (kDtype<T> == TF_FLOAT && (dtype == TF_HALF || dtype == TF_BFLOAT16));
