@@ -22,6 +22,16 @@ Timer = Callable[[], list[float]]
 IDS, WIDTH = 16_384, 64
 
 
+def _let_malloc_keep(size: int = 32 << 20) -> None:
+    """Blocks under `size` are reused. The default is the most that glibc settles on by itself."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, size)
+    ctypes.CDLL(None).mallopt(trim_threshold, 2 * size)
+
+
+_let_malloc_keep()  # So that timings before and after a use of the memory gauge compare.
+
+
 def id_batches(distribution: str, rows: int, count: int, batches: int = 16) -> np.ndarray:
     """Batches of ids; enough of them that their rows do not stay in the caches."""
     rng = np.random.default_rng(0)
@@ -71,12 +81,18 @@ def extra_memory(action: Callable[[], Any]) -> int:
             re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]
         )
 
+    # Memory that is free but kept would hide the peak. Each thread gives its share back only when
+    # it next frees something, hence the first run.
+    _let_malloc_keep(64 << 10)
+    action()
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Memory that is free but kept would hide the next peak.
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     action()
-    return max(status("VmHWM") - before, 0)
+    peak = status("VmHWM")
+    _let_malloc_keep()
+    return max(peak - before, 0)
 
 
 def copy_bandwidth() -> float:
