@@ -30,7 +30,7 @@ def cast_fields(numbers: Any, dtype: tf.DType) -> Any:
 
 
 class Transform(NamedTuple):
-    """The twin of `Transform` in kernels/compiled_rule.h, field for field."""
+    """The twin of `Transform` in kernels/elements.h, field for field."""
 
     #: Undoes loss scaling, and takes the mean of accumulated gradients.
     scale: Number = 1.0
