@@ -27,24 +27,6 @@ struct Rows {
   uint32_t stamp;
 };
 
-template <class Rule, class T, class... Slots>
-void CatchUpRow(const Rule rule, int64_t size, T* __restrict w, Slots* __restrict... slots) {
-#pragma omp simd
-  for (int64_t i = 0; i < size; ++i) rule(w[i], slots[i]...);
-}
-
-template <class Rule, class T, class... Slots>
-T CaughtUp(const Rule& rule, T w, Slots... slots) {
-  rule(w, slots...);
-  return w;
-}
-
-template <class Rule, class T, class... Slots>
-void ReadRow(const Rule rule, int64_t size, T* __restrict out, const T* w, const Slots*... slots) {
-#pragma omp simd
-  for (int64_t i = 0; i < size; ++i) out[i] = CaughtUp(rule, w[i], slots[i]...);
-}
-
 template <class Rule, class T, size_t... kSlot>
 void CatchUpRows(const Rows<T> rows, int64_t begin, int64_t end, std::index_sequence<kSlot...>) {
   constexpr int64_t kRowsAhead = 8;
@@ -60,10 +42,11 @@ void CatchUpRows(const Rows<T> rows, int64_t begin, int64_t end, std::index_sequ
     const T* factors = rows.factors + history * (sizeof(Rule) / sizeof(T));
     const Rule rule = FromCoefficients<Rule>(factors);
     if (rows.stored != nullptr) {
-      ReadRow(rule, width, rows.weights + i * width, rows.stored + i * width,
-              rows.slots[kSlot] + id * width...);
+      const auto read = [rule](T& out, T stored, auto... slots) { rule(out = stored, slots...); };
+      ForEachElement<T>(width, read, rows.weights + i * width, rows.stored + i * width,
+                        static_cast<const T*>(rows.slots[kSlot] + id * width)...);
     } else {
-      CatchUpRow(rule, width, rows.weights + id * width, rows.slots[kSlot] + id * width...);
+      ForEachElement<T>(width, rule, rows.weights + id * width, rows.slots[kSlot] + id * width...);
       if (rows.stamps != nullptr) rows.stamps[id] = rows.stamp;
     }
   }

@@ -47,20 +47,18 @@ template <class Rule>
 constexpr bool kHasRowSlot<Rule, std::void_t<decltype(&Rule::BeginRow)>> = true;
 
 template <class Rule, class T, class... Slots>
-void UpdateElements(const Rule rule, const Transform<T> transform, int size, T* __restrict w,
-                    const T* __restrict g, Slots* __restrict... slots) {
-  if (transform.IsScaleOnly()) {
-#pragma omp simd
-    for (int i = 0; i < size; ++i)
-      rule(w[i], g[i] * transform.scale * transform.shrink, slots[i]...);
-    return;
-  }
-#pragma omp simd
-  for (int i = 0; i < size; ++i) {
-    const T gradient = transform.Gradient(g[i], w[i]);
-    w[i] = transform.Weight(w[i]);
-    rule(w[i], gradient, slots[i]...);
-  }
+void UpdateElements(const Rule rule, const Transform<T> transform, int size, T* weights,
+                    const T* gradient, Slots*... slots) {
+  const auto scaled = [=](T& w, T g, Slots&... s) {
+    rule(w, g * transform.scale * transform.shrink, s...);
+  };
+  const auto transformed = [=](T& w, T g, Slots&... s) {
+    g = transform.Gradient(g, w);
+    w = transform.Weight(w);
+    rule(w, g, s...);
+  };
+  transform.IsScaleOnly() ? ForEachElement<T>(size, scaled, weights, gradient, slots...)
+                          : ForEachElement<T>(size, transformed, weights, gradient, slots...);
 }
 
 // Of the gradient as a rule would see it. Only `l2` reads `w`.

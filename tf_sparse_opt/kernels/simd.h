@@ -1,4 +1,4 @@
-// The choice of instruction set, made at run time, a vectorised sum, and prefetching.
+// The choice of instruction set, made at run time, vectorised loops, and prefetching.
 //
 // Every build and instruction set gives the same bits: the flags forbid fused multiply-add, and
 // sums have a fixed number of lanes.
@@ -9,8 +9,11 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <type_traits>
 
 namespace tso {
+
+constexpr int kCacheLine = 64;
 
 template <class Body>
 [[gnu::flatten, gnu::noinline]] auto RunBaseline(const Body& body) {
@@ -38,6 +41,43 @@ auto Vectorised(const Body& body) {
   return RunBaseline(body);
 }
 
+// One element from each half of a cache line's worth of an array.
+template <class T>
+struct TwoElements {
+  static constexpr int kApart = kCacheLine / 2 / sizeof(T);
+  T* const at;
+  std::remove_const_t<T> low = at[0], high = at[kApart];
+
+  void Store() const {
+    if constexpr (!std::is_const_v<T>) at[0] = low, at[kApart] = high;
+  }
+};
+
+template <class Visit, class... T>
+void VisitBoth(const Visit& visit, T*... at) {
+  [&](auto... elements) {
+    visit(elements.low...);
+    visit(elements.high...);
+    (elements.Store(), ...);
+  }(TwoElements<T>{at}...);
+}
+
+// Calls `visit(arrays[i]...)` for each i. The arrays must not overlap.
+//
+// It reads a whole cache line of each array before it writes any. Arrays that lie a large power of
+// two apart, as a table and its slots often do, push each other out of the first-level cache of AMD
+// processors, and going back and forth between them takes up to three times as long.
+template <class T, class Visit, class... Arrays>
+void ForEachElement(int64_t size, const Visit visit, Arrays*... arrays) {
+  constexpr int kHalf = TwoElements<T>::kApart;
+  for (; size >= 2 * kHalf; size -= 2 * kHalf, ((arrays += 2 * kHalf), ...)) {
+#pragma omp simd
+    for (int i = 0; i < kHalf; ++i) VisitBoth(visit, arrays + i...);
+  }
+#pragma omp simd
+  for (int i = 0; i < size; ++i) visit(arrays[i]...);
+}
+
 // Finite whenever all elements are finite floats: an overflow is redone in double.
 template <class T>
 double SumOfSquares(const T* x, int size) {
@@ -59,11 +99,10 @@ double SumOfSquares(const T* x, int size) {
 
 // Starts to fetch a row. Beyond its first bytes the hardware follows by itself.
 [[gnu::always_inline]] inline void Prefetch(const void* row, int64_t bytes) {
-  constexpr uintptr_t kCacheLine = 64;
   constexpr int64_t kMostBytes = 1024;
   const auto begin = reinterpret_cast<uintptr_t>(row);
   const uintptr_t end = begin + std::min(bytes, kMostBytes);
-  for (uintptr_t line = begin & ~(kCacheLine - 1); line < end; line += kCacheLine) {
+  for (uintptr_t line = begin / kCacheLine * kCacheLine; line < end; line += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(line));
     asm volatile("");  // Or GCC drops calls to functions that do nothing but prefetch.
   }
