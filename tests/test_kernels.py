@@ -54,6 +54,19 @@ def test_the_result_does_not_depend_on_the_instruction_set(tmp_path):
     harness.assert_identical(np.load(tmp_path / "r.npz").values(), large_steps())
 
 
+@pytest.mark.parametrize("idle_rows", ["skip", "update"])
+@pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.parametrize("name", ["Adam", "RowwiseAdagrad", "NovoGrad"])
+def test_columns_over_many_tiles_and_threads(name, repeats, idle_rows, monkeypatch):
+    monkeypatch.setattr(kernels, "threads", lambda: 5)
+    rng = np.random.default_rng(0)
+    weights, ids = [rng.normal(size=(200, 4000))], rng.choice(4000, 1500, replace=repeats)
+    steps = [[sparse(rng.normal(size=(200, 1500)), ids, axis=1)] for _ in range(2)]
+    check_against_reference(
+        KERAS_3, FUSED_EAGER, name, weights, steps, "float64", idle_rows=idle_rows
+    )
+
+
 PATTERNS = {
     "uniform": lambda rng, size, count: rng.integers(0, size, count),
     "all equal": lambda rng, size, count: np.full(count, size - 1),

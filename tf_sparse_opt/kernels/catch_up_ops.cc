@@ -131,7 +131,7 @@ class CatchUpOp {
       if (stored.size() == 0) return;
     }
     const int64_t share = 1 + (1 << 15) / std::max<int64_t>(rows.width, 32);
-    ParallelFor((count + share - 1) / share, threads_, [&](int64_t task) {
+    ParallelFor((count + share - 1) / share, threads_, [&](int64_t task, int) {
       catch_up(rows, task * share, std::min(count, (task + 1) * share));
     });
   }

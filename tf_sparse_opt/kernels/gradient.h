@@ -81,19 +81,14 @@ struct Gradient {
     }
   }
 
-  // The summed gradient of `size` elements of a line, in place or in `buffer`.
+  bool IsByColumns() const { return layout == Layout::kColumns || layout == Layout::kAllColumns; }
+
+  // The summed gradient of `size` elements of a line, in place or in `buffer`. Not by columns.
   template <class T>
   const T* Load(const Line& line, int64_t begin, int size, T* buffer) const {
     return WithType<T>(dtype, values, [&](const auto* typed) -> const T* {
-      switch (layout) {
-        case Layout::kDense:
-          return Convert(typed + line.offset + begin, size, buffer);
-        case Layout::kRows:
-        case Layout::kAllRows:
-          return SumRows(typed + begin, line, size, buffer);
-        default:
-          return SumColumns(typed + line.row * entries, begin, size, buffer);
-      }
+      if (layout == Layout::kDense) return Convert(typed + line.offset + begin, size, buffer);
+      return SumRows(typed + begin, line, size, buffer);
     });
   }
 
@@ -127,25 +122,6 @@ struct Gradient {
   static const T* Convert(const V* from, int size, T* buffer) {
     if constexpr (std::is_same_v<V, T>) return from;
     for (int i = 0; i < size; ++i) buffer[i] = static_cast<T>(from[i]);
-    return buffer;
-  }
-
-  template <class V, class T>
-  const T* SumColumns(const V* row, int64_t begin, int size, T* buffer) const {
-    const auto sum = [&](int64_t u) {
-      T total = static_cast<T>(row[order[starts[u]]]);
-      for (int32_t k = starts[u] + 1; k < starts[u + 1]; ++k)
-        total += static_cast<T>(row[order[k]]);
-      return total;
-    };
-    if (layout == Layout::kColumns) {
-      for (int i = 0; i < size; ++i) buffer[i] = sum(begin + i);
-      return buffer;
-    }
-    std::fill_n(buffer, size, T(0));
-    for (int64_t u = FirstGroupFrom(begin); u < groups && ids[u] < begin + size; ++u) {
-      buffer[ids[u] - begin] = sum(u);
-    }
     return buffer;
   }
 };

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "column_sums.h"
 #include "compiled_rule.h"
 #include "gradient.h"
 #include "plain_rows.h"
@@ -16,8 +17,9 @@ namespace tso {
 template <class T>
 class RowLoop {
  public:
-  RowLoop(const Gradient& gradient, const Table<T>& table, const Transform<T>& transform)
-      : gradient_(gradient), table_(table), transform_(transform) {}
+  RowLoop(const Gradient& gradient, const Table<T>& table, const Transform<T>& transform,
+          T* scratch)
+      : gradient_(gradient), table_(table), transform_(transform), columns_(gradient_, scratch) {}
 
   void Update(int64_t begin, int64_t end, const CompiledRule<T>& rule, const T* coefficients) {
     if (plain_ && table_.dtype == kDtype<T>) {
@@ -84,6 +86,7 @@ class RowLoop {
 
   const T* Summed(const Tile& tile) {
     if (table_.sums != nullptr) return table_.sums + tile.Offset(0);
+    if (gradient_.IsByColumns()) return columns_.Load(tile.line, tile.begin, tile.size, g_);
     return gradient_.Load(tile.line, tile.begin, tile.size, g_);
   }
 
@@ -103,7 +106,12 @@ class RowLoop {
   template <class E>
   static E* Open(E* data, const Tile& tile, E* buffer) {
     if (tile.columns == nullptr) return data + tile.Offset(0);
-    for (int i = 0; i < tile.size; ++i) buffer[i] = data[tile.Offset(i)];
+    constexpr int kColumnsAhead = 64;
+    const int64_t last = tile.line.length - tile.begin - 1;
+    for (int i = 0; i < tile.size; ++i) {
+      __builtin_prefetch(data + tile.Offset(std::min<int64_t>(i + kColumnsAhead, last)));
+      buffer[i] = data[tile.Offset(i)];
+    }
     return buffer;
   }
 
@@ -161,6 +169,7 @@ class RowLoop {
   const Gradient gradient_;
   const Table<T> table_;
   const Transform<T> transform_;
+  ColumnSums<T> columns_;
   const bool plain_ = ArePlainRows<T>(gradient_) && table_.sums == nullptr;
   alignas(64) T g_[kTile], w_[kTile], seen_[kTile], slots_[kMaxSlots][kTile];
 };
@@ -170,9 +179,11 @@ template <class T, class Body>
 void RunTasks(const Gradient& gradient, const Table<T>& table, const Transform<T>& transform,
               int threads, const Body& body) {
   const int64_t tasks = gradient.Tasks();
-  ParallelFor(tasks, threads, [&](int64_t task) {
+  const int64_t room = gradient.IsByColumns() ? gradient.groups : 0;
+  std::vector<T> scratch(room * Workers(tasks, threads));
+  ParallelFor(tasks, threads, [&](int64_t task, int worker) {
     Vectorised([&] {
-      RowLoop<T> loop(gradient, table, transform);
+      RowLoop<T> loop(gradient, table, transform, scratch.data() + room * worker);
       body(loop, task, gradient.FirstLine(task, tasks), gradient.FirstLine(task + 1, tasks));
     });
   });

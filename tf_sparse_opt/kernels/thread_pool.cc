@@ -24,7 +24,7 @@ int UsableCores() {
 }
 
 struct Job {
-  const std::function<void(int64_t)>& task;
+  const Task& task;
   const int64_t count;
   // TensorFlow's threads flush denormals. Helpers must round as the caller does, or the result
   // would depend on which thread took which task.
@@ -32,8 +32,8 @@ struct Job {
   std::atomic<int64_t> next{0};
   std::atomic<int> helping{0};
 
-  void Drain() {
-    for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i);
+  void Drain(int worker = 0) {
+    for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i, worker);
   }
 };
 
@@ -94,12 +94,12 @@ class Pool {
     for (;;) {
       std::unique_lock<std::mutex> lock(mutex_);
       wake_.wait(lock, [this] { return seats_ > 0; });
-      --seats_;
+      const int worker = seats_--;
       Job& job = *job_;
       job.helping.fetch_add(1, std::memory_order_relaxed);
       lock.unlock();
       std::fesetenv(&job.rounding);
-      job.Drain();
+      job.Drain(worker);
       job.helping.fetch_sub(1, std::memory_order_release);
     }
   }
@@ -116,11 +116,15 @@ class Pool {
 
 }  // namespace
 
-void ParallelFor(int64_t count, int threads, const std::function<void(int64_t)>& task) {
+int Workers(int64_t count, int threads) {
   static const int cores = UsableCores();
+  return std::min<int64_t>(count, threads > 0 ? threads : cores);
+}
+
+void ParallelFor(int64_t count, int threads, const Task& task) {
   static Pool* const pool = new Pool;  // Never destroyed: its threads outlive main().
   Job job{task, count};
-  const int helpers = std::min<int64_t>(count, threads > 0 ? threads : cores) - 1;
+  const int helpers = Workers(count, threads) - 1;
   helpers > 0 ? pool->Run(job, helpers) : job.Drain();
 }
 
