@@ -7,6 +7,7 @@ import gc
 import itertools
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -88,11 +89,22 @@ def extra_memory(action: Callable[[], Any]) -> int:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
+    before, pool_rise = status("VmRSS"), _watch_pool()
     action()
     peak = status("VmHWM")
     _let_malloc_keep()
-    return max(peak - before, 0)
+    return max(peak - before, 0) + pool_rise()
+
+
+def _watch_pool() -> Callable[[], int]:
+    """With oneDNN on, TensorFlow takes tensors from a pool, which looks full to the system."""
+    try:
+        config = sys.modules["tensorflow"].config.experimental
+        config.reset_memory_stats("CPU:0")
+    except (KeyError, ValueError):
+        return lambda: 0
+    before = config.get_memory_info("CPU:0")["current"]
+    return lambda: max(config.get_memory_info("CPU:0")["peak"] - before, 0)
 
 
 def copy_bandwidth() -> float:
