@@ -79,7 +79,7 @@ def one_table(
 
 
 def against_size(make: Callable[[int], Timer]) -> list[str]:
-    times = interleave({rows: make(rows) for rows in (SMALL, LARGE)}, rounds=3)
+    times = interleave({rows: make(rows) for rows in (SMALL, LARGE)}, rounds=6)
     gc.collect()
     return [
         *map(spread, times.values()),
@@ -91,7 +91,7 @@ SIZES = ["10,000 rows, ms", "2,000,000 rows, ms", "Ratio"]
 
 
 def relative(title: str, timers: dict[str, Timer]) -> None:
-    times = interleave(timers, rounds=3)
+    times = interleave(timers, rounds=6)
     first = np.median(next(iter(times.values())))
     rows = [(name, spread(t), digits(np.median(t) / first)) for name, t in times.items()]
     print_table(title, ["", "ms", "Relative"], rows)

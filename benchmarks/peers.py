@@ -69,7 +69,7 @@ def fastest(results: dict[str, Result], among: list[str]) -> float:
 def headline(arena: Arena, runners: dict[str, list[str]]) -> None:
     loads, bandwidth = [(d, IDS) for d in DISTRIBUTIONS], copy_bandwidth()
     results = {
-        rule: arena.race(rule, [*names, "empty call"], ROWS, WIDTH, loads, rounds=4)
+        rule: arena.race(rule, [*names, "empty call"], ROWS, WIDTH, loads, rounds=10)
         for rule, names in runners.items()
     }
 
@@ -110,7 +110,7 @@ def sweep(arena: Arena, names: list[str], figure: Path) -> None:
     def rows() -> Iterator[list[str]]:
         for (size, width), counts in SWEEP.items():
             loads = [(d, count) for count in counts for d in DISTRIBUTIONS]
-            for (d, count), results in arena.race("Adagrad", names, size, width, loads, 2).items():
+            for (d, count), results in arena.race("Adagrad", names, size, width, loads, 3).items():
                 points[size, width, count, d] = results
                 cells = [digits(results[name].median) for name in names]
                 lead = fastest(results, PEERS) / results["fused"].median
