@@ -20,19 +20,18 @@ uint64_t Salt() {
 // `ids` has room for one more element at each end.
 template <class Index>
 int32_t Number(const Index* indices, int32_t count, int64_t* ids, int32_t* group_of) {
-  int bits = 4;
-  while ((int64_t{1} << bits) < int64_t{4} * count) ++bits;
-  std::vector<int32_t> table(size_t{1} << bits);  // A group's number plus one; zero is free.
-  const size_t mask = table.size() - 1;
+  const size_t places = size_t{4} * count;
+  std::vector<int32_t> table(places);  // A group's number plus one; zero is free.
   const uint64_t salt = Salt();
   int32_t groups = 0;
   for (int32_t i = 0; i < count; ++i) {
     const int64_t id = indices[i];
     const uint64_t mixed = (id ^ salt) * 0x9e3779b97f4a7c15;
-    size_t at = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93 >> (64 - bits);
+    const uint64_t hash = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;
+    size_t at = static_cast<unsigned __int128>(hash) * places >> 64;
     // Whether an id is new cannot be predicted, so nothing branches on it: a free place matches.
     ids[-1] = ids[groups] = id;
-    while (ids[table[at] - 1] != id) at = (at + 1) & mask;
+    while (ids[table[at] - 1] != id) at = at + 1 == places ? 0 : at + 1;
     const int32_t is_new = table[at] == 0;
     groups += is_new;
     table[at] += groups & -is_new;
