@@ -44,11 +44,11 @@ class Ftrl(Rule):
 class FtrlSignature(Signature):
     """FTRL-Proximal, at a cost that follows the rows a batch touches.
 
-    With `p = -learning_rate_power`, and `l1`, `l2` and `shrinkage` the three strengths:
+    With `p = -learning_rate_power`, and `l1`, `ridge` and `shrinkage` the three strengths:
 
         z += g + 2 * shrinkage * w - ((n + g**2)**p - n**p) / learning_rate * w
         n += g**2
-        w = (clip(z, -l1, l1) - z) / ((n**p + beta) / learning_rate + 2 * l2)
+        w = (clip(z, -l1, l1) - z) / ((n**p + beta) / learning_rate + 2 * ridge)
 
     A row keeps its initial value until it first has a gradient.
 
