@@ -1,5 +1,7 @@
 """What can be known about GPUs on a machine without one."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -13,6 +15,8 @@ from test_options import OPTIONS
 #: Ops that make a GPU wait for the host, or the host for a GPU.
 ROUND_TRIPS = {"If", "StatelessIf", "While", "StatelessWhile", "Unique", "Where", "PrintV2"}
 
+kernels_of = functools.cache(kernels.get_registered_kernels_for_op)
+
 
 def has_gpu_kernel(op):
     def allows(constraint):
@@ -21,7 +25,7 @@ def has_gpu_kernel(op):
 
     return any(
         kernel.device_type in ("GPU", "DEFAULT") and all(map(allows, kernel.constraint))
-        for kernel in kernels.get_registered_kernels_for_op(op.type).kernel
+        for kernel in kernels_of(op.type).kernel
     )
 
 
@@ -38,7 +42,9 @@ def portable_ops(front, name, dtype="float32", axis=0, **arguments):
 
     with run.path.scope():
         return list(
-            harness.all_operations(tf.function(step).get_concrete_function(gradients).graph)
+            harness.all_operations(
+                tf.function(step, autograph=False).get_concrete_function(gradients).graph
+            )
         )
 
 

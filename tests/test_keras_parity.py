@@ -30,7 +30,9 @@ def compare(front, paths, name, arguments, dtype, steps=100, idle=False, constra
     variables = [front.variable(w, dtype, constraint=constraint) for w in weights]
     stock_arguments = {k: v for k, v in arguments.items() if k not in ("idle_rows", "l2")}
     stock = getattr(front.stock, name)(1 / 64, **stock_arguments)
-    apply = tf.function(lambda g: stock.apply_gradients(zip(g, variables, strict=True)) is None)
+    apply = tf.function(
+        lambda g: stock.apply_gradients(zip(g, variables, strict=True)) is None, autograph=False
+    )
     for _ in range(steps):
         ids = rng.integers(0, 4, 1).repeat(2) if idle else [*range(5), *rng.integers(0, 5, 4)]
         gradients = [harness.sparse(rng.normal(size=(len(ids), 3)), ids), rng.normal(size=3)]
