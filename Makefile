@@ -13,7 +13,7 @@ demo: .venv/installed
 	$(BIN)/python examples/word_vectors.py
 
 test: .venv/test-tools $(if $(ARGS),,test-addons)
-	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(if $(HALVE),--halve=$(HALVE)) $(ARGS)
 
 ifneq ($(ADDONS_PYTHON)$(CI),)
 test-addons: .venv/installed .venv-addons/installed
