@@ -24,6 +24,12 @@ import zlib
 WORKERS, BATCH, WIDTH = 2, 512, 16
 
 
+def report(line: str) -> None:
+    """Writes a line in one piece, as the workers share an output. Unbuffered, `print` takes two."""
+    sys.stdout.write(f"{line}\n")
+    sys.stdout.flush()
+
+
 def train(rows: int, steps: int) -> None:
     """The work of one worker."""
     import keras
@@ -77,10 +83,10 @@ def train(rows: int, steps: int) -> None:
     for number in range(1, steps + 1):
         loss = float(step(batches))
         if worker == 0 and (number in (1, steps) or number % 50 == 0):
-            print(f"step {number}: loss {loss:.4f}", flush=True)
+            report(f"step {number}: loss {loss:.4f}")
     checksum = zlib.crc32(b"".join(table.tobytes() for table in model.get_weights()))
     device = f"{len(gpus)} GPU(s)" if gpus else "the CPU"
-    print(f"worker {worker} on {device}: checksum of the tables {checksum:08x}", flush=True)
+    report(f"worker {worker} on {device}: checksum of the tables {checksum:08x}")
 
 
 def launch() -> int:
