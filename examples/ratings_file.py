@@ -1,19 +1,18 @@
-"""Read a MovieLens ratings file: u.data, ratings.dat or ratings.csv, however it was saved.
+"""Read a MovieLens ratings file: u.data, ratings.dat or ratings.csv, in UTF-8.
 
 Run as a script, it prints a summary of the file named.
 """
 
 from __future__ import annotations
 
-import codecs
 import csv
-import io
 import itertools
 import re
 import sys
 import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,9 +26,9 @@ _COLUMN_NAMES = (
     ("rating", "ratings", "score", "stars"),
 )
 _TITLE_LINES = 20
-_WHOLE = re.compile(r"\+?(\d+)(?:[.,]0{1,2})?")
+_WHOLE = re.compile(r"\+?\d+(?:[.,]0{1,2}|[.,]\d+[eE]\+?\d\d?)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(?:\1\d{3})*")
-_SCIENTIFIC = re.compile(r"(\d)[.,](\d+)[eE]\+?(\d\d?)")
+_BINARY = re.compile(r"[\x00-\x08]")
 # Spreadsheets also start a cell with "#", for an error: #N/A, #DIV/0!, #NAME? or a row of them.
 _COMMENT = re.compile(r"\s*(```|#(?!N/[AV]|[A-Z/0]+[!?]|#+[\t;,]))")
 _DECIMAL = re.compile(r"\+?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
@@ -55,44 +54,27 @@ class _Layout(NamedTuple):
 def read_ratings(path: str | Path) -> Ratings:
     """The user id, movie id and rating of each line, in the file's order."""
     try:
-        data = Path(path).read_bytes()
+        with open(path, encoding="utf-8-sig") as file:
+            return _read_rows(_content_lines(file), path)
     except OSError as error:
         raise RatingsError(f"Cannot read {path}: {error.strerror}.") from None
-    if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
-        raise RatingsError(f"{path} is an archive or a workbook. Unpack it, or save it as CSV.")
-    # Only ASCII matters, so a title in some other 8-bit encoding may be garbled without harm.
-    text = io.TextIOWrapper(io.BytesIO(data), _encoding(data), errors="replace")
-    lines = _content_lines(text)
-    top = list(itertools.islice(lines, _TITLE_LINES))
-    if not top:
-        raise RatingsError(f"{path} is empty.")
-    for start, (_, line) in enumerate(top):
-        if layout := _layout(line):
-            rest = top[start + (layout.header is not None) :]
-            return _read_rows(itertools.chain(rest, lines), layout, path)
-    raise RatingsError(
-        f"{path}, line {top[0][0]}: expected a header that names the user, movie and rating "
-        f"columns, or those three as numbers. Found: {top[0][1].strip()[:80]!r}"
-    )
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if 0 in data[:2]:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+    except UnicodeError as error:
+        if "unexpected end of data" in str(error):
+            raise RatingsError(
+                f"{path} ends in the middle of a UTF-8 character. If it was cut short, "
+                "copy it again or delete its last line. Otherwise save it as UTF-8."
+            ) from None
+        raise RatingsError(
+            f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as CSV UTF-8). "
+            "Unpack it if it is an archive."
+        ) from None
 
 
 def _content_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """Numbered lines, less the empty rows."""
     for number, line in enumerate(lines, 1):
+        if _BINARY.search(line):
+            raise UnicodeError("control characters")
         line = unicodedata.normalize("NFKC", line).strip("\ufeff\x1a\n")
         if line.strip(' \t,;:|"'):
             yield number, line
@@ -121,19 +103,31 @@ def _layout(line: str) -> _Layout | None:
         if all(found) and not (separator == " " and _COMMENT.match(line)):
             return _Layout(separator, tuple(f[0] for f in found), len(fields), fields)
         # Two numbers are enough, so that a damaged first row is reported and not skipped.
-        numbers = sum(bool(_DECIMAL.fullmatch(field)) for field in fields)
+        numbers = sum(bool(_DECIMAL.fullmatch(f) or _GROUPED.fullmatch(f)) for f in fields)
         if numbers >= 2 and 2 * numbers >= len(fields) and not _COMMENT.match(line):
             return _Layout(separator, (0, 1, 2), 3 if len(fields) == 3 else 4, None)
     return None
 
 
-def _read_rows(lines: Iterable[tuple[int, str]], layout: _Layout, path: str | Path) -> Ratings:
+def _read_rows(lines: Iterator[tuple[int, str]], path: str | Path) -> Ratings:
+    top = list(itertools.islice(lines, _TITLE_LINES))
+    if not top:
+        raise RatingsError(f"{path} is empty.")
+    start = next((i for i, (_, line) in enumerate(top) if _layout(line)), 0)
+    first, line = top[start]
+    if not (layout := _layout(line)):
+        raise RatingsError(
+            f"{path}, line {first}: expected a header that names the user, movie and rating "
+            f"columns, or those three as numbers. Found: {line.strip()[:80]!r}"
+        )
     users, movies, ratings = array("q"), array("q"), array("f")
-    for number, line in lines:
+    for number, line in itertools.chain(top[start:], lines):
         fields = _fields(line, layout.separator)
         if fields == layout.header or _COMMENT.match(line):
             continue
         try:
+            if not layout.header and (number == first or fields == ["0", "1", "2", "3"]):
+                _refuse_column_numbers(fields)
             user, movie, rating = _pick(fields, layout)
             users.append(_id(user, "user"))
             movies.append(_id(movie, "movie"))
@@ -145,6 +139,16 @@ def _read_rows(lines: Iterable[tuple[int, str]], layout: _Layout, path: str | Pa
     if not ratings:
         raise RatingsError(f"{path} has a header but no ratings.")
     return Ratings(np.array(users), np.array(movies), np.array(ratings))
+
+
+def _refuse_column_numbers(fields: list[str]) -> None:
+    """Column numbers look like a rating. So does "1,2,3", but MovieLens has such rows."""
+    numbers = [field for field in fields if _DECIMAL.fullmatch(field)]
+    if sorted(numbers) == sorted(map(str, range(len(numbers)))) or numbers == ["1", "2", "3", "4"]:
+        raise ValueError(
+            "this looks like a header of column numbers, as pandas writes it. Save the file with "
+            "one header, at the top, that names the userId, movieId and rating columns"
+        )
 
 
 def _pick(fields: list[str], layout: _Layout) -> list[str]:
@@ -160,25 +164,23 @@ def _pick(fields: list[str], layout: _Layout) -> list[str]:
 
 
 def _id(field: str, kind: str) -> int:
-    if whole := _WHOLE.fullmatch(field):
-        digits = whole[1]
+    if field.isdecimal() and len(field) <= 18:
+        return int(field)
+    if _WHOLE.fullmatch(field):
+        value = Decimal(field.replace(",", "."))
     elif _GROUPED.fullmatch(field):
-        if field[-4:] == ".000" and (whole_part := field[:-4]).isdigit():
+        if field.endswith(".000") and (whole := field[:-4]).isdigit():
             raise ValueError(
-                f"the {kind} id {field!r} may be {whole_part} or {whole_part}000; "
-                "save ids as plain digits"
+                f"the {kind} id {field!r} may be {whole} or {whole}000; save ids as plain digits"
             )
-        digits = re.sub(r"\D", "", field)
-    elif scientific := _SCIENTIFIC.fullmatch(field):
-        first, rest, places = scientific[1], scientific[2], int(scientific[3])
-        if len(rest) < places or rest[places:].strip("0"):
-            raise ValueError(f"the {kind} id {field!r} is rounded; save ids as plain digits")
-        digits = first + rest[:places]
+        value = Decimal(re.sub(r"\D", "", field))
     else:
         raise ValueError(f"the {kind} id must be a whole number, found {field[:30]!r}")
-    if len(digits) > 18:
-        raise ValueError(f"the {kind} id must have at most 18 digits, found {len(digits)}")
-    return int(digits)
+    if value >= 10**18:
+        raise ValueError(f"the {kind} id must have at most 18 digits, found {value.adjusted() + 1}")
+    if value.as_tuple().exponent > 0 or value % 1:
+        raise ValueError(f"the {kind} id {field!r} is rounded; save ids as plain digits")
+    return int(value)
 
 
 def _rating(field: str) -> float:

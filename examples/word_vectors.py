@@ -7,12 +7,9 @@ is skip-gram with negative sampling: tell a word that stood nearby from words dr
 from __future__ import annotations
 
 import argparse
-import codecs
 import os
-import re
+import sys
 import time
-import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -25,87 +22,16 @@ import numpy as np
 import tensorflow as tf
 
 import tf_sparse_opt as tso
+from text_corpus import read_text, split_corpus, split_words
 
 NGRAM_SIZES = (3, 4, 5)
 MAX_PIECES = 32
 WINDOW = 5
 NEGATIVES = 5
 SUBSAMPLING = 1e-3
-PASSAGE_WORDS = 50
-MIN_COUNT = 3
-MIN_WORDS = 1000
-MIN_VOCABULARY = 20
 DEFAULT_WORDS = ("exception", "integer", "loop", "dictionary", "argument", "debuger")
 
 Batch = tuple[tuple[np.ndarray, np.ndarray], np.ndarray]
-
-
-def detect_encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows in the zero byte of each space, always on the same side.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > 10 * min(even, odd) + len(data) / 50:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
-
-
-def read_text(path: Path, encoding: str | None = None) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise SystemExit(f"Cannot read {path}: {error.strerror}.") from None
-    chosen = encoding or detect_encoding(data)
-    guessed = False
-    try:
-        text = data.decode(chosen)
-    except LookupError:
-        raise SystemExit(f"Unknown --encoding {encoding!r}; try cp1251 or shift_jis.") from None
-    except UnicodeError:
-        if encoding or chosen != "utf-8-sig":
-            raise SystemExit(f"{path} is not {chosen} text. Name its --encoding.") from None
-        text, guessed = data.decode("cp1252", errors="replace"), True
-    if "\0" in text:
-        raise SystemExit(f"{path} is not plain text. Unpack it, or save it as text.")
-    if not text.strip():
-        raise SystemExit(f"{path} is empty.")
-    if guessed:
-        print(f"{path} is not UTF-8, so it is read as Windows-1252. --encoding names another.")
-    return text
-
-
-def split_words(text: str) -> list[str]:
-    """Runs of letters, in lower case. Marks count as letters, as many scripts need them."""
-    text = unicodedata.normalize("NFKC", text).lower()
-    gaps = {ord(c): " " for c in set(text) if unicodedata.category(c)[0] not in "LM"}
-    return text.translate(gaps).split()
-
-
-def split_corpus(texts: Sequence[str]) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """The vocabulary, commonest first, and the training and held-out text as indices into it."""
-    # A paragraph counts once, or its copies would leak from the training to the held-out text.
-    paragraphs = dict.fromkeys(
-        tuple(split_words(paragraph)) for text in texts for paragraph in re.split(r"\n\s*\n", text)
-    )
-    words = [word for paragraph in paragraphs for word in paragraph]
-    training: list[str] = []
-    held_out: list[str] = []
-    for number, start in enumerate(range(0, len(words), PASSAGE_WORDS)):
-        (held_out if number % 10 == 9 else training).extend(words[start : start + PASSAGE_WORDS])
-    vocabulary = [word for word, count in Counter(training).most_common() if count >= MIN_COUNT]
-    if len(words) < MIN_WORDS or len(vocabulary) < MIN_VOCABULARY:
-        raise SystemExit(
-            f"Too little text. Training needs {MIN_WORDS:,} words outside repeated paragraphs, "
-            f"and {MIN_VOCABULARY} different words that occur {MIN_COUNT} times or more. "
-            f"Found {len(words):,} and {len(vocabulary):,}."
-        )
-    index = {word: i for i, word in enumerate(vocabulary)}
-    seen, unseen = (np.array([index[w] for w in t if w in index]) for t in (training, held_out))
-    if len(unseen) <= 2 * WINDOW:
-        raise SystemExit("Too little text: the held-out tenth has hardly a word of the rest.")
-    return vocabulary, seen, unseen
 
 
 def hash_pieces(words: Any, rows: int) -> tf.Tensor:
@@ -233,7 +159,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("files", nargs="*", type=Path, help="text files (default: Python's language reference)")
-    add("--encoding", help="of the files (default: UTF-8, -16 or -32, else Windows-1252)")
+    add("--encoding", help="of the files, such as cp1252 or utf-16 (default: UTF-8)")
     add("--words", nargs="+", help="words to show the neighbours of")
     add("--rows", type=int, default=1_000_000, help="rows of the table (default: %(default)s)")
     add("--width", type=int, default=64, help="length of a vector (default: %(default)s)")
@@ -301,4 +227,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # The output's encoding may lack a letter.
     main()

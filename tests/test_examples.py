@@ -30,7 +30,7 @@ def corpus(tmp_path):
 
 
 def train_word_vectors(corpus, options):
-    small = "--rows 5000 --width 8 --batch-size 128 --learning-rate 0.05"
+    small = "--rows 5000 --width 8 --batch-size 128 --learning-rate 0.05 --encoding utf-16"
     out = corpus.parent / "model"
     word_vectors.main([str(corpus), "--out", str(out), *small.split(), *options.split()])
     return out
@@ -57,13 +57,42 @@ def test_word_vectors_report_the_portable_path(corpus, capsys, monkeypatch):
     assert "Update path: portable" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_text_encoding_is_detected(tmp_path, encoding):
+OTHER_ENCODINGS = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_text_is_utf8(tmp_path, encoding):
     path = tmp_path / "text.txt"
     path.write_text("Un café à côté", encoding=encoding)
     assert word_vectors.read_text(path) == "Un café à côté"
+
+
+@pytest.mark.parametrize("encoding", OTHER_ENCODINGS)
+@pytest.mark.parametrize("text", ["Un café à côté", "Un café"])
+def test_other_text_encodings_must_be_named(tmp_path, text, encoding):
+    path = tmp_path / "text.txt"
+    path.write_text(text, encoding=encoding)
+    with pytest.raises(SystemExit, match=r"not UTF-8 text.*--encoding"):
+        word_vectors.read_text(path)
+    assert word_vectors.read_text(path, encoding) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize(("last", "lost"), [("é", 1), ("語", 1), ("語", 2), ("🎬", 1), ("🎬", 3)])
+def test_files_cut_in_a_character_get_a_message(tmp_path, encoding, last, lost):
+    path = tmp_path / "cut"
+    path.write_bytes(f"user,movie,rating,title\n7,20,4,Café {last}".encode(encoding)[:-lost])
+    with pytest.raises(SystemExit, match=r"ends in the middle of a character.*cut short"):
+        word_vectors.read_text(path)
+    with pytest.raises(RatingsError, match=r"ends in the middle of a UTF-8 character.*cut short"):
+        read_ratings(path)
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_paragraphs_survive_any_line_ending(tmp_path, newline):
+    path = tmp_path / "text.txt"
+    path.write_text("one\ntwo\n\nthree", newline=newline)
+    assert word_vectors.read_text(path) == "one\ntwo\n\nthree"
 
 
 def test_text_encoding_can_be_named(tmp_path):
@@ -179,13 +208,68 @@ def test_ratings_formats(tmp_path, text):
     assert [column.tolist() for column in read_ratings(path)] == EXPECTED
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+def test_spaces_within_ids_are_not_separators(tmp_path):
+    path = tmp_path / "u.data"
+    path.write_text("3 156\t2 105\t4\t880 158 431\n")
+    assert [column.tolist() for column in read_ratings(path)] == [[3156], [2105], [4]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_ratings_encodings(tmp_path, encoding):
     path = tmp_path / "ratings.csv"
     path.write_text("Évaluations\n" + CSV, encoding=encoding)
     assert [column.tolist() for column in read_ratings(path)] == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", OTHER_ENCODINGS)
+def test_ratings_in_other_encodings_get_a_message(tmp_path, encoding):
+    path = tmp_path / "ratings.csv"
+    path.write_text("Évaluations\n" + CSV, encoding=encoding)
+    with pytest.raises(RatingsError, match=r"not UTF-8 text\. Save it as UTF-8"):
+        read_ratings(path)
+
+
+@pytest.mark.parametrize("separator", [",", "\t", ";", " ", "::"])
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("0,1,2,3\n7,20,4,900", 1),
+        ("0,1,2\n7,20,4", 1),
+        ("0,1,2,3,4\n7,20,4,900,1", 1),
+        (",0,1,2,3\n0,7,20,4,900", 1),
+        (",0,1,2\n0,7,2,4", 1),
+        ("index,0,1,2\n0,7,2,4", 1),
+        (",level_0,0,1,2\n0,0,7,2,4", 1),
+        ('"0","1","2"\n7,20,4', 1),
+        ("1,0,2\n7,20,4", 1),
+        ("0,1,2,title\n7,20,4,Film", 1),
+        ("1,2,3,4\n7,20,4,900", 1),
+        ("Ratings\n\n0,1,2,3\n7,20,4,900", 3),
+        ("7,20,4,900\n0,1,2,3\n8,20,4,901", 2),
+    ],
+)
+def test_column_numbers_are_not_a_rating(tmp_path, text, line, separator):
+    path = tmp_path / "ratings.csv"
+    path.write_text(text.replace(",", separator))
+    with pytest.raises(RatingsError, match=f"line {line}: .* header of column numbers"):
+        read_ratings(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "last"),
+    [
+        ("1,2,3", [1, 2, 3]),
+        ("0,1,2.0", [0, 1, 2]),
+        ("0,1,2,900", [0, 1, 2]),
+        ("0,0,4\n0,1,2", [0, 1, 2]),
+        ("userId,movieId,rating\n0,1,2", [0, 1, 2]),
+        (",userId,movieId,rating\n0,1,2,3", [1, 2, 3]),
+    ],
+)
+def test_small_numbers_can_be_a_rating(tmp_path, text, last):
+    path = tmp_path / "ratings.csv"
+    path.write_text(text)
+    assert [column[-1] for column in read_ratings(path)] == last
 
 
 @pytest.mark.parametrize(
@@ -194,6 +278,7 @@ def test_ratings_encodings(tmp_path, encoding):
         (None, "Cannot read .*ratings.csv"),
         ("\n", "is empty"),
         ("PK\x03\x04", "Unpack it"),
+        (CSV.encode("utf-16-le").decode(), "not UTF-8 text"),
         ("userId,movieId,rating\n", "no ratings"),
         ("movieId,title,genres\n1,A film,Drama\n", "line 1: expected a header"),
         ("userId,movieId,tag,timestamp\n1,2,funny,900\n", "line 2: the rating .* 'funny'"),
