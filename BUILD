@@ -6,8 +6,8 @@ load("@local_config//:flags.bzl", "COMPILE_FLAGS")
 cc_binary(
     name = "tf_sparse_opt/kernels/libtso_kernels.so",
     srcs = glob([
-        "tf_sparse_opt/kernels/*.cc",
-        "tf_sparse_opt/kernels/*.h",
+        "tf_sparse_opt/kernels/*/*.cc",
+        "tf_sparse_opt/kernels/*/*.h",
     ]),
     copts = COMPILE_FLAGS,
     linkopts = [
@@ -32,7 +32,7 @@ py_library(
 # Turns each `TF_NAME = value` of our enums into `TSO_CHECK_VALUE(TF_NAME, value)`.
 genrule(
     name = "enum_values",
-    srcs = ["tf_sparse_opt/kernels/tf_c_api.h"],
+    srcs = ["tf_sparse_opt/kernels/tf/tf_c_api.h"],
     outs = ["enum_values.inc"],
     cmd = "grep -oE 'TF_[A-Z0-9_]+ = [^,}]+' $< | sed 's/ =/,/; s/.*/TSO_CHECK_VALUE(&)/' > $@",
 )
@@ -42,7 +42,7 @@ cc_test(
     size = "small",
     srcs = [
         "enum_values.inc",
-        "tf_sparse_opt/kernels/tf_c_api.h",
+        "tf_sparse_opt/kernels/tf/tf_c_api.h",
         "tools/bazel/c_api_test.cc",
     ],
     copts = COMPILE_FLAGS,

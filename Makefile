@@ -39,7 +39,8 @@ lint: .venv/test-tools
 sanitize: .venv/test-tools
 	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r tf_sparse_opt tests pyproject.toml $(SANITIZED)
 	$(CXX) $$(cat $(KERNELS)/compile_flags.txt) -O1 -g1 -fsanitize=address,undefined \
-		-fno-sanitize-recover=all -fPIC -shared $(KERNELS)/*.cc -o $(SANITIZED)/$(KERNELS)/libtso_kernels.so
+		-fno-sanitize-recover=all -fPIC -shared -I. $(KERNELS)/*/*.cc \
+		-o $(SANITIZED)/$(KERNELS)/libtso_kernels.so
 	cd $(SANITIZED) && PYTHONPATH=$$PWD TSO_EXAMPLES=$${TSO_EXAMPLES:-200} \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0 \
@@ -57,7 +58,7 @@ bench: .venv/test-tools .venv-addons/installed .venv-torch/installed
 clean:
 	rm -rf .venv* build dist out *.egg-info $(KERNELS)/*.so
 
-.venv/installed: pyproject.toml setup.py $(wildcard $(addprefix $(KERNELS)/*.,cc h txt))
+.venv/installed: pyproject.toml setup.py $(wildcard $(addprefix $(KERNELS)/,*/*.cc */*.h *.txt))
 	test -d .venv || $(PYTHON) -m venv .venv
 	rm -f $(KERNELS)/*.so
 	$(BIN)/pip install --quiet --editable .

@@ -37,8 +37,9 @@ setup(
     ext_modules=[
         Extension(
             "tf_sparse_opt.kernels.libtso_kernels",
-            sources=sorted(map(str, KERNELS.glob("*.cc"))),
-            depends=sorted(map(str, [*KERNELS.glob("*.h"), KERNELS / "compile_flags.txt"])),
+            sources=sorted(map(str, KERNELS.glob("*/*.cc"))),
+            depends=sorted(map(str, [*KERNELS.glob("*/*.h"), KERNELS / "compile_flags.txt"])),
+            include_dirs=["."],
             extra_compile_args=(KERNELS / "compile_flags.txt").read_text().split(),
             extra_link_args=["-pthread"],
             libraries=["dl"],

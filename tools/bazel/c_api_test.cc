@@ -6,7 +6,7 @@
 #include "tensorflow/c/ops.h"
 
 #define TSO_USE_TENSORFLOW_HEADERS
-#include "tf_sparse_opt/kernels/tf_c_api.h"
+#include "tf_sparse_opt/kernels/tf/tf_c_api.h"
 
 #define TSO_CHECK_FUNCTION(result, name, parameters)                    \
   static_assert(std::is_same_v<decltype(TF_##name), result parameters>, \

@@ -1,15 +1,15 @@
 // The loop for any layout and dtype: for each line, sum its gradient, then update or measure it.
 #pragma once
 
-#include <numeric>
-#include <vector>
+#include <algorithm>
+#include <type_traits>
 
-#include "column_sums.h"
-#include "compiled_rule.h"
-#include "gradient.h"
-#include "plain_rows.h"
-#include "table.h"
-#include "thread_pool.h"
+#include "tf_sparse_opt/kernels/cpu/column_sums.h"
+#include "tf_sparse_opt/kernels/cpu/compiled_rule.h"
+#include "tf_sparse_opt/kernels/cpu/gradient.h"
+#include "tf_sparse_opt/kernels/cpu/plain_rows.h"
+#include "tf_sparse_opt/kernels/cpu/table.h"
+#include "tf_sparse_opt/kernels/math/half.h"
 
 namespace tso {
 
@@ -173,20 +173,5 @@ class RowLoop {
   const bool plain_ = ArePlainRows<T>(gradient_) && table_.sums == nullptr;
   alignas(64) T g_[kTile], w_[kTile], seen_[kTile], slots_[kMaxSlots][kTile];
 };
-
-// Calls `body(loop, task, first line, end line)` for each task of the gradient, in parallel.
-template <class T, class Body>
-void RunTasks(const Gradient& gradient, const Table<T>& table, const Transform<T>& transform,
-              int threads, const Body& body) {
-  const int64_t tasks = gradient.Tasks();
-  const int64_t room = gradient.IsByColumns() ? gradient.groups : 0;
-  std::vector<T> scratch(room * Workers(tasks, threads));
-  ParallelFor(tasks, threads, [&](int64_t task, int worker) {
-    Vectorised([&] {
-      RowLoop<T> loop(gradient, table, transform, scratch.data() + room * worker);
-      body(loop, task, gradient.FirstLine(task, tasks), gradient.FirstLine(task + 1, tasks));
-    });
-  });
-}
 
 }  // namespace tso

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <type_traits>
 
-#include "half.h"
-#include "simd.h"
-#include "tf_c_api.h"
+#include "tf_sparse_opt/kernels/cpu/dtype.h"
+#include "tf_sparse_opt/kernels/cpu/simd.h"
 
 namespace tso {
 
@@ -22,22 +22,12 @@ struct Line {
   int32_t first, last;  // For rows: the range of `order` that holds this row's entries.
 };
 
-// Calls `body` with `data` as a pointer to `dtype`, which is T or, for float, a 16-bit format.
-template <class T, class Body>
-auto WithType(TF_DataType dtype, void* data, const Body& body) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (dtype == TF_HALF) return body(static_cast<Float16*>(data));
-    if (dtype == TF_BFLOAT16) return body(static_cast<BFloat16*>(data));
-  }
-  return body(static_cast<T*>(data));
-}
-
 struct Gradient {
   Layout layout;
-  TF_DataType dtype;
+  Dtype dtype;
   void* values;
   int64_t rows, width, elements;  // Of the variable. The last dense row may be short.
-  // The outputs of TsoGroup, with their sizes.
+  // What `Grouping::Write` gives, with its sizes.
   const int64_t* ids;
   const int32_t *starts, *order;
   int64_t groups, entries;

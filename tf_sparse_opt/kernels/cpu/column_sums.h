@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "gradient.h"
+#include "tf_sparse_opt/kernels/cpu/gradient.h"
 
 namespace tso {
 

@@ -80,7 +80,7 @@ struct AmsGrad : AdamBase<T> {
   void operator()(T& w, T& m, T& v, T& peak) const { this->CatchUp(w, m, v, std::sqrt(peak)); }
 };
 
-// The moving average of a weight that stands still: the twin of engine/averaging.py.
+// The moving average of a weight that stands still: the twin of engine/features/averaging.py.
 template <class T, bool kOverwrite>
 struct Average {
   T kept;

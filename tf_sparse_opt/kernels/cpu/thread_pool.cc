@@ -1,4 +1,4 @@
-#include "thread_pool.h"
+#include "tf_sparse_opt/kernels/cpu/thread_pool.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -26,7 +26,7 @@ int UsableCores() {
 struct Job {
   const Task& task;
   const int64_t count;
-  // TensorFlow's threads flush denormals. Helpers must round as the caller does, or the result
+  // The framework's threads flush denormals. Helpers must round as the caller does, or the result
   // would depend on which thread took which task.
   std::fenv_t rounding{};
   std::atomic<int64_t> next{0};
@@ -42,7 +42,7 @@ struct Job {
 class Pool {
  public:
   void Run(Job& job, int helpers) {
-    // While another op has the helpers, TensorFlow is already running ops side by side.
+    // While another op has the helpers, the framework is already running ops side by side.
     const std::unique_lock<std::mutex> turn(turn_, std::try_to_lock);
     if (!turn.owns_lock()) return job.Drain();
 
@@ -74,8 +74,8 @@ class Pool {
     }
   }
 
-  // TensorFlow's threads spin for a while after each op. With few cores that leaves none idle, and
-  // Linux then tends to wake a helper on the caller's core, where it is of no use.
+  // The framework's threads spin for a while after each op. With few cores that leaves none idle,
+  // and Linux then tends to wake a helper on the caller's core, where it is of no use.
   void KeepHelpersOffThisCore() {
 #ifdef __linux__
     constexpr size_t kFewHelpers = 3;

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "tf_c_api.h"
+#include "tf_sparse_opt/kernels/tf/tf_c_api.h"
 
 namespace tso {
 

@@ -2,20 +2,16 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
-#include "elements.h"
-#include "tf_c_api.h"
+#include "tf_sparse_opt/kernels/cpu/dtype.h"
+#include "tf_sparse_opt/kernels/math/functor.h"
 
 namespace tso {
-
-template <class T>
-constexpr TF_DataType kDtype = std::is_same_v<T, float> ? TF_FLOAT : TF_DOUBLE;
 
 // A variable and its slots. T is the type of the arithmetic and of the slots.
 template <class T>
 struct Table {
-  TF_DataType dtype{};
+  Dtype dtype{};
   void* weights = nullptr;
   T* master = nullptr;  // The float32 copy of 16-bit weights, if they have one.
   T* sums = nullptr;  // Accumulated gradients, if they stand in for the values. Updates zero them.

@@ -5,9 +5,11 @@
 // without `l2` or `accumulated`. With `accumulated`, only the dtype of the values counts.
 #include <map>
 
-#include "huge_pages.h"
-#include "op.h"
-#include "row_loop.h"
+#include "tf_sparse_opt/kernels/cpu/grouping.h"
+#include "tf_sparse_opt/kernels/cpu/huge_pages.h"
+#include "tf_sparse_opt/kernels/cpu/step.h"
+#include "tf_sparse_opt/kernels/tf/dtypes.h"
+#include "tf_sparse_opt/kernels/tf/op.h"
 
 namespace tso {
 namespace {
@@ -16,12 +18,6 @@ namespace {
 enum Input { kValues, kIds, kStarts, kOrder, kNumbers, kEnabled, kRoundingKey };
 
 constexpr int kTransformFields = sizeof(Transform<double>) / sizeof(double);
-
-template <class T>
-bool ComputesIn(TF_DataType dtype) {
-  return dtype == kDtype<T> ||
-         (kDtype<T> == TF_FLOAT && (dtype == TF_HALF || dtype == TF_BFLOAT16));
-}
 
 Layout ParseLayout(const std::string& name) {
   static const std::map<std::string, Layout> layouts = {{"dense", Layout::kDense},
@@ -69,7 +65,7 @@ class StepOp {
       rows = (elements_ + kTile - 1) / kTile;
     }
     const Gradient gradient{layout_,
-                            values.dtype(),
+                            ToDtype(values.dtype()).value(),
                             values.data(),
                             rows,
                             width,
@@ -80,7 +76,7 @@ class StepOp {
                             ids.size(),
                             order.size()};
     if (layout_ != Layout::kDense) {
-      Require(starts.size() == ids.size() + 1 && Vectorised([&] { return IsGrouping(gradient); }),
+      Require(starts.size() == ids.size() + 1 && IsGrouping(gradient, shape_[axis_]),
               "The grouped indices of variable '", name_, "' are out of range or out of order.");
     }
     return gradient;
@@ -94,17 +90,18 @@ class StepOp {
     const std::vector<Tensor>& variables =
         call.Variables(variables_, variables_ - !sparse_weights_);
     std::vector<void*> buffers;
-    const auto next = [&](const Shape& shape, TF_DataType* any_dtype = nullptr) {
+    const auto next = [&](const Shape& shape, Dtype* any_dtype = nullptr) {
       const int input = buffers.size();
       const Tensor& variable = variables[input];
       Require(variable.shape() == shape, "Variable '", name_, "' or one of its slots has shape ",
               variable.shape(), " instead of ", shape);
-      Require(any_dtype ? ComputesIn<T>(variable.dtype()) : variable.dtype() == kDtype<T>,
-              "Variable '", name_, "' or one of its slots does not have its gradient's dtype.");
+      const std::optional<Dtype> dtype = ToDtype(variable.dtype());
+      Require(dtype && (any_dtype ? ComputesIn<T>(*dtype) : *dtype == kDtype<T>), "Variable '",
+              name_, "' or one of its slots does not have its gradient's dtype.");
       Require(
           variable.size() == 0 || std::count(buffers.begin(), buffers.end(), variable.data()) == 0,
           "Variable '", name_, "' shares its memory with a slot.");
-      if (any_dtype) *any_dtype = variable.dtype();
+      if (any_dtype) *any_dtype = *dtype;
       if (layout_ == Layout::kRows) huge_pages_.Notice(input, variable.data(), variable.bytes());
       return buffers.emplace_back(variable.data());
     };
@@ -141,15 +138,6 @@ class StepOp {
  private:
   int64_t Rows() const { return shape_.empty() ? 1 : shape_[0]; }
 
-  bool IsGrouping(const Gradient& g) const {
-    const int64_t limit = shape_[axis_];
-    int64_t faults = (g.starts[0] != 0) | (g.starts[g.groups] != g.entries);
-    for (int64_t u = 0; u < g.groups; ++u) faults |= (g.ids[u] < 0) | (g.ids[u] >= limit);
-    for (int64_t u = 0; u < g.groups; ++u) faults |= g.starts[u] >= g.starts[u + 1];
-    for (int64_t k = 0; k < g.entries; ++k) faults |= (g.order[k] < 0) | (g.order[k] >= g.entries);
-    return faults == 0 && (layout_ == Layout::kRows || std::is_sorted(g.ids, g.ids + g.groups));
-  }
-
   int64_t elements_ = 1;
   HugePages huge_pages_;
 };
@@ -177,10 +165,8 @@ class ApplyOp : StepOp {
     const std::vector<T> numbers = CheckedNumbers<T>(call, rule.coefficients);
     Table<T> table = CheckedTable<T>(call, rule.slots, row_slot);
     table.rounding_key = call.Input(variables_ + kRoundingKey).scalar<uint32_t>();
-    RunTasks(gradient, table, FromCoefficients<Transform<T>>(numbers.data()), threads_,
-             [&](RowLoop<T>& loop, int64_t, int64_t begin, int64_t end) {
-               loop.Update(begin, end, rule, numbers.data() + kTransformFields);
-             });
+    ApplyGradient(gradient, table, FromCoefficients<Transform<T>>(numbers.data()), rule,
+                  numbers.data() + kTransformFields, threads_);
   }
 
   const CompiledRule<float> float_rule_;
@@ -203,12 +189,7 @@ class MeasureOp : StepOp {
     const auto transform = FromCoefficients<Transform<T>>(CheckedNumbers<T>(call, 0).data());
     const Table<T> table =
         transform.l2 != 0 || accumulated_ ? CheckedTable<T>(call, 0, false) : Table<T>();
-    std::vector<double> sums(gradient.Tasks());
-    RunTasks(gradient, table, transform, threads_,
-             [&](RowLoop<T>& loop, int64_t task, int64_t begin, int64_t end) {
-               sums[task] = loop.Measure(begin, end);
-             });
-    return std::accumulate(sums.begin(), sums.end(), 0.0);
+    return MeasureGradient(gradient, table, transform, threads_);
   }
 };
 

@@ -1,14 +1,16 @@
-// Turns the functors of rules.h into vectorised loops that are chosen by name.
+// Turns the functors of math/rules.h into vectorised loops that are chosen by name.
 #pragma once
 
 #include <cstring>
 #include <string>
 #include <utility>
 
-#include "elements.h"
-#include "plain_rows.h"
-#include "rules.h"
-#include "simd.h"
+#include "tf_sparse_opt/kernels/cpu/elements.h"
+#include "tf_sparse_opt/kernels/cpu/plain_rows.h"
+#include "tf_sparse_opt/kernels/cpu/simd.h"
+#include "tf_sparse_opt/kernels/cpu/table.h"
+#include "tf_sparse_opt/kernels/math/functor.h"
+#include "tf_sparse_opt/kernels/math/rules.h"
 
 namespace tso {
 

@@ -4,9 +4,9 @@
 // here the rule is inlined and next to nothing is decided row by row.
 #pragma once
 
-#include "elements.h"
-#include "gradient.h"
-#include "table.h"
+#include "tf_sparse_opt/kernels/cpu/elements.h"
+#include "tf_sparse_opt/kernels/cpu/gradient.h"
+#include "tf_sparse_opt/kernels/math/functor.h"
 
 namespace tso {
 

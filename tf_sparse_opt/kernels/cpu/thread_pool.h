@@ -1,4 +1,4 @@
-// The threads of the kernels. TensorFlow's C API does not lend its own.
+// The threads of the kernels. The framework that calls them does not lend its own.
 #pragma once
 
 #include <cstdint>

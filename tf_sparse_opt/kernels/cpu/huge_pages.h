@@ -13,7 +13,7 @@ namespace tso {
 class HugePages {
  public:
   // Call with each buffer on each step. One that has stayed in place for a few steps is advised
-  // once; one that TensorFlow keeps replacing is not worth it.
+  // once; one that its owner keeps replacing is not worth it.
   void Notice(size_t input, void* data, size_t bytes) {
     static const bool disabled = std::getenv("TF_SPARSE_OPT_NO_HUGE_PAGES") != nullptr;
     if (disabled || bytes < kFewestBytes) return;

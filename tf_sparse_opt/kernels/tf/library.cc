@@ -1,7 +1,7 @@
 // What happens when the library loads: find TensorFlow's C API, then register the ops.
 #include <dlfcn.h>
 
-#include "op.h"
+#include "tf_sparse_opt/kernels/tf/op.h"
 
 namespace tso {
 namespace {

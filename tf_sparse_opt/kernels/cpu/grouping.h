@@ -1,0 +1,42 @@
+// Finds which entries of a sparse gradient share an index.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "tf_sparse_opt/kernels/cpu/gradient.h"
+
+namespace tso {
+
+// One group for each distinct index, in order of first appearance until sorted.
+class Grouping {
+ public:
+  // `Index` is int32_t or int64_t.
+  template <class Index>
+  Grouping(const Index* indices, int32_t count);
+
+  int32_t groups() const { return groups_; }
+
+  // The first id that is not in [0, limit).
+  std::optional<int64_t> FirstOutOfRange(int64_t limit) const;
+
+  void Sort();
+
+  // Entries order[starts[u]] ... order[starts[u + 1] - 1] all have the index ids[u], and keep the
+  // order that they had. The arrays hold `groups()`, `groups() + 1` and `count` elements.
+  void Write(int64_t* ids, int32_t* starts, int32_t* order) const;
+
+ private:
+  int64_t* ids() const { return padded_ids_.get() + 1; }
+
+  const int32_t count_;
+  const std::unique_ptr<int64_t[]> padded_ids_;
+  const std::unique_ptr<int32_t[]> group_of_;
+  const int32_t groups_;
+};
+
+// Whether the loops can trust the groups of a sparse gradient, whose ids must lie in [0, limit).
+bool IsGrouping(const Gradient& gradient, int64_t limit);
+
+}  // namespace tso
