@@ -1,6 +1,7 @@
 #include "tf_sparse_opt/kernels/cpu/grouping.h"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 #include <random>
 #include <utility>
@@ -11,9 +12,11 @@
 namespace tso {
 namespace {
 
-// Drawn afresh in each process, so that no set of ids collides every time. No result depends on it.
+// Drawn on first use, so that no set of ids collides in every run. No result depends on it, so
+// threads may race to draw it, and there is no lock for a forked child to inherit.
 uint64_t Salt() {
-  static const uint64_t salt = uint64_t{std::random_device()()} << 32 | std::random_device()();
+  static std::atomic<uint64_t> salt{0};
+  if (salt == 0) salt = uint64_t{std::random_device()()} << 32 | std::random_device()();
   return salt;
 }
 

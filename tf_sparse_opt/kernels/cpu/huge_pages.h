@@ -3,10 +3,11 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstdlib>
-#include <mutex>
-#include <vector>
+
+#include "tf_sparse_opt/kernels/math/functor.h"
 
 namespace tso {
 
@@ -15,22 +16,22 @@ class HugePages {
   // Call with each buffer on each step. One that has stayed in place for a few steps is advised
   // once; one that its owner keeps replacing is not worth it.
   void Notice(size_t input, void* data, size_t bytes) {
-    static const bool disabled = std::getenv("TF_SPARSE_OPT_NO_HUGE_PAGES") != nullptr;
-    if (disabled || bytes < kFewestBytes) return;
-    const std::lock_guard<std::mutex> lock(mutex_);
-    if (input >= seen_.size()) seen_.resize(input + 1);
+    if (disabled_ || bytes < kFewestBytes || input >= kMostInputs) return;
     Seen& seen = seen_[input];
-    if (seen.data != data) seen = {data, 0};
+    if (seen.data.exchange(data) != data) seen.steps = 0;
     if (++seen.steps == kSteps) Advise(data, bytes);
   }
 
  private:
   static constexpr size_t kPage = 2 << 20, kFewestBytes = 8 * kPage;
   static constexpr int64_t kSteps = 3;
+  static constexpr size_t kMostInputs = kMaxSlots + 4;  // With the other buffers of a `Table`.
+  static inline const bool disabled_ = std::getenv("TF_SPARSE_OPT_NO_HUGE_PAGES") != nullptr;
 
+  // A forked child could inherit a mutex as held. A race here at worst mistimes the advice.
   struct Seen {
-    void* data = nullptr;
-    int64_t steps = 0;
+    std::atomic<void*> data{nullptr};
+    std::atomic<int64_t> steps{0};
   };
 
   // Only advice: where the system declines, nothing changes.
@@ -45,8 +46,7 @@ class HugePages {
 #endif
   }
 
-  std::mutex mutex_;
-  std::vector<Seen> seen_;
+  Seen seen_[kMostInputs];
 };
 
 }  // namespace tso

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cfenv>
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -41,6 +42,8 @@ struct Job {
 // itself, and waits only for helpers that have joined in.
 class Pool {
  public:
+  int cores() const { return cores_; }
+
   void Run(Job& job, int helpers) {
     // While another op has the helpers, the framework is already running ops side by side.
     const std::unique_lock<std::mutex> turn(turn_, std::try_to_lock);
@@ -104,6 +107,8 @@ class Pool {
     }
   }
 
+  const int cores_ = UsableCores();
+
   std::mutex turn_;
   std::vector<std::thread> helpers_;
   int avoided_core_ = -1;
@@ -114,18 +119,32 @@ class Pool {
   int seats_ = 0;
 };
 
+// Never destroyed: its threads outlive main().
+std::atomic<Pool*> current_pool{nullptr};
+
+// A forked child has none of the helpers, and the pool's mutexes may be held by threads that it
+// does not have either. So it abandons that pool, and makes its own when it needs one.
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+
+// Takes no lock, not even that of a local static, which a child could inherit as held.
+Pool& ThisProcessPool() {
+  Pool* pool = current_pool;
+  if (pool != nullptr) return *pool;
+  auto fresh = std::make_unique<Pool>();
+  return current_pool.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
+}
+
 }  // namespace
 
 int Workers(int64_t count, int threads) {
-  static const int cores = UsableCores();
-  return std::min<int64_t>(count, threads > 0 ? threads : cores);
+  return std::min<int64_t>(count, threads > 0 ? threads : ThisProcessPool().cores());
 }
 
 void ParallelFor(int64_t count, int threads, const Task& task) {
-  static Pool* const pool = new Pool;  // Never destroyed: its threads outlive main().
   Job job{task, count};
   const int helpers = Workers(count, threads) - 1;
-  helpers > 0 ? pool->Run(job, helpers) : job.Drain();
+  helpers > 0 ? ThisProcessPool().Run(job, helpers) : job.Drain();
 }
 
 }  // namespace tso

@@ -1,4 +1,5 @@
 // The threads of the kernels. The framework that calls them does not lend its own.
+// A forked child gets threads of its own.
 #pragma once
 
 #include <cstdint>

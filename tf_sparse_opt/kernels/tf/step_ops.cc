@@ -3,8 +3,6 @@
 // Both take variables in this order: accumulated gradients, per-element slots, the per-row slot,
 // the master copy and, last, the weights. TsoMeasure takes no slots, and no variables at all
 // without `l2` or `accumulated`. With `accumulated`, only the dtype of the values counts.
-#include <map>
-
 #include "tf_sparse_opt/kernels/cpu/grouping.h"
 #include "tf_sparse_opt/kernels/cpu/huge_pages.h"
 #include "tf_sparse_opt/kernels/cpu/step.h"
@@ -20,13 +18,12 @@ enum Input { kValues, kIds, kStarts, kOrder, kNumbers, kEnabled, kRoundingKey };
 constexpr int kTransformFields = sizeof(Transform<double>) / sizeof(double);
 
 Layout ParseLayout(const std::string& name) {
-  static const std::map<std::string, Layout> layouts = {{"dense", Layout::kDense},
-                                                        {"rows", Layout::kRows},
-                                                        {"all_rows", Layout::kAllRows},
-                                                        {"columns", Layout::kColumns},
-                                                        {"all_columns", Layout::kAllColumns}};
-  Require(layouts.count(name) != 0, "Unknown layout: ", name);
-  return layouts.at(name);
+  if (name == "dense") return Layout::kDense;
+  if (name == "rows") return Layout::kRows;
+  if (name == "all_rows") return Layout::kAllRows;
+  if (name == "columns") return Layout::kColumns;
+  Require(name == "all_columns", "Unknown layout: ", name);
+  return Layout::kAllColumns;
 }
 
 class StepOp {

@@ -1,0 +1,132 @@
+"""The C++ core at its edges: in a forked child."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, affinities and /proc")
+
+STEPS_IN_A_CHILD = """
+import os, signal, sys, traceback
+import tensorflow as tf
+import tf_sparse_opt as tso
+from tf_sparse_opt import kernels
+
+kernels.threads = lambda: 3
+table, optimizer = tf.Variable(tf.zeros([20_000, 64])), tso.SGD(1.0, fused=True)
+gradient = tf.IndexedSlices(tf.ones([20_000, 64]), tf.range(20_000))
+optimizer.apply([gradient], [table])
+cores = os.sched_getaffinity(0)
+
+def child():
+    signal.alarm(60)
+    visited = sorted(cores)[:4] * 2
+    for core in visited:
+        os.sched_setaffinity(0, {core})  # Moves the thread, as the scheduler might.
+        os.sched_setaffinity(0, cores)
+        optimizer.apply([gradient], [table])
+        assert os.sched_getaffinity(0) == cores, "The affinity changed."
+    assert len(os.listdir("/proc/self/task")) >= 3, "The child has no helpers."
+    assert (table.numpy() == -1 - len(visited)).all()
+
+if not (pid := os.fork()):
+    try:
+        child()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+assert os.waitpid(pid, 0)[1] == 0
+optimizer.apply([gradient], [table])
+assert (table.numpy() == -2).all()
+"""
+
+# Without TensorFlow, whose own locks would make a fork in mid-step hang now and then.
+FORKS_IN_MID_STEP = """
+#include <sched.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cassert>
+#include <thread>
+
+#include "tf_sparse_opt/kernels/cpu/huge_pages.h"
+#include "tf_sparse_opt/kernels/cpu/thread_pool.h"
+
+// Returns only if three threads run at the same time.
+void Meet() {
+  std::atomic<int> arrived{0};
+  tso::ParallelFor(3, 3, [&](int64_t, int) {
+    for (++arrived; arrived < 3;) usleep(100);
+  });
+}
+
+template <class Body>
+void InAChild(const Body& body) {
+  const pid_t pid = fork();
+  if (pid == 0) {
+    alarm(20);
+    body();
+    _exit(0);
+  }
+  int status = -1;
+  waitpid(pid, &status, 0);
+  assert(status == 0);
+}
+
+int main() {
+  static tso::HugePages pages;
+  constexpr size_t kBytes = 16 << 20;
+  static char buffer[kBytes + 1];
+  static std::atomic<int> busy{0};
+  std::thread([] {
+    tso::ParallelFor(2, 2, [](int64_t, int) {
+      ++busy;
+      for (unsigned i = 0;; ++i) pages.Notice(0, buffer + i % 2, kBytes);
+    });
+  }).detach();
+  while (busy < 2) usleep(100);
+
+  for (int i = 0; i < 20; ++i) {
+    InAChild([] {
+      pages.Notice(0, buffer, kBytes);
+      Meet();
+      InAChild(Meet);
+    });
+  }
+  InAChild([] {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    sched_setaffinity(0, sizeof one, &one);
+    assert(tso::Workers(100, 0) == 1);
+  });
+  _exit(0);
+}
+"""
+
+
+@on_linux
+def test_a_forked_child_keeps_its_cores_and_gets_its_own_helpers():
+    subprocess.run([sys.executable, "-c", STEPS_IN_A_CHILD], check=True, timeout=300)
+
+
+@on_linux
+def test_a_child_forked_in_mid_step_inherits_no_lock(tmp_path):
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    if shutil.which(compiler[0]) is None:
+        pytest.skip("needs a C++ compiler")
+    source, program = tmp_path / "forks.cc", tmp_path / "forks"
+    source.write_text(FORKS_IN_MID_STEP)
+    pool = ROOT / "tf_sparse_opt/kernels/cpu/thread_pool.cc"
+    flags = ["-std=c++17", "-pthread", f"-I{ROOT}"]
+    subprocess.run([*compiler, *flags, source, pool, "-o", program], check=True)
+    subprocess.run([program], check=True, timeout=300)
