@@ -1,4 +1,4 @@
-"""The C++ core at its edges: in a forked child."""
+"""The C++ core at its edges: in a forked child, and on tables without elements."""
 
 import os
 import shlex
@@ -7,7 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
+import numpy as np
 import pytest
+import tensorflow as tf
+
+import tf_sparse_opt as tso
+from tf_sparse_opt import kernels
 
 ROOT = Path(__file__).parents[2]
 
@@ -130,3 +136,66 @@ def test_a_child_forked_in_mid_step_inherits_no_lock(tmp_path):
     flags = ["-std=c++17", "-pthread", f"-I{ROOT}"]
     subprocess.run([*compiler, *flags, source, pool, "-o", program], check=True)
     subprocess.run([program], check=True, timeout=300)
+
+
+EMPTY_SHAPES = [(0,), (0, 4), (5, 0), (0, 0), (5, 3, 0)]
+OPTIONS = {
+    "plain": {},
+    "swept": {"idle_rows": "update", "l2": 0.1, "clipnorm": 1.0},
+    "averaged": {"use_ema": True, "ema_overwrite_frequency": 1},
+    "accumulated": {"gradient_accumulation_steps": 2, "global_clipnorm": 1.0},
+}
+
+
+def gradients_of(shape, dtype):
+    """One of each kind. Where an axis has an index, that index is given twice."""
+    yield tf.zeros(shape, dtype)
+    for axis, kind in enumerate([tf.IndexedSlices, tso.ColumnSlices][: 1 + (len(shape) == 2)]):
+        count = 2 if shape[axis] else 0
+        values = tf.zeros((*shape[:axis], count, *shape[axis + 1 :]), dtype)
+        yield kind(values, tf.zeros([count], tf.int64))
+
+
+def state_after_steps(name, shape, dtype, **options):
+    table = keras.Variable(tf.zeros(shape, dtype), dtype=dtype)
+    optimizer = getattr(tso, name)(**options)
+    for gradient in gradients_of(shape, dtype):
+        for _ in range(2):
+            optimizer.apply([gradient], [table])
+    return [np.asarray(v.numpy(), np.float64) for v in (table, *optimizer.variables)]
+
+
+@pytest.mark.parametrize("shape", EMPTY_SHAPES, ids=str)
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize(
+    "name, dtype",
+    [("RowwiseAdagrad", "float32"), ("RowwiseAdagrad", "bfloat16"), ("NovoGrad", "float64")],
+)
+def test_an_empty_table_steps_as_on_the_portable_path(name, dtype, options, shape):
+    fused, portable = (
+        state_after_steps(name, shape, dtype, fused=fused, **OPTIONS[options])
+        for fused in (True, False)
+    )
+    for ours, expected in zip(fused, portable, strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize("shape", EMPTY_SHAPES, ids=str)
+def test_an_empty_table_is_caught_up(shape):
+    table, slot = tf.Variable(tf.zeros(shape)), tf.Variable(tf.zeros(shape))
+    stamps = tf.Variable(tf.zeros(shape[:1], tf.uint32))
+    handles, factors = [slot.handle, stamps.handle, table.handle], tf.ones([2, 4])
+    ids = tf.range(shape[0], dtype=tf.int64)
+    attributes = {
+        "rule": "coasting",
+        "stamped": True,
+        "variable_name": "w",
+        "variable_shape": shape,
+        "threads": 0,
+    }
+    ops = kernels.ops()
+    assert ops.tso_caught_up(handles[:2], ids, factors, table, **attributes).shape == shape
+    ops.tso_catch_up(handles, ids, factors, 1, True, **attributes)
+    assert stamps.numpy().tolist() == [1] * shape[0]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="out of range"):
+        ops.tso_catch_up(handles, [shape[0]], factors, 1, True, **attributes)

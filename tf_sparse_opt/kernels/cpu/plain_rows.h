@@ -52,7 +52,7 @@ void UpdatePlainRows(const Rule rule, const Transform<T> transform, const Gradie
     Rule for_row = rule;
     if constexpr (kHasRowSlot<Rule>) {
       alignas(64) T seen[kTile];
-      for_row.BeginRow(SumOfTransformedSquares(transform, width, g, w, seen) / width,
+      for_row.BeginRow(MeanSquare(SumOfTransformedSquares(transform, width, g, w, seen), width),
                        row_slot[row]);
     }
     UpdateElements(for_row, transform, width, w, g, slots + row * width...);

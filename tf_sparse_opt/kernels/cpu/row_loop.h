@@ -32,8 +32,8 @@ class RowLoop {
       if (rule.begin_row != nullptr) {
         double squares = 0;
         ForEachTile(line, [&](const Tile& t) { squares += SquareSum(t, summed = Summed(t)); });
-        rule.begin_row(coefficients, squares / gradient_.width, table_.row_slot[line.row],
-                       row_coefficients);
+        rule.begin_row(coefficients, MeanSquare(squares, gradient_.width),
+                       table_.row_slot[line.row], row_coefficients);
         if (line.length > kTile) summed = nullptr;
       }
       ForEachTile(line, [&](const Tile& tile) {

@@ -1,6 +1,7 @@
 // What a loop needs to know about a functor, and how to make one from its coefficients.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 #include <type_traits>
 
@@ -25,5 +26,10 @@ template <class Rule, class = void>
 constexpr bool kHasRowSlot = false;
 template <class Rule>
 constexpr bool kHasRowSlot<Rule, std::void_t<decltype(&Rule::BeginRow)>> = true;
+
+// What `BeginRow` is given. A row without elements has a mean square of zero.
+inline double MeanSquare(double square_sum, int64_t width) {
+  return square_sum / (width > 0 ? width : 1);
+}
 
 }  // namespace tso

@@ -23,7 +23,7 @@ class CatchUpOp {
         stamped_(attributes.Bool("stamped")),
         variables_(attributes.Int("N")),
         threads_(std::min<int64_t>(attributes.Int("threads"), kMostThreads)) {
-    Require(!shape_.empty() && shape_[0] > 0, "Variable '", name_, "' has no rows.");
+    Require(!shape_.empty(), "Variable '", name_, "' is a scalar, so it has no rows.");
   }
 
   void Compute(Call& call) {
