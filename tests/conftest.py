@@ -14,7 +14,9 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-import harness
+pytest.register_assert_rewrite("support")
+
+from support import harness  # noqa: E402
 
 # Two logical devices of each kind, so that mirrored tests run on any machine.
 tf.config.set_logical_device_configuration(

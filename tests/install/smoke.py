@@ -22,7 +22,7 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 
-REFERENCE = runpy.run_path(str(Path(__file__).parents[1] / "reference.py"))
+REFERENCE = runpy.run_path(str(Path(__file__).parents[1] / "support" / "reference.py"))
 EXPECTS_FUSED = {"fused": True, "portable": False}[sys.argv.pop(1)]
 RATE, BATCH = 0.0625, 4
 

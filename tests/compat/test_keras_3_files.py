@@ -1,0 +1,38 @@
+"""The Keras 3 files of the first release open and resume."""
+
+import pytest
+
+import support
+import tf_sparse_opt as tso
+from support import harness, saved_runs
+from support.harness import assert_close, assert_identical
+from support.saved_runs import arrays
+from support.weight_files import loaded, train, trained
+
+FIXTURES = support.FIXTURES / "keras3"
+strict = pytest.mark.filterwarnings("error:.*optimizer")
+
+
+@strict
+@pytest.mark.parametrize("loader", ["keras", "weights", "checkpoint"])
+def test_files_of_format_1_open_whole(loader):
+    model = saved_runs.LOADERS[loader](FIXTURES)
+    assert_identical(saved_runs.state(model), arrays(FIXTURES / "state.npz"))
+
+
+@strict
+def test_a_file_of_format_1_trains_on_as_it_did():
+    resumed = saved_runs.fit(saved_runs.LOADERS["keras"](FIXTURES), initial_epoch=1)
+    assert_close(resumed, arrays(FIXTURES / "resumed.npz"), slack=50)
+
+
+@strict
+@pytest.mark.parametrize("case", range(len(harness.CASES)))
+def test_format_1_of_every_optimizer_resumes_on_the_portable_path(case):
+    name, arguments = harness.CASES[case]
+    variant = harness.reference.RULES[name][1].index(arguments)
+    kind, path = getattr(tso, name), FIXTURES / f"{name}{variant}.weights.h5"
+    if not path.exists():
+        pytest.skip("this optimizer is newer than format 1")
+    expected = train(trained(kind(0.1, **arguments))).get_weights()
+    assert_close(train(loaded(kind(0.1, fused=False, **arguments), path)).get_weights(), expected)

@@ -1,0 +1,51 @@
+"""The code in the README, the docs and the docstrings runs, and the links lead somewhere."""
+
+import doctest
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_sparse_opt as tso
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = tmp_path / "page.py"  # AutoGraph reads functions from their file.
+    source.write_text("\n".join(blocks(page)))
+    namespace = {"__name__": "page"}
+    exec(compile(source.read_text(), source, "exec"), namespace)
+    assert namespace["tso"] is tso
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+
+
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (tso, tso.layers, tso.legacy, tso.legacy.layers)
+    for name in module.__all__
+    if name not in ("layers", "legacy")
+} | {"flush": tso.SGD.flush}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_public_name_has_an_example_that_runs(name):
+    names = {"tf": tf, "tso": tso, "keras": keras, "np": np}
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
+    result = doctest.DocTestRunner().run(example)
+    assert result.attempted and not result.failed

@@ -1,0 +1,127 @@
+"""Saving and resuming with Keras 3."""
+
+import keras
+import pytest
+import tensorflow as tf
+
+import tf_sparse_opt as tso
+from support import harness, saved_runs
+from support.harness import KERAS_3, assert_close, assert_identical
+from support.processes import python
+from support.saved_runs import arrays
+from support.weight_files import loaded, train, trained
+
+strict = pytest.mark.filterwarnings("error:.*optimizer")
+
+
+def stop_after_one_epoch(model, folder):
+    class Stop(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            saved_runs.save_all(self.model, folder)
+            raise InterruptedError
+
+    callbacks = [
+        keras.callbacks.ModelCheckpoint(str(folder / "callback_{epoch}.keras")),
+        keras.callbacks.BackupAndRestore(folder / "backup"),
+        Stop(),
+    ]
+    with pytest.raises(InterruptedError):
+        saved_runs.fit(model, callbacks=callbacks)
+
+
+def test_resuming_in_a_new_process_equals_an_unbroken_run(tmp_path):
+    expected = saved_runs.fit(saved_runs.build())
+    stop_after_one_epoch(saved_runs.build(), tmp_path)
+    python("-m", "support.saved_runs", tmp_path)
+    for name in [*saved_runs.LOADERS, "callback", "backup"]:
+        assert_identical(arrays(tmp_path / f"{name}.npz"), expected)
+
+
+@strict
+@pytest.mark.parametrize("saved_on, loaded_on", [(1, 2), (2, 1)])
+def test_state_moves_between_one_replica_and_two(mirrored, saved_on, loaded_on, tmp_path):
+    def make(replicas, seed):
+        with (mirrored if replicas == 2 else tf.distribute.get_strategy()).scope():
+            model = harness.table_model(KERAS_3, seed=seed)
+            model.compile(tso.LossScaleOptimizer(tso.Adam(0.1), 64.0), "mse")
+        return model
+
+    def fit(model):
+        model.fit(*harness.table_data(), shuffle=False, verbose=0)
+        return saved_runs.state(model)
+
+    first, second = make(saved_on, 0), make(loaded_on, 1)
+    fit(first)
+    first.save_weights(tmp_path / "model.weights.h5")
+    second.load_weights(tmp_path / "model.weights.h5")
+    assert_close(fit(second), fit(first))
+
+
+@strict
+@pytest.mark.parametrize(
+    "name, arguments", [case for case in harness.CASES if hasattr(keras.optimizers, case[0])]
+)
+def test_a_run_of_stock_keras_resumes(name, arguments, tmp_path):
+    stock = keras.optimizers.LossScaleOptimizer(
+        getattr(keras.optimizers, name)(0.1, **arguments), 8.0
+    )
+    model = trained(stock, keras.layers.Embedding)
+    model.save_weights(tmp_path / "model.weights.h5")
+    ours = tso.LossScaleOptimizer(getattr(tso, name)(0.1, **arguments))
+    resumed = loaded(ours, tmp_path / "model.weights.h5")
+    assert float(ours.dynamic_scale) == 8
+    assert_close(train(resumed).get_weights(), train(model).get_weights())
+
+
+@pytest.mark.parametrize("other", [tso.Ftrl, tso.SGD, lambda: tso.Adam(amsgrad=True)])
+@pytest.mark.parametrize("build", [True, False])
+def test_state_that_does_not_fit_warns_and_is_not_used(other, build, tmp_path):
+    model = trained(tso.Adam(0.5))
+    model.save_weights(tmp_path / "model.weights.h5")
+    optimizer = other()
+    rate = float(optimizer.learning_rate)
+    with pytest.warns(UserWarning, match="was not loaded: the file holds"):
+        copy = loaded(optimizer, tmp_path / "model.weights.h5", build)
+        optimizer.build(copy.trainable_variables)
+    assert_identical(copy.get_weights(), model.get_weights())
+    assert (int(optimizer.iterations), float(optimizer.learning_rate)) == (0, rate)
+
+
+@strict
+@pytest.mark.parametrize("build", [True, False])
+def test_loss_scaling_can_be_added_on_resuming(build, tmp_path):
+    model = trained(tso.Adam(0.1))
+    model.save_weights(tmp_path / "model.weights.h5")
+    copy = loaded(tso.LossScaleOptimizer(tso.Adam(0.1)), tmp_path / "model.weights.h5", build)
+    assert_close(train(copy).get_weights(), train(model).get_weights())
+
+
+def test_taking_loss_scaling_away_names_the_wrapper(tmp_path):
+    trained(tso.LossScaleOptimizer(tso.Adam())).save_weights(tmp_path / "model.weights.h5")
+    with pytest.warns(UserWarning, match="inside a LossScaleOptimizer"):
+        loaded(tso.Adam(), tmp_path / "model.weights.h5")
+
+
+@strict
+def test_a_model_saved_before_its_first_step(tmp_path):
+    model = harness.table_model(KERAS_3)
+    model.compile(tso.LossScaleOptimizer(tso.Adam(0.1)), "mse", run_eagerly=True)
+    model.save(tmp_path / "model.keras")
+    copy = keras.saving.load_model(tmp_path / "model.keras")
+    assert_identical(train(copy).get_weights(), train(model).get_weights())
+
+
+@strict
+def test_state_that_is_waiting_for_a_build_survives_another_save(tmp_path):
+    model, path = trained(tso.Adam(0.1)), tmp_path / "model.weights.h5"
+    model.save_weights(path)
+    loaded(tso.Adam(0.1), path, build=False).save_weights(path)
+    assert_identical(train(loaded(tso.Adam(0.1), path)).get_weights(), train(model).get_weights())
+
+
+def test_a_file_from_a_later_release_is_refused(monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(tso.optimizers.saving, "FORMAT_VERSION", 99)
+        trained(tso.Adam()).save_weights(tmp_path / "model.weights.h5")
+    with pytest.raises(ValueError, match="Upgrade tf_sparse_opt"):
+        loaded(tso.Adam(), tmp_path / "model.weights.h5")

@@ -1,0 +1,1 @@
+"""The launcher of clusters, and the scripts that their tasks run."""

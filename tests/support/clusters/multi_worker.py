@@ -1,0 +1,113 @@
+"""One worker of a MultiWorkerMirroredStrategy, or with the default strategy one device."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_sparse_opt as tso
+from support import harness
+from support.clusters.launch import error_of, record
+
+ROWS = 5003
+#: For each step, the sizes of the two workers' batches.
+SPLITS = [(4, 4), (5, 0), (0, 3), (0, 0), (2, 6)]
+#: For each step, what the two workers add to the table's gradient, once scaled, at one index.
+OVERFLOWS = [(0, 0), (0, np.inf), (0, 0), (np.nan, 0), (2e38, 2e38), (0, 0), (0, 0)]
+SIGNATURE = [tf.TensorSpec([None, 2], tf.int32), tf.TensorSpec([None, 1]), tf.TensorSpec([None])]
+
+
+def own(strategy, parts):
+    """This worker's part, or on one device all of them."""
+    if strategy.num_replicas_in_sync == 1:
+        return parts
+    return [parts[strategy.cluster_resolver.task_id]]
+
+
+def batch(strategy, split, seed):
+    arrays = harness.table_data(sum(split), among=6, seed=seed)
+    return [np.concatenate(own(strategy, np.split(array, split[:1]))) for array in arrays]
+
+
+def outcome(front, model, optimizer, graph):
+    return {
+        "weights": [harness.as_array(variable) for variable in model.weights],
+        "state": [harness.as_array(variable) for variable in front.state(optimizer)],
+        "table_sized": harness.table_sized(graph, ROWS),
+        "ops": {op.type for op in harness.all_operations(graph)},
+    }
+
+
+def custom_loop(strategy, front, make_optimizer, steps):
+    with strategy.scope():
+        model, optimizer = harness.table_model(front, ROWS), make_optimizer()
+
+    def on_replica(ids, targets, injected):
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(tf.reduce_sum(tf.square(model(ids) - targets)) / 8)
+        table, *others = tape.gradient(loss, model.trainable_variables)
+        table = tf.IndexedSlices(
+            tf.concat([table.values, tf.tile(injected[:, None], [1, 4])], 0),
+            tf.concat([table.indices, tf.zeros_like(injected, table.indices.dtype)], 0),
+        )
+        optimizer.apply_gradients(zip([table, *others], model.trainable_variables, strict=True))
+
+    step = tf.function(lambda *data: strategy.run(on_replica, data), input_signature=SIGNATURE)
+    for seed, (split, injected) in enumerate(steps):
+        step(*batch(strategy, split, seed), np.float32(injected))
+    return optimizer, outcome(front, model, optimizer, step.get_concrete_function().graph)
+
+
+def plain(strategy, front, name, **options):
+    def make():
+        return getattr(front.ours, name)(harness.RATE, **dict(harness.CASES)[name], **options)
+
+    return custom_loop(strategy, front, make, [(split, []) for split in SPLITS])[1]
+
+
+def with_options(strategy, front):
+    options = {"global_clipnorm": 0.25, "gradient_accumulation_steps": 2, "use_ema": True}
+    return plain(strategy, front, "Adam", fused=False, **options)
+
+
+def overflows(strategy, front):
+    def make():
+        inner = front.ours.NovoGrad(harness.RATE)
+        return front.ours.LossScaleOptimizer(inner, initial_scale=512.0, dynamic_growth_steps=2)
+
+    steps = [((4, 4), own(strategy, injected)) for injected in OVERFLOWS]
+    optimizer, result = custom_loop(strategy, front, make, steps)
+    scale = optimizer.loss_scale if front.is_legacy else optimizer.dynamic_scale
+    return {**result, "scale": float(scale.numpy()), "skips": int(optimizer.skipped_steps.numpy())}
+
+
+def fit(strategy):
+    with strategy.scope():
+        model = harness.table_model(harness.LEGACY, ROWS)
+        inner = tso.legacy.NovoGrad(harness.RATE, weight_decay=0.125, clipnorm=0.5)
+        model.compile(tso.legacy.LossScaleOptimizer(inner), "mse")
+    data = tf.data.Dataset.from_tensor_slices(harness.table_data(32)).batch(8)
+    model.fit(data, epochs=2, verbose=0)
+    return outcome(harness.LEGACY, model, model.optimizer, harness.train_step_graph(model))
+
+
+def keras_3_fit(strategy, layer):
+    with strategy.scope():
+        model = harness.table_model(harness.KERAS_3, layer=layer)
+        model.compile("sgd", "mse")
+    model.fit(*harness.table_data(16), batch_size=8, verbose=0)
+
+
+def main():
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    for front in harness.FRONTS:
+        for name in harness.OPTIMIZERS:
+            record(f"{front}_{name}", plain, strategy, front, name)
+        record(f"{front}_options", with_options, strategy, front)
+        record(f"{front}_overflows", overflows, strategy, front)
+    record("fit", fit, strategy)
+    for key, layer in {"ours": tso.layers.Embedding, "stock": keras.layers.Embedding}.items():
+        record(f"keras3_fit_{key}", error_of, keras_3_fit, strategy, layer)
+
+
+if __name__ == "__main__":
+    main()
