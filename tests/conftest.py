@@ -1,8 +1,6 @@
-import collections
 import functools
 import gc
 import os
-import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The tests compile hundreds of tiny programs, whose machine code need not be fast.
@@ -48,24 +46,6 @@ def pytest_collection_finish():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail if there is no GPU")
-    parser.addoption(
-        "--halve", metavar="SEED", help="of each test with many cases, run the half that SEED picks"
-    )
-
-
-def pytest_collection_modifyitems(config, items):
-    seed = config.getoption("--halve")
-    if seed is None:
-        return
-    cases, rng, left_out = collections.defaultdict(list), random.Random(seed), set()
-    for item in items:
-        if item.path.name != "test_contract.py":
-            cases[item.path, item.originalname].append(item)
-    for group in cases.values():
-        if len(group) > 10:
-            left_out.update(rng.sample(group, len(group) // 2))
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):
