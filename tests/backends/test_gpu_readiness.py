@@ -32,7 +32,7 @@ def has_gpu_kernel(op):
 def portable_ops(front, name, dtype="float32", axis=0, **arguments):
     """The ops of a lookup and a loss-scaled step, in the form that they take on a GPU."""
     weights, wrap = [np.ones((9, 4)), np.ones(3)], front.ours.LossScaleOptimizer
-    run = Run(front, harness.STATIC, name, weights, dtype=dtype, wrap=wrap, **arguments)
+    run = Run(front, harness.STATIC, name, weights, dtype=dtype, wrap=wrap, **arguments).build()
     gradients = run.tensors([random_sparse(np.random.default_rng(0), (9, 4), axis=axis), [1, 1, 1]])
 
     def step(gradients):

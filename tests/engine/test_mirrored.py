@@ -19,11 +19,13 @@ def joined(first, second):
     return np.concatenate([first[0], second[0]], axis), np.r_[first[1], second[1]], axis
 
 
-def check(front, strategy, name, arguments, axis=0, traced=True):
+def check(front, strategy, name, arguments, axis=0, traced=True, build_in_trace=False):
     rng = np.random.default_rng(0)
     weights = [rng.normal(size=(9, 7)), rng.normal(size=2)]
     kind = getattr(front.ours, name)
     run = Replicas(front, strategy, weights, lambda: kind(harness.RATE, **arguments), traced=traced)
+    if traced and not build_in_trace:
+        run.build()
     arguments = {key: value for key, value in arguments.items() if key != "fused"}
     expected = reference.Reference(name, weights, harness.RATE, front.is_legacy, **arguments)
     for counts in [(4, 3), (0, 4), (4, 0), (0, 0), (3, 3), (4, 4)]:
@@ -42,7 +44,7 @@ def test_two_replicas_equal_one_device_on_the_joined_batch(front, mirrored, name
 
 @pytest.mark.parametrize("option", ["clipnorm", "update", "together"])
 def test_with_options(front, mirrored, option):
-    check(front, mirrored, "NovoGrad", OPTIONS[option])
+    check(front, mirrored, "NovoGrad", OPTIONS[option], build_in_trace=option == "together")
 
 
 def test_columns(mirrored):

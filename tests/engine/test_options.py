@@ -29,7 +29,8 @@ def test_each_option(front, path, options):
     rng = np.random.default_rng(0)
     weights = [rng.normal(size=(30, 3)), rng.normal(size=(3,))]
     steps = [[random_sparse(rng, (30, 3)), rng.normal(size=(3,))] for _ in range(10)]
-    check_against_reference(front, path, "SGD", weights, steps, **MOMENTUM, **options)
+    lazily = {"build_in_trace": options is OPTIONS["together"]}
+    check_against_reference(front, path, "SGD", weights, steps, **MOMENTUM, **options, **lazily)
 
 
 @pytest.mark.parametrize("options", [o for n, o in OPTIONS.items() if n != "update"])
@@ -216,7 +217,7 @@ def test_inside_multi_optimizer(path):
         mapping = keras.optimizers.OptimizerMap(adam, {"w1": other})
         return keras.optimizers.MultiOptimizer(mapping, loss_scale_factor=2.0)
 
-    run = Run(KERAS_3, path, "Adam", weights, wrap=wrap, **options)
+    run = Run(KERAS_3, path, "Adam", weights, wrap=wrap, build_in_trace=True, **options)
     expected = [
         reference.Reference(name, [w], harness.RATE, loss_scale_factor=2.0, **options)
         for name, w in zip(["Adam", "SGD"], weights, strict=True)

@@ -1,5 +1,7 @@
 """Loss scaling and 16-bit training on one device."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -60,7 +62,8 @@ def test_a_skipped_step_leaves_no_trace(front, path, name, options):
 @pytest.mark.parametrize("values", [[INF, 1], [2e38, 2e38], [INF, -INF]])
 @pytest.mark.parametrize("stock", [False, True])
 def test_finiteness_is_that_of_the_sum(front, path, values, stock):
-    run = scaled_run(front, path, "Adam", scale=1.0, stock=stock).step(sparse(values, [0, 0]))
+    run = scaled_run(front, path, "Adam", scale=1.0, stock=stock, build_in_trace=values == [INF, 1])
+    run.step(sparse(values, [0, 0]))
     assert run.weights[0].tolist() == [1, 1, 1]
     assert int(run.optimizer.skipped_steps) == 1
 
@@ -92,7 +95,7 @@ def test_fit_says_when_it_is_stuck(front, steps_per_execution):
 
 
 def test_the_scale_grows_and_stays_finite(front, path):
-    run = scaled_run(front, path, growth=2)
+    run = scaled_run(front, path, growth=2, build_in_trace=True)
     scales = [scale_of(run.step(sparse([g], [0])).optimizer) for g in (0, 0, 0, INF, 0, 0)]
     assert scales == [4, 8, 8, 4, 4, 8]
     run = scaled_run(front, path, scale=2.0**15, growth=1)
@@ -160,25 +163,31 @@ def fit_mixed(front, policy, optimizer, **compile_arguments):
     return model
 
 
+@functools.cache
+def weights_in_float32(front, device):
+    with tf.device(device):
+        return fit_mixed(front, "float32", front.ours.SGD(0.1)).get_weights()
+
+
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_mixed_precision_end_to_end(front, device, policy, jit_compile):
+    expected = weights_in_float32(front, device)
     with tf.device(device):
-        expected = fit_mixed(front, "float32", front.ours.SGD(0.1))
         optimizer = front.ours.LossScaleOptimizer(front.ours.SGD(0.1), initial_scale=256.0)
         model = fit_mixed(front, policy, optimizer, jit_compile=jit_compile)
         graph = harness.train_step_graph(model, jit_compile)
     assert model.get_weights()[0].dtype == np.float32
-    assert_close(model.get_weights(), expected.get_weights(), slack=500)
+    assert_close(model.get_weights(), expected, slack=500)
     assert harness.table_sized(graph, 7001) == []
 
 
 def test_the_stock_wrapper_that_compile_adds_scales_once_and_warns_once(front):
-    expected = fit_mixed(front, "float32", front.ours.SGD(0.1))
+    expected = weights_in_float32(front, "CPU")
     with pytest.warns(UserWarning, match=r"Fix: `model.compile\(optimizer=tso\.") as caught:
         model = fit_mixed(front, "mixed_float16", front.ours.SGD(0.1))
     assert len([w for w in caught if "LossScaleOptimizer" in str(w.message)]) == 1
-    assert_close(model.get_weights(), expected.get_weights(), slack=500)
+    assert_close(model.get_weights(), expected, slack=500)
 
 
 @pytest.mark.filterwarnings("ignore:SGD was wrapped")

@@ -23,8 +23,9 @@ def test_equals_the_reference_and_leaves_idle_rows_alone(front, path, name, argu
     steps = [[random_sparse(rng, (9, 19)), rng.normal(size=(3, 2))] for _ in range(6)]
     run = check_against_reference(front, path, name, weights, steps, **arguments)
 
-    touch_all = harness.sparse(rng.normal(size=(9, 19)), range(9))
-    before = run.step(touch_all, steps[0][1]).everything()
+    for rows in (range(6), range(3, 9)):  # Every row, in the shape that is traced already.
+        run.step(harness.sparse(rng.normal(size=(6, 19)), rows), steps[0][1])
+    before = run.everything()
     after = run.step(*steps[0]).everything()
     idle = np.setdiff1d(range(9), steps[0][0][1])
     for old, new in zip(before, after, strict=True):
@@ -68,7 +69,7 @@ def test_drawn_shapes_and_indices(front, path, case, shape, counts, dtype, index
 
 @each_optimizer
 def test_an_empty_gradient_changes_nothing_but_counts(front, path, name, arguments):
-    run = Run(front, path, name, [np.ones((3, 2))], **arguments)
+    run = Run(front, path, name, [np.ones((3, 2))], build_in_trace=True, **arguments)
     before = run.step(harness.sparse(np.ones((1, 2)), [1])).everything()
     after = run.step(harness.sparse(np.ones((0, 2)), [])).everything()
     assert int(run.optimizer.iterations.numpy()) == 2
@@ -82,7 +83,7 @@ def test_the_traced_train_step_is_flat_and_takes_the_chosen_path(front, name, ar
     with tf.device("CPU"):
         model = harness.table_model(front, rows=7001)
         model.compile(getattr(front.ours, name)(fused=fused, **arguments), "mse")
-        graph = harness.train_step_graph(model)
+        graph = harness.train_step_graph(model, build_in_trace=fused is None)
     assert harness.table_sized(graph, 7001) == []
     applied = [op for op in harness.all_operations(graph) if op.type == "TsoApply"]
     assert len(applied) == (3 if fused is None else 0)

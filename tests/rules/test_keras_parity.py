@@ -29,6 +29,7 @@ def compare(front, paths, name, arguments, dtype, steps=100, idle=False, constra
     variables = [front.variable(w, dtype, constraint=constraint) for w in weights]
     stock_arguments = {k: v for k, v in arguments.items() if k not in ("idle_rows", "l2")}
     stock = getattr(front.stock, name)(1 / 64, **stock_arguments)
+    front.build(stock, variables)
     apply = tf.function(
         lambda g: stock.apply_gradients(zip(g, variables, strict=True)) is None, autograph=False
     )

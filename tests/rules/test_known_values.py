@@ -85,7 +85,7 @@ def test_16_bit_variables(front, path, name, dtype, arguments, gradient, expecte
 
 
 def test_a_16_bit_accumulator_keeps_counting(front, path):
-    run = start(front, path, "Adagrad", dtype="bfloat16")
+    run = start(front, path, "Adagrad", dtype="bfloat16").build()
     gradients = run.tensors([sparse([1], [0])])
     for _ in range(1000):
         run.function(gradients)
@@ -96,7 +96,7 @@ def test_a_16_bit_accumulator_keeps_counting(front, path):
 @pytest.mark.parametrize("master_weights", [False, True])
 def test_steps_smaller_than_16_bits_add_up(front, path, dtype, master_weights):
     run = start(front, path, "SGD", 4096, 1e-4, dtype=dtype, master_weights=master_weights)
-    gradients = run.tensors([np.ones(4096)])
+    gradients = run.build().tensors([np.ones(4096)])
     for _ in range(200):
         run.function(gradients)
     assert run.weights[0].mean() == pytest.approx(0.98, abs=6e-4)

@@ -48,6 +48,13 @@ class Front:
     def state(self, optimizer):
         return optimizer.variables() if self.is_legacy else optimizer.variables
 
+    def build(self, optimizer, variables):
+        """Creates the state now. `tf.function` traces twice a function that creates variables."""
+        if self.is_legacy:
+            getattr(optimizer, "inner_optimizer", optimizer)._create_all_weights(variables)
+        elif not optimizer.built:
+            optimizer.build(variables)
+
 
 KERAS_3 = Front("keras3", tso, keras, keras.optimizers)
 LEGACY = Front("legacy", tso.legacy, tf_keras, tf_keras.optimizers.legacy)
@@ -122,7 +129,10 @@ def as_array(variable):
 
 
 class Run:
-    """One optimizer on its own variables. `wrap` puts it inside another."""
+    """One optimizer on its own variables. `wrap` puts it inside another.
+
+    On a traced path `step` builds the optimizer before it traces, unless `build_in_trace` is set.
+    """
 
     def __init__(
         self,
@@ -135,6 +145,7 @@ class Run:
         index_dtype="int64",
         constraint=None,
         wrap=lambda optimizer: optimizer,
+        build_in_trace=False,
         **arguments,
     ):
         self.front, self.path, self.dtype, self.index_dtype = front, path, dtype, index_dtype
@@ -147,6 +158,13 @@ class Run:
                 getattr(front.ours, name)(learning_rate, fused=fused, **arguments)
             )
         self.function = path.compile(self.apply)
+        self._builds = path.traced and not build_in_trace
+
+    def build(self):
+        with tf.device(self.path.device):
+            self.front.build(self.optimizer, self.variables)
+        self._builds = False
+        return self
 
     def apply(self, gradients):
         self.optimizer.apply_gradients(list(zip(gradients, self.variables, strict=True)))
@@ -155,6 +173,8 @@ class Run:
         return [to_tensorflow(g, self.dtype, self.index_dtype) for g in gradients]
 
     def step(self, *gradients):
+        if self._builds:
+            self.build()
         with self.path.scope(), tf.device(self.path.device):
             self.function(self.tensors(gradients))
         return self
@@ -186,7 +206,8 @@ def assert_identical(actual, expected):
 def check_against_reference(front, path, name, weights, steps, dtype="float32", **arguments):
     """Compares the weights after every step, and the averages at the end. Returns the run."""
     run = Run(front, path, name, weights, dtype=dtype, **arguments)
-    arguments.pop("index_dtype", None)
+    for key in ("index_dtype", "build_in_trace"):
+        arguments.pop(key, None)
     expected = reference.Reference(name, weights, RATE, front.is_legacy, **arguments)
     for gradients in steps:
         expected.step(gradients)
@@ -237,7 +258,11 @@ def table_data(count=64, among=40, seed=0):
     return ids, np.sin(ids.sum(axis=1, keepdims=True)).astype(np.float32)
 
 
-def train_step_graph(model, jit_compile=False):
+def train_step_graph(model, jit_compile=False, build_in_trace=False):
+    if not build_in_trace:
+        with model.distribute_strategy.scope():
+            front = KERAS_3 if isinstance(model, keras.Model) else LEGACY
+            front.build(model.optimizer, model.trainable_variables)
     step = tf.function(
         lambda data: model.distribute_strategy.run(model.train_step, (data,)),
         autograph=False,

@@ -15,6 +15,11 @@ class Replicas:
             self.optimizer = make()
         self.function = tf.function(self._run, reduce_retracing=True) if traced else self._run
 
+    def build(self):
+        """Without this, the first step builds the optimizer inside a replica."""
+        with self.strategy.scope():
+            self.front.build(self.optimizer, self.variables)
+
     def _run(self, by_replica):
         def apply(gradients):
             self.optimizer.apply_gradients(zip(gradients, self.variables, strict=True))

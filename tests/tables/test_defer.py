@@ -1,6 +1,7 @@
 """`idle_rows="defer"`: the results of `"update"` at the cost of `"skip"`."""
 
 import copy as copying
+import functools
 import pickle
 
 import keras
@@ -149,6 +150,12 @@ def midway(mode):
     return model
 
 
+@functools.cache
+def updated_midway():
+    """The yardstick of the tests that only read it."""
+    return midway("update")
+
+
 def test_training_and_predicting_leave_idle_rows_unwritten():
     model = midway("defer")
     model.predict(np.array([[49, 48]]), verbose=0)
@@ -202,7 +209,7 @@ def test_export_midway(export, tmp_path):
         tf.saved_model.save(module, tmp_path)
         serve = (loaded := tf.saved_model.load(tmp_path)).serve
     assert loaded is not None
-    assert_close([serve(ids)], [midway("update")(ids)])
+    assert_close([serve(ids)], [updated_midway()(ids)])
 
 
 def test_functions_traced_before_the_first_step_see_no_stale_rows():
@@ -236,14 +243,14 @@ def test_a_whole_read_traced_before_the_first_step_sees_no_stale_rows():
     read()
     for start in range(0, 24, 4):
         model.train_on_batch(*(part[start : start + 4] for part in harness.table_data()))
-    assert_close([read()], midway("update").get_weights()[:1])
+    assert_close([read()], updated_midway().get_weights()[:1])
 
 
 @pytest.mark.parametrize("clone", [copying.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_copies_of_variables_are_not_stale(clone):
     table = clone(midway("defer").weights[0])
     assert type(table) is keras.Variable
-    assert_close([table.numpy()], midway("update").get_weights()[:1])
+    assert_close([table.numpy()], updated_midway().get_weights()[:1])
 
 
 class Tied(tso.layers.Embedding):

@@ -37,9 +37,11 @@ def outcome(front, model, optimizer, graph):
     }
 
 
-def custom_loop(strategy, front, make_optimizer, steps):
+def custom_loop(strategy, front, make_optimizer, steps, build_in_trace=True):
     with strategy.scope():
         model, optimizer = harness.table_model(front, ROWS), make_optimizer()
+        if not build_in_trace:
+            front.build(optimizer, model.trainable_variables)
 
     def on_replica(ids, targets, injected):
         with tf.GradientTape() as tape:
@@ -61,7 +63,8 @@ def plain(strategy, front, name, **options):
     def make():
         return getattr(front.ours, name)(harness.RATE, **dict(harness.CASES)[name], **options)
 
-    return custom_loop(strategy, front, make, [(split, []) for split in SPLITS])[1]
+    steps = [(split, []) for split in SPLITS]
+    return custom_loop(strategy, front, make, steps, build_in_trace=bool(options))[1]
 
 
 def with_options(strategy, front):
