@@ -13,7 +13,7 @@ demo: .venv/installed
 	$(BIN)/python examples/word_vectors.py
 
 test: .venv/test-tools $(if $(ARGS),,test-addons)
-	$(BIN)/pytest -q -n 2 --dist loadgroup $(if $(HALVE),--halve=$(HALVE)) $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
 
 ifneq ($(ADDONS_PYTHON)$(CI),)
 test-addons: .venv/installed .venv-addons/installed
@@ -34,6 +34,7 @@ lint: .venv/test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Runs in a copy of the package, so that the everyday library stays as it is.
 sanitize: .venv/test-tools
@@ -44,8 +45,9 @@ sanitize: .venv/test-tools
 	cd $(SANITIZED) && PYTHONPATH=$$PWD TSO_EXAMPLES=$${TSO_EXAMPLES:-200} \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0 \
-		$(CURDIR)/$(BIN)/python -m pytest -q --capture=sys tests/test_kernels.py tests/test_defer.py \
-		-k "test_kernels or (dense_optimizer and fused)"
+		$(CURDIR)/$(BIN)/python -m pytest -q --capture=sys tests/kernels/test_kernels.py \
+		tests/kernels/test_edges.py tests/tables/test_defer.py \
+		-k "test_kernels or empty or (dense_optimizer and fused)"
 
 stress: .venv/test-tools
 	$(BIN)/pytest -q tests/stress

@@ -9,27 +9,27 @@ import importlib as _importlib
 import typing as _typing
 
 from tf_sparse_opt import _keras_version
-from tf_sparse_opt.engine.slices import ColumnSlices
+from tf_sparse_opt.core.slices import ColumnSlices
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.kernels import fused_available
 
 __all__ = ["ColumnSlices", "fused_available", "gather"]
 
 if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
-    from tf_sparse_opt import layers
+    from tf_sparse_opt import layers, optimizers
     from tf_sparse_opt.auditing.auditor import audit
-    from tf_sparse_opt.optimizers.family import (
+    from tf_sparse_opt.optimizers import (
         SGD,
         Adagrad,
         Adam,
         AdamW,
         Ftrl,
         LazyAdam,
+        LossScaleOptimizer,
         NovoGrad,
         RMSprop,
         RowwiseAdagrad,
     )
-    from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
 
     __all__ += [
         "SGD",
@@ -44,6 +44,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         "RowwiseAdagrad",
         "audit",
         "layers",
+        "optimizers",
     ]
 
 # A Keras 2 that is absent or broken matters only to those who ask for `legacy`, and they get

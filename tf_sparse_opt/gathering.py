@@ -7,13 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt._keras_version import HAS_KERAS_3
-from tf_sparse_opt.engine import tf_private
-from tf_sparse_opt.engine.lookup import lookup
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.tables.lookup import lookup
 
 if HAS_KERAS_3:
     import keras
 
-    from tf_sparse_opt.optimizers import deferred, keras_private
+    from tf_sparse_opt.keras3 import deferred
+    from tf_sparse_opt.keras3 import private as keras_private
 
 
 @tf.autograph.experimental.do_not_convert

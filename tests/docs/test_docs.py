@@ -39,7 +39,7 @@ PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (tso, tso.layers, tso.legacy, tso.legacy.layers)
     for name in module.__all__
-    if name not in ("layers", "legacy")
+    if name not in ("layers", "legacy", "optimizers")
 } | {"flush": tso.SGD.flush}
 
 

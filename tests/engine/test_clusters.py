@@ -45,10 +45,10 @@ def check_workers(results, expected):
     assert first["table_sized"] == second["table_sized"] == []
 
 
-def check_way_out(ours, stock):
-    # Once Keras's own `fit` runs here, the early error has to go.
-    assert stock is not None and "custom loop" not in stock
-    assert "custom loop" in ours and "tso.legacy" in ours
+def check_fit_fails(ours, stock):
+    # Once Keras's own `fit` runs here, docs/distribution.md has to say so.
+    assert stock is not None and ours is not None
+    assert ours.split(":")[0] == stock.split(":")[0]
 
 
 @pytest.mark.parametrize("name", harness.OPTIMIZERS)
@@ -76,8 +76,8 @@ def test_two_workers_fit_on_keras_2(workers):
     check_workers(workers.results("fit"), expected)
 
 
-def test_two_workers_refuse_keras_3_fit(workers):
-    check_way_out(workers.results("keras3_fit_ours")[0], workers.results("keras3_fit_stock")[0])
+def test_keras_3_fit_fails_on_two_workers(workers):
+    check_fit_fails(workers.results("keras3_fit_ours")[0], workers.results("keras3_fit_stock")[0])
 
 
 def check_servers(result, expected):
@@ -129,8 +129,8 @@ def test_servers_run_a_keras_3_loop_on_a_whole_table(servers):
     assert result["row_writes_on"] and result["row_writes_on"] <= set(SERVERS)
 
 
-def test_servers_refuse_keras_3_fit(servers):
-    check_way_out(servers.results("keras3_fit_ours")[0], servers.results("keras3_fit_stock")[0])
+def test_keras_3_fit_fails_on_servers(servers):
+    check_fit_fails(servers.results("keras3_fit_ours")[0], servers.results("keras3_fit_stock")[0])
 
 
 def test_servers_refuse_a_partitioned_keras_3_table(servers):

@@ -115,13 +115,44 @@ def test_fit_equals_one_device_and_is_flat(front, mirrored, policy):
     assert harness.table_sized(harness.train_step_graph(model), 7001) == []
 
 
-def test_the_stock_wrapper_is_refused_early(mirrored):
+def multi(optimizer):
+    optimizers = harness.keras.optimizers
+    return optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizer))
+
+
+@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, multi], ids=["alone", "multi"])
+def test_the_stock_wrapper_is_refused_before_the_first_step(mirrored, wrap):
     harness.keras.mixed_precision.set_global_policy("mixed_float16")
-    with (
-        mirrored.scope(),
-        pytest.raises(ValueError, match=r"first replica.*tso.LossScaleOptimizer"),
-    ):
-        harness.table_model(KERAS_3).compile(tso.Adam(), "mse")
+    with mirrored.scope():
+        model = harness.table_model(KERAS_3)
+        model.compile(wrap(tso.Adam()), "mse")
+    before = model.get_weights()
+    with pytest.raises(ValueError, match=r"first replica.*tso.LossScaleOptimizer"):
+        model.fit(*harness.table_data(), verbose=0)
+    assert_identical(model.get_weights(), before)
+
+
+def test_an_eager_overflow_that_the_stock_wrapper_misses_is_skipped(mirrored):
+    def make():
+        return harness.keras.optimizers.LossScaleOptimizer(tso.SGD(), initial_scale=1.0)
+
+    run = Replicas(KERAS_3, mirrored, [np.ones(2)], make, traced=False)
+    with mirrored.scope():
+        run.optimizer.build(run.variables)
+    assert_identical(run.step([[1, 1]], [[1, INF]]), [np.ones(2)])
+
+
+@pytest.mark.filterwarnings("error:.*was wrapped")
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_multi_optimizer_is_not_taken_for_the_stock_wrapper(mirrored, scaled):
+    def make():
+        optimizer = multi(tso.SGD(0.25))
+        return tso.LossScaleOptimizer(optimizer, initial_scale=1.0) if scaled else optimizer
+
+    run = Replicas(KERAS_3, mirrored, [np.ones(2)], make)
+    with mirrored.scope():
+        run.optimizer.build(run.variables)
+    assert_identical(run.step([sparse([1], [0])], [sparse([1], [0])]), [[0.5, 1]])
 
 
 def test_outside_a_replica(front, mirrored):

@@ -18,7 +18,7 @@ from support.harness import (
     sparse,
 )
 from support.options import EMA, OPTIONS, drawn_options
-from tf_sparse_opt.engine import constraints
+from tf_sparse_opt.engine.features import constraints
 
 each_option = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 MOMENTUM = {"momentum": 0.5}

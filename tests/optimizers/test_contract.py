@@ -16,6 +16,12 @@ def test_both_front_ends_have_every_optimizer():
     assert set(harness.OPTIMIZERS) == set(tso.legacy.__all__) - {"LossScaleOptimizer", "layers"}
 
 
+def test_the_optimizers_are_also_where_keras_has_them():
+    assert set(tso.optimizers.__all__) == {*harness.OPTIMIZERS, "LossScaleOptimizer"}
+    for name in tso.optimizers.__all__:
+        assert getattr(tso.optimizers, name) is getattr(tso, name)
+
+
 @each_case
 def test_equals_the_reference_and_leaves_idle_rows_alone(front, path, name, arguments):
     rng = np.random.default_rng(0)

@@ -16,8 +16,8 @@ import tf_keras
 
 import tf_sparse_opt as tso
 from support import reference
-from tf_sparse_opt.engine import summation
-from tf_sparse_opt.rules.signature import Signature
+from tf_sparse_opt.backends.portable import summation
+from tf_sparse_opt.frontend.signatures.base import Signature
 
 RATE = 0.0625
 DEVICES = ["CPU"] + ["GPU"] * bool(tf.config.list_physical_devices("GPU"))

@@ -10,9 +10,9 @@ import tensorflow as tf
 from tf_sparse_opt.auditing import causes, tracing
 from tf_sparse_opt.auditing.findings import Findings
 from tf_sparse_opt.auditing.uses import GraphUses
-from tf_sparse_opt.engine.parameter import copies
-from tf_sparse_opt.optimizers import keras_private
-from tf_sparse_opt.optimizers.base import require_tensorflow
+from tf_sparse_opt.core.variables import copies
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import require_tensorflow
 
 
 def audit(model: Any, x: Any, y: Any = None) -> Findings:

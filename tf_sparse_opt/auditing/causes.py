@@ -13,11 +13,11 @@ import tensorflow as tf
 from tf_sparse_opt import kernels
 from tf_sparse_opt.auditing.findings import Finding
 from tf_sparse_opt.auditing.uses import Uses
-from tf_sparse_opt.engine import constraints
-from tf_sparse_opt.engine.parameter import copies
-from tf_sparse_opt.engine.slices import ColumnSlices
+from tf_sparse_opt.core.slices import ColumnSlices
+from tf_sparse_opt.core.variables import copies
+from tf_sparse_opt.engine.features import constraints
+from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.layers import Embedding
-from tf_sparse_opt.optimizers import keras_private
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
 

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.optimizers import keras_private
+from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 
 

@@ -1,36 +1,20 @@
-"""Dynamic loss scaling, for both front ends."""
+"""A dynamic loss scale: its variables, and how a step changes them."""
 
 from __future__ import annotations
 
 import itertools
 import warnings
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.engine import replicas, step, tf_private
-from tf_sparse_opt.engine.parameter import Parameter, assign, beside, increment, read
-from tf_sparse_opt.engine.portable import PortableGradient
-from tf_sparse_opt.engine.slices import RawGradient, map_values
-from tf_sparse_opt.engine.transform import Transform, cast_fields
-from tf_sparse_opt.rules.base import Number, Tensor
-from tf_sparse_opt.rules.signature import Range
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.variables import assign, increment, read
 
 FLOOR, CEILING = 1.0, 2.0**32
-INITIAL_SCALE = Range("a number from 1 to 2**126", lambda x: 1 <= x <= 2.0**126)
-GROWTH_STEPS = Range("a whole number of at least 1", lambda x: x >= 1 and x.is_integer())
 
 #: How many skips in a row at the floor bring a warning, and how often a traced step looks.
 _STUCK_AFTER, _LOOK_EVERY = 50, 16
-
-
-def multiply(values: Tensor, factor: Number) -> Tensor:
-    """Scales in at least 32 bits, where neither the factor nor the product overflows."""
-    values = tf.convert_to_tensor(values)
-    values = values if values.dtype == tf.float64 else tf.cast(values, tf.float32)
-    return values * tf.cast(factor, values.dtype)
 
 
 class DynamicScale:
@@ -47,9 +31,6 @@ class DynamicScale:
         self.skipped_steps, self.skips_at_floor = skipped_steps, skips_at_floor
         self._calls, self._warned = itertools.count(), False
 
-    def unscale(self) -> Tensor:
-        return 1 / tf.cast(read(self.scale), tf.float64)
-
     def adjust(self, finite: Tensor, growth_steps: int) -> None:
         scale, good = read(self.scale), tf.cast(finite, tf.int64)
         streak = (read(self.good_steps) + 1) * good
@@ -61,8 +42,9 @@ class DynamicScale:
         increment(self.skipped_steps, 1 - good)
         stuck = tf.cast(scale <= FLOOR, tf.int64) * (1 - good)
         assign(self.skips_at_floor, (read(self.skips_at_floor) + 1) * stuck)
+        self._watch()
 
-    def watch(self) -> None:
+    def _watch(self) -> None:
         """Arranges for the warning, without a device having to wait for the host on each step."""
 
         def look() -> None:
@@ -81,79 +63,3 @@ class DynamicScale:
                 stacklevel=2,
             )
         self._warned = skips >= _STUCK_AFTER
-
-
-class ScaleTracker:
-    """Knows whether the gradients that reach `apply` still carry the scale.
-
-    Keras 3 unscales in `apply`, and Keras 2 in `get_unscaled_gradients`. Either way of writing a
-    loop must unscale exactly once.
-    """
-
-    def __init__(self, scaled: bool) -> None:
-        self.scaled = scaled
-        #: The gradients that went into or came out of `unscale`, and whether each is scaled.
-        self._known: list[tuple[weakref.ref[Any], bool]] = []
-
-    def unscale(self, gradients: Sequence[Any], factor: Number) -> list[Any]:
-        self.scaled = False
-        results = [map_values(lambda values: multiply(values, factor), g) for g in gradients]
-        self._known = [entry for entry in self._known if entry[0]() is not None]
-        for each, scaled in ((gradients, True), (results, False)):
-            tracked = (g for g in each if tf.is_tensor(g) or hasattr(g, "indices"))
-            self._known += [(weakref.ref(gradient), scaled) for gradient in tracked]
-        return results
-
-    def are_scaled(self, gradients: Sequence[Any]) -> bool:
-        """Gradients that are recognised settle it; otherwise the last call does."""
-        given = {id(gradient) for gradient in gradients if gradient is not None}
-        kinds = {scaled for reference, scaled in self._known if id(reference()) in given}
-        if len(kinds) > 1:
-            raise ValueError(
-                "Some of these gradients came out of `get_unscaled_gradients`, and others went "
-                "into it. Apply either all of them scaled or all of them unscaled."
-            )
-        return kinds.pop() if kinds else self.scaled
-
-
-def sum_and_check(
-    parameters: Sequence[Parameter], totals: Sequence[replicas.Total], unscale: Number
-) -> tuple[list[Any], Tensor]:
-    """For an optimizer that is not ours: unscaled gradients without duplicates, and if finite."""
-    summed: list[tuple[Parameter, Any]] = []
-    gradients: list[Any] = []
-    for whole, total in zip(parameters, totals, strict=True):
-        if not total:
-            gradients.append(None)
-            continue
-        parameter = whole.copies()[0]
-        with beside(parameter.variable):
-            gradient = _summed(total[0], parameter, 1.0 if parameter.overwrite else unscale)
-            summed.append((parameter, gradient))
-            if gradient.region.axis == 0:
-                shape = tf.constant(parameter.shape, tf.int64)
-                gradients.append(tf.IndexedSlices(gradient.values, gradient.region.ids, shape))
-            else:
-                gradients.append(gradient.with_idle_rows(parameter).values)
-            gradients[-1] = map_values(lambda x, p=parameter: tf.cast(x, p.dtype), gradients[-1])
-    with tf.control_dependencies(step.joined([c for _, g in summed for c in g.checks])):
-        return gradients, tf.identity(step.all_finite(summed))
-
-
-def _summed(raw: RawGradient, parameter: Parameter, unscale: Number) -> PortableGradient:
-    gradient = PortableGradient.of(raw, parameter, static=False)
-    transform = cast_fields(Transform(unscale), parameter.compute_dtype)
-    gradient.values = transform.gradient(gradient.values, None)
-    return gradient
-
-
-def on_each_replica_if(condition: Tensor, apply: Callable[[], None]) -> None:
-    """From inside `replicas.run_once`, hands over to code that expects a replica context."""
-
-    def on_each_replica() -> None:
-        if tf.distribute.in_cross_replica_context():
-            tf.distribute.get_strategy().extended.call_for_each_replica(apply)
-        else:
-            apply()
-
-    tf.cond(condition, on_each_replica, lambda: None)

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse_opt.engine import tf_private
-from tf_sparse_opt.engine.parameter import Parameter, beside, copies
-from tf_sparse_opt.engine.slices import RawGradient, Slices, swap_axis
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.slices import RawGradient, Slices, swap_axis
+from tf_sparse_opt.core.variables import beside, copies
 
 #: A total gradient: if dense, once for each copy of its variable. None without a gradient.
 Total: TypeAlias = Sequence[RawGradient] | None

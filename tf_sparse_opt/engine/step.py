@@ -1,160 +1,198 @@
-"""One step, in one order.
+"""One step, from top to bottom.
 
-Sum duplicates, unscale, check, accumulate, clip, decay and rule, constraint, moving average.
-Nothing is written until every gradient has passed its checks.
+Sum over replicas, find duplicates, check, collect, measure, write, count. Nothing is written until
+every gradient has passed its checks.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.engine import accumulation, averaging, paths, precision
-from tf_sparse_opt.engine.gradient import Gradient
+from tf_sparse_opt.backends.choice import choose
+from tf_sparse_opt.backends.protocol import Backend, Gradient
+from tf_sparse_opt.core import precision
+from tf_sparse_opt.core.checks import after
+from tf_sparse_opt.core.parameter import Parameter, State
+from tf_sparse_opt.core.regions import both, gated
+from tf_sparse_opt.core.slices import RawGradient, Slices
+from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.core.variables import assign, beside, copies, increment, read
+from tf_sparse_opt.engine import norms, replicas
+from tf_sparse_opt.engine.context import Context
+from tf_sparse_opt.engine.features import FEATURES
+from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.engine.options import Options
-from tf_sparse_opt.engine.parameter import Parameter, State, beside, copies
-from tf_sparse_opt.engine.regions import Gate
+from tf_sparse_opt.engine.replacement import replace_value
 from tf_sparse_opt.engine.replicas import Total
-from tf_sparse_opt.engine.settings import Settings
-from tf_sparse_opt.engine.slices import RawGradient, Slices
-from tf_sparse_opt.engine.transform import Transform, times
-from tf_sparse_opt.engine.update import Update, overwrite_with_average, overwrite_with_gradient
-from tf_sparse_opt.rules.base import Number, Rule, Tensor
+from tf_sparse_opt.engine.update import Source, Update, sweeps
+from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.tables.table import Table
 
 #: Called with each variable's parameter, its gradient and the function that writes its update.
 Writer = Callable[[Parameter, RawGradient | None, Callable[[], None]], None]
 
 
+@dataclass(frozen=True, eq=False)
+class Step:
+    """All that a front end hands to the engine, in one go."""
+
+    context: Context
+    parameters: Sequence[Parameter]
+    #: This replica's gradients; None where there is none.
+    gradients: Sequence[RawGradient | None]
+    #: Whether they are summed over the replicas already.
+    summed: bool = False
+    #: Whether a gradient that is not finite makes the step change nothing.
+    guard: bool = False
+    #: The variables that count the steps taken, and those that count skipped steps too.
+    counters: Sequence[tf.Variable] = ()
+    call_counters: Sequence[tf.Variable] = ()
+    #: The loss scale to adjust afterwards, and its `dynamic_growth_steps`.
+    scale: tuple[DynamicScale, int] | None = None
+    writer: Writer | None = None
+
+
 def state(parameter: Parameter, rule: Rule, options: Options) -> list[State]:
     """All that the optimizer must keep for a variable: the rule's slots, then the options' own."""
-    extras = [
-        spec
-        for module in (precision, accumulation, averaging)
-        for spec in module.state(parameter, options)
-    ]
-    if parameter.overwrite:
-        return extras
     shapes = {"element": parameter.shape, "row": (parameter.rows,), "variable": ()}
-    return [
+    slots = [
         State(slot.name, shapes[slot.per], parameter.compute_dtype, slot.initial)
-        for slot in rule.slots
-    ] + extras
+        for slot in (() if parameter.overwrite else rule.slots)
+    ]
+    return slots + [spec for feature in FEATURES for spec in feature.state(parameter, options)]
 
 
-def apply(
-    settings: Settings,
-    parameters: Sequence[Parameter],
-    totals: Sequence[Total],
-    guard: bool,
-    writer: Writer = lambda parameter, gradient, write: write(),
-) -> Tensor:
-    """Takes the step on every copy of the variables.
+def take(step: Step) -> None:
+    """Takes the step. Every replica calls this, and the work is done once for all local ones."""
 
-    With `guard`, a gradient that is not finite makes it change nothing. Returns whether the step
-    was taken, as a tensor that exists only once all checks have passed.
+    def once(totals: Sequence[Total]) -> None:
+        taken = apply(step, totals)
+        for counter in step.call_counters:
+            increment(counter, tf.logical_or(taken, True))
+        for counter in step.counters:
+            increment(counter, taken)
+        if step.scale:
+            step.scale[0].adjust(taken, step.scale[1])
+
+    replicas.run_once(once, step.parameters, step.gradients, step.summed)
+
+
+def apply(step: Step, totals: Sequence[Total]) -> Tensor:
+    """Applies the summed gradients to every copy of the variables.
+
+    Returns whether the step was taken, as a tensor that exists only once all checks have passed.
     """
-    if len({len(copies(parameter.variable)) for parameter in parameters}) > 1:
+    context = step.context
+    if len({len(copies(parameter.variable)) for parameter in step.parameters}) > 1:
         raise ValueError(
             "Some variables are mirrored and some are not. Create the whole model and the "
             "optimizer inside one `strategy.scope()`."
         )
-    by_device = list(zip(*(parameter.copies() for parameter in parameters), strict=True))
+    firsts, by_copy = [], []
+    for parameter, total in zip(step.parameters, totals, strict=True):
+        parameter = _noting_access(parameter, total)
+        # `fused=True` is not held against a variable that this step leaves alone.
+        fused = context.options.fused if total or not context.options.fused else None
+        backend = choose(parameter.variable, parameter.name, context.rule, fused)
+        by_copy.append(parameter.copies())
+        firsts.append(_grouped(context, by_copy[-1][0], backend, total[0] if total else None))
 
-    def prepare(raw: RawGradient, parameter: Parameter) -> Gradient:
-        return paths.prepare(raw, parameter, settings.rule, settings.options)
-
-    first = [total and prepare(total[0], p) for p, total in zip(by_device[0], totals, strict=True)]
-    present = [(p, g) for p, g in zip(by_device[0], first, strict=True) if isinstance(g, Gradient)]
-    with tf.control_dependencies(joined([check for _, g in present for check in g.checks])):
-        gate = all_finite(present) if guard else None
-        for device, local in enumerate(by_device):
-            jobs = []
-            for parameter, total, gradient in zip(local, totals, first, strict=True):
-                raw = total[min(device, len(total) - 1)] if total else None
+    present = [(first.parameter, first.gradient) for first in firsts if first.gradient]
+    with after([check for _, gradient in present for check in gradient.checks]):
+        gate = norms.all_finite(present) if step.guard else None
+        for device, parameters in enumerate(zip(*by_copy, strict=True)):
+            updates = []
+            for first, parameter, total in zip(firsts, parameters, totals, strict=True):
                 # Duplicates are summed on one device, so that replicas get the very same sums.
-                if device and raw is not None and not isinstance(raw, Slices):
-                    gradient = prepare(raw, parameter)
-                jobs.append((parameter, raw, gradient))
-            _apply_on_device(settings, jobs, gate, writer)
+                if device and total and not isinstance(first.raw, Slices):
+                    raw = total[min(device, len(total) - 1)]
+                    first = _grouped(context, parameter, first.backend, raw)
+                updates.append(replace(first, parameter=parameter, gate=gate))
+            _apply_on_device(step, updates)
         return tf.identity(True) if gate is None else gate
 
 
-def all_finite(gradients: Sequence[tuple[Parameter, Gradient]]) -> Tensor:
-    verdicts = []
-    for parameter, gradient in gradients:
-        with beside(parameter.variable):
-            verdicts.append(gradient.is_finite(parameter))
-    return tf.reduce_all(verdicts) if len(verdicts) > 1 else verdicts[0]
+def _noting_access(parameter: Parameter, total: Total) -> Parameter:
+    table = Table.of(parameter.variable)
+    table.sparse_access |= bool(total and isinstance(total[0], Slices))
+    return replace(parameter, sparse_access=table.sparse_access)
 
 
-def joined(checks: list[Any]) -> list[Any]:
-    return [tf.group(checks)] if checks and not tf.executing_eagerly() else []
+def _grouped(
+    context: Context, parameter: Parameter, backend: Backend, raw: RawGradient | None
+) -> Update:
+    with beside(parameter.variable):
+        swept = sweeps(parameter, context.options)
+        gradient = None if raw is None else backend.group(raw, parameter, swept)
+    return Update(context, parameter, backend, raw, gradient, gate=None)
 
 
-def _apply_on_device(
-    settings: Settings, jobs: Sequence[tuple[Parameter, Any, Any]], gate: Gate, writer: Writer
-) -> None:
-    options = settings.options
-    updates: list[tuple[Update, RawGradient | None]] = []
-    for parameter, raw, gradient in jobs:
-        with beside(parameter.variable):
-            if parameter.overwrite:
-                if gradient is not None:
-                    overwrite_with_gradient(settings, parameter, raw, gate)
-            elif gradient is not None or options.accumulation_steps > 1:
-                updates.append((Update(settings, parameter, gradient, gate), raw))
-
-    wholes: dict[Hashable, _Whole] = {}
-    for update, _ in updates:
-        wholes.setdefault(update.parameter.whole, _Whole([])).shards.append(update)
-    scale = settings.unscale if options.accumulation_steps == 1 else 1 / options.accumulation_steps
-    unclipped = Transform(scale, options.clipvalue or math.inf)
-    shared: Number = 1.0
-    if options.global_clipnorm and updates:
-        total = _Whole([update for update, _ in updates]).square_sum(unclipped)
-        shared = _shrink(total, options.global_clipnorm)
-
-    # Every norm is taken before any weight moves: with `l2`, it depends on all shards' weights.
-    for whole in wholes.values():
-        shrink = _shrink(whole.square_sum(unclipped), options.clipnorm) if options.clipnorm else 1.0
-        whole.transform = unclipped._replace(shrink=times(shared, shrink), l2=options.l2)
-        if settings.rule.slot_names("variable"):
-            whole.norm = whole.square_sum(whole.transform), whole.is_nonempty()
-    for update, raw in updates:
-        whole = wholes[update.parameter.whole]
+def _apply_on_device(step: Step, updates: Sequence[Update]) -> None:
+    for update in updates:
         with beside(update.parameter.variable):
-            write = functools.partial(update.write, whole.transform, whole.norm)
-            writer(update.parameter, raw, write)
+            _collect(update)
+    # Every norm is taken before any weight moves: with `l2`, it depends on all shards' weights.
+    moving = [update for update in updates if update.source]
+    for update, measured in zip(moving, norms.measure(step.context, moving), strict=True):
+        with beside(update.parameter.variable):
+            write = functools.partial(_write, update, measured)
+            step.writer(update.parameter, update.raw, write) if step.writer else write()
+    for update in updates:
+        for feature in update.features:
+            with beside(update.parameter.variable):
+                feature.close(update)
 
-    if options.ema_momentum is not None and options.ema_overwrite_frequency:
-        for parameter, _, gradient in jobs:
-            with beside(parameter.variable):
-                overwrite_with_average(settings, parameter, gradient, gate)
+
+def _collect(update: Update) -> None:
+    """Finds the update's features, and the gradient that is to reach the rule."""
+    parameter, gradient, due = update.parameter, update.gradient, update.context.due
+    if parameter.overwrite:
+        if update.raw is not None:
+            replace_value(parameter, update.raw, due, update.gate)
+        return
+    if gradient is not None and due is None:
+        part = gradient.with_idle_rows(parameter) if update.sweeps else gradient
+        update.source = Source(lambda visit: visit(part), gradient.region.is_nonempty, update.gate)
+    update.features = [feature() for feature in FEATURES if feature.applies(update)]
+    for feature in update.features:
+        feature.collect(update)
 
 
-def _shrink(square_sum: Tensor, limit: float) -> Tensor:
-    return limit / tf.maximum(tf.sqrt(square_sum), limit)
+def _write(update: Update, measured: norms.Measured) -> None:
+    assert update.source is not None
+    context, parameter, gate = update.context, update.parameter, update.source.gate
+    coefficients, decay = context.coefficients(parameter.decays)
+    transform = measured.transform._replace(decay=decay)
+    if measured.norm is not None:
+        square_sum, nonempty = measured.norm
+        coefficients = _begin_variable(update, coefficients, square_sum, both(gate, nonempty))
+    key = precision.rounding_key(parameter, context.calls)
+
+    def write_part(part: Gradient) -> float:
+        update.before_write(part.region, gate)
+        part.update(parameter, context.rule, coefficients, transform, gate, key)
+        for feature in update.features:
+            feature.after_write(update, part.region, gate)
+        return 0.0
+
+    for feature in update.features:
+        feature.begin(update, gate)
+    update.source.over_parts(write_part)
+    for feature in update.features:
+        feature.end(update, coefficients, transform, gate)
 
 
-@dataclass
-class _Whole:
-    """The updates that share a norm: one, unless the variable is partitioned."""
-
-    shards: list[Update]
-    transform: Transform = Transform()  # noqa: RUF009
-    norm: tuple[Tensor, Gate] | None = None
-
-    def square_sum(self, transform: Transform) -> Tensor:
-        sums = [shard.square_sum(transform) for shard in self.shards]
-        return tf.add_n(sums) if len(sums) > 1 else sums[0]
-
-    def is_nonempty(self) -> Gate:
-        gates = [shard.is_nonempty() for shard in self.shards]
-        if any(gate is None for gate in gates):
-            return None
-        return tf.reduce_any(gates) if len(gates) > 1 else gates[0]
+def _begin_variable(update: Update, coefficients: Any, square_sum: Tensor, gate: Gate) -> Any:
+    """Updates the slots that hold one number for the variable. Returns the new coefficients."""
+    rule = update.context.rule
+    slots = [update.parameter.state[name] for name in rule.slot_names("variable")]
+    old = [tf.cast(tf.reshape(read(slot), []), tf.float64) for slot in slots]
+    coefficients, *new = rule.begin_variable(coefficients, square_sum, *old)
+    for slot, value, before in zip(slots, new, old, strict=True):
+        assign(slot, tf.reshape(tf.cast(gated(gate, value, before), slot.dtype), slot.shape))
+    return coefficients

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_sparse_opt.rules.base import Tensor
+from tf_sparse_opt.core.types import Tensor
 
 
 def sample_classes(labels: Tensor, num_classes: int, size: int, seed: Tensor) -> Tensor:

@@ -7,15 +7,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.frontend.table_warnings import as_integers, warn_of_regularizer
 from tf_sparse_opt.gathering import gather
-from tf_sparse_opt.optimizers import deferred, keras_private
-from tf_sparse_opt.optimizers.base import require_tensorflow
-from tf_sparse_opt.optimizers.strategy_guards import ClusterGuards
-from tf_sparse_opt.table_warnings import as_integers, warn_of_regularizer
+from tf_sparse_opt.keras3 import deferred
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import require_tensorflow
+from tf_sparse_opt.layers.table_layer import TableLayer
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
-class Embedding(ClusterGuards, keras.layers.Embedding):
+class Embedding(TableLayer, keras.layers.Embedding):
     """`keras.layers.Embedding` that never reads, copies or casts the whole table.
 
     It has the same arguments, masking and weight files. An id below zero is an error, as is one

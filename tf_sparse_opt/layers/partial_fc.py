@@ -11,14 +11,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.engine import summation
+from tf_sparse_opt.core.checks import check_all, in_range
+from tf_sparse_opt.core.ranges import POSITIVE, Range
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.gathering import gather
+from tf_sparse_opt.keras3 import deferred
+from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers.class_sampling import sample_classes
+from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.layers.top_k import PartialFCTopK
-from tf_sparse_opt.optimizers import deferred
-from tf_sparse_opt.optimizers.base import require_tensorflow
-from tf_sparse_opt.rules.base import Tensor
-from tf_sparse_opt.rules.signature import POSITIVE, Range
 
 #: For each kind of logits: the default scale, the default margin, and the margins allowed.
 _KINDS = {
@@ -41,7 +42,7 @@ def _integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
-class PartialFC(keras.layers.Layer):
+class PartialFC(TableLayer):
     """A classifier and its softmax loss, for more classes than a step can afford to visit.
 
     `layer(features, labels)` returns the loss of each example and adds their mean to the model's
@@ -232,9 +233,9 @@ class PartialFC(keras.layers.Layer):
     def _in_range(self, labels: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """The labels as an int64 vector that is in range, and which of them were in range."""
         labels = tf.reshape(tf.cast(labels, tf.int64), tf.shape(features)[:1])
-        valid = summation.in_range(labels, self.num_classes)
+        valid = in_range(labels, self.num_classes)
         limit = f"is out of range for layer `{self.name}`, with {self.num_classes} classes."
-        with tf.control_dependencies(summation.check_all(valid, labels, "Label", limit)):
+        with tf.control_dependencies(check_all(valid, labels, "Label", limit)):
             return tf.where(valid, labels, tf.zeros_like(labels)), valid
 
     def _sample(self, labels: Tensor) -> Tensor:

@@ -10,14 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.engine import replicas, step, tf_private
-from tf_sparse_opt.engine.parameter import Parameter, State, increment, read
-from tf_sparse_opt.engine.slices import RawGradient, Slices, standardise
-from tf_sparse_opt.front_end import FrontEnd, as_number
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.parameter import Parameter, State
+from tf_sparse_opt.core.ranges import NON_NEGATIVE
+from tf_sparse_opt.core.slices import RawGradient, Slices, standardise
+from tf_sparse_opt.core.types import Number, Tensor
+from tf_sparse_opt.core.variables import read
+from tf_sparse_opt.engine import step
+from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.saved_state import SavedState
-from tf_sparse_opt.rules.base import Number, Tensor
-from tf_sparse_opt.rules.signature import NON_NEGATIVE
 
 #: The options of Keras 3 that Keras 2's base class lacks, with their defaults.
 _KERAS_3_OPTIONS = {
@@ -114,10 +116,7 @@ class SparseOptimizer(FrontEnd, SavedState):
         pairs = with_gradients(grads_and_vars)
         if pairs:
             with tf.name_scope(name or self._name):
-                parameters, gradients, summed = self._match(pairs, experimental_aggregate_gradients)
-                replicas.run_once(
-                    lambda totals: self._step(parameters, totals), parameters, gradients, summed
-                )
+                step.take(self._plan(pairs, experimental_aggregate_gradients))
         return self.iterations if tf.executing_eagerly() else tf.no_op()
 
     def _match(
@@ -141,19 +140,32 @@ class SparseOptimizer(FrontEnd, SavedState):
         ]
         return parameters, gradients, not aggregate
 
-    def _step(self, parameters: Sequence[Parameter], totals: Any, **scaling: Any) -> Tensor:
-        if not scaling and keras_private.is_wrapped(self):
+    def _plan(
+        self,
+        pairs: list[tuple[Any, Any]],
+        aggregate: bool,
+        guard: bool | None = None,
+        unscale: Number = 1.0,
+    ) -> step.Step:
+        """Only this package's LossScaleOptimizer passes `guard` and `unscale`."""
+        parameters, gradients, summed = self._match(pairs, aggregate)
+        if guard is None and keras_private.is_wrapped(self):
+            guard = True
             self._notice_stock_wrapper(
                 "tso.legacy.LossScaleOptimizer",
                 "misses overflows in sums of duplicates, loses its scale in `.keras` files, and "
                 "makes `.h5` files that `load_model` cannot compile",
             )
-        taken = self._take_step(parameters, totals, writer=self._write, **scaling)
-        # As in Keras 2, `iterations` counts skipped steps too.
-        increment(self.iterations, tf.logical_or(taken, True))
-        if self._taken is not None:
-            increment(self._taken, taken)
-        return taken
+        return step.Step(
+            self._context(unscale),
+            parameters,
+            gradients,
+            summed,
+            bool(guard),
+            counters=[] if self._taken is None else [self._taken],
+            call_counters=[self.iterations],  # As in Keras 2, it counts skipped steps too.
+            writer=self._write,
+        )
 
     def _write(
         self, parameter: Parameter, raw: RawGradient | None, write: Callable[[], None]
@@ -184,7 +196,8 @@ class SparseOptimizer(FrontEnd, SavedState):
             self._create_all_weights([variable])
         parameter = self._parameters[keras_private.variable_key(variable)]
         local = [copy for copy in parameter.copies() if copy.variable is variable] or [parameter]
-        self._take_step(local, [[standardise(gradient, parameter)]])
+        raw = standardise(gradient, parameter)
+        step.apply(step.Step(self._context(), local, [raw]), [[raw]])
 
     def _create_all_weights(self, var_list: Sequence[tf.Variable]) -> None:
         if self._taken is None and (self.use_ema or self.gradient_accumulation_steps):

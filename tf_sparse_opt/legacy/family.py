@@ -1,10 +1,10 @@
-"""The Keras 2 optimizers: each is a signature from `rules` on the one base class."""
+"""The Keras 2 optimizers: each is a shared signature on the one base class."""
 
 from typing import Any
 
+from tf_sparse_opt.frontend.signatures import adagrad, adam, ftrl, novograd, rmsprop, sgd
 from tf_sparse_opt.legacy.base import SparseOptimizer
 from tf_sparse_opt.legacy.keras_private import register as _register
-from tf_sparse_opt.rules import adagrad, adam, ftrl, novograd, rmsprop, rowwise_adagrad, sgd
 
 
 @_register
@@ -18,7 +18,7 @@ class Adagrad(adagrad.AdagradSignature, SparseOptimizer):
 
 
 @_register
-class RowwiseAdagrad(rowwise_adagrad.RowwiseAdagradSignature, SparseOptimizer):
+class RowwiseAdagrad(adagrad.RowwiseAdagradSignature, SparseOptimizer):
     pass
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.frontend.table_warnings import as_integers, warn_of_regularizer
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.legacy import keras_private, saved_state
-from tf_sparse_opt.table_warnings import as_integers, warn_of_regularizer
 
 __all__ = ["Embedding"]
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.engine import loss_scale, replicas
-from tf_sparse_opt.engine.parameter import assign, increment
-from tf_sparse_opt.engine.slices import standardise
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.variables import assign, increment
+from tf_sparse_opt.engine import step
+from tf_sparse_opt.engine.loss_scale import DynamicScale
+from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.base import SparseOptimizer, describe, with_gradients
 from tf_sparse_opt.legacy.saved_state import value_of
-from tf_sparse_opt.rules.base import Tensor
 
 _SCALE = "scale_when_saved"
 
@@ -51,16 +53,16 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         dynamic_growth_steps: int | None = None,
     ) -> None:
         if dynamic and initial_scale is not None:
-            loss_scale.INITIAL_SCALE.check("initial_scale", initial_scale)
+            scaling.INITIAL_SCALE.check("initial_scale", initial_scale)
         if dynamic_growth_steps is not None:
-            loss_scale.GROWTH_STEPS.check("dynamic_growth_steps", dynamic_growth_steps)
+            scaling.GROWTH_STEPS.check("dynamic_growth_steps", dynamic_growth_steps)
         super().__init__(inner_optimizer, dynamic, initial_scale, dynamic_growth_steps)
         if isinstance(inner_optimizer, SparseOptimizer):
             inner_optimizer.loss_scale_factor = None
-        self._tracker_of_scale = loss_scale.ScaleTracker(scaled=False)
+        self._tracker_of_scale = scaling.ScaleTracker(scaled=False)
         self._scale = None
         if dynamic:
-            self._scale = loss_scale.DynamicScale(
+            self._scale = DynamicScale(
                 *keras_private.scale_variables(self),
                 keras_private.add_scale_counter(self, "skipped_steps"),
                 keras_private.add_scale_counter(self, "skips_at_floor"),
@@ -74,14 +76,14 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
     def scale_loss(self, loss: Tensor) -> Tensor:
         """The loss times the scale. As in Keras 3, `apply_gradients` then unscales."""
         self._tracker_of_scale.scaled = True
-        return loss_scale.multiply(loss, self.loss_scale)
+        return scaling.multiply(loss, self.loss_scale)
 
     def get_scaled_loss(self, loss: Any) -> Any:
         """The loss times the scale. Pass the gradients through `get_unscaled_gradients`."""
         if callable(loss):
             return lambda: self.get_scaled_loss(loss())
         self._tracker_of_scale.scaled = False
-        return loss_scale.multiply(loss, self.loss_scale)
+        return scaling.multiply(loss, self.loss_scale)
 
     def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
         """The gradients divided by the scale; sparse ones stay sparse."""
@@ -100,33 +102,28 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
             return tf.no_op()
         scaled = self._tracker_of_scale.are_scaled([gradient for gradient, _ in pairs])
         aggregate, variables = experimental_aggregate_gradients, [v for _, v in pairs]
+        unscale = scaling.inverse(self.loss_scale) if scaled else 1.0
         if isinstance(inner, SparseOptimizer):
-            parameters, gradients, summed = inner._match(pairs, aggregate)
+            plan = inner._plan(pairs, aggregate, guard=self.dynamic, unscale=unscale)
+            scale = (self._scale, self.dynamic_growth_steps) if self._scale else None
+            step.take(replace(plan, scale=scale))
         else:
             with tf.init_scope():
                 inner._create_all_weights(variables)
-            pairs, summed = inner._aggregate_gradients(pairs) if aggregate else pairs, True
-            parameters = [describe(variable) for variable in variables]
-            gradients = [standardise(g, p) for (g, _), p in zip(pairs, parameters, strict=True)]
+            pairs = inner._aggregate_gradients(pairs) if aggregate else pairs
 
-        def step(totals: list[replicas.Total]) -> None:
-            unscale = 1 / tf.cast(self.loss_scale, tf.float64) if scaled else 1.0
-            if isinstance(inner, SparseOptimizer):
-                finite = inner._step(parameters, totals, unscale=unscale, guard=self.dynamic)
-            else:
-                sums, finite = loss_scale.sum_and_check(parameters, totals, unscale)
-                finite = tf.logical_or(finite, not self.dynamic)
+            def apply(sums: list[Any]) -> None:
+                inner.apply_gradients(zip(sums, variables, strict=True), name, False)
 
-                def apply() -> None:
-                    inner.apply_gradients(zip(sums, variables, strict=True), name, False)
+            def count(taken: Tensor) -> None:
+                increment(inner.iterations, tf.logical_not(taken))
+                if self._scale:
+                    self._scale.adjust(taken, self.dynamic_growth_steps)
 
-                loss_scale.on_each_replica_if(finite, apply)
-                increment(inner.iterations, tf.logical_not(finite))
-            if self._scale:
-                self._scale.adjust(finite, self.dynamic_growth_steps)
-                self._scale.watch()
-
-        replicas.run_once(step, parameters, gradients, summed)
+            parameters, gradients = [describe(v) for v in variables], [g for g, _ in pairs]
+            scaling.step_foreign(
+                parameters, gradients, unscale, apply, count, summed=True, may_skip=self.dynamic
+            )
         return self.iterations if tf.executing_eagerly() else tf.no_op()
 
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:

@@ -1,1 +1,27 @@
-"""The Keras 3 front end."""
+"""The Keras 3 optimizers, under the names that they have in `keras.optimizers`."""
+
+from tf_sparse_opt.optimizers.family import (
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    Ftrl,
+    LazyAdam,
+    NovoGrad,
+    RMSprop,
+    RowwiseAdagrad,
+)
+from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Ftrl",
+    "LazyAdam",
+    "LossScaleOptimizer",
+    "NovoGrad",
+    "RMSprop",
+    "RowwiseAdagrad",
+]

@@ -5,43 +5,24 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.engine import averaging, deferral, replicas, step
-from tf_sparse_opt.engine.parameter import Parameter, State, increment, read
-from tf_sparse_opt.engine.slices import RawGradient, standardise
-from tf_sparse_opt.front_end import FrontEnd, as_number
-from tf_sparse_opt.optimizers import deferred, keras_private
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.parameter import Parameter, State
+from tf_sparse_opt.core.ranges import NON_NEGATIVE
+from tf_sparse_opt.core.slices import RawGradient, standardise
+from tf_sparse_opt.core.types import Number, Tensor
+from tf_sparse_opt.core.variables import read
+from tf_sparse_opt.engine import step
+from tf_sparse_opt.engine.features import averaging, deferral
+from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
+from tf_sparse_opt.keras3 import deferred
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow
 from tf_sparse_opt.optimizers.saving import SavedState
-from tf_sparse_opt.rules.base import Number, Tensor
-from tf_sparse_opt.rules.signature import NON_NEGATIVE
-
-
-def require_tensorflow(what: str) -> None:
-    if keras.backend.backend() != "tensorflow":
-        raise RuntimeError(
-            f"{what} needs the TensorFlow backend of Keras, but the backend is "
-            f"'{keras.backend.backend()}'. Set KERAS_BACKEND=tensorflow before importing Keras."
-        )
-
-
-def name_of(variable: Any) -> str:
-    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
-
-
-def describe(variable: Any) -> Parameter:
-    """A variable as the engine sees it, without any optimizer's state."""
-    if not isinstance(variable, keras.Variable | tf.Variable):
-        raise TypeError(f"Optimizers update variables. Received: {type(variable).__name__}")
-    return Parameter(
-        name_of(variable),
-        keras_private.tf_variable(variable),
-        constraint=variable.constraint,
-        overwrite=getattr(variable, "overwrite_with_gradient", False),
-    )
 
 
 def pair_up(optimizer: Any, grads: Sequence[Any], variables: Any) -> list[Any]:
@@ -68,6 +49,7 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
     """Base class of the Keras 3 optimizers."""
 
     _keras_2 = False
+    _paired_slots: ClassVar[tuple[str, ...]]
     _positional = (
         "weight_decay",
         "clipnorm",
@@ -103,19 +85,27 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "loss_scale_factor" and value is None and hasattr(self, "_registry"):
-            wrapper = keras_private.wrapper_under_construction()
-            if wrapper is not None and not isinstance(wrapper, SavedState):
-                self._enter_stock_wrapper()
+        if name == "loss_scale_factor" and hasattr(self, "_registry"):
+            self._registry.scaling_taken_over = value is None
 
-    def _enter_stock_wrapper(self) -> None:
-        if keras_private.strategy(self).num_replicas_in_sync > 1:
+    def _may_be_in_stock_scaler(self) -> bool:
+        """Whether Keras's own LossScaleOptimizer may be the caller. Raises where that is unsafe.
+
+        It leaves two signs. It sets `loss_scale_factor` to None, as `MultiOptimizer` does too. And
+        it calls `apply` in a branch of `tf.cond`, which shows only in a traced function.
+        """
+        if not self._registry.scaling_taken_over or self._registry.in_our_scaler:
+            return False
+        if not tf_private.in_branch():
+            return bool(tf.executing_eagerly())
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise ValueError(
                 "Keras's own LossScaleOptimizer, which `compile` adds under `mixed_float16`, looks "
                 "for overflows on the first replica only. Fix: "
                 "`model.compile(optimizer=tso.LossScaleOptimizer(optimizer), ...)`."
             )
         self._notice_stock_wrapper("tso.LossScaleOptimizer", "does table-sized work on every step")
+        return True
 
     def build(self, variables: Sequence[Any]) -> None:
         """Creates the optimizer's state for these variables. `apply` calls it if need be."""
@@ -163,7 +153,7 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         rule, options = self._make_rule(), self._options()
         rounds: dict[str, int] = {}
         for place, slot in enumerate(rule.slots):
-            rounds[slot.name] = place - slot.paired
+            rounds[slot.name] = place - (slot.name in self._paired_slots)
         specs = [(i, s) for i, p in enumerate(parameters) for s in step.state(p, rule, options)]
         return sorted(specs, key=lambda item: rounds.get(item[1].name, len(rule.slots)))
 
@@ -190,8 +180,16 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
             trainable_variables: By default, those that the optimizer was built with.
         """
         if len(grads):
-            parameters, gradients = self._match(grads, pair_up(self, grads, trainable_variables))
-            replicas.run_once(lambda totals: self._step(parameters, totals), parameters, gradients)
+            variables = pair_up(self, grads, trainable_variables)
+            step.take(self._plan(grads, variables, guard=self._may_be_in_stock_scaler()))
+
+    def _plan(
+        self, grads: Sequence[Any], variables: Sequence[Any], guard: bool, unscale: Number = 1.0
+    ) -> step.Step:
+        parameters, gradients = self._match(grads, variables)
+        counter = keras_private.tf_variable(keras_private.call_counter(self))
+        context = self._context(unscale)
+        return step.Step(context, parameters, gradients, guard=guard, counters=[counter])
 
     def _match(
         self, grads: Sequence[Any], variables: Sequence[Any]
@@ -229,11 +227,6 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
             for key, parameter in known.items()
         ]
         return parameters, [given.get(key) for key in known]
-
-    def _step(self, parameters: Sequence[Parameter], totals: Any, **scaling: Any) -> Tensor:
-        taken = self._take_step(parameters, totals, **scaling)
-        increment(keras_private.tf_variable(keras_private.call_counter(self)), taken)
-        return taken
 
     @tf.autograph.experimental.do_not_convert
     def flush(self) -> None:
@@ -287,6 +280,9 @@ class _Registry:
         self.deferrals: dict[Hashable, deferred.Deferral] = {}
         #: What each state variable is for, in the order of creation.
         self.roles: list[str] = []
+        #: Whether `loss_scale_factor` was set to None from outside, as wrappers do.
+        self.scaling_taken_over = False
+        self.in_our_scaler = False
 
     def current(self) -> dict[Hashable, Parameter]:
         return {

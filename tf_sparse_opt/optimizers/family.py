@@ -1,9 +1,9 @@
-"""The Keras 3 optimizers: each is a signature from `rules` on the one base class."""
+"""The Keras 3 optimizers: each is a shared signature on the one base class."""
 
 import keras
 
+from tf_sparse_opt.frontend.signatures import adagrad, adam, ftrl, novograd, rmsprop, sgd
 from tf_sparse_opt.optimizers.base import SparseOptimizer
-from tf_sparse_opt.rules import adagrad, adam, ftrl, novograd, rmsprop, rowwise_adagrad, sgd
 
 _register = keras.saving.register_keras_serializable("tf_sparse_opt")
 
@@ -19,7 +19,7 @@ class Adagrad(adagrad.AdagradSignature, SparseOptimizer):
 
 
 @_register
-class RowwiseAdagrad(rowwise_adagrad.RowwiseAdagradSignature, SparseOptimizer):
+class RowwiseAdagrad(adagrad.RowwiseAdagradSignature, SparseOptimizer):
     pass
 
 

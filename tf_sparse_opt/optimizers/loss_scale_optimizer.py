@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.engine import loss_scale, replicas
-from tf_sparse_opt.engine.parameter import Parameter
-from tf_sparse_opt.engine.slices import standardise
-from tf_sparse_opt.optimizers import keras_private
-from tf_sparse_opt.optimizers.base import SparseOptimizer, describe, pair_up, require_tensorflow
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.engine import step
+from tf_sparse_opt.engine.loss_scale import DynamicScale
+from tf_sparse_opt.frontend import scaling
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import describe, require_tensorflow
+from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
 from tf_sparse_opt.optimizers.saving import SavedState, saved_roles
-from tf_sparse_opt.rules.base import Number, Tensor
 
 _STATE = ("step_counter", "dynamic_scale", "skipped_steps", "skips_at_floor")
 
@@ -66,11 +68,13 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
             )
         super().__init__(
             inner_optimizer,
-            loss_scale.INITIAL_SCALE.check("initial_scale", initial_scale),
-            int(loss_scale.GROWTH_STEPS.check("dynamic_growth_steps", dynamic_growth_steps)),
+            scaling.INITIAL_SCALE.check("initial_scale", initial_scale),
+            int(scaling.GROWTH_STEPS.check("dynamic_growth_steps", dynamic_growth_steps)),
             name=name,
             **kwargs,
         )
+        if isinstance(inner_optimizer, SparseOptimizer):
+            inner_optimizer._registry.scaling_taken_over = False
         # Made now, so that a loss scaled before the first step already follows a restored scale.
         for role in _STATE:
             is_scale = role == "dynamic_scale"
@@ -79,10 +83,10 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
             with keras_private.creating_variables(self):
                 setattr(self, role, self.add_variable((), initial, dtype, name=role))
         order = ("dynamic_scale", "step_counter", "skipped_steps", "skips_at_floor")
-        self._scale = loss_scale.DynamicScale(
+        self._scale = DynamicScale(
             *(keras_private.tf_variable(getattr(self, role)) for role in order)
         )
-        self._tracker_of_scale = loss_scale.ScaleTracker(scaled=True)
+        self._tracker_of_scale = scaling.ScaleTracker(scaled=True)
 
     def build(self, var_list: Sequence[Any]) -> None:
         if not self.built:
@@ -94,7 +98,7 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
     def scale_loss(self, loss: Tensor) -> Tensor:
         """The loss times the scale. `apply` unscales the gradients."""
         self._tracker_of_scale.scaled = True
-        return loss_scale.multiply(loss, self._scale.scale)
+        return scaling.multiply(loss, self._scale.scale)
 
     def get_scaled_loss(self, loss: Tensor) -> Tensor:
         """The Keras 2 name of `scale_loss`."""
@@ -115,40 +119,24 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
             return
         variables, inner = pair_up(self, grads, trainable_variables), self.inner_optimizer
         scaled = self._tracker_of_scale.are_scaled(grads)
+        unscale = scaling.inverse(self._scale.scale) if scaled else 1.0
         if isinstance(inner, SparseOptimizer):
-            parameters, gradients = inner._match(grads, variables)
-        else:
-            parameters = [describe(variable) for variable in variables]
-            gradients = [
-                None if gradient is None else standardise(gradient, parameter)
-                for gradient, parameter in zip(grads, parameters, strict=True)
-            ]
+            plan = inner._plan(grads, variables, guard=True, unscale=unscale)
+            step.take(replace(plan, scale=(self._scale, self.dynamic_growth_steps)))
+            return
+        parameters = [describe(variable) for variable in variables]
+        for member in keras_private.members(inner):
+            if isinstance(member, SparseOptimizer):
+                member._registry.in_our_scaler = True
 
-        def step(totals: list[replicas.Total]) -> None:
-            unscale = self._scale.unscale() if scaled else 1.0
-            if isinstance(inner, SparseOptimizer):
-                finite = inner._step(parameters, totals, unscale=unscale, guard=True)
-            else:
-                finite = self._step_other(variables, parameters, totals, unscale)
-            self._scale.adjust(finite, self.dynamic_growth_steps)
-            self._scale.watch()
+        def apply(sums: list[Any]) -> None:
+            pairs = zip(sums, parameters, strict=True)
+            inner.apply([_share(total, whole=p.overwrite) for total, p in pairs], variables)
 
-        replicas.run_once(step, parameters, gradients)
+        def adjust(taken: Tensor) -> None:
+            self._scale.adjust(taken, self.dynamic_growth_steps)
 
-    def _step_other(
-        self, variables: list[Any], parameters: list[Parameter], totals: Any, unscale: Number
-    ) -> Tensor:
-        gradients, finite = loss_scale.sum_and_check(parameters, totals, unscale)
-
-        def apply() -> None:
-            shares = [
-                _share(gradient, whole=parameter.overwrite)
-                for gradient, parameter in zip(gradients, parameters, strict=True)
-            ]
-            self.inner_optimizer.apply(shares, variables)
-
-        loss_scale.on_each_replica_if(finite, apply)
-        return finite
+        scaling.step_foreign(parameters, grads, unscale, apply, adjust)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         if tf.executing_eagerly():

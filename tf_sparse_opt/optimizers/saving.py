@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_sparse_opt.optimizers import keras_private
+from tf_sparse_opt.keras3 import private as keras_private
 
 FORMAT_VERSION = 1
 _LAYOUT = "layout"

@@ -1,1 +1,1 @@
-"""One file per optimizer: its maths, and the signature that both front ends give it."""
+"""The maths of each optimizer, as pure functions. Nothing here knows of Keras."""

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.rules.base import Tensor
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.idle import HORIZON, Idle
 
 #: The largest relative error of the idle movement that is accepted.

@@ -7,13 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-import tensorflow as tf
-
+from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.rules.idle import Idle
 
-Tensor: TypeAlias = tf.Tensor
-#: A Python float where the value is fixed, which costs no op; otherwise a scalar tensor.
-Number: TypeAlias = float | Tensor
 #: Hyper-parameters by name, in float64. `learning_rate` and `weight_decay` are always there.
 Hyper: TypeAlias = Mapping[str, Number]
 
@@ -25,8 +21,6 @@ class Slot:
     name: str
     per: Literal["element", "row", "variable"] = "element"
     initial: float = 0.0
-    #: Whether Keras 3 files list it next to the previous slot of the same variable.
-    paired: bool = False
 
 
 class Rule(abc.ABC):
@@ -36,7 +30,7 @@ class Rule(abc.ABC):
     """
 
     slots: tuple[Slot, ...] = ()
-    #: The name of the functor in kernels/rules.h. Without one, only the portable path runs.
+    #: The name of the functor in kernels/math/rules.h. Without one, only stock ops run it.
     kernel: str | None = None
     #: Whether `weight_decay` is a term of the rule, in place of Keras's decoupled decay.
     owns_weight_decay = False

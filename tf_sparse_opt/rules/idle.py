@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from tf_sparse_opt.rules.base import Rule, Tensor
+from tf_sparse_opt.core.types import Tensor
 
 #: The most steps that a row is ever behind, plus one.
 HORIZON = 1024
@@ -18,7 +17,7 @@ class Idle(abc.ABC):
 
     A *history* is a few float64 numbers that sum up a run of idle steps, whatever their learning
     rates. The engine keeps one for each step at which a row may have stopped. From it come the
-    *factors*, which are the fields of the C++ functor in kernels/idle_rules.h, in order.
+    *factors*, which are the fields of the C++ functor in kernels/math/idle_rules.h, in order.
     """
 
     kernel: str | None = None
@@ -73,14 +72,14 @@ class Coasting(Idle):
 
     kernel, start = "coasting", (1.0, 0.0, 0.0, 1.0)
 
-    def __init__(self, rule: Rule, takes_l2: bool) -> None:
-        self.rule, self.slots, self.takes_l2 = rule, tuple(rule.slot_names("element")), takes_l2
+    def __init__(self, update: Callable[..., Sequence[Tensor]], slot: str, takes_l2: bool) -> None:
+        self.update, self.slots, self.takes_l2 = update, (slot,), takes_l2
 
     def advance(
         self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
     ) -> Sequence[Tensor]:
         starts = history[:2], history[2:]
-        return [x for w, m in starts for x in self.rule.update(c, decay(w), l2 * w, m)]
+        return [x for w, m in starts for x in self.update(c, decay(w), l2 * w, m)]
 
     def catch_up(self, factors: Sequence[Tensor], w: Tensor, *slots: Tensor) -> Sequence[Tensor]:
         w_from_w, m_from_w, w_from_m, m_from_m = factors

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.rules.adagrad import damped_root, place_epsilon
-from tf_sparse_opt.rules.base import Hyper, Number, Rule, Slot, Tensor
+from tf_sparse_opt.rules.base import Hyper, Rule, Slot
 from tf_sparse_opt.rules.idle import Idle
-from tf_sparse_opt.rules.signature import FRACTION, POSITIVE, Signature, may_be_nonzero
 
 
 class RmsProp(Rule):
@@ -77,56 +77,3 @@ class RmsPropIdle(Idle):
             new[0], new[-1] = slots[0] + (1 - v_kept) * tf.square(slots[-1]), v_kept * slots[-1]
         new[0] *= v_kept
         return [w, *new]
-
-
-class RMSpropSignature(Signature):
-    """RMSprop, at a cost that follows the rows a batch touches.
-
-        v = rho * v + (1 - rho) * g**2                  # or, with `centered`:
-        v = rho * (v + (1 - rho) * (g - mean)**2);  mean = rho * mean + (1 - rho) * g
-        m = momentum * m + learning_rate * g / sqrt(v + epsilon)
-        w -= m
-
-    In `legacy` without momentum, the denominator is `sqrt(v) + epsilon`, as in Keras 2.
-
-    Args:
-        learning_rate: A number, a schedule, or a callable without arguments.
-        rho: The decay of the averages, in [0, 1].
-        momentum: In [0, 1]. At 0 the optimizer keeps no `m`.
-        epsilon: Keeps the denominator above zero.
-        centered: Whether to divide by the gradient's deviation instead of its size.
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
-
-    Example:
-
-    >>> w = tf.Variable([1.0, 1.0])
-    >>> optimizer = tso.RMSprop(0.1, centered=True)
-    >>> optimizer.apply([tf.IndexedSlices(tf.ones(2), tf.constant([0, 0]))], [w])
-    >>> print(w.numpy().round(4))
-    [0.6667 1.    ]
-    """
-
-    centered: bool
-
-    def __init__(
-        self,
-        learning_rate: Any = 0.001,
-        rho: Any = 0.9,
-        momentum: Any = 0.0,
-        epsilon: float = 1e-7,
-        centered: bool = False,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(learning_rate, *args, **kwargs)
-        self._hyperparameter("rho", rho, FRACTION)
-        self._hyperparameter("momentum", momentum, FRACTION)
-        self._epsilon(epsilon if self._keras_2 else POSITIVE.check("epsilon", epsilon))
-        self._setting("centered", centered)
-        self._has_momentum = may_be_nonzero(momentum)
-        self._ready()
-
-    def _make_rule(self) -> Rule:
-        epsilon_inside = self._has_momentum or not self._keras_2
-        return RmsProp(self._has_momentum, self.centered, epsilon_inside)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse_opt.rules.adagrad import AdagradSignature
-from tf_sparse_opt.rules.base import Hyper, Number, Rule, Slot, Tensor
+from tf_sparse_opt.core.types import Number, Tensor
+from tf_sparse_opt.rules.base import Hyper, Rule, Slot
 from tf_sparse_opt.rules.idle import Idle, Shrinking
 
 
@@ -35,32 +35,3 @@ class RowwiseAdagrad(Rule):
 
     def idle(self) -> Idle:
         return Shrinking()
-
-
-class RowwiseAdagradSignature(AdagradSignature):
-    """Adagrad with one accumulator per row, so that its state is a small part of the table.
-
-        h += mean(g**2)                                 # over the row
-        w -= learning_rate * g / (sqrt(h) + epsilon)
-
-    A row is all that lies at one index of axis 0; in a vector, one element.
-
-    Args:
-        learning_rate: A number, a schedule, or a callable without arguments.
-        initial_accumulator_value: Where `h` starts.
-        epsilon: Keeps the denominator above zero.
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
-
-    Example:
-
-    >>> w = tf.Variable(tf.ones([2, 2]))
-    >>> optimizer = tso.RowwiseAdagrad(0.5, initial_accumulator_value=0.0)
-    >>> optimizer.apply([tf.IndexedSlices(tf.constant([[1.0, 7.0]]), tf.constant([0]))], [w])
-    >>> print(w.numpy().round(4))
-    [[0.9 0.3]
-     [1.  1. ]]
-    """
-
-    def _make_rule(self) -> Rule:
-        return RowwiseAdagrad(self.initial_accumulator_value)

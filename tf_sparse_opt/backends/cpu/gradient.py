@@ -1,0 +1,141 @@
+"""A gradient in the hands of the C++ ops."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt import kernels
+from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.core import precision
+from tf_sparse_opt.core.checks import check_shape
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.regions import WHOLE, Region
+from tf_sparse_opt.core.scalars import times
+from tf_sparse_opt.core.slices import RawGradient, Slices
+from tf_sparse_opt.core.transform import Transform
+from tf_sparse_opt.core.types import Gate, Number, Tensor
+from tf_sparse_opt.rules.base import Rule
+
+
+class FusedGradient(Gradient):
+    """The sums are never stored: the kernel forms each as it reaches the row."""
+
+    _plain_square_sum: Tensor | None = None
+    #: The state that holds the gradient in place of `values`, if any.
+    _source: tuple[str, ...] = ()
+
+    def __init__(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> None:
+        if not isinstance(raw, Slices):
+            self.values, self.layout, self.region = raw, "dense", WHOLE
+            self.groups = [tf.zeros([0], dtype) for dtype in (tf.int64, tf.int32, tf.int32)]
+            self.checks = check_shape(raw, parameter)
+            return
+        self.values, self.layout = raw.values, ("rows", "columns")[raw.axis]
+        self.groups = list(
+            kernels.ops().tso_group(
+                raw.indices,
+                raw.values,
+                variable_name=parameter.name,
+                variable_shape=parameter.shape,
+                axis=raw.axis,
+                sorted=sweeps or raw.axis == 1,
+            )
+        )
+        self.groups[0].set_shape([None])
+        self.region, self.checks = Region(raw.axis, self.groups[0]), self.groups[:1]
+
+    @classmethod
+    def waiting_in(cls, name: str, parameter: Parameter, region: Region) -> FusedGradient:
+        """Distinct rows of a state variable, read where they lie. `update` zeroes them."""
+        gradient, count = cls.__new__(cls), tf.size(region.ids)
+        gradient._source, gradient.layout, gradient.region = (name,), "rows", region
+        gradient.values, gradient.checks = tf.zeros([0], parameter.compute_dtype), []
+        gradient.groups = [region.ids, tf.range(count + 1), tf.range(count)]
+        gradient.clears_itself = True
+        return gradient
+
+    def with_idle_rows(self, parameter: Parameter) -> FusedGradient:
+        if self.region is WHOLE:
+            return self
+        swept = copy.copy(self)
+        swept.layout, swept.region = f"all_{self.layout}", WHOLE
+        return swept
+
+    def is_finite(self, parameter: Parameter) -> Tensor:
+        # Squares of finite float64 values can overflow. Zero times them cannot, and keeps a NaN.
+        if self.values.dtype == tf.float64:
+            return tf.math.is_finite(self._measure(parameter, Transform(scale=0.0)))
+        return tf.math.is_finite(self.square_sum(parameter, Transform()))
+
+    def square_sum(self, parameter: Parameter, transform: Transform) -> Tensor:
+        if transform.limit != math.inf or transform.l2:
+            return self._measure(parameter, transform)
+        # One pass serves the finite check, the clipping and the rule's norm.
+        if self._plain_square_sum is None:
+            self._plain_square_sum = self._measure(parameter, Transform())
+        factor = times(transform.scale, transform.shrink)
+        return times(times(factor, factor), self._plain_square_sum)
+
+    def update(
+        self,
+        parameter: Parameter,
+        rule: Rule,
+        coefficients: Any,
+        transform: Transform,
+        gate: Gate,
+        rounding_key: Tensor | None = None,
+    ) -> None:
+        slots = rule.slot_names("element") + rule.slot_names("row")
+        kernels.ops().tso_apply(
+            _handles(parameter, [*self._source, *slots]),
+            self.values,
+            *self.groups,
+            _pack([*transform, *coefficients]),
+            True if gate is None else gate,
+            0 if rounding_key is None else rounding_key,
+            rule=rule.kernel,
+            **self._attributes(parameter),
+        )
+
+    def _measure(self, parameter: Parameter, transform: Transform) -> Tensor:
+        total = kernels.ops().tso_measure(
+            _handles(parameter, [*self._source]) if transform.l2 or self._source else [],
+            self.values,
+            *self.groups,
+            _pack(transform),
+            **self._attributes(parameter),
+        )
+        total.set_shape([])
+        return total
+
+    def _attributes(self, parameter: Parameter) -> dict[str, Any]:
+        return {
+            **attributes(parameter),
+            "layout": self.layout,
+            "accumulated": bool(self._source),
+            "master": precision.MASTER in parameter.state,
+            "gathered": parameter.sparse_access,
+        }
+
+
+def attributes(parameter: Parameter) -> dict[str, Any]:
+    """What every op that updates a variable is told about it."""
+    return {
+        "variable_name": parameter.name,
+        "variable_shape": parameter.shape,
+        "threads": kernels.threads(),
+    }
+
+
+def _handles(parameter: Parameter, slots: list[str]) -> list[Tensor]:
+    names = slots + [precision.MASTER] * (precision.MASTER in parameter.state)
+    return [parameter.state[name].handle for name in names] + [parameter.variable.handle]
+
+
+def _pack(numbers: Iterable[Number]) -> Tensor:
+    return tf.convert_to_tensor(list(numbers), tf.float64)

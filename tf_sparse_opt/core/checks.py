@@ -1,0 +1,59 @@
+"""Stock ops that raise at run time on ids or shapes that do not fit a variable."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.slices import Slices
+from tf_sparse_opt.core.types import Tensor
+
+
+def in_range(ids: Tensor, size: int) -> Tensor:
+    return tf.logical_and(ids >= 0, ids < size)
+
+
+def check_all(valid: Tensor, ids: Tensor, subject: str, complaint: str) -> list[Any]:
+    """The op that raises, naming an int64 id that is not valid. XLA cannot, and gets none."""
+    if tf_private.in_xla():
+        return []
+    culprit = tf.reduce_max(tf.where(valid, tf.constant(tf.int64.min, tf.int64), ids))
+    return _require(tf.reduce_all(valid), [subject, culprit, complaint])
+
+
+def _require(condition: Tensor, message: list[Any]) -> list[Any]:
+    with tf.device("CPU:0"):  # A GPU cannot hold the strings.
+        return [tf.raw_ops.Assert(condition=condition, data=message, summarize=32)]
+
+
+def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
+    limit = f"is out of range for variable `{name}`, which has {size} {('rows', 'columns')[axis]}."
+    return check_all(in_range(ids, size), ids, "Index", limit)
+
+
+def check_shape(values: Tensor, parameter: Parameter, slices: Slices | None = None) -> list[Any]:
+    """The op that raises on values of the wrong shape, if that was not known at trace time."""
+    known = values.shape.is_fully_defined() and (
+        slices is None or slices.indices.shape.is_fully_defined()
+    )
+    if known or tf_private.in_xla():
+        return []
+    sizes: list[Any] = list(parameter.shape)
+    if slices is not None:
+        sizes[slices.axis] = tf.size(slices.indices)
+    expected, received = tf.stack(sizes) if sizes else tf.zeros([0], tf.int32), tf.shape(values)
+    # Padded with -1, so that shapes of different ranks compare as unequal.
+    padded = tf.concat([received, [-1] * (len(sizes) + 1)], 0)[: len(sizes) + 1]
+    fits = tf.reduce_all(tf.equal(padded, tf.concat([expected, [-1]], 0)))
+    subject = f"The gradient of variable `{parameter.name}` must have values of shape"
+    return _require(fits, [subject, expected, "Received:", received])
+
+
+def after(checks: list[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Makes the ops that are created within wait for all the checks."""
+    traced = checks and not tf.executing_eagerly()
+    return tf.control_dependencies([tf.group(checks)] if traced else [])

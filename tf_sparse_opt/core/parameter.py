@@ -1,0 +1,92 @@
+"""A variable as the engine sees it, with the state that the optimizer keeps for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.variables import copies
+
+_COMPUTE_DTYPES = {
+    tf.float16: tf.float32,
+    tf.bfloat16: tf.float32,
+    tf.float32: tf.float32,
+    tf.float64: tf.float64,
+}
+
+
+@dataclass(frozen=True)
+class State:
+    """A variable that a front end must create for a parameter."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: tf.DType
+    initial: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    name: str
+    variable: tf.Variable
+    state: Mapping[str, tf.Variable] = field(default_factory=dict)
+    #: Its place among the optimizer's variables, which seeds its stochastic rounding.
+    index: int = 0
+    decays: bool = True
+    constraint: Callable[[Tensor], Tensor] | None = None
+    #: Whether the gradient replaces the value, as for the scales of float8 layers.
+    overwrite: bool = False
+    #: Whether its idle steps are put off. If not, `idle_rows="defer"` acts as `"update"`.
+    deferred: bool = False
+    #: Whether anything reads or writes it by rows. Then a dense update must not copy it.
+    sparse_access: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype not in _COMPUTE_DTYPES or not self.variable.shape.is_fully_defined():
+            raise ValueError(
+                f"Variable '{self.name}' must have a fixed shape and be float16, bfloat16, float32 "
+                f"or float64. Received: shape={self.variable.shape}, dtype={self.dtype.name}"
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.variable.shape)
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.variable.dtype.base_dtype
+
+    @property
+    def compute_dtype(self) -> tf.DType:
+        return _COMPUTE_DTYPES[self.dtype]
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.dtype != self.compute_dtype
+
+    @property
+    def norm_group(self) -> Hashable:
+        """The same for all shards of a partitioned variable, which share one norm."""
+        owner = tf_private.sharded_owner(self.variable)
+        return id(self.variable if owner is None else owner)
+
+    def copies(self) -> list[Parameter]:
+        """One parameter for each device that holds the variable."""
+        state = {name: copies(variable) for name, variable in self.state.items()}
+        return [
+            replace(self, variable=variable, state={name: state[name][i] for name in state})
+            for i, variable in enumerate(copies(self.variable))
+        ]
+
+    def local(self) -> Parameter:
+        """The copy that belongs to the current replica."""
+        state = {name: tf_private.local_copy(variable) for name, variable in self.state.items()}
+        return replace(self, variable=tf_private.local_copy(self.variable), state=state)

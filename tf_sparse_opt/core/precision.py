@@ -1,0 +1,78 @@
+"""Reading and writing weights, which may be stored in 16 bits but are worked on in 32."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.regions import Region, gated
+from tf_sparse_opt.core.types import Gate, Tensor
+
+MASTER = "master"
+
+#: The gap between neighbours just above 1, and the smallest gap, where float32 can hold it.
+_GAPS = {tf.float16: (2.0**-10, 2.0**-24), tf.bfloat16: (2.0**-7, 0.0)}
+
+
+def load(parameter: Parameter, region: Region) -> Tensor:
+    """The weights of a region, in the dtype of the arithmetic."""
+    weights = tf.cast(region.read(parameter.variable), parameter.compute_dtype)
+    if MASTER not in parameter.state:
+        return weights
+    # A weight that is not its master's rounding was assigned from outside, and wins. So the
+    # master needs no initial value, and `set_weights` cannot leave it stale.
+    master = region.read(parameter.state[MASTER])
+    return tf.where(tf.equal(_nearest(master, parameter.dtype), weights), master, weights)
+
+
+def store(
+    parameter: Parameter, region: Region, new: Tensor, old: Tensor, gate: Gate, key: Tensor | None
+) -> None:
+    """Writes `new` over `old`, which `load` gave. Without a `key`, rounds to the nearest."""
+    if MASTER in parameter.state:
+        master = parameter.state[MASTER]
+        region.write(master, new if gate is None else gated(gate, new, region.read(master)))
+    elif parameter.is_16_bit and key is not None:
+        counter = key + tf.cast(region.offsets(parameter.shape), tf.uint32)
+        new = round_stochastically(new, parameter.dtype, counter)
+    region.write(parameter.variable, tf.cast(gated(gate, new, old), parameter.dtype))
+
+
+def rounding_key(parameter: Parameter, calls: Tensor) -> Tensor | None:
+    """The seed of one step's rounding: the same on every replica, on both paths and in reruns."""
+    if not parameter.is_16_bit:
+        return None
+    return _mix(tf.cast(calls, tf.uint32) + _mix(tf.constant(parameter.index + 1, tf.uint32)))
+
+
+def round_stochastically(value: Tensor, dtype: tf.DType, counter: Tensor) -> Tensor:
+    """One of the two neighbours in `dtype`, with odds that make the mean exact."""
+    gap = _gap(value, dtype)
+    steps = value / gap
+    below = tf.floor(steps)
+    chance = tf.cast(_shift(_mix(counter), 8), tf.float32) * 2.0**-24
+    rounded = (below + tf.cast(chance < steps - below, tf.float32)) * gap
+    # That is NaN for inf, and for a bfloat16 so small that its gap is flushed to zero.
+    return tf.where(tf.math.is_finite(rounded), rounded, value)
+
+
+def _nearest(value: Tensor, dtype: tf.DType) -> Tensor:
+    # Not a cast there and back, which XLA is free to leave out.
+    gap = _gap(value, dtype)
+    return tf.math.rint(value / gap) * gap
+
+
+def _gap(value: Tensor, dtype: tf.DType) -> Tensor:
+    precision, smallest = _GAPS[dtype]
+    exponent = tf.bitwise.bitwise_and(tf.bitcast(value, tf.uint32), 0x7F800000)
+    return tf.maximum(tf.bitcast(exponent, tf.float32) * precision, smallest)
+
+
+def _shift(x: Tensor, bits: int) -> Tensor:
+    return tf.bitwise.right_shift(x, tf.constant(bits, tf.uint32))
+
+
+def _mix(x: Tensor) -> Tensor:
+    for bits, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = tf.bitwise.bitwise_xor(x, _shift(x, bits)) * tf.constant(factor, tf.uint32)
+    return tf.bitwise.bitwise_xor(x, _shift(x, 16))

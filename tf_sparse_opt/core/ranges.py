@@ -1,0 +1,41 @@
+"""The values that arguments may take, and the errors for those that they may not."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values that an argument may take."""
+
+    description: str
+    holds: Callable[[float], bool]
+
+    def check(self, name: str, value: Any, *, may_vary: bool = False) -> Any:
+        """Returns a number as a float. With `may_vary`, tensors and callables pass as they are."""
+        number = value
+        if may_vary and (callable(value) or tf.is_tensor(value)):
+            number = tf.get_static_value(value) if isinstance(value, tf.Tensor) else None
+            if number is None:
+                return value
+        if getattr(number, "shape", None) == () and hasattr(number, "item"):
+            number = number.item()
+        if not (isinstance(number, numbers.Real) and math.isfinite(number)) or not self.holds(
+            float(number)
+        ):
+            raise ValueError(f"`{name}` must be {self.description}. Received: {name}={value!r}")
+        return value if isinstance(value, tf.Tensor) else float(number)
+
+
+POSITIVE = Range("a number above 0", lambda x: x > 0)
+NON_NEGATIVE = Range("a number of at least 0", lambda x: x >= 0)
+NON_POSITIVE = Range("a number of at most 0", lambda x: x <= 0)
+FRACTION = Range("a number in [0, 1]", lambda x: 0 <= x <= 1)
+BELOW_ONE = Range("a number in [0, 1)", lambda x: 0 <= x < 1)

@@ -1,0 +1,91 @@
+"""The part of a variable that a step touches, and how to read and write just that part."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.core.variables import read
+
+
+def both(first: Gate, second: Gate) -> Gate:
+    if first is None or second is None:
+        return second if first is None else first
+    return tf.logical_and(first, second)
+
+
+def gated(gate: Gate, new: Tensor, old: Tensor) -> Tensor:
+    return new if gate is None else tf.where(gate, new, old)
+
+
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """The vector, shaped to broadcast along `axis`."""
+    return tf.reshape(vector, [-1 if i == axis else 1 for i in range(rank)])
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Some rows (axis 0), some columns (axis 1), or the whole variable (axis None).
+
+    Where shapes must be static, `ids` has spare entries, for which `counted` is false. A spare
+    entry either repeats an id, and is then written the same values, or, under XLA alone, lies
+    beyond the end, where XLA drops what is written.
+    """
+
+    axis: int | None = None
+    ids: Tensor | None = None
+    counted: Tensor | None = None
+
+    def read(self, variable: tf.Variable) -> Tensor:
+        if self.axis is None:
+            return read(variable)
+        handle, dtype = variable.handle, variable.dtype
+        if self.axis == 0:
+            return tf.raw_ops.ResourceGather(resource=handle, indices=self.ids, dtype=dtype)
+        if tf_private.in_xla():  # It has no ResourceGatherNd, and there a read copies nothing.
+            return tf.gather(read(variable), self.ids, axis=1)
+        cells = self._cells(variable.shape[0])
+        return tf.raw_ops.ResourceGatherNd(resource=handle, indices=cells, dtype=dtype)
+
+    def write(self, variable: tf.Variable, values: Tensor) -> None:
+        handle = variable.handle
+        if self.axis is None:
+            tf.raw_ops.AssignVariableOp(resource=handle, value=values)
+        elif self.axis == 0:
+            tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=self.ids, updates=values)
+        else:
+            cells = self._cells(variable.shape[0])
+            tf.raw_ops.ResourceScatterNdUpdate(ref=handle, indices=cells, updates=values)
+
+    def of_axis(self, axis: int) -> Region:
+        """The matching part of a vector that has one entry for each index of `axis`."""
+        return Region(0, self.ids, self.counted) if self.axis == axis else WHOLE
+
+    def once(self, values: Tensor) -> Tensor:
+        """The values with spare entries zeroed, so that a sum counts each element once."""
+        if self.counted is None or self.axis is None:
+            return values
+        return tf.where(along(self.counted, self.axis, values.shape.rank), values, 0)
+
+    def is_nonempty(self) -> Gate:
+        if self.ids is None:
+            return None
+        return tf.size(self.ids) > 0 if self.counted is None else tf.reduce_any(self.counted)
+
+    def offsets(self, shape: tuple[int, ...]) -> Tensor:
+        """Where each element lies in the flattened variable, as int64."""
+        offsets = tf.zeros([], tf.int64)
+        for axis, size in enumerate(shape):
+            ids = self.ids if axis == self.axis else tf.range(size, dtype=tf.int64)
+            offsets = offsets * size + along(ids, axis, len(shape))
+        return offsets
+
+    def _cells(self, rows: int) -> Tensor:
+        grid = tf.meshgrid(tf.range(rows, dtype=tf.int64), self.ids, indexing="ij")
+        return tf.stack(grid, axis=-1)
+
+
+WHOLE = Region()

@@ -1,0 +1,12 @@
+"""The types of the package's tensors and scalars."""
+
+from typing import TypeAlias
+
+import tensorflow as tf
+
+Tensor: TypeAlias = tf.Tensor
+#: A Python float where the value is fixed, which costs no op; otherwise a scalar tensor.
+Number: TypeAlias = float | Tensor
+#: Whether a write takes effect: a bool scalar, or None for always. Gating writes, instead of
+#: branching around them, keeps the decision on the device and XLA's updates in place.
+Gate: TypeAlias = Tensor | None

@@ -1,0 +1,45 @@
+"""Reading and writing what a variable stores, on each device that holds it."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.types import Tensor
+
+
+def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    """The per-device variables behind a mirrored one; otherwise the variable itself."""
+    if not isinstance(variable, tf.distribute.DistributedValues):
+        return (variable,)
+    return tuple(variable.values[:1] if tf_private.in_saved_model() else variable.values)
+
+
+def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
+    """Places ops on the variable's device. A SavedModel is left free to run anywhere."""
+    return contextlib.nullcontext() if tf_private.in_saved_model() else tf.device(variable.device)
+
+
+def read(variable: tf.Variable) -> Tensor:
+    """The whole value, from the first copy."""
+    variable = copies(variable)[0]
+    value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+    value.set_shape(variable.shape)
+    return value
+
+
+def assign(variable: tf.Variable, value: Tensor) -> None:
+    """Gives every copy the same value."""
+    for copy in copies(variable):
+        with beside(copy):
+            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
+
+
+def increment(variable: tf.Variable, amount: Tensor) -> None:
+    """Adds to every copy, atomically: parameter servers count the steps of many workers."""
+    for copy in copies(variable):
+        with beside(copy):
+            tf.raw_ops.AssignAddVariableOp(resource=copy.handle, value=tf.cast(amount, copy.dtype))

@@ -1,0 +1,87 @@
+"""`gradient_accumulation_steps`: sums of gradients that wait, and the set of rows that have one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.parameter import Parameter, State
+from tf_sparse_opt.core.regions import Region, both, gated
+from tf_sparse_opt.core.transform import Transform
+from tf_sparse_opt.core.types import Gate, Number
+from tf_sparse_opt.engine.features.row_set import RowSet, chunk_size
+from tf_sparse_opt.engine.options import Options
+from tf_sparse_opt.engine.update import Feature, Source, Update
+from tf_sparse_opt.rules.sgd import Sgd
+from tf_sparse_opt.tables.table import Table
+
+SUM, WAITING = "gradient_accumulator", "accumulated"
+
+
+class Accumulation(Feature):
+    @staticmethod
+    def state(parameter: Parameter, options: Options) -> list[State]:
+        if options.accumulation_steps == 1:
+            return []
+        total = State(SUM, parameter.shape, parameter.compute_dtype)
+        return [total, *RowSet.state(parameter, WAITING)]
+
+    @staticmethod
+    def applies(update: Update) -> bool:
+        return update.context.due is not None
+
+    def collect(self, update: Update) -> None:
+        parameter, gradient, backend = update.parameter, update.gradient, update.backend
+        waiting, sweeps = RowSet(parameter, WAITING), update.sweeps
+        if gradient is not None:
+            _add(parameter, gradient, update.context.unscale, update.gate)
+            waiting.add(gradient.region, update.gate)
+        gate, nonempty = both(update.gate, update.context.due), waiting.is_nonempty()
+        if gradient is None:  # What earlier calls left is still applied.
+            gate = both(gate, nonempty)
+
+        in_one_part = sweeps or (update.axis == 1 and update.context.rule.slot_names("row"))
+        over_regions = waiting.visitor(
+            update.axis, gate, None if in_one_part else chunk_size(gradient)
+        )
+
+        def part_at(region: Region) -> Gradient:
+            part = backend.waiting(SUM, parameter, region, sweeps)
+            return part.with_idle_rows(parameter) if sweeps else part
+
+        only = None if tf_private.in_xla() else over_regions(part_at)
+
+        def over_parts(visit: Callable[[Gradient], Number]) -> Number:
+            return visit(only) if only else over_regions(lambda region: visit(part_at(region)))
+
+        self._over_regions, self._clears_itself = over_regions, only and only.clears_itself
+        update.source = Source(over_parts, lambda: nonempty, gate)
+
+    def end(self, update: Update, coefficients: Any, transform: Transform, gate: Gate) -> None:
+        if not self._clears_itself:
+            self._over_regions(lambda region: _clear(update.parameter, region, gate))
+        RowSet(update.parameter, WAITING).clear(gate)
+
+
+def _add(parameter: Parameter, gradient: Gradient, scale: Number, gate: Gate) -> None:
+    total = parameter.state[SUM]
+    table = Table.of(total)
+    table.sparse_access |= gradient.region.axis is not None
+    # Adding a gradient is a step of gradient descent at a rate of -1.
+    target = Parameter(parameter.name, total, sparse_access=table.sparse_access)
+    gradient.update(target, Sgd(), Sgd.Coefficients(-1.0), Transform(scale), gate)
+
+
+def _clear(parameter: Parameter, region: Region, gate: Gate) -> float:
+    """Zeroes the sums of a region from `RowSet.visitor`, which is empty when gated off."""
+    total = parameter.state[SUM]
+    if region.axis is None:
+        region.write(total, gated(gate, tf.zeros([], total.dtype), region.read(total)))
+    else:
+        shape = [tf.size(region.ids) if i == region.axis else n for i, n in enumerate(total.shape)]
+        region.write(total, tf.zeros(shape, total.dtype))
+    return 0.0

@@ -1,0 +1,103 @@
+"""`use_ema`: a moving average that is caught up only when a row is about to change.
+
+While a row stands still, n steps of its average are one step with the momentum to the power n.
+So each row, and each column of a matrix, has a stamp: the number of steps that it has taken in.
+"""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.choice import choose
+from tf_sparse_opt.backends.protocol import Backend
+from tf_sparse_opt.core.parameter import Parameter, State
+from tf_sparse_opt.core.regions import WHOLE, Region, along, both, gated
+from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.core.variables import beside
+from tf_sparse_opt.engine.context import Context
+from tf_sparse_opt.engine.features.row_set import RowSet, chunk_size
+from tf_sparse_opt.engine.options import Options
+from tf_sparse_opt.engine.update import Feature, Update
+
+AVERAGE = "average"
+STAMPS = ("average_row_stamps", "average_column_stamps")
+#: The rows that changed since the weights were last overwritten. The rest equal their average.
+CHANGED = "unaveraged"
+
+
+class Averaging(Feature):
+    @staticmethod
+    def state(parameter: Parameter, options: Options) -> list[State]:
+        if options.ema_momentum is None or parameter.overwrite:
+            return []
+        sizes = parameter.shape if len(parameter.shape) == 2 else (parameter.rows,)
+        return [
+            State(AVERAGE, parameter.shape, parameter.compute_dtype),
+            *(State(name, (size,), tf.int64) for name, size in zip(STAMPS, sizes, strict=False)),
+            *(RowSet.state(parameter, CHANGED) if options.ema_overwrite_frequency else []),
+        ]
+
+    @staticmethod
+    def applies(update: Update) -> bool:
+        return AVERAGE in update.parameter.state
+
+    def before_write(self, update: Update, region: Region, gate: Gate) -> None:
+        context = update.context
+        catch_up(update.parameter, update.backend, region, context.options, context.calls, gate)
+        if context.options.ema_overwrite_frequency:
+            RowSet(update.parameter, CHANGED).add(region, gate)
+
+    def close(self, update: Update) -> None:
+        """`ema_overwrite_frequency`: when it is due, rows that changed go back to their average."""
+        parameter, context, options = update.parameter, update.context, update.context.options
+        if options.ema_momentum is None or not options.ema_overwrite_frequency:
+            return
+        due = tf.equal((context.updates + 1) % options.ema_overwrite_frequency, 0)
+        gate, changed = both(update.gate, due), RowSet(parameter, CHANGED)
+
+        def overwrite(region: Region) -> float:
+            catch_up(parameter, update.backend, region, options, context.calls + 1, gate, True)
+            return 0.0
+
+        changed.visitor(update.axis, gate, chunk_size(update.gradient))(overwrite)
+        changed.clear(gate)
+
+
+def finish(parameter: Parameter, context: Context, overwrite: bool) -> None:
+    """Brings every copy's average up to date and, with `overwrite`, into the weights."""
+    backend = choose(parameter.variable, parameter.name)
+    for copy in parameter.copies():
+        with beside(copy.variable):
+            catch_up(copy, backend, WHOLE, context.options, context.calls, None, overwrite)
+
+
+def catch_up(
+    parameter: Parameter,
+    backend: Backend,
+    region: Region,
+    options: Options,
+    calls: Tensor,
+    gate: Gate = None,
+    overwrite: bool = False,
+) -> None:
+    """Takes the first `calls` steps into the region's average.
+
+    With `overwrite`, the weights then become that average.
+    """
+    shares = []
+    for axis, name in enumerate(name for name in STAMPS if name in parameter.state):
+        part = region.of_axis(axis)
+        stamps = part.read(parameter.state[name])
+        share = tf.cast(_share_kept(stamps, options, calls), parameter.compute_dtype)
+        shares.append(along(share, axis, len(parameter.shape)))
+        if axis == (region.axis or 0):
+            part.write(parameter.state[name], gated(gate, tf.zeros_like(stamps) + calls, stamps))
+    backend.average(parameter, parameter.state[AVERAGE], region, shares, gate, overwrite)
+
+
+def _share_kept(stamps: Tensor, options: Options, calls: Tensor) -> Tensor:
+    momentum = tf.constant(options.ema_momentum, tf.float64)
+    share = momentum ** tf.cast(tf.maximum(calls - stamps, 0), tf.float64)
+    # As in Keras, the average is the weight itself until the first update is done.
+    unstarted = (stamps < options.accumulation_steps) & (stamps < tf.maximum(calls, 1))
+    return tf.where(unstarted, tf.zeros_like(share), share)

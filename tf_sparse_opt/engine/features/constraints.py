@@ -1,0 +1,118 @@
+"""Constraints: on the touched rows alone where that gives the same result, else on everything."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.regions import WHOLE, Region, both, gated
+from tf_sparse_opt.core.transform import Transform
+from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.engine.update import Feature, Update
+from tf_sparse_opt.tables.table import Table
+
+_ELEMENTWISE = frozenset(
+    """Abs Add AddV2 Cast Ceil ClipByValue Div DivNoNan Equal Exp Floor Greater GreaterEqual
+    Identity IsFinite IsNan Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum
+    Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal Relu Relu6 Rint Round Rsqrt SelectV2
+    Sigmoid Sign Softplus Sqrt Square SquaredDifference StopGradient Sub Tanh ZerosLike""".split()  # noqa: SIM905
+)
+_REDUCTIONS = frozenset({"All", "Any", "EuclideanNorm", "Max", "Mean", "Min", "Prod", "Sum"})
+
+
+class Constraint(Feature):
+    @staticmethod
+    def applies(update: Update) -> bool:
+        has_work = update.gradient is not None or update.context.due is not None
+        return has_work and update.parameter.constraint is not None
+
+    def collect(self, update: Update) -> None:
+        self._mixes = _mixes_slices(update)
+        if update.context.due is not None and update.gradient is not None:
+            # Keras constrains between updates as well.
+            region = WHOLE if self._mixes or update.sweeps else update.gradient.region
+            between = both(update.gate, tf.logical_not(update.context.due))
+            update.before_write(region, between)
+            _apply(update.parameter, region, between)
+
+    def begin(self, update: Update, gate: Gate) -> None:
+        if self._mixes:
+            update.before_write(WHOLE, gate)
+
+    def after_write(self, update: Update, region: Region, gate: Gate) -> None:
+        if not self._mixes:
+            _apply(update.parameter, region, gate)
+
+    def end(self, update: Update, coefficients: Any, transform: Transform, gate: Gate) -> None:
+        if self._mixes:
+            _apply(update.parameter, WHOLE, gate)
+
+
+def _apply(parameter: Parameter, region: Region, gate: Gate) -> None:
+    assert parameter.constraint is not None
+    old = region.read(parameter.variable)
+    new = tf.cast(parameter.constraint(old), parameter.dtype)
+    region.write(parameter.variable, gated(gate, new, old))
+
+
+def _mixes_slices(update: Update) -> bool:
+    """Whether the constraint needs the whole variable although the step does not. Warns once."""
+    p, axis = update.parameter, update.axis
+    if p.constraint is None or axis is None or update.sweeps:
+        return False
+    known, key = Table.of(p.variable).constraints, (id(p.constraint), axis)
+    if key not in known:
+        known[key] = p.constraint, not acts_on_slices(p.constraint, p.shape, p.dtype, axis)
+        if known[key][1]:
+            kind = ("row", "column")[axis]
+            warnings.warn(
+                f"The constraint of variable '{p.name}' does not act on each {kind} alone, so "
+                f"every step applies it to the whole variable. One that does, such as "
+                f"`MaxNorm(axis={1 - axis})`, costs only the {kind}s of the batch.",
+                stacklevel=2,
+            )
+    return known[key][1]
+
+
+def acts_on_slices(
+    constraint: Callable[[Tensor], Tensor], shape: tuple[int, ...], dtype: tf.DType, axis: int
+) -> bool:
+    """Whether the constraint treats each index of `axis` alike and on its own.
+
+    The answer comes from the ops that it traces to, so it holds for users' own functions too. An
+    op that is not known to keep slices apart counts as mixing them.
+    """
+    spec = tf.TensorSpec([None if i == axis else size for i, size in enumerate(shape)], dtype)
+    try:
+        with tf.init_scope():
+            graph = tf.function(lambda w: constraint(w)).get_concrete_function(spec).graph
+    except (TypeError, ValueError):
+        return False  # It needs the full shape, or values.
+    derived = {graph.inputs[0].op}
+    for op in graph.get_operations():
+        if any(tensor.op in derived for tensor in op.inputs):
+            if not _keeps_slices_apart(op, derived, axis, len(shape)):
+                return False
+            derived.add(op)
+    return graph.outputs[0].op in derived
+
+
+def _keeps_slices_apart(op: Any, derived: set[Any], axis: int, rank: int) -> bool:
+    if op.type in _REDUCTIONS:
+        axes = tf.get_static_value(op.inputs[1])
+        return axes is not None and op.get_attr("keep_dims") and axis not in axes.reshape(-1) % rank
+    if op.type in ("Shape", "Fill"):  # `tf.ones_like` of an unknown size.
+        return all(user.type == "Fill" for user in op.outputs[0].consumers()) or op.type == "Fill"
+    if op.type == "Softmax":
+        return axis != rank - 1
+    constants = [tensor.shape for tensor in op.inputs if tensor.op not in derived]
+    if op.type == "Select":  # It broadcasts by rules of its own.
+        return not constants
+    return op.type in _ELEMENTWISE and all(
+        shape.rank is not None and (shape.rank < rank - axis or shape[axis - rank] == 1)
+        for shape in constants
+    )

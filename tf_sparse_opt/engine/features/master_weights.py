@@ -1,0 +1,17 @@
+"""`master_weights`: a float32 copy of 16-bit weights, which back ends use where it exists."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import precision
+from tf_sparse_opt.core.parameter import Parameter, State
+from tf_sparse_opt.engine.options import Options
+from tf_sparse_opt.engine.update import Feature
+
+
+class MasterWeights(Feature):
+    @staticmethod
+    def state(parameter: Parameter, options: Options) -> list[State]:
+        needed = options.master_weights and parameter.is_16_bit
+        return [State(precision.MASTER, parameter.shape, tf.float32)] if needed else []

@@ -1,0 +1,106 @@
+"""A set of rows, or of columns, that is kept between steps and costs only what it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.parameter import Parameter, State
+from tf_sparse_opt.core.regions import WHOLE, Region, both, gated
+from tf_sparse_opt.core.types import Gate, Number, Tensor
+from tf_sparse_opt.core.variables import assign, read
+
+#: Under XLA, the rows per pass over a set when this step has no gradient to take the size from.
+_DEFAULT_CHUNK = 1024
+
+
+def chunk_size(gradient: Gradient | None) -> int:
+    return (gradient.length if gradient else None) or _DEFAULT_CHUNK
+
+
+class RowSet:
+    """A sparse set (Briggs and Torczon, 1993), which is emptied by setting its count to zero.
+
+    Id `i` is a member if `places[i] < count` and `members[places[i]] == i`. The header holds the
+    count, the axis of the members, and whether the set stands for the whole variable: it does
+    after a dense gradient, or after gradients along both axes.
+    """
+
+    def __init__(self, parameter: Parameter, name: str) -> None:
+        self.shape = parameter.shape
+        self.header, self.places, self.members = (
+            parameter.state[spec.name] for spec in self.state(parameter, name)
+        )
+
+    @staticmethod
+    def state(parameter: Parameter, name: str) -> list[State]:
+        # One more entry than there are ids takes the writes that must have no effect.
+        size = 1 + (max(parameter.shape) if len(parameter.shape) == 2 else parameter.rows)
+        shapes = {"header": 3, "places": size, "members": size}
+        return [State(f"{name}_{part}", (length,), tf.int64) for part, length in shapes.items()]
+
+    def add(self, region: Region, gate: Gate) -> None:
+        header = read(self.header)
+        count, axis, whole = tf.unstack(header)
+        if region.axis is None:
+            assign(self.header, gated(gate, tf.constant([0, 0, 1], tf.int64), header))
+            return
+        place = region.of_axis(region.axis).read(self.places)
+        present = (place < count) & tf.equal(Region(0, place).read(self.members), region.ids)
+        crossing = both(gate, (count > 0) & tf.not_equal(axis, region.axis))
+        fresh = both(both(gate, region.counted), ~(present | crossing))
+        added = tf.cast(fresh, tf.int64)
+        place = count + tf.cumsum(added, exclusive=True)
+        spare = self.places.shape[0] - 1
+        Region(0, tf.where(fresh, place, spare)).write(self.members, added * region.ids)
+        Region(0, tf.where(fresh, region.ids, spare)).write(self.places, added * place)
+        axis = tf.where(count > 0, axis, region.axis)
+        whole = tf.maximum(whole, tf.cast(crossing, tf.int64))
+        assign(
+            self.header, gated(gate, tf.stack([count + tf.reduce_sum(added), axis, whole]), header)
+        )
+
+    def clear(self, gate: Gate) -> None:
+        assign(self.header, gated(gate, tf.zeros([3], tf.int64), read(self.header)))
+
+    def is_nonempty(self) -> Tensor:
+        count, _, whole = tf.unstack(read(self.header))
+        return count + whole > 0
+
+    def visitor(
+        self, axis: int | None, gate: Gate, chunk: int | None
+    ) -> Callable[[Callable[[Region], Any]], Any]:
+        """A function that sums its argument over regions that cover the set; empty if gated off.
+
+        There is one region, except under XLA, where they have the static size `chunk`. With
+        `axis` None it is the whole variable, and the caller must gate its writes.
+        """
+        if axis is None:
+            return lambda visit: visit(WHOLE)
+        size = self.shape[axis]
+        count, held_axis, whole = tf.unstack(read(self.header))
+        whole = (whole > 0) | ((count > 0) & tf.not_equal(held_axis, axis))
+        count = gated(gate, tf.where(whole, tf.constant(size, tf.int64), count), 0)
+
+        def ids_at(places: Tensor) -> Tensor:
+            return tf.where(whole, places, Region(0, places).read(self.members))
+
+        if not tf_private.in_xla():
+            region = Region(axis, ids_at(tf.range(count)))
+            return lambda visit: visit(region)
+
+        def chunk_at(start: Number) -> Region:
+            places = start + tf.range(chunk or size, dtype=tf.int64)
+            return Region(axis, tf.where(places < count, ids_at(places), size), places < count)
+
+        if not chunk:
+            return lambda visit: visit(chunk_at(0))
+        return lambda visit: tf.while_loop(
+            lambda start, _: start < count,
+            lambda start, total: (start + chunk, total + visit(chunk_at(start))),
+            (tf.zeros([], tf.int64), tf.zeros([], tf.float64)),
+        )[1]

@@ -1,0 +1,27 @@
+"""Keras's `overwrite_with_gradient`: variables that take their gradient as value, by no rule."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.portable.gradient import PortableGradient
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.regions import both, gated
+from tf_sparse_opt.core.slices import RawGradient
+from tf_sparse_opt.core.types import Gate
+from tf_sparse_opt.core.variables import assign, read
+from tf_sparse_opt.engine.features.accumulation import SUM
+
+
+def replace_value(parameter: Parameter, raw: RawGradient, due: Gate, gate: Gate) -> None:
+    """With accumulation, the value becomes the largest gradient once the update is `due`."""
+    gradient = PortableGradient.of(raw, parameter, tf_private.in_xla())
+    value = gradient.with_idle_rows(parameter).values
+    if due is not None:
+        peak = parameter.state[SUM]
+        old = read(peak)
+        value = tf.maximum(value, old)
+        assign(peak, gated(gate, tf.where(due, tf.zeros_like(value), value), old))
+    value = tf.cast(value, parameter.dtype)
+    assign(parameter.variable, gated(both(gate, due), value, read(parameter.variable)))

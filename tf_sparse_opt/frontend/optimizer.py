@@ -1,0 +1,189 @@
+"""What the Keras 3 and the Keras 2 optimizers have in common."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.ranges import FRACTION, NON_NEGATIVE, POSITIVE, Range
+from tf_sparse_opt.core.scalars import times
+from tf_sparse_opt.core.types import Number, Tensor
+from tf_sparse_opt.engine.context import Context
+from tf_sparse_opt.engine.features import averaging
+from tf_sparse_opt.engine.options import Options
+from tf_sparse_opt.rules.base import Rule
+
+IDLE_ROWS = ("skip", "update", "defer")
+
+
+def as_number(value: Any) -> Number:
+    """A hyper-parameter, however it was given, as a float or a float64 scalar."""
+    value = value() if callable(value) else value
+    if isinstance(value, numbers.Real):
+        return float(value)
+    return tf.cast(tf.convert_to_tensor(value), tf.float64)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
+    return bool(value)
+
+
+def _check_count(name: str, value: Any, least: int) -> None:
+    if value and not (isinstance(value, numbers.Integral) and int(value) >= least):
+        raise ValueError(
+            f"`{name}` must be None or an integer of at least {least}. Received: {name}={value!r}"
+        )
+
+
+class FrontEnd:
+    """The keywords, the config, and the numbers of a step."""
+
+    #: The Keras arguments that may follow an optimizer's own by position.
+    _positional: ClassVar[tuple[str, ...]]
+
+    weight_decay: Any
+    clipnorm: float | None
+    clipvalue: float | None
+    global_clipnorm: float | None
+    use_ema: bool
+    ema_momentum: float
+    ema_overwrite_frequency: int | None
+    loss_scale_factor: float | None
+    gradient_accumulation_steps: int | None
+
+    def _make_rule(self) -> Rule:
+        raise NotImplementedError
+
+    def _store_hyperparameter(self, name: str, value: Any) -> None:
+        raise NotImplementedError
+
+    def _calls(self) -> Tensor:
+        """The number of steps taken so far."""
+        raise NotImplementedError
+
+    def _rate(self) -> Number:
+        """This step's learning rate."""
+        raise NotImplementedError
+
+    def _take_keywords(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Checks the shared arguments. Moves `args` into `kwargs`, and returns ours out of it."""
+        names = [name for name in self._positional if name != "weight_decay" or name not in kwargs]
+        if len(args) > len(names):
+            raise TypeError(f"{type(self).__name__} got too many positional arguments: {args}")
+        for name, value in zip(names, args, strict=False):
+            if name in kwargs:
+                raise TypeError(f"{type(self).__name__} got two values for argument `{name}`.")
+            kwargs[name] = value
+
+        for name, allowed in {
+            "weight_decay": NON_NEGATIVE,
+            "clipnorm": NON_NEGATIVE,
+            "clipvalue": NON_NEGATIVE,
+            "global_clipnorm": NON_NEGATIVE,
+            "ema_momentum": FRACTION,
+            "loss_scale_factor": POSITIVE,
+        }.items():
+            if kwargs.get(name) is not None:
+                kwargs[name] = allowed.check(name, kwargs[name], may_vary=name == "weight_decay")
+        _check_count("gradient_accumulation_steps", kwargs.get("gradient_accumulation_steps"), 2)
+        _check_count("ema_overwrite_frequency", kwargs.get("ema_overwrite_frequency"), 1)
+
+        idle_rows, fused, l2 = (kwargs.pop(name, None) for name in ("idle_rows", "fused", "l2"))
+        if idle_rows not in (None, *IDLE_ROWS):
+            raise ValueError(
+                f"`idle_rows` must be one of {IDLE_ROWS}. Received: idle_rows={idle_rows!r}"
+            )
+        return {
+            "idle_rows": idle_rows or "skip",
+            "fused": None if fused is None else check_flag("fused", fused),
+            "l2": NON_NEGATIVE.check("l2", 0.0 if l2 is None else l2),
+            "master_weights": check_flag("master_weights", kwargs.pop("master_weights", False)),
+        }
+
+    def _set_keywords(self, keywords: dict[str, Any]) -> None:
+        self.idle_rows: str = keywords["idle_rows"]
+        self.fused: bool | None = keywords["fused"]
+        self.l2: float = keywords["l2"]
+        self.master_weights: bool = keywords["master_weights"]
+        self._declared = _Declared()
+
+    def _hyperparameter(self, name: str, value: Any, allowed: Range | None = None) -> None:
+        """Declares an argument that may be a tensor or callable; without a range, a flag."""
+        value = allowed.check(name, value, may_vary=True) if allowed else check_flag(name, value)
+        self._store_hyperparameter(name, value)
+        self._declared.is_flag[name] = allowed is None
+
+    def _constant(self, name: str, value: Any, allowed: Range | None = None) -> None:
+        """Declares an argument that is a plain number or, without a range, a flag."""
+        setattr(self, name, allowed.check(name, value) if allowed else check_flag(name, value))
+        self._declared.is_flag[name] = allowed is None
+
+    def _fixed(self, name: str) -> float | None:
+        """The value of a declared argument, if it cannot change within a traced function."""
+        value = getattr(self, name)
+        return float(value) if isinstance(value, numbers.Real) else None
+
+    def _ready(self) -> None:
+        """Refuses, once all arguments are known, what cannot work together."""
+
+    def _declared_config(self) -> dict[str, Any]:
+        config = {name: getattr(self, name) for name in ("idle_rows", "l2", "master_weights")}
+        for name, is_flag in {"weight_decay": False, **self._declared.is_flag}.items():
+            value = getattr(self, name)
+            config[name] = None if value is None else (bool if is_flag else float)(as_number(value))
+        return config
+
+    def _options(self) -> Options:
+        return Options(
+            idle_rows=self.idle_rows,
+            fused=self.fused,
+            l2=float(self.l2),
+            master_weights=self.master_weights,
+            clipvalue=self.clipvalue and float(self.clipvalue),
+            clipnorm=self.clipnorm,
+            global_clipnorm=self.global_clipnorm,
+            accumulation_steps=self.gradient_accumulation_steps or 1,
+            ema_momentum=self.ema_momentum if self.use_ema else None,
+            ema_overwrite_frequency=self.ema_overwrite_frequency,
+        )
+
+    def _context(self, unscale: Number = 1.0) -> Context:
+        hyper = {name: as_number(getattr(self, name)) for name in self._declared.is_flag}
+        hyper["learning_rate"] = self._rate()
+        hyper["weight_decay"] = 0.0 if self.weight_decay is None else as_number(self.weight_decay)
+        unscale = times(unscale, 1 / float(self.loss_scale_factor or 1))
+        return Context(self._make_rule(), self._options(), hyper, self._calls(), unscale)
+
+    def _finish_average(self, parameters: Iterable[Parameter], overwrite: bool) -> None:
+        """Brings the moving averages up to date and, with `overwrite`, into the weights."""
+        averaged = [parameter for parameter in parameters if averaging.AVERAGE in parameter.state]
+        if averaged:
+            context = self._context()
+            for parameter in averaged:
+                averaging.finish(parameter, context, overwrite)
+
+    def _notice_stock_wrapper(self, ours: str, problem: str) -> None:
+        if not self._declared.warned_of_wrapper:
+            self._declared.warned_of_wrapper = True
+            warnings.warn(
+                f"{type(self).__name__} was wrapped in Keras's own LossScaleOptimizer, as "
+                f"`compile` does under `mixed_float16`. That {problem}. Fix: "
+                f"`model.compile(optimizer={ours}(optimizer), ...)`.",
+                stacklevel=2,
+            )
+
+
+class _Declared:
+    """Plain Python facts, kept where Keras's attribute tracking does not wrap them."""
+
+    def __init__(self) -> None:
+        self.is_flag: dict[str, bool] = {}
+        self.warned_of_wrapper = False

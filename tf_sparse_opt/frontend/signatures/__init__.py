@@ -1,0 +1,1 @@
+"""The constructor and docstring of each optimizer, as a mixin that both front ends use."""

@@ -1,0 +1,80 @@
+"""The arguments of `Adagrad` and `RowwiseAdagrad`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tf_sparse_opt.core.ranges import NON_NEGATIVE
+from tf_sparse_opt.frontend.signatures.base import Signature
+from tf_sparse_opt.rules.adagrad import Adagrad
+from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.rules.rowwise_adagrad import RowwiseAdagrad
+
+
+class AdagradSignature(Signature):
+    """Adagrad, at a cost that follows the rows a batch touches.
+
+        h += g**2
+        w -= learning_rate * g / sqrt(h + epsilon)      # in `legacy`: / (sqrt(h) + epsilon)
+
+    Args:
+        learning_rate: A number, a schedule, or a callable without arguments.
+        initial_accumulator_value: Where `h` starts.
+        epsilon: Keeps the denominator above zero.
+        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
+            `master_weights`.
+
+    Example:
+
+    >>> w = tf.Variable([1.0, 1.0])
+    >>> tso.Adagrad(0.1).apply([tf.IndexedSlices(tf.ones(2), tf.constant([0, 0]))], [w])
+    >>> print(w.numpy().round(4))
+    [0.9012 1.    ]
+    """
+
+    initial_accumulator_value: float
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        initial_accumulator_value: float = 0.1,
+        epsilon: float = 1e-7,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, *args, **kwargs)
+        self._constant("initial_accumulator_value", initial_accumulator_value, NON_NEGATIVE)
+        self._epsilon(epsilon)
+        self._ready()
+
+    def _make_rule(self) -> Rule:
+        return Adagrad(self.initial_accumulator_value, epsilon_inside=not self._keras_2)
+
+
+class RowwiseAdagradSignature(AdagradSignature):
+    """Adagrad with one accumulator per row, so that its state is a small part of the table.
+
+        h += mean(g**2)                                 # over the row
+        w -= learning_rate * g / (sqrt(h) + epsilon)
+
+    A row is all that lies at one index of axis 0; in a vector, one element.
+
+    Args:
+        learning_rate: A number, a schedule, or a callable without arguments.
+        initial_accumulator_value: Where `h` starts.
+        epsilon: Keeps the denominator above zero.
+        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
+            `master_weights`.
+
+    Example:
+
+    >>> w = tf.Variable(tf.ones([2, 2]))
+    >>> optimizer = tso.RowwiseAdagrad(0.5, initial_accumulator_value=0.0)
+    >>> optimizer.apply([tf.IndexedSlices(tf.constant([[1.0, 7.0]]), tf.constant([0]))], [w])
+    >>> print(w.numpy().round(4))
+    [[0.9 0.3]
+     [1.  1. ]]
+    """
+
+    def _make_rule(self) -> Rule:
+        return RowwiseAdagrad(self.initial_accumulator_value)

@@ -1,0 +1,71 @@
+"""The arguments of `NovoGrad`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tf_sparse_opt.core.ranges import FRACTION, NON_NEGATIVE
+from tf_sparse_opt.frontend.signatures.base import DEFAULT_EPSILON, Signature
+from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.rules.novograd import NovoGrad
+
+
+class NovoGradSignature(Signature):
+    """NovoGrad: momentum on a gradient that is normalised variable by variable.
+
+        v = beta_2 * v + (1 - beta_2) * |g|**2          # starts at the first |g|**2 above 0
+        u = g / (sqrt(v) + epsilon) + weight_decay * w
+        u *= 1 - beta_1                                 # with `grad_averaging`, once `v` started
+        m = beta_1 * m - learning_rate * u
+        w += m
+
+    On a sparse gradient, decay and momentum reach only the gathered rows, unless `idle_rows`
+    says otherwise.
+
+    Args:
+        learning_rate: A number, a schedule, or a callable without arguments.
+        beta_1: The momentum, in [0, 1].
+        beta_2: The decay of `v`, in [0, 1].
+        epsilon: Keeps the denominator above zero.
+        weight_decay: The term above; Keras's decoupled decay is not applied as well. See also
+            `exclude_from_weight_decay`.
+        grad_averaging: Whether `m` is an average of `u` rather than a sum.
+        amsgrad: Whether to divide by the largest `v` so far.
+        name: The optimizer's name.
+        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
+            `master_weights`.
+
+    Example:
+
+    >>> w = tf.Variable([1.0, 1.0])
+    >>> tso.NovoGrad(0.1).apply([tf.IndexedSlices(tf.ones(2), tf.constant([0, 0]))], [w])
+    >>> print(w.numpy().round(4))
+    [0.9 1. ]
+    """
+
+    amsgrad: bool
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
+        epsilon: float | None = 1e-7,
+        weight_decay: Any = 0.0,
+        grad_averaging: bool = False,
+        amsgrad: bool = False,
+        name: str = "NovoGrad",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, name=name, **kwargs)
+        self._hyperparameter("beta_1", beta_1, FRACTION)
+        self._hyperparameter("beta_2", beta_2, FRACTION)
+        self._epsilon(epsilon or DEFAULT_EPSILON)
+        decay = 0.0 if weight_decay is None else weight_decay
+        self._hyperparameter("weight_decay", decay, NON_NEGATIVE)
+        self._hyperparameter("grad_averaging", grad_averaging)
+        self._constant("amsgrad", amsgrad)
+        self._ready()
+
+    def _make_rule(self) -> Rule:
+        return NovoGrad(self.amsgrad)

@@ -1,0 +1,1 @@
+"""The plumbing of Keras 3 that optimizers, layers and `audit` all need."""

@@ -1,0 +1,35 @@
+"""Keras 3's variables as the rest of the package sees them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.keras3 import private as keras_private
+
+
+def require_tensorflow(what: str) -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"{what} needs the TensorFlow backend of Keras, but the backend is "
+            f"'{keras.backend.backend()}'. Set KERAS_BACKEND=tensorflow before importing Keras."
+        )
+
+
+def name_of(variable: Any) -> str:
+    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
+
+
+def describe(variable: Any) -> Parameter:
+    """A variable as the engine sees it, without any optimizer's state."""
+    if not isinstance(variable, keras.Variable | tf.Variable):
+        raise TypeError(f"Optimizers update variables. Received: {type(variable).__name__}")
+    return Parameter(
+        name_of(variable),
+        keras_private.tf_variable(variable),
+        constraint=variable.constraint,
+        overwrite=getattr(variable, "overwrite_with_gradient", False),
+    )

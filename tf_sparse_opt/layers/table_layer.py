@@ -1,0 +1,22 @@
+"""What the Keras 3 layers that own a table have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.keras3 import private as keras_private
+
+
+class TableLayer(keras.layers.Layer):
+    def add_weight(self, *args: Any, **kwargs: Any) -> Any:
+        variable = super().add_weight(*args, **kwargs)
+        if tf_private.is_sharded(keras_private.tf_variable(variable)):
+            raise ValueError(
+                f"Keras 3 cannot take the gradient of partitioned variable '{variable.path}'. Fix: "
+                "leave out `variable_partitioner` and train in a custom loop; or build the model "
+                "in Keras 2 with `tso.legacy`, which trains partitioned tables."
+            )
+        return variable

@@ -1,0 +1,64 @@
+"""Reading some rows or columns of a TensorFlow variable without reading the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.choice import choose
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.checks import check_range, in_range
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tables.table import Table
+
+
+def lookup(
+    variable: Any,
+    indices: Any,
+    axis: int,
+    name: str,
+    amend: Callable[[Tensor, Tensor], Tensor] = lambda values, indices: values,
+) -> Any:
+    """`amend` may replace the values that were read, given them and their checked indices."""
+    if isinstance(indices, tf.RaggedTensor):
+        if axis != 0:
+            raise ValueError(f"Ragged indices need axis=0. Received: axis={axis}")
+        return indices.with_flat_values(lookup(variable, indices.flat_values, axis, name, amend))
+    if isinstance(indices, tf.SparseTensor):  # As in Keras, an absent id is 0.
+        shape, indices = indices.shape, tf.sparse.to_dense(indices, validate_indices=False)
+        indices.set_shape(shape)
+    rank = variable.shape.rank
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise ValueError(
+            f"`axis` must be an axis of variable '{name}' of shape {variable.shape}. "
+            f"Received: axis={axis!r}"
+        )
+    axis %= rank
+    indices = tf.convert_to_tensor(indices, dtype_hint=tf.int64)
+    if not indices.dtype.is_integer:
+        raise TypeError(
+            f"The indices into variable '{name}' must be integers. Received: {indices.dtype.name}"
+        )
+    indices, size = tf.cast(indices, tf.int64), variable.shape[axis]
+    if not tf_private.in_xla():
+        with tf.control_dependencies(check_range(indices, name, size, min(axis, 1))):
+            indices = tf.identity(indices)
+        return amend(_read(variable, indices, axis, name), indices)
+    # XLA cannot raise, and would give the nearest row. Give zeros instead.
+    values = amend(_read(variable, indices, axis, name), indices)
+    valid = in_range(indices, size)
+    return tf.where(valid[(..., *[None] * (rank - axis - 1))], values, tf.zeros([], values.dtype))
+
+
+def _read(variable: Any, indices: Tensor, axis: int, name: str) -> Tensor:
+    if isinstance(variable, tf.Tensor):  # What stands in for a variable in a stateless call.
+        return tf.gather(variable, indices, axis=axis)
+    if tf_private.is_sharded(variable):
+        if axis != 0:
+            raise ValueError(f"A partitioned variable needs axis=0. Received: axis={axis}")
+        return tf.nn.embedding_lookup(variable, indices)
+    Table.of(variable).sparse_access = True
+    local = tf_private.local_copy(variable)
+    return choose(local, name).lookup(local, indices, axis)
