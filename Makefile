@@ -46,8 +46,8 @@ sanitize: .venv/test-tools
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0 \
 		$(CURDIR)/$(BIN)/python -m pytest -q --capture=sys tests/kernels/test_kernels.py \
-		tests/kernels/test_edges.py tests/tables/test_defer.py \
-		-k "test_kernels or empty or (dense_optimizer and fused)"
+		tests/kernels/test_edges.py tests/tables/test_defer.py tests/tables/test_defer_reads.py \
+		-k "test_kernels or empty or (dense_optimizer and fused) or prepared"
 
 stress: .venv/test-tools
 	$(BIN)/pytest -q tests/stress

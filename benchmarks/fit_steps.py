@@ -1,6 +1,6 @@
 """Whole `fit` steps: against table size, against stock Keras, and with every option.
 
-Usage: python benchmarks/fit_steps.py [table_size] [options] [mixed] [defer] [dlrm]
+Usage: python benchmarks/fit_steps.py [table_size] [options] [mixed] [defer] [online] [dlrm]
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_sparse_opt as tso
-from measuring import IDS, WIDTH, Timer, digits, id_batches, interleave, print_table, spread
+from measuring import IDS, WIDTH, Timer, digits, id_batches, interleave, print_table, spread, timer
 
 SMALL, MEDIUM, LARGE = 10_000, 1_000_000, 2_000_000
 INITIAL = keras.initializers.Constant(0.01)
@@ -62,6 +62,17 @@ def fit_timer(model: keras.Model, ids: np.ndarray, cycle: int = 1) -> Timer:
     return run
 
 
+def pooled_model(
+    rows: int, optimizer: Any, layer: Any = tso.layers.Embedding, constraint: Any = None
+) -> keras.Model:
+    """16 ids for each example: look up, average, and one dense layer."""
+    table = layer(rows, WIDTH, embeddings_initializer=INITIAL, embeddings_constraint=constraint)
+    layers = [table, keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1, dtype="float32")]
+    model = keras.Sequential([keras.Input((16,), dtype="int64"), *layers])
+    model.compile(optimizer, "mse")
+    return model
+
+
 def one_table(
     rows: int,
     optimizer: Any,
@@ -69,11 +80,8 @@ def one_table(
     constraint: Any = None,
     **timing: int,
 ) -> Timer:
-    """1,024 examples of 16 uniform ids each: look up, average, and one dense layer."""
-    table = layer(rows, WIDTH, embeddings_initializer=INITIAL, embeddings_constraint=constraint)
-    layers = [table, keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1, dtype="float32")]
-    model = keras.Sequential([keras.Input((16,), dtype="int64"), *layers])
-    model.compile(optimizer, "mse")
+    """Steps of 1,024 examples with uniform ids."""
+    model = pooled_model(rows, optimizer, layer, constraint)
     ids = id_batches("uniform", rows, IDS, 2 + timing.pop("steps", 32))
     return fit_timer(model, ids.reshape(len(ids), -1, 16), **timing)
 
@@ -147,6 +155,26 @@ def defer() -> None:
     relative("A fit step of AdamW on 1,000,000 rows, by idle_rows", timers)
 
 
+def online() -> None:
+    """Each step of training follows a prediction, and the prediction is traced first."""
+    ids = id_batches("uniform", MEDIUM, IDS).reshape(-1, IDS // 16, 16)
+    targets = np.zeros((IDS // 16, 1), np.float32)
+
+    def make(mode: str) -> Timer:
+        model = pooled_model(MEDIUM, tso.AdamW(idle_rows=mode))
+
+        def step(batch: np.ndarray) -> float:
+            model.predict_on_batch(batch)
+            start = time.perf_counter()
+            model.train_on_batch(batch, targets)
+            return time.perf_counter() - start
+
+        return timer(step, ids)
+
+    timers = {f'`"{mode}"`': make(mode) for mode in ("skip", "defer")}
+    relative("`train_on_batch` of AdamW after `predict_on_batch`, on 1,000,000 rows", timers)
+
+
 def dlrm() -> None:
     """26 tables of 1,000 to 1,000,000 rows and width 32, pairwise products, and a small network."""
     sizes, batch = np.geomspace(1e3, 1e6, 26).astype(int), 2048
@@ -181,7 +209,7 @@ if __name__ == "__main__":
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_visible_devices([cpu])
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    sections = {f.__name__: f for f in (table_size, options, mixed, defer, dlrm)}
+    sections = {f.__name__: f for f in (table_size, options, mixed, defer, online, dlrm)}
     if not set(sys.argv[1:]) <= set(sections):
         sys.exit(__doc__)
     for section in sys.argv[1:] or sections:

@@ -13,8 +13,8 @@ from tf_sparse_opt.tables.lookup import lookup
 if HAS_KERAS_3:
     import keras
 
-    from tf_sparse_opt.keras3 import deferred
     from tf_sparse_opt.keras3 import private as keras_private
+    from tf_sparse_opt.keras3.variables import watch
 
 
 @tf.autograph.experimental.do_not_convert
@@ -46,7 +46,8 @@ def gather(variable: Any, indices: Any, axis: int = 0) -> Any:
         if inner is None or keras_private.stateless_value(variable) is not None:
             rows = lookup(tf.convert_to_tensor(variable.value), indices, axis, variable.path)
         else:
-            rows = lookup(inner, indices, axis, variable.path, deferred.reader(variable, axis))
+            watch(variable, looked_up=axis in (0, -len(variable.shape)))
+            rows = lookup(inner, indices, axis, variable.path)
         return tf.cast(rows, variable.dtype)
     if not (isinstance(variable, tf.Variable) or tf_private.is_sharded(variable)):
         raise TypeError(

@@ -126,7 +126,9 @@ class Training:
             np.testing.assert_allclose(copy.numpy(), [1 - 0.2 / 4.1**0.5, 1, 1], rtol=1e-6)
 
     def test_loss_scaling_skips_an_overflow(self):
-        optimizer = self.ours.LossScaleOptimizer(self.ours.SGD(RATE, momentum=0.75))
+        optimizer = self.ours.LossScaleOptimizer(
+            self.ours.SGD(RATE, momentum=0.75, loss_scale_factor=8.0)
+        )
         model = self.model(optimizer, layer_dtype="mixed_float16")
         model.train_on_batch(IDS[:BATCH], TARGETS[:BATCH] + 1000)
         np.testing.assert_array_equal(model.get_weights()[0], TABLE)
@@ -178,6 +180,36 @@ if keras.__version__.startswith("3."):
 
         def test_deferred_rows(self):
             self.assert_fits("SGD", momentum=0.75, idle_rows="defer")
+
+        def test_deferred_rows_are_read_and_saved_in_mid_run(self):
+            model = self.model(tso.AdamW(RATE, weight_decay=0.5, idle_rows="defer"))
+            serve = tf.function(lambda ids: model(ids))
+            serve(tf.range(len(TABLE)))
+            for ids, targets in zip(
+                IDS.reshape(-1, BATCH), TARGETS.reshape(-1, BATCH, 4), strict=True
+            ):
+                model.train_on_batch(ids, targets)
+            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+                model.export(folder)
+                model.save(f"{folder}/model.keras")
+                exported = tf.saved_model.load(folder)
+                loaded = keras.models.load_model(f"{folder}/model.keras")
+            for read in (serve, model, loaded, exported.serve):
+                table = read(tf.range(len(TABLE)))
+                self.assert_table(table, "AdamW", weight_decay=0.5, idle_rows="update")
+            stored = tf.raw_ops.ReadVariableOp(resource=model.weights[0].handle, dtype=tf.float32)
+            np.testing.assert_array_equal(stored[-1], TABLE[-1])
+
+        def test_the_stock_scaler_on_two_replicas_writes_no_nan(self):
+            with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+                optimizer = keras.optimizers.LossScaleOptimizer(tso.Adam(RATE))
+                model = self.model(optimizer, layer_dtype="mixed_float16")
+            targets = TARGETS[:BATCH] + np.c_[[0, 0, 0, 1000]]  # Only replica 1 overflows.
+            try:
+                model.fit(IDS[:BATCH], targets, batch_size=BATCH, shuffle=False, verbose=0)
+            except ValueError as error:
+                self.assertIn("tso.LossScaleOptimizer", str(error))
+            np.testing.assert_array_equal(model.get_weights()[0], TABLE)
 
 
 if keras.__version__.startswith("2.") or importlib.util.find_spec("tf_keras"):

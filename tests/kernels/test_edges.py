@@ -183,19 +183,14 @@ def test_an_empty_table_steps_as_on_the_portable_path(name, dtype, options, shap
 @pytest.mark.parametrize("shape", EMPTY_SHAPES, ids=str)
 def test_an_empty_table_is_caught_up(shape):
     table, slot = tf.Variable(tf.zeros(shape)), tf.Variable(tf.zeros(shape))
-    stamps = tf.Variable(tf.zeros(shape[:1], tf.uint32))
-    handles, factors = [slot.handle, stamps.handle, table.handle], tf.ones([2, 4])
-    ids = tf.range(shape[0], dtype=tf.int64)
-    attributes = {
-        "rule": "coasting",
-        "stamped": True,
-        "variable_name": "w",
-        "variable_shape": shape,
-        "threads": 0,
-    }
+    stamps, unused = tf.Variable(tf.zeros(shape[:1])), tf.Variable(tf.zeros([1, *shape[1:]]))
+    handles = [slot.handle, *[unused.handle] * 3, stamps.handle, table.handle]
+    ids, factors = tf.range(shape[0], dtype=tf.int64), tf.ones([2, 11])
+    attributes = {"variable_name": "w", "variable_shape": shape, "threads": 0}
     ops = kernels.ops()
-    assert ops.tso_caught_up(handles[:2], ids, factors, table, **attributes).shape == shape
-    ops.tso_catch_up(handles, ids, factors, 1, True, **attributes)
+    rows = ops.tso_caught_up(*handles[:2], stamps.handle, ids, factors, table, **attributes)
+    assert rows.shape == shape
+    ops.tso_catch_up(*handles, ids, factors, True, 1.0, **attributes)
     assert stamps.numpy().tolist() == [1] * shape[0]
     with pytest.raises(tf.errors.InvalidArgumentError, match="out of range"):
-        ops.tso_catch_up(handles, [shape[0]], factors, 1, True, **attributes)
+        ops.tso_catch_up(*handles, [shape[0]], factors, True, 1.0, **attributes)

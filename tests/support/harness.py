@@ -269,3 +269,8 @@ def train_step_graph(model, jit_compile=False, build_in_trace=False):
         jit_compile=jit_compile,
     )
     return step.get_concrete_function(tuple(map(tf.constant, table_data(8)))).graph
+
+
+def stored(variable):
+    """What lies in a Keras variable's memory, whatever idle steps it is owed."""
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype).numpy()

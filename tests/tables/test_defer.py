@@ -36,15 +36,17 @@ def test_reads_and_results_are_those_of_the_dense_optimizer(path, name, argument
     weights = [rng.normal(size=(30, 2, 5))]
     run = Run(KERAS_3, path, name, weights, dtype="float64", idle_rows="defer", **arguments)
     expected = reference.Reference(name, weights, harness.RATE, idle_rows="update", **arguments)
-    (table,), stored = run.variables, run.variables[0]._value
+    (table,) = run.variables
     for step in range(12):
-        before = stored.numpy()
+        before = harness.stored(table)
         np.testing.assert_allclose(tso.gather(table, range(30)), expected.weights[0], atol=1e-7)
-        np.testing.assert_array_equal(stored.numpy(), before)
+        np.testing.assert_array_equal(harness.stored(table), before)
         run.optimizer.learning_rate = expected.rate = harness.RATE / 2 ** (step % 3)
         expected.step([gradient := random_sparse(rng, (30, 2, 5), step % 4 * 2)])
         run.step(gradient)
-    np.testing.assert_array_equal(stored.numpy()[-1], weights[0][-1])  # It really was put off.
+    np.testing.assert_array_equal(
+        harness.stored(table)[-1], weights[0][-1]
+    )  # It really was put off.
     np.testing.assert_allclose(run.weights[0], expected.weights[0], atol=1e-7)
     assert not flushes(recwarn)
 
@@ -160,10 +162,10 @@ def test_training_and_predicting_leave_idle_rows_unwritten():
     model = midway("defer")
     model.predict(np.array([[49, 48]]), verbose=0)
     initial = harness.table_model(KERAS_3).get_weights()[0]
-    stored = model.weights[0]._value
-    np.testing.assert_array_equal(stored.numpy()[40:], initial[40:])
+    table = model.weights[0]
+    np.testing.assert_array_equal(harness.stored(table)[40:], initial[40:])
     model.optimizer.flush()
-    np.testing.assert_allclose(stored.numpy()[40:], initial[40:] * 0.99**6, rtol=1e-6)
+    np.testing.assert_allclose(harness.stored(table)[40:], initial[40:] * 0.99**6, rtol=1e-6)
 
 
 def through_keras_file(model, folder):
@@ -185,13 +187,16 @@ def through_checkpoint(model, folder):
 
 
 @pytest.mark.parametrize("through", [through_keras_file, through_weights_file, through_checkpoint])
-def test_saving_midway_and_resuming(through, tmp_path):
+@pytest.mark.parametrize("flushed", [True, False])
+def test_saving_midway_and_resuming(through, flushed, tmp_path):
     model, expected = midway("defer"), midway("update")
+    if flushed:
+        model.optimizer.flush()
     copy = through(model, tmp_path)
     assert_close(copy.get_weights(), expected.get_weights())
     for each in (model, copy, expected):
         train(each)
-    harness.assert_identical(copy.get_weights(), model.get_weights())
+    (harness.assert_identical if flushed else assert_close)(copy.get_weights(), model.get_weights())
     assert_close(copy.get_weights(), expected.get_weights())
 
 

@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.optimizers.base import SparseOptimizer
 
 
 @dataclass(frozen=True)
@@ -38,16 +37,17 @@ def trace(model: Any, x: Any, y: Any) -> Trace:
             undo.enter_context(_restored(member))
             if isinstance(member, keras.Optimizer):
                 _record_instead(member, updates)
-                for deferral in _deferrals(member):
-                    undo.callback(setattr, deferral, "_warned", deferral._warned)
             elif not member.built:
                 _refuse_to_build(member)
         for variable in model.weights:
             undo.callback(setattr, variable, "regularizer", variable.regularizer)
             variable.regularizer = None
         vars(model).update(_spare_loss_and_metrics(model))
-        step = tf.function(lambda data: model.distribute_strategy.run(model.train_step, (data,)))
-        return Trace(step.get_concrete_function(spec).graph, layers, updates)
+
+        def scratch_graph(data: Any) -> Any:  # The name tells tables that it will never run.
+            return model.distribute_strategy.run(model.train_step, (data,))
+
+        return Trace(tf.function(scratch_graph).get_concrete_function(spec).graph, layers, updates)
 
 
 def _spec_of_data(x: Any, y: Any) -> Any:
@@ -123,11 +123,6 @@ def _record_instead(optimizer: Any, updates: dict[int, tuple[Any, Any]]) -> None
 
 def _unchanged(value: Any) -> Any:
     return value
-
-
-def _deferrals(optimizer: Any) -> Iterable[Any]:
-    """Each warns once, at the first trace that reads its whole table."""
-    return optimizer._registry.deferrals.values() if isinstance(optimizer, SparseOptimizer) else ()
 
 
 def _refuse_to_build(layer: Any) -> None:

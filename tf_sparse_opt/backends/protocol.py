@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +15,6 @@ from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.rules.idle import Idle
 
 
 class Gradient(abc.ABC):
@@ -51,6 +51,20 @@ class Gradient(abc.ABC):
         rounding_key: Tensor | None = None,
     ) -> None:
         """Applies the rule to the region's weights and their per-element and per-row slots."""
+
+
+@dataclass(frozen=True, eq=False)
+class Owed:
+    """The idle steps that one copy of a table has yet to get. See rules/idle.py."""
+
+    table: Parameter
+    #: For each row, its place in `factors`; and a slot for each role. A variable that is not in
+    #: use has a single row of zeros.
+    stamps: tf.Variable
+    slots: Mapping[str, tf.Variable]
+    factors: Tensor
+    #: For "stamps" and each role, whether it is in use: a bool if known, else an int64 0 or 1.
+    in_use: Mapping[str, bool | Tensor]
 
 
 class Backend(abc.ABC):
@@ -96,26 +110,12 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def catch_up(
-        self,
-        parameter: Parameter,
-        idle: Idle,
-        stamps: tf.Variable,
-        factors: Tensor,
-        ids: Tensor,
-        stamp: Tensor,
-        gate: Gate,
-    ) -> None:
+    def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
         """Applies to distinct rows the factors that their stamps pick, and stamps them anew."""
 
     @abc.abstractmethod
-    def caught_up(
-        self,
-        parameter: Parameter,
-        idle: Idle,
-        stamps: tf.Variable,
-        factors: Tensor,
-        ids: Tensor,
-        stored: Tensor,
-    ) -> Tensor:
-        """What `catch_up` would make of the `stored` rows. Writes nothing."""
+    def caught_up(self, owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
+        """What `catch_up` would make of the rows `stored` at `ids`, which have any shape.
+
+        It writes nothing, and passes a gradient on to `stored` as if those were up to date.
+        """

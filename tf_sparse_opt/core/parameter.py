@@ -36,6 +36,8 @@ class Parameter:
     state: Mapping[str, tf.Variable] = field(default_factory=dict)
     #: Its place among the optimizer's variables, which seeds its stochastic rounding.
     index: int = 0
+    #: Its place among the copies of a mirrored variable.
+    copy: int = 0
     decays: bool = True
     constraint: Callable[[Tensor], Tensor] | None = None
     #: Whether the gradient replaces the value, as for the scales of float8 layers.
@@ -82,11 +84,6 @@ class Parameter:
         """One parameter for each device that holds the variable."""
         state = {name: copies(variable) for name, variable in self.state.items()}
         return [
-            replace(self, variable=variable, state={name: state[name][i] for name in state})
+            replace(self, variable=variable, copy=i, state={name: state[name][i] for name in state})
             for i, variable in enumerate(copies(self.variable))
         ]
-
-    def local(self) -> Parameter:
-        """The copy that belongs to the current replica."""
-        state = {name: tf_private.local_copy(variable) for name, variable in self.state.items()}
-        return replace(self, variable=tf_private.local_copy(self.variable), state=state)

@@ -1,4 +1,4 @@
-"""Every private TensorFlow name that the package relies on."""
+"""The private TensorFlow names that the package relies on, but for those in `tf_views`."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGraph
+from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.saved_model import save_context
-
-#: A function that has lost a variable that it created cannot be called.
-_RETRACE_TOKENS: list[tf.Variable] = []
 
 
 def in_xla() -> bool:
@@ -65,6 +64,14 @@ def in_branch() -> bool:
     return isinstance(next(traced_graphs(), None), CondBranchFuncGraph)
 
 
+def local_replica() -> int | None:
+    """The place of the current replica among several of this process; None outside of one."""
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return None
+    return context._replica_id_in_sync_group % len(context.strategy.extended.worker_devices)
+
+
 def read_dtype(variable: tf.Variable) -> tf.DType:
     """The dtype that a read gives: for Keras 2's AutoCastVariable, that of the layer."""
     return getattr(variable, "_cast_dtype", variable.dtype)
@@ -78,29 +85,73 @@ def traced_graphs() -> Iterator[Any]:
         graph = graph.outer_graph
 
 
-def before_each_call(key: Hashable, hook: Callable[[], None]) -> None:
+def under_tape() -> bool:
+    return bool(record.could_possibly_record())
+
+
+def off_tape() -> contextlib.AbstractContextManager[None]:
+    return record.stop_recording()
+
+
+def in_scratch_graph() -> bool:
+    """Whether the function being traced will never run, as when Keras infers shapes."""
+    functions = (graph for graph in traced_graphs() if not graph.is_control_flow_graph)
+    return getattr(next(functions, None), "name", "").startswith("scratch_graph")
+
+
+def in_lasting_function() -> bool:
+    """Whether a function is being traced that may later run on this process's variables."""
+    return not (tf.executing_eagerly() or in_saved_model() or in_scratch_graph())
+
+
+def is_captured(variable: tf.Variable) -> bool:
+    """Whether a function that is being traced has already used the variable."""
+    captures = (outer for graph in traced_graphs() for outer in graph.external_captures)
+    return any(outer is variable.handle for outer in captures)
+
+
+def register_batching(op: str, call: Callable[..., Any], batched: tuple[int, ...]) -> None:
+    """Teaches `tf.vectorized_map` an op for which a further axis of these inputs is the batch."""
+
+    @pfor.RegisterPFor(op)
+    def convert(inputs: Any) -> Any:
+        inputs.stack_inputs(list(batched))
+        names = [name for name in inputs.op.node_def.attr if name.islower() and name[0] != "_"]
+        tensors = [inputs.input(i).t for i in range(inputs.num_inputs)]
+        return pfor.wrap(call(*tensors, **{name: inputs.get_attr(name) for name in names}), True)
+
+
+def before_each_call(key: Hashable, hook: Callable[[], None], conflict: str = "") -> None:
     """Runs `hook` eagerly before each call of the function being traced; when eager, runs it now.
 
     It adds nothing to the graph, so it works under XLA and does not stand in the way of export.
+    Raises the message `conflict` if the function has another hook under that key.
     """
-
     if in_saved_model():
         return
     if tf.executing_eagerly():
         hook()
     for graph in traced_graphs():
-        if not graph.is_control_flow_graph:
-            _hooks_of(graph)[key] = hook
+        if graph.is_control_flow_graph:
+            continue
+        if _hooks_of(graph).setdefault(key, (hook, conflict))[0] != hook:
+            raise ValueError(conflict)
 
 
-def _hooks_of(graph: Any) -> dict[Hashable, Callable[[], None]]:
+def hook_of(key: Hashable) -> Any:
+    """The hook that a function being traced has under that key, or None."""
+    hooks = (getattr(graph, "_tso_hooks", {}) for graph in traced_graphs())
+    return next((each[key][0] for each in hooks if key in each), None)
+
+
+def _hooks_of(graph: Any) -> dict[Hashable, tuple[Callable[[], None], str]]:
     if not hasattr(graph, "_tso_hooks"):
-        hooks: dict[Hashable, Callable[[], None]] = {}
+        hooks: dict[Hashable, tuple[Callable[[], None], str]] = {}
 
         def capture() -> tuple[()]:
             # While another function is traced around this one, that passes the hooks on to it.
-            for key, hook in hooks.items():
-                before_each_call(key, hook)
+            for key, entry in hooks.items():
+                before_each_call(key, *entry)
             return ()
 
         # A value that is captured at call time, but that is no tensor and has no placeholder.
@@ -109,36 +160,3 @@ def _hooks_of(graph: Any) -> dict[Hashable, Callable[[], None]]:
         del graph._function_captures.by_ref_internal[capture]
         graph._tso_hooks = hooks
     return graph._tso_hooks
-
-
-def has_hook(key: Hashable) -> bool:
-    """Whether the function being traced already has that hook."""
-    return any(key in getattr(graph, "_tso_hooks", ()) for graph in traced_graphs())
-
-
-def trace_again() -> bool:
-    """Makes the `tf.function` being traced discard this trace and start over, if it still can.
-
-    It does so when its first trace creates a variable.
-    """
-    graph = next(traced_graphs())
-    if not graph._variable_creator_stack:
-        return False
-    try:
-        _RETRACE_TOKENS.append(tf.Variable(False, trainable=False))
-    except ValueError:
-        return False
-    return True
-
-
-@contextlib.contextmanager
-def outside_saving() -> Iterator[None]:
-    """Runs eagerly in the midst of `tf.saved_model.save`, seeing every copy of a variable."""
-    context = save_context._save_context
-    options = context.options()
-    context.exit_save_context()
-    try:
-        with tf.__internal__.eager_context.eager_mode():
-            yield
-    finally:
-        context.enter_save_context(options)

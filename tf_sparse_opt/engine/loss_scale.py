@@ -42,16 +42,12 @@ class DynamicScale:
         increment(self.skipped_steps, 1 - good)
         stuck = tf.cast(scale <= FLOOR, tf.int64) * (1 - good)
         assign(self.skips_at_floor, (read(self.skips_at_floor) + 1) * stuck)
-        self._watch()
+        # This arranges for the warning, without a device having to wait for the host each step.
+        tf_private.before_each_call(self, self._look)
 
-    def _watch(self) -> None:
-        """Arranges for the warning, without a device having to wait for the host on each step."""
-
-        def look() -> None:
-            if next(self._calls) % _LOOK_EVERY == 0:
-                self.warn_if_stuck()
-
-        tf_private.before_each_call(("tso_loss_scale", id(self)), look)
+    def _look(self) -> None:
+        if next(self._calls) % _LOOK_EVERY == 0:
+            self.warn_if_stuck()
 
     def warn_if_stuck(self) -> None:
         skips = int(read(self.skips_at_floor))

@@ -7,7 +7,7 @@ every gradient has passed its checks.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,8 @@ from tf_sparse_opt.engine.replacement import replace_value
 from tf_sparse_opt.engine.replicas import Total
 from tf_sparse_opt.engine.update import Source, Update, sweeps
 from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.rules.idle import Idle
+from tf_sparse_opt.tables.debtor import Debtor
 from tf_sparse_opt.tables.table import Table
 
 #: Called with each variable's parameter, its gradient and the function that writes its update.
@@ -54,6 +56,10 @@ class Step:
     call_counters: Sequence[tf.Variable] = ()
     #: The loss scale to adjust afterwards, and its `dynamic_growth_steps`.
     scale: tuple[DynamicScale, int] | None = None
+    #: For an optimizer that has deferred or may: its side of each table, and if this step is to
+    #: defer, the closed form and the hyper-parameters that it rests on.
+    debtors: Sequence[Debtor] = ()
+    deferring: tuple[Idle | None, Hashable] = (None, None)
     writer: Writer | None = None
 
 
@@ -94,13 +100,17 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
             "optimizer inside one `strategy.scope()`."
         )
     firsts, by_copy = [], []
-    for parameter, total in zip(step.parameters, totals, strict=True):
+    for place, (parameter, total) in enumerate(zip(step.parameters, totals, strict=True)):
         parameter = _noting_access(parameter, total)
         # `fused=True` is not held against a variable that this step leaves alone.
         fused = context.options.fused if total or not context.options.fused else None
         backend = choose(parameter.variable, parameter.name, context.rule, fused)
-        by_copy.append(parameter.copies())
-        firsts.append(_grouped(context, by_copy[-1][0], backend, total[0] if total else None))
+        raw = total[0] if total else None
+        if step.debtors and (total or context.due is not None):
+            by_copy.append(step.debtors[place].admit(parameter, raw, *step.deferring))
+        else:
+            by_copy.append(parameter.copies())
+        firsts.append(_grouped(context, by_copy[-1][0], backend, raw))
 
     present = [(first.parameter, first.gradient) for first in firsts if first.gradient]
     with after([check for _, gradient in present for check in gradient.checks]):
@@ -119,7 +129,7 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
 
 def _noting_access(parameter: Parameter, total: Total) -> Parameter:
     table = Table.of(parameter.variable)
-    table.sparse_access |= bool(total and isinstance(total[0], Slices))
+    table.note_use(by_rows=bool(total and isinstance(total[0], Slices)))
     return replace(parameter, sparse_access=table.sparse_access)
 
 

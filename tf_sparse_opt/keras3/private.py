@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import copyreg
-import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+#: Whether Keras's LossScaleOptimizer sets its inner optimizer's `loss_scale_factor` to None.
+SCALER_TAKES_OVER = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 10)
 
 
 def tf_variable(variable: Any) -> Any:
@@ -69,37 +70,6 @@ def creating_variables(optimizer: Any, beside: Any = None) -> Iterator[None]:
         if beside is not None:
             scopes.enter_context(tf.distribute.get_strategy().extended.colocate_vars_with(beside))
         yield
-
-
-class WatchedVariable(keras.Variable):
-    """What a variable's class is changed to, so that `before_use` runs before its value is used."""
-
-    before_use: Callable[[], None]
-
-    @property
-    def value(self) -> Any:
-        # Keras's optimizers ask for the value just to tell variables apart.
-        if sys._getframe(1).f_code.co_name != "_var_key":
-            self.before_use()
-        return super().value
-
-    @property
-    def handle(self) -> Any:
-        return self._value.handle  # Gradient tapes ask for this.
-
-    def _direct_assign(self, value: Any) -> None:
-        self.before_use()
-        super()._direct_assign(value)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is a plain variable."""
-        self.before_use()
-        state = {k: v for k, v in vars(self).items() if k not in ("before_use", "_tso_table")}
-        return copyreg._reconstructor, (keras.Variable, object, None), state  # type: ignore[attr-defined]
-
-    def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
-        self.before_use()  # A checkpoint or SavedModel is about to be written.
-        return super()._trackable_children(*args, **kwargs)
 
 
 def members(optimizer: Any) -> list[Any]:

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.tables.ledger import Ledger
+from tf_sparse_opt.tables.table import Table
 
 
 def require_tensorflow(what: str) -> None:
@@ -33,3 +35,14 @@ def describe(variable: Any) -> Parameter:
         constraint=variable.constraint,
         overwrite=getattr(variable, "overwrite_with_gradient", False),
     )
+
+
+def watch(variable: Any, looked_up: bool = False) -> Ledger | None:
+    """From now on, every use of a Keras variable is ready for its idle steps being deferred."""
+    inner = keras_private.tf_variable(variable)
+    if not isinstance(variable, keras.Variable) or inner is None:
+        return None
+    ledger = Table.watch(inner, variable.path)
+    if ledger is not None and looked_up:
+        ledger.looked_up = True
+    return ledger

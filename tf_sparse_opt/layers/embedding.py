@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from tf_sparse_opt.frontend.table_warnings import as_integers, warn_of_regularizer
 from tf_sparse_opt.gathering import gather
-from tf_sparse_opt.keras3 import deferred
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import require_tensorflow
+from tf_sparse_opt.keras3.variables import require_tensorflow, watch
 from tf_sparse_opt.layers.table_layer import TableLayer
 
 
@@ -37,8 +36,11 @@ class Embedding(TableLayer, keras.layers.Embedding):
 
     def build(self, input_shape: Any = None) -> None:
         super().build(input_shape)
-        for variable in self.trainable_weights:
-            deferred.watch(variable)
+        for table in (
+            keras_private.embedding_table(self),
+            getattr(self, "lora_embeddings_a", None),
+        ):
+            watch(table, looked_up=True)
 
     def quantize(self, mode: Any = None, type_check: bool = True, *args: Any, **kwargs: Any) -> Any:
         # Keras refuses subclasses, whose `call` it would bypass. Ours computes the same as its own.

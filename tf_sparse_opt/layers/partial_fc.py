@@ -15,8 +15,7 @@ from tf_sparse_opt.core.checks import check_all, in_range
 from tf_sparse_opt.core.ranges import POSITIVE, Range
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.gathering import gather
-from tf_sparse_opt.keras3 import deferred
-from tf_sparse_opt.keras3.variables import require_tensorflow
+from tf_sparse_opt.keras3.variables import require_tensorflow, watch
 from tf_sparse_opt.layers.class_sampling import sample_classes
 from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.layers.top_k import PartialFCTopK
@@ -122,7 +121,7 @@ class PartialFC(TableLayer):
             autocast=False,
             name="centers",
         )
-        deferred.watch(self.centers)
+        watch(self.centers, looked_up=True)
         # A weight, because Keras does not save a SeedGenerator: a resumed run must go on sampling
         # where it stopped.
         seed = random.getrandbits(31) if self.seed is None else self.seed

@@ -8,6 +8,7 @@ import keras
 
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.tables.table import Table
 
 
 class TableLayer(keras.layers.Layer):
@@ -20,3 +21,14 @@ class TableLayer(keras.layers.Layer):
                 "in Keras 2 with `tso.legacy`, which trains partitioned tables."
             )
         return variable
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = dict(super()._trackable_children(save_type, **kwargs))
+        if save_type == "savedmodel":
+            # A concrete function that was traced before saving began reads these, and finds them
+            # blank beside a table that is caught up.
+            tables = (Table.of(keras_private.tf_variable(weight)) for weight in self.weights)
+            backlogs = (b for table in tables if table.ledger for b in table.ledger.backlogs)
+            state = (variable for backlog in backlogs for variable in backlog.read_state)
+            children |= {f"_backlog_{i}": variable for i, variable in enumerate(state)}
+        return children

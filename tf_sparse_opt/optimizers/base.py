@@ -19,10 +19,13 @@ from tf_sparse_opt.core.variables import read
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.features import averaging, deferral
 from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
-from tf_sparse_opt.keras3 import deferred
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow
+from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow, watch
 from tf_sparse_opt.optimizers.saving import SavedState
+from tf_sparse_opt.rules.idle import Idle
+from tf_sparse_opt.tables import ledger
+from tf_sparse_opt.tables.debtor import Debtor
+from tf_sparse_opt.tables.table import Table
 
 
 def pair_up(optimizer: Any, grads: Sequence[Any], variables: Any) -> list[Any]:
@@ -79,9 +82,16 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         self._registry = _Registry()
 
     def _ready(self) -> None:
-        if self.idle_rows == "defer":
-            fixed = {name: self._fixed(name) for name in self._declared.is_flag}
-            deferral.check(type(self).__name__, self._make_rule(), self._options(), fixed)
+        if self._deferring()[0]:
+            ledger.expected[self._registry.token] = self.fused
+
+    def _deferring(self) -> tuple[Idle | None, Hashable]:
+        """The closed form and its terms, as the arguments are now. Raises if there is none."""
+        if self.idle_rows != "defer":
+            return None, None
+        fixed = {name: self._fixed(name) for name in self._declared.is_flag}
+        idle = deferral.closed_form(type(self).__name__, self._make_rule(), self._options(), fixed)
+        return idle, idle.terms(fixed)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -92,13 +102,18 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         """Whether Keras's own LossScaleOptimizer may be the caller. Raises where that is unsafe.
 
         It leaves two signs. It sets `loss_scale_factor` to None, as `MultiOptimizer` does too. And
-        it calls `apply` in a branch of `tf.cond`, which shows only in a traced function.
+        it calls `apply` in a branch of `tf.cond`, which shows only in a traced function. Before
+        Keras 3.10 there is only the second sign.
         """
-        if not self._registry.scaling_taken_over or self._registry.in_our_scaler:
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        if self._registry.in_our_scaler:
             return False
+        if not self._registry.scaling_taken_over:
+            unsure = replicas > 1 and not keras_private.SCALER_TAKES_OVER
+            return unsure and (tf.executing_eagerly() or tf_private.in_branch())
         if not tf_private.in_branch():
             return bool(tf.executing_eagerly())
-        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        if replicas > 1:
             raise ValueError(
                 "Keras's own LossScaleOptimizer, which `compile` adds under `mixed_float16`, looks "
                 "for overflows on the first replica only. Fix: "
@@ -111,7 +126,7 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         """Creates the optimizer's state for these variables. `apply` calls it if need be."""
         if self.built:
             return
-        variables = list(variables)
+        variables, (idle, _) = list(variables), self._deferring()
         parameters = [describe(variable) for variable in variables]
         # The base class would create dense state of its own for these two.
         asked = self.use_ema, self.gradient_accumulation_steps
@@ -134,19 +149,26 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
                     decays=keras_private.decays(self, variable),
                 ),
             )
-        for (key, (variable, parameter)), state in zip(
-            self._registry.entries.items(), states, strict=True
-        ):
-            deferred.retire_others(variable)
-            if self.idle_rows == "defer":
-                self._registry.deferrals[key] = deferred.Deferral(
-                    self, self._make_rule(), variable, parameter, state.values()
-                )
+        for variable, parameter in self._registry.entries.values():
+            self._take_over(variable, parameter, idle)
+        ledger.expected.pop(self._registry.token, None)
         if self.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
             averages = [state.get(averaging.AVERAGE) for state in states]
             self._model_variables_moving_average = _Averages(self, averages)
         self._load_waiting_state()
+
+    def _take_over(self, variable: Any, parameter: Parameter, idle: Idle | None) -> None:
+        # Whoever deferred the variable so far gets its slots back, so that they are freed with it.
+        if earlier := Table.of(parameter.variable).ledger:
+            with tf.init_scope():
+                earlier.give_seat(None)
+        if idle is not None:
+            obstacle = "it is not a float32 or float64 table on this machine. Make it one"
+            if not isinstance(variable, keras.Variable):
+                obstacle = "it is not a `keras.Variable`. Make it one"
+            kept = None if parameter.overwrite else watch(variable)
+            self._registry.debtors.append(Debtor(parameter, idle, kept, self.fused, obstacle))
 
     def _state_in_keras_order(self, parameters: list[Parameter]) -> list[tuple[int, State]]:
         """Files name an optimizer's variables by position, so this order is part of the format."""
@@ -188,8 +210,19 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
     ) -> step.Step:
         parameters, gradients = self._match(grads, variables)
         counter = keras_private.tf_variable(keras_private.call_counter(self))
-        context = self._context(unscale)
-        return step.Step(context, parameters, gradients, guard=guard, counters=[counter])
+        deferring, debtors = self._deferring(), self._registry.debtors
+        if deferring[0] and not debtors:
+            obstacle = "`idle_rows` was set after the optimizer was built. Pass it to a new one"
+            debtors += [Debtor(p, deferring[0], None, self.fused, obstacle) for p in parameters]
+        return step.Step(
+            self._context(unscale),
+            parameters,
+            gradients,
+            guard=guard,
+            counters=[counter],
+            debtors=debtors,
+            deferring=deferring,
+        )
 
     def _match(
         self, grads: Sequence[Any], variables: Sequence[Any]
@@ -217,22 +250,14 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
                 "check that the loss depends on them.",
                 stacklevel=2,
             )
-        parameters = [
-            deferred.for_step(
-                self._registry.entries[key][0],
-                self._registry.deferrals.get(key),
-                parameter,
-                given.get(key),
-            )
-            for key, parameter in known.items()
-        ]
-        return parameters, [given.get(key) for key in known]
+        return list(known.values()), [given.get(key) for key in known]
 
     @tf.autograph.experimental.do_not_convert
     def flush(self) -> None:
         """Applies the steps that `idle_rows="defer"` has put off. In other modes, does nothing.
 
-        The end of `fit`, saving and every read through Keras do this by themselves.
+        Reads and saved files are up to date without it. It makes a resumed run equal an unbroken
+        one bit for bit, and lookups cheaper until the next step. The end of `fit` calls it.
 
         Example:
 
@@ -245,8 +270,8 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         >>> print(w.numpy())
         [0.  0.5]
         """
-        for each in self._registry.deferrals.values():
-            each.flush()
+        for debtor in self._registry.debtors:
+            debtor.flush()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Ends training, as `fit` does by itself: with `use_ema`, weights become their average."""
@@ -277,7 +302,10 @@ class _Registry:
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, tuple[Any, Parameter]] = {}
-        self.deferrals: dict[Hashable, deferred.Deferral] = {}
+        #: With `idle_rows="defer"`, one for each entry.
+        self.debtors: list[Debtor] = []
+        #: Stands for the optimizer among those that are expected to defer.
+        self.token = object()
         #: What each state variable is for, in the order of creation.
         self.roles: list[str] = []
         #: Whether `loss_scale_factor` was set to None from outside, as wrappers do.

@@ -73,6 +73,7 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
             name=name,
             **kwargs,
         )
+        inner_optimizer.loss_scale_factor = None  # Keras does this only from 3.10 on.
         if isinstance(inner_optimizer, SparseOptimizer):
             inner_optimizer._registry.scaling_taken_over = False
         # Made now, so that a loss scaled before the first step already follows a restored scale.

@@ -13,14 +13,15 @@ from epsilon on either side.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.rules.idle import HORIZON, Idle
+from tf_sparse_opt.rules.idle import HORIZON, Factors, Idle
 
 #: The largest relative error of the idle movement that is accepted.
 TOLERANCE = 1e-4
@@ -31,8 +32,8 @@ class AdamIdle(Idle):
     start = (1.0, 1.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
 
     def __init__(self, amsgrad: bool) -> None:
-        self.amsgrad, self.kernel = amsgrad, "amsgrad" if amsgrad else "adam"
-        self.slots = ("m", "v", *["vhat"] * amsgrad)
+        self.amsgrad = amsgrad
+        self.roles = {"m": "m", "v": "vhat", "u": "v"} if amsgrad else {"m": "m", "v": "v"}
 
     def advance(
         self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
@@ -46,8 +47,8 @@ class AdamIdle(Idle):
             term *= x
         return [decay(w_kept), m_kept, v_kept, 0 * epsilon + c.epsilon, *sums]
 
-    def factors(self, history: Sequence[Tensor]) -> Sequence[Tensor]:
-        *kept, total, first, second, third = history
+    def factors(self, history: Sequence[Tensor]) -> Factors:
+        w_kept, m_kept, v_kept, epsilon, total, first, second, third = history
         mean, second, third = (tf.math.divide_no_nan(x, total) for x in (first, second, third))
         variance = second - mean * mean
         skew = third - mean * (3 * variance + mean * mean)
@@ -56,17 +57,18 @@ class AdamIdle(Idle):
         reach = tf.sqrt(middle * middle + variance)
         near, far = 1 - mean - middle + reach, 1 - mean - middle - reach
         share = total * (0.5 + middle / (2 * reach))
-        return [*kept, share * near, near, (total - share) * far, far]
+        fading = {"u_kept" if self.amsgrad else "v_kept": v_kept}
+        far_weight = (total - share) * far
+        return Factors(w_kept, share * near, near, far_weight, far, epsilon, m_kept, **fading)
 
-    def catch_up(self, factors: Sequence[Tensor], w: Tensor, *slots: Tensor) -> Sequence[Tensor]:
-        w_kept, m_kept, v_kept, epsilon, near_weight, near, far_weight, far = factors
-        m, v, *peak = slots
-        root = tf.sqrt(peak[0] if peak else v)
-        pull = near_weight / (near * root + epsilon) + far_weight / (far * root + epsilon)
-        return [w_kept * w - m * pull, m_kept * m, v_kept * v, *peak]
+    def terms(self, fixed: Mapping[str, float | None]) -> Hashable:
+        names = ("epsilon",) if self.amsgrad else ("epsilon", "beta_1", "beta_2")
+        return tuple(fixed[name] for name in names)
 
     def objection(self, fixed: Mapping[str, float | None]) -> str | None:
         beta_1, beta_2 = fixed["beta_1"], fixed["beta_2"]
+        if fixed["epsilon"] is None:
+            return "its closed form needs `epsilon` to be a plain number"
         if self.amsgrad:
             return None
         if beta_1 is None or beta_2 is None:
@@ -79,7 +81,9 @@ class AdamIdle(Idle):
             f"of a row's idle movement, and the limit is {TOLERANCE:.0e}"
         )
 
-    def worst_error(self, beta_1: float, beta_2: float) -> float:
+    @staticmethod
+    @functools.cache
+    def worst_error(beta_1: float, beta_2: float) -> float:
         """The largest relative error at a steady rate, over every gap and every size of v."""
         k = np.arange(1.0, HORIZON)[:, None]
         s, root = beta_2 ** (k / 2), np.logspace(-3, 9, 49)  # In units of epsilon.
@@ -88,7 +92,7 @@ class AdamIdle(Idle):
             exact = np.cumsum(a * s / (s * root + 1), axis=0)
             moments = [tf.constant(np.cumsum(a * (1 - s) ** n, axis=0)) for n in range(4)]
             one = tf.ones([], tf.float64)
-            factors = self.factors([one, one, one, one, *moments])
-            moved = -self.catch_up(factors, 0 * one, one, tf.constant(root**2))[0].numpy()
+            factors = AdamIdle(False).factors([one, one, one, one, *moments])
+            moved = -factors.weights(0 * one, {"m": one, "v": tf.constant(root**2)}).numpy()
             error = np.abs(moved - exact) / np.maximum(exact, 1e-300)
         return float(np.max(error)) if np.isfinite(error).all() else np.inf

@@ -1,28 +1,72 @@
-"""Closed forms for any number of steps with a zero gradient, for `idle_rows="defer"`."""
+"""One closed form for any number of steps with a zero gradient, for `idle_rows="defer"`.
+
+Every rule's idle steps fit it. So rows can be read and caught up without knowing which optimizer
+owes them steps, even by a function that was traced before that optimizer was built.
+"""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from tf_sparse_opt.core.types import Tensor
+import tensorflow as tf
 
-#: The most steps that a row is ever behind, plus one.
+from tf_sparse_opt.core.types import Number, Tensor
+
+#: The length of the ring of histories. No row is ever as far behind as this.
 HORIZON = 1024
+#: The parts that a rule's slots can play: `m` moves the weight, the root of `v` damps that, and
+#: `u` and `mean` only fade.
+ROLES = ("m", "v", "u", "mean")
+
+
+class Factors(NamedTuple):
+    """What a run of idle steps does; by default, nothing. The twin of kernels/math/idle_rules.h."""
+
+    w_kept: Number = 1.0
+    near_weight: Number = 0.0
+    near: Number = 0.0
+    far_weight: Number = 0.0
+    far: Number = 0.0
+    epsilon: Number = 1.0
+    m_kept: Number = 1.0
+    m_from_w: Number = 0.0
+    v_kept: Number = 1.0
+    u_kept: Number = 1.0
+    u_from_mean: Number = 0.0
+
+    def weights(self, w: Tensor, slots: Mapping[str, Tensor]) -> Tensor:
+        """The weights afterwards. A role that is absent from `slots` counts as zeros."""
+        if "m" not in slots:
+            return self.w_kept * w
+        pull = self.near_weight
+        if "v" in slots:
+            root = tf.sqrt(slots["v"])
+            pull = self.near_weight / (self.near * root + self.epsilon)
+            pull += self.far_weight / (self.far * root + self.epsilon)
+        return self.w_kept * w - slots["m"] * pull
+
+    def slot(self, role: str, w: Tensor, slots: Mapping[str, Tensor]) -> Tensor:
+        """The slot in that role afterwards."""
+        old = slots[role]
+        if role == "m":
+            return self.m_kept * old + self.m_from_w * w
+        if role == "u" and "mean" in slots:
+            old += self.u_from_mean * tf.square(slots["mean"])
+        return (self.v_kept if role == "v" else self.u_kept) * old
 
 
 class Idle(abc.ABC):
     """What idle steps do under one rule.
 
     A *history* is a few float64 numbers that sum up a run of idle steps, whatever their learning
-    rates. The engine keeps one for each step at which a row may have stopped. From it come the
-    *factors*, which are the fields of the C++ functor in kernels/math/idle_rules.h, in order.
+    rates. A table keeps one for each step at which a row may have stopped. From it come the
+    factors.
     """
 
-    kernel: str | None = None
-    #: The slots that idle steps read or change.
-    slots: tuple[str, ...] = ()
+    #: The names of the slots that idle steps read or change, by role.
+    roles: Mapping[str, str] = {}
     #: The history of no steps.
     start: tuple[float, ...]
     #: Whether the form still holds when `l2 * w` stands in for the zero gradient.
@@ -34,12 +78,12 @@ class Idle(abc.ABC):
     ) -> Sequence[Tensor]:
         """The history after one more idle step. `decay` applies decoupled weight decay."""
 
-    def factors(self, history: Sequence[Tensor]) -> Sequence[Tensor]:
-        return history
-
     @abc.abstractmethod
-    def catch_up(self, factors: Sequence[Tensor], w: Tensor, *slots: Tensor) -> Sequence[Tensor]:
-        """The weights and slots after the steps that the factors stand for."""
+    def factors(self, history: Sequence[Tensor]) -> Factors: ...
+
+    def terms(self, fixed: Mapping[str, float | None]) -> Hashable:
+        """The hyper-parameters that must be the same for all steps of one history."""
+        return ()
 
     def objection(self, fixed: Mapping[str, float | None]) -> str | None:
         """Why the form does not hold for these hyper-parameters (None where not fixed), if so."""
@@ -49,7 +93,7 @@ class Idle(abc.ABC):
 class Shrinking(Idle):
     """Only weight decay acts, and under plain gradient descent `l2`."""
 
-    kernel, start = "shrinking", (1.0,)
+    start = (1.0,)
 
     def __init__(self, takes_l2: bool = False) -> None:
         self.takes_l2 = takes_l2
@@ -60,8 +104,8 @@ class Shrinking(Idle):
         (kept,) = history
         return [decay(kept) - c.rate * l2 * kept if l2 else decay(kept)]
 
-    def catch_up(self, factors: Sequence[Tensor], w: Tensor, *slots: Tensor) -> Sequence[Tensor]:
-        return [factors[0] * w]
+    def factors(self, history: Sequence[Tensor]) -> Factors:
+        return Factors(w_kept=history[0])
 
 
 class Coasting(Idle):
@@ -70,10 +114,10 @@ class Coasting(Idle):
     So the history is what the rule itself makes of the two starts (1, 0) and (0, 1).
     """
 
-    kernel, start = "coasting", (1.0, 0.0, 0.0, 1.0)
+    start = (1.0, 0.0, 0.0, 1.0)
 
     def __init__(self, update: Callable[..., Sequence[Tensor]], slot: str, takes_l2: bool) -> None:
-        self.update, self.slots, self.takes_l2 = update, (slot,), takes_l2
+        self.update, self.roles, self.takes_l2 = update, {"m": slot}, takes_l2
 
     def advance(
         self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
@@ -81,6 +125,6 @@ class Coasting(Idle):
         starts = history[:2], history[2:]
         return [x for w, m in starts for x in self.update(c, decay(w), l2 * w, m)]
 
-    def catch_up(self, factors: Sequence[Tensor], w: Tensor, *slots: Tensor) -> Sequence[Tensor]:
-        w_from_w, m_from_w, w_from_m, m_from_m = factors
-        return [w_from_w * w + w_from_m * slots[0], m_from_w * w + m_from_m * slots[0]]
+    def factors(self, history: Sequence[Tensor]) -> Factors:
+        w_from_w, m_from_w, w_from_m, m_from_m = history
+        return Factors(w_from_w, near_weight=-w_from_m, m_kept=m_from_m, m_from_w=m_from_w)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.rules.adagrad import damped_root, place_epsilon
 from tf_sparse_opt.rules.base import Hyper, Rule, Slot
-from tf_sparse_opt.rules.idle import Idle
+from tf_sparse_opt.rules.idle import Factors, Idle
 
 
 class RmsProp(Rule):
@@ -59,7 +59,8 @@ class RmsPropIdle(Idle):
     start = (1.0, 0.0, 1.0, 1.0)
 
     def __init__(self, rule: RmsProp) -> None:
-        self.rule, self.kernel, self.slots = rule, rule.kernel, tuple(rule.slot_names("element"))
+        roles = {"rms": "u", "variance": "u", "momentum": "m", "mg": "mean"}
+        self.roles = {roles[name]: name for name in rule.slot_names("element")}
 
     def advance(
         self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
@@ -68,12 +69,6 @@ class RmsPropIdle(Idle):
         m_kept *= c.momentum
         return [decay(w_kept), decay(travel) + m_kept, m_kept, c.rho * v_kept]
 
-    def catch_up(self, factors: Sequence[Tensor], w: Tensor, *slots: Tensor) -> Sequence[Tensor]:
-        w_kept, travel, m_kept, v_kept = factors
-        w, new = w_kept * w, list(slots)
-        if self.rule.momentum:
-            w, new[1] = w - travel * slots[1], m_kept * slots[1]
-        if self.rule.centered:
-            new[0], new[-1] = slots[0] + (1 - v_kept) * tf.square(slots[-1]), v_kept * slots[-1]
-        new[0] *= v_kept
-        return [w, *new]
+    def factors(self, history: Sequence[Tensor]) -> Factors:
+        w_kept, travel, m_kept, u_kept = history
+        return Factors(w_kept, travel, m_kept=m_kept, u_kept=u_kept, u_from_mean=1 - u_kept)

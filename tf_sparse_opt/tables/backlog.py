@@ -1,116 +1,185 @@
-"""`idle_rows="defer"`: idle steps are put off, and applied in closed form when a row is needed.
+"""The idle steps that one copy of a table is owed, as variables beside it.
 
-A ring holds one history (see rules/idle.py) for each of the last `HORIZON` steps, and each row's
-stamp says which of them is its own. Every step also catches up a small block of rows in turn, so
-that no row falls further behind than the ring reaches.
+A ring holds one history (see rules/idle.py) for each of the last steps. A row's stamp says which
+of them is its own, and nothing else does, so a catch-up may be interrupted and run again. Every
+step also catches up a small block of rows in turn, so that none falls out of the ring.
 
-None of this is saved: once flushed, the state is the same as when it was new.
+None of this is saved. To a checkpoint or an export, the table is caught up and is owed nothing.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.protocol import Backend
+from tf_sparse_opt.backends.portable import idle as stock_ops
+from tf_sparse_opt.backends.protocol import Backend, Owed
+from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region, gated
+from tf_sparse_opt.core.tf_views import Private
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.core.variables import assign, read
-from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.rules.idle import HORIZON
+from tf_sparse_opt.rules.idle import HORIZON, ROLES, Factors, Idle
 
-CLOCK, STAMPS, HISTORIES, FACTORS = "clock", "stamps", "histories", "factors"
-
-#: The elements that an eager flush handles at once, which bounds its temporaries.
-_FLUSH_ELEMENTS = 1 << 22
-
-
-def initial_state(parameter: Parameter, rule: Rule) -> dict[str, Tensor]:
-    idle = rule.idle()
-    assert idle is not None
-    histories = [tf.fill([HORIZON], tf.constant(x, tf.float64)) for x in idle.start]
-    return {
-        CLOCK: tf.zeros([], tf.int64),
-        STAMPS: tf.zeros([parameter.rows], tf.uint32),
-        HISTORIES: tf.stack(histories),
-        FACTORS: tf.cast(tf.stack(idle.factors(histories), axis=1), parameter.dtype),
-    }
+#: The entries of the header, which then says for the stamps and each role if it is in use.
+#: `pending` counts the steps since the last flush, and `debtor` is the number of who owes them.
+_CLOCK, _PENDING, _DEBTOR, _IN_USE = range(4)
+#: The steps in which every row is swept once. Two histories are always those of no steps.
+_PERIOD = HORIZON - 2
+#: The elements that an eager pass over the table handles at once, which bounds its temporaries.
+_CHUNK = 1 << 22
 
 
 class Backlog:
-    """The steps that one copy of a variable has put off, as they stand when this is created."""
+    """It starts blank, with one row in each variable, so that lookups can be traced at once."""
 
-    def __init__(self, parameter: Parameter, rule: Rule, backend: Backend) -> None:
-        idle = rule.idle()
-        assert idle is not None
-        self.parameter, self.rule, self.idle = parameter, rule, idle
-        self.backend = backend
-        self.stamps = parameter.state[STAMPS]
-        self.now, self.factors = read(parameter.state[CLOCK]), read(parameter.state[FACTORS])
-
-    def caught_up(self, rows: Tensor, indices: Tensor) -> Tensor:
-        """What the stored `rows` at `indices` would be by now. Writes nothing."""
-        ids = tf.reshape(indices, [-1])
-        stored = tf.reshape(tf.stop_gradient(rows), [-1, *self.parameter.shape[1:]])
-        current = self.backend.caught_up(
-            self.parameter, self.idle, self.stamps, self.factors, ids, stored
+    def __init__(self, table: Parameter) -> None:
+        self.table = table
+        self._row = tf.zeros([1, *table.shape[1:]], table.dtype)
+        identity = tf.tile(tf.constant([Factors()], table.dtype), [HORIZON, 1])
+        self._header = Private(tf.zeros([_IN_USE + 1 + len(ROLES)], tf.int64), "header")
+        # Floats, which GPUs and TFLite gather and scatter where they lie.
+        self._stamps = Private(tf.zeros([1], tf.float32), "stamps")
+        self._factors = Private(identity, "factors")
+        self._histories = Private(tf.zeros([1, HORIZON], tf.float64), "histories")
+        #: While an optimizer defers, those of its slots that idle steps touch live here.
+        self.slots = {role: Private(self._row, role) for role in ROLES}
+        #: What a traced read of the table uses.
+        self.read_state = (
+            self._header,
+            self._stamps,
+            self._factors,
+            self.slots["m"],
+            self.slots["v"],
         )
-        current = tf.stop_gradient(tf.reshape(current, tf.shape(rows)))
-        current.set_shape(rows.shape)
-        return _stand_in(rows, current)
+        self._in_one_call: Any = None
 
-    def sweep(self, gate: Gate) -> None:
-        """Catches up this step's share of the rows."""
-        rows, period = self.parameter.rows, HORIZON - 1
-        share = -(-rows // period)
-        first = tf.minimum(self.now % period * share, rows - share)
-        self._catch_up(first + tf.range(share, dtype=tf.int64), self.now, gate)
+    # Eager only: an optimizer moves in and out.
 
-    def before_write(self, region: Region, gate: Gate) -> None:
-        """Catches up rows that are about to get this step in full."""
-        ids = tf.range(self.parameter.rows, dtype=tf.int64) if region.ids is None else region.ids
-        self._catch_up(ids, self.now + 1, gate)
+    def open(self, debtor: int, idle: Idle, slots: Mapping[str, tf.Variable]) -> None:
+        """Starts afresh with the values of these slots. Nothing may be owed."""
+        assign(self._header, self._header.blank)
+        for role, variable in self.slots.items():
+            assign(variable, read(slots[role]) if role in slots else self._row)
+        assign(self._stamps, tf.zeros([self.table.rows], tf.float32))
+        assign(self._factors, self._factors.blank)
+        assign(self._histories, tf.tile(tf.constant(idle.start, tf.float64)[:, None], [1, HORIZON]))
+        in_use = [1, *(int(role in slots) for role in ROLES)]
+        assign(self._header, tf.constant([0, 0, debtor, *in_use], tf.int64))
 
-    def add_step(self, coefficients: Any, transform: Transform, gate: Gate) -> None:
-        """Notes that every other row has missed this step."""
-        state = self.parameter.state
-        old = read(state[HISTORIES])
-        new = self.idle.advance(tf.unstack(old), coefficients, transform.weight, transform.l2)
-        start = tf.constant(self.idle.start, tf.float64)[:, None]
-        is_next = tf.equal(tf.range(HORIZON, dtype=tf.int64), (self.now + 1) % HORIZON)
-        histories = gated(gate, tf.where(is_next, start, tf.stack(new)), old)
-        factors = tf.stack(self.idle.factors(tf.unstack(histories)), axis=1)
-        assign(state[HISTORIES], histories)
-        assign(state[FACTORS], tf.cast(factors, self.parameter.dtype))
-        assign(state[CLOCK], gated(gate, self.now + 1, self.now))
+    def close(self) -> None:
+        """Becomes blank again. Nothing may be owed."""
+        for variable in (*self.read_state, self._histories, self.slots["u"], self.slots["mean"]):
+            assign(variable, variable.blank)
 
-    def flush(self) -> None:
-        """Catches up every row, and starts afresh."""
+    def is_owed(self) -> bool:
+        return bool(read(self._header)[_PENDING])
+
+    def chunks(self) -> Iterator[Tensor]:
+        """All ids, a few at a time."""
+        rows, size = self.table.rows, 1 + _CHUNK // math.prod(self.table.shape[1:])
+        for first in range(0, rows, size):
+            yield tf.range(first, min(first + size, rows), dtype=tf.int64)
+
+    # Reads.
+
+    def caught_up(self, backend: Backend, ids: Tensor, stored: Tensor) -> Tensor:
+        """What the `stored` rows would be by now."""
+        for variable in self.read_state:
+            variable.declare_use()
+        header = self._read_header()
+        # While nothing is owed, the first row of each variable serves as well as any.
+        in_use = header[_IN_USE:] * tf.minimum(header[_PENDING], 1)
+        return backend.caught_up(self._owed(in_use), ids, stored)
+
+    def slot_rows(self, debtor: int, role: str, home: tf.Variable, ids: Tensor) -> Tensor:
+        """Rows of an optimizer's slot: caught up if it has moved in, else from its `home`."""
+        header = self._read_header()
+        here = tf.equal(header[_DEBTOR], debtor)
+        moved_in = stock_ops.caught_up_slot(self._owed(header[_IN_USE:]), ids, role)
+        return tf.where(here, moved_in, Region(0, ids * tf.cast(~here, tf.int64)).read(home))
+
+    # Writes.
+
+    def flush(self, backend: Backend) -> None:
+        """Catches up every row, whoever owes the steps."""
+        header = self._read_header()
 
         def flush() -> None:
-            rows = chunk = self.parameter.rows
             if tf.executing_eagerly():
-                chunk = 1 + _FLUSH_ELEMENTS * rows // self.parameter.variable.shape.num_elements()
-            for first in range(0, rows, chunk):
-                ids = tf.range(first, min(first + chunk, rows), dtype=tf.int64)
-                self._catch_up(ids, tf.zeros([], tf.int64), None)
-            for name, value in initial_state(self.parameter, self.rule).items():
-                if name != STAMPS:
-                    assign(self.parameter.state[name], value)
+                chunks = self.chunks()
+            else:  # Under XLA, where this cannot be skipped, a blank backlog costs one row.
+                shape = tf.raw_ops.VariableShape(input=self._stamps.handle, out_type=tf.int64)
+                chunks = iter([tf.range(shape[0])])
+            for ids in chunks:
+                self._catch_up(backend, None, ids, header[_CLOCK], None)
+            # The sweeps start over, as they do in a run that is resumed from this state.
+            assign(self._header, header * (1 - _mask(_PENDING)))
 
-        tf.cond(self.now > 0, flush, lambda: None)
+        flush() if tf_private.in_xla() else tf.cond(header[_PENDING] > 0, flush, lambda: None)
 
-    def _catch_up(self, ids: Tensor, step: Tensor, gate: Gate) -> None:
-        stamp = tf.cast(step % HORIZON, tf.uint32)
-        self.backend.catch_up(
-            self.parameter, self.idle, self.stamps, self.factors, ids, stamp, gate
-        )
+    def sweep(self, backend: Backend, idle: Idle, gate: Gate) -> None:
+        """Catches up this step's share of the rows."""
+        header, rows = self._read_header(), self.table.rows
+        share = -(-rows // _PERIOD)
+        first = tf.minimum(header[_PENDING] % _PERIOD * share, rows - share)
+        self._catch_up(backend, idle, first + tf.range(share, dtype=tf.int64), header[_CLOCK], gate)
+
+    def before_step(self, backend: Backend, idle: Idle, region: Region, gate: Gate) -> None:
+        """Catches up rows that are about to get this step in full."""
+        ids = tf.range(self.table.rows, dtype=tf.int64) if region.ids is None else region.ids
+        self._catch_up(backend, idle, ids, self._read_header()[_CLOCK] + 1, gate)
+
+    def add_step(self, idle: Idle, coefficients: Any, transform: Transform, gate: Gate) -> None:
+        """Notes that every other row has missed this step."""
+        header, old = self._read_header(), read(self._histories)
+        old.set_shape([len(idle.start), HORIZON])
+        new = idle.advance(tf.unstack(old), coefficients, transform.weight, transform.l2)
+        start = tf.constant(idle.start, tf.float64)[:, None]
+        is_ahead = (tf.range(HORIZON, dtype=tf.int64) - header[_CLOCK] - 1) % HORIZON < 2
+        histories = gated(gate, tf.where(is_ahead, start, tf.stack(new)), old)
+        factors = [
+            tf.constant(x, tf.float64, [HORIZON]) if isinstance(x, float) else x
+            for x in idle.factors(tf.unstack(histories))
+        ]
+        assign(self._histories, histories)
+        assign(self._factors, tf.cast(tf.stack(factors, axis=1), self.table.dtype))
+        assign(self._header, gated(gate, header + _mask(_CLOCK, _PENDING), header))
+
+    def _catch_up(
+        self, backend: Backend, idle: Idle | None, ids: Tensor, step: Tensor, gate: Gate
+    ) -> None:
+        """With `idle`, only the roles that it has are traced."""
+        stamp = tf.cast(step % HORIZON, tf.float32)
+        if tf.executing_eagerly() and not backend.rank:
+            # Several eager ops could be interrupted between a row and its stamp.
+            if self._in_one_call is None:
+                self._in_one_call = tf.function(
+                    lambda *args: backend.catch_up(self._owed(), *args), autograph=False
+                ).get_concrete_function(
+                    tf.TensorSpec([None], tf.int64), tf.TensorSpec([]), tf.TensorSpec([], tf.bool)
+                )
+            self._in_one_call(ids, stamp, tf.constant(True) if gate is None else gate)
+        else:
+            known = idle and [True, *(role in idle.roles for role in ROLES)]
+            backend.catch_up(self._owed(known), ids, stamp, gate)
+
+    def _owed(self, in_use: Any = None) -> Owed:
+        in_use = self._read_header()[_IN_USE:] if in_use is None else in_use
+        flags = in_use if isinstance(in_use, list) else tf.unstack(in_use)
+        named = dict(zip(("stamps", *ROLES), flags, strict=True))
+        return Owed(self.table, self._stamps, self.slots, read(self._factors), named)
+
+    def _read_header(self) -> Tensor:
+        header = read(self._header)
+        header.set_shape(self._header.blank.shape)
+        return header
 
 
-@tf.custom_gradient
-def _stand_in(stored: Tensor, current: Tensor) -> tuple[Tensor, Any]:
-    """`current`, with its gradient passed on to `stored` as if that had been up to date."""
-    return tf.identity(current), lambda gradient: (gradient, None)
+def _mask(*entries: int) -> Tensor:
+    return tf.constant([int(i in entries) for i in range(_IN_USE + 1 + len(ROLES))], tf.int64)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -14,18 +13,11 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tables.table import Table
 
 
-def lookup(
-    variable: Any,
-    indices: Any,
-    axis: int,
-    name: str,
-    amend: Callable[[Tensor, Tensor], Tensor] = lambda values, indices: values,
-) -> Any:
-    """`amend` may replace the values that were read, given them and their checked indices."""
+def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
     if isinstance(indices, tf.RaggedTensor):
         if axis != 0:
             raise ValueError(f"Ragged indices need axis=0. Received: axis={axis}")
-        return indices.with_flat_values(lookup(variable, indices.flat_values, axis, name, amend))
+        return indices.with_flat_values(lookup(variable, indices.flat_values, axis, name))
     if isinstance(indices, tf.SparseTensor):  # As in Keras, an absent id is 0.
         shape, indices = indices.shape, tf.sparse.to_dense(indices, validate_indices=False)
         indices.set_shape(shape)
@@ -45,9 +37,9 @@ def lookup(
     if not tf_private.in_xla():
         with tf.control_dependencies(check_range(indices, name, size, min(axis, 1))):
             indices = tf.identity(indices)
-        return amend(_read(variable, indices, axis, name), indices)
+        return _read(variable, indices, axis, name)
     # XLA cannot raise, and would give the nearest row. Give zeros instead.
-    values = amend(_read(variable, indices, axis, name), indices)
+    values = _read(variable, indices, axis, name)
     valid = in_range(indices, size)
     return tf.where(valid[(..., *[None] * (rank - axis - 1))], values, tf.zeros([], values.dtype))
 
@@ -59,6 +51,6 @@ def _read(variable: Any, indices: Tensor, axis: int, name: str) -> Tensor:
         if axis != 0:
             raise ValueError(f"A partitioned variable needs axis=0. Received: axis={axis}")
         return tf.nn.embedding_lookup(variable, indices)
-    Table.of(variable).sparse_access = True
+    Table.of(variable).note_use(by_rows=True)
     local = tf_private.local_copy(variable)
     return choose(local, name).lookup(local, indices, axis)

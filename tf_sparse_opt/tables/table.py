@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
 from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.tables.ledger import Ledger
 
 
 class Table:
     """There is one for a variable and all its copies. It never keeps the variable alive."""
 
     _by_variable: ClassVar[dict[int, Table]] = {}
+    _lock = threading.Lock()
 
     def __init__(self) -> None:
         #: Whether anything reads or writes it by rows.
@@ -21,6 +24,9 @@ class Table:
         self.just_loaded = False
         #: For each constraint and axis met so far: the constraint, and whether it mixes slices.
         self.constraints: dict[Hashable, tuple[Any, bool]] = {}
+        #: Its deferred steps; None unless it is a variable of Keras 3 that could have any.
+        self.ledger: Ledger | None = None
+        self._traced_without_ledger = False
 
     @classmethod
     def of(cls, variable: Any) -> Table:
@@ -31,3 +37,17 @@ class Table:
             cls._by_variable.setdefault(key, cls())
             weakref.finalize(variable, cls._by_variable.pop, key, None)
         return cls._by_variable[key]
+
+    def note_use(self, by_rows: bool) -> None:
+        """A lookup or a step is about to use the variable."""
+        self.sparse_access |= by_rows
+        self._traced_without_ledger |= self.ledger is None and tf_private.in_lasting_function()
+
+    @classmethod
+    def watch(cls, variable: Any, name: str) -> Ledger | None:
+        """The variable's ledger, which is started if it can have one."""
+        table = cls.of(variable)
+        with cls._lock:
+            if table.ledger is None and Ledger.can_keep(variable):
+                table.ledger = Ledger(variable, name, table._traced_without_ledger)
+        return table.ledger

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_opt import kernels
 from tf_sparse_opt.backends.cpu.gradient import FusedGradient, attributes
 from tf_sparse_opt.backends.portable import Portable
-from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.backends.protocol import Gradient, Owed
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.rules.idle import Idle
+from tf_sparse_opt.rules.idle import ROLES
 
 
 class Cpu(Portable):
@@ -61,14 +62,13 @@ class Cpu(Portable):
         )
 
         def by_rows() -> None:
-            kernels.ops().tso_catch_up(
-                [average.handle, parameter.variable.handle],
+            kernels.ops().tso_average(
+                average.handle,
+                parameter.variable.handle,
                 region.ids,
                 tf.reshape(shares[0], [-1, 1]),
-                0,
                 True if gate is None else gate,
-                rule="overwrite" if overwrite else "average",
-                stamped=False,
+                overwrite=overwrite,
                 **attributes(parameter),
             )
 
@@ -79,45 +79,32 @@ class Cpu(Portable):
         else:  # A row has one share, unless some of its columns were caught up on their own.
             tf.cond(tf.reduce_any(shares[1] > 0), lambda: by_elements(), by_rows)
 
-    def catch_up(
-        self,
-        parameter: Parameter,
-        idle: Idle,
-        stamps: tf.Variable,
-        factors: Tensor,
-        ids: Tensor,
-        stamp: Tensor,
-        gate: Gate,
-    ) -> None:
-        if idle.kernel is None:
-            return super().catch_up(parameter, idle, stamps, factors, ids, stamp, gate)
-        variables = [*(parameter.state[name] for name in idle.slots), stamps, parameter.variable]
+    def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
+        variables = [*(owed.slots[role] for role in ROLES), owed.stamps, owed.table.variable]
         kernels.ops().tso_catch_up(
-            [variable.handle for variable in variables],
+            *(variable.handle for variable in variables),
             ids,
-            factors,
-            stamp,
+            owed.factors,
             True if gate is None else gate,
-            rule=idle.kernel,
-            stamped=True,
-            **attributes(parameter),
+            stamp,
+            **attributes(owed.table),
         )
 
-    def caught_up(
-        self,
-        parameter: Parameter,
-        idle: Idle,
-        stamps: tf.Variable,
-        factors: Tensor,
-        ids: Tensor,
-        stored: Tensor,
-    ) -> Tensor:
-        if idle.kernel is None:
-            return super().caught_up(parameter, idle, stamps, factors, ids, stored)
-        handles = [*(parameter.state[name].handle for name in idle.slots), stamps.handle]
-        return kernels.ops().tso_caught_up(
-            handles, ids, factors, stored, rule=idle.kernel, stamped=True, **attributes(parameter)
-        )
+    def caught_up(self, owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
+        # A function that does not train may be frozen or converted, so it gets only stock ops.
+        if not (tf.executing_eagerly() or tf_private.under_tape()):
+            return super().caught_up(owed, ids, stored)
+        handles = [variable.handle for variable in (owed.slots["m"], owed.slots["v"], owed.stamps)]
+        return _caught_up(*handles, ids, owed.factors, stored, **attributes(owed.table))
 
+
+def _caught_up(*inputs: Tensor, **attributes: Any) -> Tensor:
+    rows = kernels.ops().tso_caught_up(*inputs, **attributes)
+    rows.set_shape(inputs[-1].shape)
+    return rows
+
+
+tf.RegisterGradient("TsoCaughtUp")(lambda op, gradient: [*[None] * 5, gradient])
+tf_private.register_batching("TsoCaughtUp", _caught_up, batched=(3, 5))
 
 BACKEND = Cpu()

@@ -7,16 +7,15 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.portable import summation
+from tf_sparse_opt.backends.portable import idle, summation
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
-from tf_sparse_opt.backends.protocol import Backend, Gradient
+from tf_sparse_opt.backends.protocol import Backend, Gradient, Owed
 from tf_sparse_opt.core import precision, tf_private
 from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import Region, along, gated
+from tf_sparse_opt.core.regions import Region, gated
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.rules.idle import Idle
 
 
 class Portable(Backend):
@@ -56,42 +55,11 @@ class Portable(Backend):
         if overwrite:
             precision.store(parameter, region, new, weights, gate, key=None)
 
-    def catch_up(
-        self,
-        parameter: Parameter,
-        idle: Idle,
-        stamps: tf.Variable,
-        factors: Tensor,
-        ids: Tensor,
-        stamp: Tensor,
-        gate: Gate,
-    ) -> None:
-        region = Region(0, ids)
-        variables = [parameter.variable, *(parameter.state[name] for name in idle.slots)]
-        stamped, old = region.read(stamps), [region.read(variable) for variable in variables]
-        new = idle.catch_up(_pick(factors, stamped, len(parameter.shape)), *old)
-        for variable, after, before in zip(variables, new, old, strict=True):
-            region.write(variable, gated(gate, after, before))
-        region.write(stamps, gated(gate, tf.zeros_like(stamped) + stamp, stamped))
+    def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
+        idle.catch_up(owed, ids, stamp, gate)
 
-    def caught_up(
-        self,
-        parameter: Parameter,
-        idle: Idle,
-        stamps: tf.Variable,
-        factors: Tensor,
-        ids: Tensor,
-        stored: Tensor,
-    ) -> Tensor:
-        region = Region(0, ids)
-        picked = _pick(factors, region.read(stamps), len(parameter.shape))
-        slots = (region.read(parameter.state[name]) for name in idle.slots)
-        return idle.catch_up(picked, stored, *slots)[0]
-
-
-def _pick(factors: Tensor, stamps: Tensor, rank: int) -> list[Tensor]:
-    picked = tf.unstack(tf.gather(factors, tf.cast(stamps, tf.int64)), axis=1)
-    return [along(factor, 0, rank) for factor in picked]
+    def caught_up(self, owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
+        return idle.caught_up(owed, ids, stored)
 
 
 BACKEND = Portable()

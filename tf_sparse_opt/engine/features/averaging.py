@@ -18,6 +18,7 @@ from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features.row_set import RowSet, chunk_size
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature, Update
+from tf_sparse_opt.tables.table import Table
 
 AVERAGE = "average"
 STAMPS = ("average_row_stamps", "average_column_stamps")
@@ -66,6 +67,8 @@ class Averaging(Feature):
 def finish(parameter: Parameter, context: Context, overwrite: bool) -> None:
     """Brings every copy's average up to date and, with `overwrite`, into the weights."""
     backend = choose(parameter.variable, parameter.name)
+    if ledger := Table.of(parameter.variable).ledger:
+        ledger.flush()
     for copy in parameter.copies():
         with beside(copy.variable):
             catch_up(copy, backend, WHOLE, context.options, context.calls, None, overwrite)

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature, Update
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.tables.backlog import Backlog
+from tf_sparse_opt.rules.idle import Idle
+from tf_sparse_opt.tables.table import Table
 
 
-def check(name: str, rule: Rule, options: Options, fixed: Mapping[str, float | None]) -> None:
-    """Refuses an optimizer whose idle steps have no closed form."""
+def closed_form(name: str, rule: Rule, options: Options, fixed: Mapping[str, float | None]) -> Idle:
+    """Refuses an optimizer whose idle steps have none."""
     idle = rule.idle()
     if idle is None:
         reason: str | None = "its idle steps have no closed form"
@@ -25,11 +27,12 @@ def check(name: str, rule: Rule, options: Options, fixed: Mapping[str, float | N
         reason = "with `use_ema` its idle steps have no closed form"
     else:
         reason = idle.objection(fixed)
-    if reason:
+    if reason or idle is None:
         raise ValueError(
             f'{name} cannot use `idle_rows="defer"`: {reason}. `idle_rows="update"` gives the '
             "dense optimizer's results for any arguments, at the cost of a pass over the table."
         )
+    return idle
 
 
 class Deferral(Feature):
@@ -38,11 +41,31 @@ class Deferral(Feature):
         return update.parameter.deferred
 
     def begin(self, update: Update, gate: Gate) -> None:
-        self._backlog = Backlog(update.parameter, update.context.rule, update.backend)
-        self._backlog.sweep(gate)
+        ledger, idle = Table.of(update.parameter.variable).ledger, update.context.rule.idle()
+        assert ledger is not None and idle is not None
+        self._backlog, self._idle = ledger.backlogs[update.parameter.copy], idle
+        self._backlog.sweep(update.backend, idle, gate)
 
     def before_write(self, update: Update, region: Region, gate: Gate) -> None:
-        self._backlog.before_write(region, gate)
+        self._backlog.before_step(update.backend, self._idle, region, gate)
 
     def end(self, update: Update, coefficients: Any, transform: Transform, gate: Gate) -> None:
-        self._backlog.add_step(coefficients, transform, gate)
+        self._backlog.add_step(self._idle, coefficients, transform, gate)
+
+
+class Settling(Feature):
+    """A step that is not deferred first applies what the table is owed, by whichever optimizer."""
+
+    @staticmethod
+    def applies(update: Update) -> bool:
+        options = update.context.options
+        writes = (
+            update.gradient or update.context.due is not None or options.ema_overwrite_frequency
+        )
+        return bool(writes) and not update.parameter.deferred
+
+    def collect(self, update: Update) -> None:
+        if ledger := Table.of(update.parameter.variable).ledger:
+            ledger.flush(update.parameter.copy)
+            if update.context.options.idle_rows != "defer" and not tf_private.in_saved_model():
+                ledger.last_stepper = 0

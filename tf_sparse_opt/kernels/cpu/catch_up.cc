@@ -22,7 +22,7 @@ void CatchUpRows(const IdleRows<T> rows, int64_t begin, int64_t end,
       if (rows.stored == nullptr) Prefetch(rows.weights + ahead, width * sizeof(T));
     }
     const int64_t id = rows.ids[i];
-    const int64_t history = rows.stamps != nullptr ? rows.stamps[id] : i;
+    const int64_t history = rows.stamps != nullptr ? static_cast<int64_t>(rows.stamps[id]) : i;
     const T* factors = rows.factors + history * (sizeof(Rule) / sizeof(T));
     const Rule rule = FromCoefficients<Rule>(factors);
     if (rows.stored != nullptr) {

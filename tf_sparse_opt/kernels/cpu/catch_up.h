@@ -14,11 +14,11 @@ struct IdleRows {
   const int64_t* ids;
   int64_t width;
   const T* factors;  // One set for each history.
-  uint32_t* stamps;  // The history of each row of the table. If null, each id has its own.
+  float* stamps;     // The history of each row of the table. If null, each id has its own.
   T* slots[kMaxSlots];
   T* weights;       // The table or, with `stored`, one row of output for each id.
   const T* stored;  // Gathered rows, which leave the table as it is. Null to work in place.
-  uint32_t stamp;   // What rows caught up in place are stamped with.
+  float stamp;      // What rows caught up in place are stamped with.
 };
 
 template <class T>
@@ -37,7 +37,8 @@ bool AreInRange(const IdleRows<T>& rows, int64_t count, int64_t table_rows, int6
   for (int64_t i = 0; i < count; ++i) {
     const int64_t id = rows.ids[i];
     if (id < 0 || id >= table_rows) return false;
-    if (rows.stamps != nullptr && rows.stamps[id] >= histories) return false;
+    if (rows.stamps != nullptr && !(rows.stamps[id] >= 0 && rows.stamps[id] < histories))
+      return false;
   }
   return true;
 }

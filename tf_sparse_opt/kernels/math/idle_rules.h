@@ -1,7 +1,7 @@
-// One functor per closed form of idle steps: the twin of `Idle.catch_up` in rules/.
+// What idle steps do to a weight and its slots: the twin of `Factors` in rules/idle.py.
 //
 // A functor's fields are the factors, in the order in which Python lists them. Its call takes the
-// weight and then each slot that idle steps read or change.
+// weight and then the slot of each role that is present.
 #pragma once
 
 #include <cmath>
@@ -9,75 +9,43 @@
 namespace tso::idle {
 
 template <class T>
-struct Shrinking {
-  T kept;
-  void operator()(T& w) const { w *= kept; }
-};
+struct Factors {
+  T w_kept, near_weight, near, far_weight, far, epsilon, m_kept, m_from_w, v_kept, u_kept,
+      u_from_mean;
 
-template <class T>
-struct Coasting {
-  T w_from_w, m_from_w, w_from_m, m_from_m;
-  void operator()(T& w, T& m) const {
-    const T old_w = w;
-    w = w_from_w * old_w + w_from_m * m;
-    m = m_from_w * old_w + m_from_m * m;
-  }
-};
-
-template <class T>
-struct RmsPropBase {
-  T w_kept, travel, m_kept, v_kept;
-
-  void Coast(T& w, T& m) const {
-    w = w_kept * w - travel * m;
-    m *= m_kept;
-  }
-  void Center(T& variance, T& mean) const {
-    variance = (variance + (1 - v_kept) * (mean * mean)) * v_kept;
-    mean *= v_kept;
-  }
-};
-
-template <class T>
-struct RmsProp : RmsPropBase<T> {
-  void operator()(T& w, T& v) const { w *= this->w_kept, v *= this->v_kept; }
-};
-
-template <class T>
-struct RmsPropMomentum : RmsPropBase<T> {
-  void operator()(T& w, T& v, T& m) const { this->Coast(w, m), v *= this->v_kept; }
-};
-
-template <class T>
-struct CenteredRmsProp : RmsPropBase<T> {
-  void operator()(T& w, T& v, T& mean) const { w *= this->w_kept, this->Center(v, mean); }
-};
-
-template <class T>
-struct CenteredRmsPropMomentum : RmsPropBase<T> {
-  void operator()(T& w, T& v, T& m, T& mean) const { this->Coast(w, m), this->Center(v, mean); }
-};
-
-template <class T>
-struct AdamBase {
-  T w_kept, m_kept, v_kept, epsilon, near_weight, near, far_weight, far;
-
-  void CatchUp(T& w, T& m, T& v, T root) const {
-    const T pull = near_weight / (near * root + epsilon) + far_weight / (far * root + epsilon);
-    w = w_kept * w - m * pull;
-    m *= m_kept;
+  void Move(T& w) const { w *= w_kept; }
+  void Move(T& w, T& m) const { Pull(w, m, near_weight); }
+  void Move(T& w, T& m, T& v) const {
+    const T root = std::sqrt(v);
+    Pull(w, m, near_weight / (near * root + epsilon) + far_weight / (far * root + epsilon));
     v *= v_kept;
   }
+  void Pull(T& w, T& m, T pull) const {
+    const T old_w = w;
+    w = w_kept * old_w - m * pull;
+    m = m_kept * m + m_from_w * old_w;
+  }
+
+  void Fade() const {}
+  void Fade(T& u) const { u *= u_kept; }
+  void Fade(T& u, T& mean) const {
+    u = u_kept * (u + u_from_mean * (mean * mean));
+    mean *= u_kept;
+  }
 };
 
-template <class T>
-struct Adam : AdamBase<T> {
-  void operator()(T& w, T& m, T& v) const { this->CatchUp(w, m, v, std::sqrt(v)); }
-};
+template <class... T>
+struct Slots {};
 
-template <class T>
-struct AmsGrad : AdamBase<T> {
-  void operator()(T& w, T& m, T& v, T& peak) const { this->CatchUp(w, m, v, std::sqrt(peak)); }
+// `Moving` lists a T for each of m and v that is present, and `Fading` for each of u and mean.
+template <class T, class Moving, class Fading>
+struct Owed;
+template <class T, class... Moving, class... Fading>
+struct Owed<T, Slots<Moving...>, Slots<Fading...>> : Factors<T> {
+  void operator()(T& w, Moving&... moving, Fading&... fading) const {
+    this->Move(w, moving...);
+    this->Fade(fading...);
+  }
 };
 
 // The moving average of a weight that stands still: the twin of engine/features/averaging.py.
@@ -90,17 +58,22 @@ struct Average {
   }
 };
 
-// Calls `visit(name, functor)` for every closed form. Rules name theirs in `Idle.kernel`.
+// Calls `visit(name, functor)` for every closed form. Those of idle steps are named by the roles
+// that are present, with "n" for the mean.
 template <class T, class Visit>
 void ForEachRule(const Visit& visit) {
-  visit("shrinking", Shrinking<T>());
-  visit("coasting", Coasting<T>());
-  visit("rmsprop", RmsProp<T>());
-  visit("rmsprop_momentum", RmsPropMomentum<T>());
-  visit("centered_rmsprop", CenteredRmsProp<T>());
-  visit("centered_rmsprop_momentum", CenteredRmsPropMomentum<T>());
-  visit("adam", Adam<T>());
-  visit("amsgrad", AmsGrad<T>());
+  using None = Slots<>;
+  using One = Slots<T>;
+  using Two = Slots<T, T>;
+  visit("", Owed<T, None, None>());
+  visit("u", Owed<T, None, One>());
+  visit("un", Owed<T, None, Two>());
+  visit("m", Owed<T, One, None>());
+  visit("mu", Owed<T, One, One>());
+  visit("mun", Owed<T, One, Two>());
+  visit("mv", Owed<T, Two, None>());
+  visit("mvu", Owed<T, Two, One>());
+  visit("mvun", Owed<T, Two, Two>());
   visit("average", Average<T, false>());
   visit("overwrite", Average<T, true>());
 }

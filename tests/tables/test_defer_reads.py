@@ -1,0 +1,368 @@
+"""Every way to read a deferred table gives its rows as they would be by now, and writes nothing."""
+
+import threading
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+import tf_sparse_opt as tso
+from support import harness, reference
+from support.harness import assert_close, assert_identical
+from tf_sparse_opt.backends.cpu import Cpu
+from tf_sparse_opt.backends.portable import Portable
+from tf_sparse_opt.tables import backlog
+
+pytestmark = pytest.mark.filterwarnings("error:.*defer")
+
+ROWS = 40
+ALL, SPEC = tf.range(ROWS, dtype=tf.int64), tf.TensorSpec([ROWS], tf.int64)
+INITIAL = np.random.default_rng(0).uniform(-1, 1, (ROWS, 3)).astype(np.float32)
+BATCHES = np.array([[20, 20, 31], [22, 23, 20], [25, 25, 25], [31, 26, 27], [28, 29, 29]])
+ADAM = {"beta_1": 0.75, "weight_decay": 0.5}
+
+
+def make(mode="defer", **arguments):
+    model = keras.Sequential([keras.Input((), dtype="int64"), tso.layers.Embedding(ROWS, 3)])
+    model.set_weights([INITIAL])
+    if mode:
+        compile_(model, mode, **arguments)
+    return model
+
+
+def compile_(model, mode="defer", **arguments):
+    model.compile(tso.Adam(harness.RATE, idle_rows=mode, **ADAM | arguments), "mse")
+
+
+def train(model):
+    """Unlike `fit`, this leaves steps owed."""
+    for ids in BATCHES:
+        model.train_on_batch(ids, np.ones((3, 3), np.float32))
+    return model
+
+
+def expected(runs=1):
+    """The table after `train`, by the float64 reference. Each run has a new optimizer."""
+    weights = [INITIAL]
+    for _ in range(runs):
+        run = reference.Reference("Adam", weights, harness.RATE, idle_rows="update", **ADAM)
+        for ids in BATCHES:
+            run.step([(2 * (run.weights[0][ids] - 1) / 9, ids, 0)])
+        weights = run.weights
+    return weights
+
+
+def is_owed(model):
+    return not np.allclose(harness.stored(model.weights[0]), model.get_weights()[0])
+
+
+def ops_of(graph):
+    definition = graph.as_graph_def()
+    inner = [node for function in definition.library.function for node in function.node_def]
+    return {node.op for node in (*definition.node, *inner)}
+
+
+def traced(function, **arguments):
+    concrete = tf.function(function, autograph=False, **arguments).get_concrete_function(SPEC)
+    return lambda: concrete(ALL)
+
+
+def in_dataset(model):
+    data = tf.data.Dataset.from_tensors(ALL).map(model)
+    return lambda: next(iter(data))
+
+
+def as_argument(model):
+    read = tf.function(lambda variable: variable * 1)
+    return lambda: read(model.weights[0].value)
+
+
+#: Each prepares a read, which is called later.
+READS = {
+    "function": traced,
+    "nested": lambda model: traced(lambda _, inner=traced(model): inner()),  # noqa: B008
+    "xla": lambda model: traced(model, jit_compile=True),
+    "dataset": in_dataset,
+    "predict": lambda model: lambda: model.predict_on_batch(ALL),
+    "vectorized_map": lambda model: traced(lambda ids: tf.vectorized_map(model.layers[0], ids)),
+    "whole": lambda model: traced(lambda _: model.weights[0] + 0),
+    "argument": as_argument,
+    "numpy": lambda model: model.weights[0].value.numpy,
+    "eager_op": lambda model: lambda inner=model.weights[0].value: tf.raw_ops.Identity(input=inner),
+    "slice": lambda model: lambda inner=model.weights[0].value: inner[:],
+    "gather_nd": lambda model: lambda: tf.gather_nd(model.weights[0].value, ALL[:, None]),
+    "stock_lookup": lambda model: lambda: tf.nn.embedding_lookup(model.weights[0].value, ALL),
+    "result_of_assign": lambda model: model.weights[0].value.assign(INITIAL).numpy,
+}
+
+
+@pytest.mark.parametrize("fused", [None, False])
+def test_reads_that_were_prepared_before_the_optimizer_was_built(fused):
+    model = make(fused=fused)
+    reads = {name: prepare(model) for name, prepare in READS.items()}
+    for runs in (0, 1, 2):
+        before = harness.stored(model.weights[0])
+        for name, read in reads.items():
+            np.testing.assert_allclose(read(), expected(runs)[0], atol=1e-5, err_msg=name)
+        assert_identical([harness.stored(model.weights[0])], [before])
+        assert is_owed(model) == (runs > 0)
+        compile_(model, fused=fused)
+        train(model)
+
+
+def test_a_trace_for_one_variable_does_not_serve_another():
+    variables = [tf.Variable(INITIAL), *(train(make()).weights[0].value for _ in range(2))]
+    for order in (1, -1):
+        read = tf.function(lambda variable: variable * 1)
+        seen = [read(variable) for variable in variables[::order]][::order]
+        assert_close(seen, [INITIAL, *expected() * 2])
+
+
+def test_an_optimizer_that_was_replaced_keeps_its_slots():
+    models = [train(make(mode)) for mode in ("defer", "update")]
+    old = [model.optimizer for model in models]
+    compile_(models[0])
+    train(models[0])
+    assert_close(*([variable.numpy() for variable in each.variables] for each in old))
+
+
+@pytest.mark.parametrize("name", ["function", "dataset", "predict", "whole"])
+def test_an_earlier_trace_means_update_and_one_warning(name):
+    model = make(mode=None)
+    (read := READS[name](model))()
+    compile_(model)
+    with pytest.warns(UserWarning, match="Construct the optimizer first") as caught:
+        train(model)
+    assert len([warning for warning in caught if "defer" in str(warning.message)]) == 1
+    assert_close([read(), harness.stored(model.weights[0])], expected() * 2)
+
+
+@pytest.mark.parametrize("use", ["read in the same function", "step of another optimizer"])
+def test_a_traced_use_before_the_first_lookup_means_update(use):
+    w, optimizer = keras.Variable(np.ones((9, 1))), tso.SGD(0.5, weight_decay=1, idle_rows="defer")
+    if use == "step of another optimizer":
+        other, gradient = tso.SGD(), tf.IndexedSlices(tf.zeros([1, 1], w.dtype), tf.constant([8]))
+        tf.function(lambda: other.apply([gradient], [w]))()
+
+    def step():
+        seen = w[8, 0] if use == "read in the same function" else None
+        with tf.GradientTape() as tape:
+            loss = tso.gather(w, [0])
+        optimizer.apply(tape.gradient(loss, [w]), [w])
+        return seen
+
+    with pytest.warns(UserWarning, match="Construct the optimizer first"):
+        tf.function(step).get_concrete_function()()
+    assert harness.stored(w)[8, 0] == 0.5
+
+
+def test_a_program_that_does_not_defer_has_bare_lookups():
+    train(make())  # Built, so no longer a concern of other tables.
+    model = make("skip")
+    serve = tf.function(model).get_concrete_function(SPEC)
+    assert len(serve.captured_inputs) == 1
+    assert not {"If", "TsoCaughtUp", "ReadVariableOp"} & ops_of(serve.graph)
+
+
+def test_inferring_shapes_and_auditing_are_no_earlier_trace():
+    class Lookup(keras.Layer):
+        def build(self, _):
+            self.table = self.add_weight(shape=(ROWS, 3), initializer="ones")
+
+        def call(self, ids):
+            return tso.gather(self.table, ids)
+
+    model = keras.Sequential([keras.Input((), dtype="int64"), Lookup()])
+    compile_(model, "skip")
+    assert tso.audit(model, BATCHES[0], np.ones((3, 3))) == []
+    compile_(model)
+    assert is_owed(train(model))
+
+
+@pytest.mark.parametrize("fused", [None, False])
+def test_a_model_that_is_built_by_its_first_step(fused):
+    class Late(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = tso.layers.Embedding(ROWS, 3, keras.initializers.Constant(INITIAL))
+
+        def call(self, ids):
+            return self.table(ids)
+
+    model = Late()
+    compile_(model, fused=fused)
+    assert is_owed(train(model))
+    assert_close(model.get_weights(), expected())
+
+
+@pytest.mark.parametrize("fused", [None, False])
+@pytest.mark.parametrize("mapper", [lambda f, ids: f(ids), tf.vectorized_map], ids=["plain", "map"])
+def test_gradients_reach_the_table(mapper, fused):
+    model = train(make(fused=fused))
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(mapper(model.layers[0], ALL) ** 2) / 2
+        return tf.convert_to_tensor(tape.gradient(loss, model.weights[0]))
+
+    assert_close([gradient(), tf.function(gradient)()], expected() * 2)
+
+
+def frozen(model, folder):
+    function = tf.function(model).get_concrete_function(tf.TensorSpec([None], tf.int64))
+    function = convert_variables_to_constants_v2(function)
+    assert not [op for op in ops_of(function.graph) if "Tso" in op or "Variable" in op]
+    constants = [op.outputs[0] for op in function.graph.get_operations() if op.type == "Const"]
+    assert [constant.shape for constant in constants].count([ROWS, 3]) == 1
+    return function(ALL)[0]
+
+
+def lite(converter):
+    interpreter = tf.lite.Interpreter(model_content=converter.convert())
+    (place,) = interpreter.get_input_details()
+    interpreter.resize_tensor_input(place["index"], [ROWS])
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(place["index"], ALL)
+    interpreter.invoke()
+    return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+
+
+def lite_from_function(model, folder):
+    function = tf.function(model).get_concrete_function(SPEC)
+    return lite(tf.lite.TFLiteConverter.from_concrete_functions([function]))
+
+
+def lite_from_model(model, folder):
+    return lite(tf.lite.TFLiteConverter.from_keras_model(model))
+
+
+def onnx(model, folder):
+    import onnxruntime
+
+    model(ALL)
+    model.export(folder / "model.onnx", format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    return session.run(None, {session.get_inputs()[0].name: ALL.numpy()})[0]
+
+
+def saved_concrete_function(model, folder):
+    tf.saved_model.save(model, folder, tf.function(model).get_concrete_function(SPEC))
+    assert b"Tso" not in (folder / "saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load(folder)
+    return tf.nest.flatten(loaded.signatures["serving_default"](ALL))[0]
+
+
+@pytest.mark.parametrize(
+    "export", [frozen, lite_from_function, lite_from_model, onnx, saved_concrete_function]
+)
+@pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter")
+def test_exports_in_mid_run(export, tmp_path):
+    model = train(make())
+    assert_close([export(model, tmp_path)], expected())
+    assert is_owed(model)
+
+
+def test_saving_does_not_change_a_run(tmp_path):
+    saved, unbroken = train(make()), train(make())
+    saved.save(tmp_path / "model.keras")
+    tf.train.Checkpoint(model=saved).write(str(tmp_path / "checkpoint"))
+    saved.export(tmp_path / "exported", verbose=False)
+    assert_identical(train(saved).get_weights(), train(unbroken).get_weights())
+
+
+def test_a_reader_thread_does_not_change_a_run():
+    def fit(reads):
+        model, stop, count = harness.table_model(harness.KERAS_3, 5000), threading.Event(), []
+        compile_(model)
+        x, y = harness.table_data(800, among=300)
+
+        def read():
+            while not stop.is_set():
+                model.get_weights(), model.predict_on_batch(x[:8])
+                count.append([variable.numpy() for variable in model.optimizer.variables][:1])
+
+        thread = threading.Thread(target=read)
+        start = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: reads and batch == 0 and thread.start()
+        )
+        try:
+            model.fit(x, y, batch_size=2, shuffle=False, verbose=0, callbacks=[start])
+        finally:
+            stop.set()
+        if reads:
+            thread.join()
+            assert count
+        return model.get_weights()
+
+    assert_identical(fit(reads=True), fit(reads=False))
+
+
+@pytest.mark.parametrize("fused", [None, False])
+@pytest.mark.parametrize("done", [0, 1, 4])
+def test_an_interrupted_flush_is_run_again(fused, done, monkeypatch):
+    monkeypatch.setattr(backlog, "_CHUNK", 27)  # Four chunks.
+    model, catch_up, calls = train(make(fused=fused)), backlog.Backlog._catch_up, []
+
+    def interrupted(*arguments):
+        if len(calls) < done:
+            calls.append(catch_up(*arguments))
+        if len(calls) == done:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(backlog.Backlog, "_catch_up", interrupted):  # noqa: SIM117
+        with pytest.raises(KeyboardInterrupt):
+            model.optimizer.flush()
+    assert_close(model.get_weights(), expected())
+    model.optimizer.flush()
+    assert_close([harness.stored(model.weights[0])], expected())
+
+
+def test_an_eager_catch_up_is_one_call_on_each_path():
+    for backend, fused in ((Cpu, True), (Portable, False)):
+        model, eager, catch_up = train(make(fused=fused)), [], backend.catch_up
+
+        def watched(*arguments, eager=eager, catch_up=catch_up):
+            eager.append(tf.executing_eagerly())
+            catch_up(*arguments)
+
+        with mock.patch.object(backend, "catch_up", watched):
+            model.optimizer.flush()
+        assert eager == [fused]  # One op, or one traced function.
+
+
+@pytest.mark.parametrize("name, value", [("epsilon", 0.1), ("beta_1", 0.5), ("idle_rows", "skip")])
+def test_a_setting_that_changes_in_mid_run(name, value):
+    models = [train(make(mode)) for mode in ("defer", "update")]
+    for model in models:
+        setattr(model.optimizer, name, value)
+        model.make_train_function(force=True)
+    assert_close(*(train(model).get_weights() for model in models))
+
+
+@pytest.mark.parametrize(
+    "name, value", [("l2", 0.1), ("beta_2", 0.5), ("use_ema", True), ("epsilon", lambda: 0.1)]
+)
+def test_a_setting_without_a_closed_form_is_refused_in_mid_run(name, value):
+    model = train(make())
+    setattr(model.optimizer, name, value)
+    model.make_train_function(force=True)
+    with pytest.raises(ValueError, match='`idle_rows="update"`'):
+        train(model)
+    assert_close(model.get_weights(), expected())
+
+
+@pytest.mark.parametrize("other", ["defer", "skip"])
+def test_two_models_take_turns_on_one_table(other):
+    def run(mode):
+        first = make(mode)
+        second = keras.Sequential([keras.Input((), dtype="int64"), first.layers[0]])
+        compile_(second, mode if other == "defer" else other, beta_1=0.5)
+        for model in (first, second, first, second):
+            train(model)
+        return first.get_weights()
+
+    with pytest.warns(UserWarning, match="another optimizer trains it"):
+        assert_close(run("defer"), run("update"))

@@ -1,0 +1,131 @@
+"""Variables whose value is not simply what they store. It rests on private TensorFlow names."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import (
+    BaseResourceVariable,
+    ResourceVariable,
+    UninitializedVariable,
+    VariableSpec,
+)
+
+from tf_sparse_opt.core.types import Tensor
+
+_WRITES = ("assign", "scatter_", "batch_scatter_", "_strided_slice_assign", "_restore_from_tensors")
+
+
+class Guard(Protocol):
+    """Says what a viewed variable holds. Only ops on its handle get past."""
+
+    def rows(self, stored: Callable[[Tensor], Tensor], ids: Any) -> Tensor:
+        """The rows at `ids`. `stored` gathers them from the variable's own memory."""
+
+    def whole(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
+        """The whole value, from the variable's own memory or put together from its `rows`."""
+
+    def before_write(self) -> tf.Variable | None:
+        """Returns the variable to write to in its place, if any."""
+
+
+class _View:
+    _guard: Guard
+    _unviewed: Any
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> Tensor:
+        return self._guard.rows(lambda ids: self._unviewed.sparse_read(self, ids, name), indices)
+
+    def gather_nd(self, indices: Any, name: str | None = None) -> Tensor:
+        return tf.gather_nd(self._read_variable_op(), indices, name=name)
+
+    def _read_variable_op(self, no_copy: bool = False) -> Tensor:
+        stored = functools.partial(self._unviewed._read_variable_op, self, no_copy)
+        return self._guard.whole(stored, self.sparse_read)
+
+    def _lazy_read(self, op: Any) -> Any:
+        return self  # What a write returns must not be a bare second name for the memory.
+
+    def __tf_tracing_type__(self: Any, context: Any) -> Any:
+        # Arguments of a `tf.function` are numbered from 0, so that variables share a trace. One
+        # that holds this variable's guard must serve no other.
+        number = -1 - self.handle._id
+        context.add_placeholder(number, self)
+        return VariableSpec(self.shape, self.dtype, self.trainable, alias_id=number)
+
+
+def _guarded_write(name: str) -> Callable[..., Any]:
+    def write(self: _View, *args: Any, **kwargs: Any) -> Any:
+        other = self._guard.before_write()
+        result = getattr(self._unviewed, name)(self if other is None else other, *args, **kwargs)
+        return self if isinstance(result, tf.Variable) else result
+
+    return write
+
+
+@functools.cache
+def _view_class(base: type) -> type:
+    writes = {name: _guarded_write(name) for name in dir(base) if name.startswith(_WRITES)}
+    return type(base)(base.__name__, (_View, base), {"_unviewed": base, **writes})
+
+
+def can_view(variable: Any) -> bool:
+    """Whether it is an ordinary variable of TensorFlow 2, and not one of a parameter server."""
+    is_plain = type(variable) is ResourceVariable or isinstance(variable, UninitializedVariable)
+    return is_plain and not variable._in_graph_mode and "/job:ps" not in variable.device
+
+
+def view(variable: tf.Variable, guard: Guard) -> None:
+    """From now on, traced functions use the variable through the guard."""
+    variable._guard = guard
+    base: type = type(variable)
+    variable.__class__ = _view_class(base)
+
+
+def view_eagerly(variable: tf.Variable) -> None:
+    """Eager ops too use a viewed variable through its guard: they bypass a `ResourceVariable`."""
+    if isinstance(variable, ResourceVariable):
+        if hasattr(variable.handle, "_distributed_container"):
+            variable._distributed_container = variable.handle._distributed_container
+        variable.__class__ = _view_class(BaseResourceVariable)
+
+
+def bare(variable: tf.Variable) -> tf.Variable:
+    """A second, unguarded name for the variable's memory."""
+    return BaseResourceVariable(False, variable.shape, variable.dtype, variable.handle)
+
+
+class Private(ResourceVariable):
+    """A variable that is used through its handle, and that exports see with its first value.
+
+    No strategy mirrors it. Its first axis may change in size.
+    """
+
+    def __init__(self, blank: Tensor, name: str) -> None:
+        super().__init__(blank, trainable=False, name=name, shape=[None, *blank.shape[1:]])
+        self.blank, self._stand_in = blank, _StandIn(self.handle, blank)
+
+    def _read_variable_op(self, no_copy: bool = False) -> Tensor:
+        return self.blank
+
+    def declare_use(self) -> None:
+        """Lets the function being traced be frozen."""
+        if tf.inside_function():
+            tf.compat.v1.get_default_graph().watch_variable(self._stand_in)
+
+
+class _StandIn:
+    """What freezing needs of a variable. Since it is no variable, Keras's export leaves it out."""
+
+    trainable = False
+
+    def __init__(self, handle: Tensor, blank: Tensor) -> None:
+        self.handle, self.numpy, self.shape, self.dtype = (
+            handle,
+            blank.numpy,
+            blank.shape,
+            blank.dtype,
+        )
