@@ -190,13 +190,13 @@ FORMATS = {
     "spaces": " 7  1234  3.5  900\n 8    20    4  901\n",
     "CRLF": CSV.replace("\n", "\r\n"),
     "CR": CSV.replace("\n", "\r"),
-    "decimal commas": "sep=;\nuserId;movieId;rating\n7;1.234;3,5\n8;20;4,0\n",
-    "quotes": '"User ID","Movie ID","Rating"\n"7","1,234","3.5"\n"8","20","4"\n',
-    "titles and gaps": "Ratings, 2019,,\n# 2 of 9\n,,,\n" + CSV + ",,,\n\n",
     "other columns": ',rating,title,item_id,user_id\n0,3.5,"A, B",1234,7\n1,4,C,20,8\n',
     "typed header": "user_id:token\titem_id:token\trating:float\n7\t1234\t3.5\n8\t20\t4\n",
-    "ids as floats": "7.0,1.234000e+03,3.5\n8.0,2.000000e+01,4e0\n",
-    "two files joined": "user,movie,rating\n7,1234,3.5\n\ufeffuser,movie,rating\n8,20,4\n",
+    "semicolons": CSV.replace(",", ";"),
+    "spaces after commas": CSV.replace(",", ", "),
+    "quotes": '"User ID","Movie ID","Rating"\n"7","1234","3.5"\n"8","20","4"\n',
+    "trailing separator": "7,1234,3.5,900,\n8,20,4,901,\n",
+    "gaps": "\n,,,\n" + CSV.replace("\n", "\n\n") + ",,,\n",
 }
 EXPECTED = [[7, 8], [1234, 20], [3.5, 4]]
 
@@ -208,16 +208,53 @@ def test_ratings_formats(tmp_path, text):
     assert [column.tolist() for column in read_ratings(path)] == EXPECTED
 
 
-def test_spaces_within_ids_are_not_separators(tmp_path):
-    path = tmp_path / "u.data"
-    path.write_text("3 156\t2 105\t4\t880 158 431\n")
-    assert [column.tolist() for column in read_ratings(path)] == [[3156], [2105], [4]]
+REFUSED = {
+    "decimal commas": (
+        "sep=;\nuserId;movieId;rating\n7;1.234;3,5\n8;20;4,0\n",
+        "1: expected a header",
+    ),
+    "quoted, grouped ids": (
+        '"User ID","Movie ID","Rating"\n"7","1,234","3.5"\n"8","20","4"\n',
+        "2: the movie id .* '1,234'",
+    ),
+    "spaces within ids": ("3 156\t2 105\t4\t880 158 431\n", "1: the user id .* '3 156'"),
+    "ids as floats": ("7.0,1.234000e+03,3.5\n8.0,2.000000e+01,4e0\n", "1: the user id .* '7.0'"),
+    "titles and gaps": (
+        "Ratings, 2019,,\n# 2 of 9\n,,,\n" + CSV + ",,,\n\n",
+        "1: .* Delete any title",
+    ),
+    "accented title": ("Évaluations\n" + CSV, "1: .* Delete any title"),
+    "title over column numbers": ("Ratings\n\n0,1,2,3\n7,20,4,900", "1: .* Delete any title"),
+    "two files joined": (
+        "user,movie,rating\n7,1234,3.5\n\ufeffuser,movie,rating\n8,20,4\n",
+        "3: the user id",
+    ),
+    "decimal comma in a field": ("user;movie;rating\n7;20;3,5\n", "2: the rating .* '3,5'"),
+    "decimal comma as a field": ("7,20,3,5\n8,20,4,0\n", "1: .* need a header"),
+    "decimal comma further down": ("8,20,4\n7,20,3,5\n", "2: expected at most 3 fields"),
+    "decimal comma in the padding": ("user,movie,rating,\n7,20,3,5\n", "2: .* at most 3 fields"),
+    "unknown names": ("film,viewer,rating\n20,7,4\n", "1: expected a header"),
+    "two rating columns": ("user,movie,score,rating\n7,20,1,4\n", "1: .* once each"),
+    "row commented out": (",user,movie,rating\n#0,7,20,4\n", "2: .* a comment"),
+    "row cut short": (CSV + "9,30,3", "4: .* in 4 fields"),
+    "stray quotes": ('7,20,4,"900\n8,20,4,901"\n', "1: unexpected end of data"),
+    "column numbers under names": (CSV + "0,1,2,3\n", "4: .* header of column numbers"),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize(("text", "message"), REFUSED.values(), ids=REFUSED)
+def test_other_ratings_formats_get_a_message(tmp_path, text, message, encoding):
+    path = tmp_path / "ratings.csv"
+    path.write_text(text, encoding=encoding)
+    with pytest.raises(RatingsError, match=f"ratings.csv, line {message}"):
+        read_ratings(path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_ratings_encodings(tmp_path, encoding):
     path = tmp_path / "ratings.csv"
-    path.write_text("Évaluations\n" + CSV, encoding=encoding)
+    path.write_text(CSV.replace("timestamp", "année"), encoding=encoding)
     assert [column.tolist() for column in read_ratings(path)] == EXPECTED
 
 
@@ -244,7 +281,7 @@ def test_ratings_in_other_encodings_get_a_message(tmp_path, encoding):
         ("1,0,2\n7,20,4", 1),
         ("0,1,2,title\n7,20,4,Film", 1),
         ("1,2,3,4\n7,20,4,900", 1),
-        ("Ratings\n\n0,1,2,3\n7,20,4,900", 3),
+        ("\n\n0,1,2,3\n7,20,4,900", 3),
         ("7,20,4,900\n0,1,2,3\n8,20,4,901", 2),
     ],
 )
@@ -281,7 +318,8 @@ def test_small_numbers_can_be_a_rating(tmp_path, text, last):
         (CSV.encode("utf-16-le").decode(), "not UTF-8 text"),
         ("userId,movieId,rating\n", "no ratings"),
         ("movieId,title,genres\n1,A film,Drama\n", "line 1: expected a header"),
-        ("userId,movieId,tag,timestamp\n1,2,funny,900\n", "line 2: the rating .* 'funny'"),
+        ("userId,movieId,tag,timestamp\n1,2,funny,900\n", "line 1: expected a header"),
+        ("userId,movieId,rating,timestamp\n1,2,funny,900\n", "line 2: the rating .* 'funny'"),
         (CSV + "\n9,30", "line 5: expected a user, a movie and a rating"),
         (CSV + "9,30,NaN,902", "line 4: the rating .* 'NaN'"),
         (CSV + "9,30,,902", "line 4: the rating .* ''"),
