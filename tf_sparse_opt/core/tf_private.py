@@ -7,7 +7,9 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.eager import record
+from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGraph
 from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
@@ -16,6 +18,11 @@ from tensorflow.python.saved_model import save_context
 
 def in_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def at_full_length(tensor: tf.Tensor) -> tf.Tensor:
+    """Under XLA: the tensor with as many rows as it can have at most. The added ones are junk."""
+    return gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, 0)
 
 
 def in_saved_model() -> bool:
@@ -75,6 +82,20 @@ def local_replica() -> int | None:
 def read_dtype(variable: tf.Variable) -> tf.DType:
     """The dtype that a read gives: for Keras 2's AutoCastVariable, that of the layer."""
     return getattr(variable, "_cast_dtype", variable.dtype)
+
+
+@contextlib.contextmanager
+def watching_ops(watch: Callable[[str, Any], None]) -> Iterator[None]:
+    """Calls `watch` with the type and inputs of each op that this thread has run or traced."""
+
+    def callback(kind: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:
+        watch(tf.compat.as_str(kind), inputs)
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
 
 
 def traced_graphs() -> Iterator[Any]:

@@ -131,13 +131,17 @@ class FrontEnd:
         value = getattr(self, name)
         return float(value) if isinstance(value, numbers.Real) else None
 
+    def _argument(self, name: str) -> Any:
+        """A declared argument or `weight_decay`, as it is stored."""
+        return getattr(self, name)
+
     def _ready(self) -> None:
         """Refuses, once all arguments are known, what cannot work together."""
 
     def _declared_config(self) -> dict[str, Any]:
         config = {name: getattr(self, name) for name in ("idle_rows", "l2", "master_weights")}
         for name, is_flag in {"weight_decay": False, **self._declared.is_flag}.items():
-            value = getattr(self, name)
+            value = self._argument(name)
             config[name] = None if value is None else (bool if is_flag else float)(as_number(value))
         return config
 
@@ -155,10 +159,15 @@ class FrontEnd:
             ema_overwrite_frequency=self.ema_overwrite_frequency,
         )
 
-    def _context(self, unscale: Number = 1.0) -> Context:
+    def _numbers(self) -> dict[str, Number]:
         hyper = {name: as_number(getattr(self, name)) for name in self._declared.is_flag}
         hyper["learning_rate"] = self._rate()
-        hyper["weight_decay"] = 0.0 if self.weight_decay is None else as_number(self.weight_decay)
+        decay = self._argument("weight_decay")
+        hyper["weight_decay"] = 0.0 if decay is None else as_number(decay)
+        return hyper
+
+    def _context(self, unscale: Number = 1.0) -> Context:
+        hyper = self._numbers()
         unscale = times(unscale, 1 / float(self.loss_scale_factor or 1))
         return Context(self._make_rule(), self._options(), hyper, self._calls(), unscale)
 
