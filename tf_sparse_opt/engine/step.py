@@ -6,8 +6,7 @@ every gradient has passed its checks.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,9 +34,6 @@ from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.tables.debtor import Debtor
 from tf_sparse_opt.tables.table import Table
 
-#: Called with each variable's parameter, its gradient and the function that writes its update.
-Writer = Callable[[Parameter, RawGradient | None, Callable[[], None]], None]
-
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -60,7 +56,6 @@ class Step:
     #: defer, the closed form and the hyper-parameters that it rests on.
     debtors: Sequence[Debtor] = ()
     deferring: tuple[Idle | None, Hashable] = (None, None)
-    writer: Writer | None = None
 
 
 def state(parameter: Parameter, rule: Rule, options: Options) -> list[State]:
@@ -150,8 +145,7 @@ def _apply_on_device(step: Step, updates: Sequence[Update]) -> None:
     moving = [update for update in updates if update.source]
     for update, measured in zip(moving, norms.measure(step.context, moving), strict=True):
         with beside(update.parameter.variable):
-            write = functools.partial(_write, update, measured)
-            step.writer(update.parameter, update.raw, write) if step.writer else write()
+            _write(update, measured)
     for update in updates:
         for feature in update.features:
             with beside(update.parameter.variable):

@@ -13,13 +13,14 @@ import tensorflow as tf
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
-from tf_sparse_opt.core.slices import RawGradient, Slices, standardise
+from tf_sparse_opt.core.slices import RawGradient, standardise
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.core.variables import read
 from tf_sparse_opt.engine import step
-from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
+from tf_sparse_opt.frontend.optimizer import as_number
 from tf_sparse_opt.legacy import keras_private
-from tf_sparse_opt.legacy.saved_state import SavedState
+from tf_sparse_opt.legacy.gradients import Pairs, describe, unscaled
+from tf_sparse_opt.legacy.hooks import Hooks
 
 #: The options of Keras 3 that Keras 2's base class lacks, with their defaults.
 _KERAS_3_OPTIONS = {
@@ -32,15 +33,6 @@ _KERAS_3_OPTIONS = {
 }
 
 
-def describe(variable: tf.Variable) -> Parameter:
-    if not isinstance(variable, tf.Variable):
-        raise TypeError(
-            "The optimizers in `legacy` update TensorFlow and Keras 2 variables; those of Keras 3 "
-            f"need the top-level classes. Received: {type(variable).__name__}"
-        )
-    return Parameter(variable.name.removesuffix(":0"), variable, constraint=variable.constraint)
-
-
 def with_gradients(grads_and_vars: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     if not tf.compat.v1.executing_eagerly_outside_functions():
         raise RuntimeError(
@@ -50,7 +42,7 @@ def with_gradients(grads_and_vars: Iterable[tuple[Any, Any]]) -> list[tuple[Any,
     return list(keras_private.filter_empty_gradients(grads_and_vars))
 
 
-class SparseOptimizer(FrontEnd, SavedState):
+class SparseOptimizer(Hooks):
     """Base class of the Keras 2 optimizers."""
 
     _HAS_AGGREGATE_GRAD = True
@@ -75,6 +67,13 @@ class SparseOptimizer(FrontEnd, SavedState):
         self._parameters: dict[Hashable, Parameter] = {}
         self._excluded: Callable[[tf.Variable], bool] = lambda variable: False
         self._taken: tf.Variable | None = None
+        #: In a deep copy: for each parameter, the keys of the variables that it may stand for.
+        self._candidates: dict[Hashable, set[Hashable]] = {}
+        #: Whether this package's LossScaleOptimizer wraps it.
+        self._in_own_scaler = False
+
+    def _overridden(self) -> frozenset[str]:
+        return keras_private.overridden(self, SparseOptimizer)
 
     def _ready(self) -> None:
         if self.idle_rows == "defer":
@@ -102,6 +101,8 @@ class SparseOptimizer(FrontEnd, SavedState):
 
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
         """With `use_ema`, the weights become their average. Keras 2's `fit` does not call this."""
+        var_list = list(var_list)
+        self._follow(var_list)
         keys = {keras_private.variable_key(variable) for variable in var_list}
         self._finish_average([p for key, p in self._parameters.items() if key in keys], True)
 
@@ -113,91 +114,98 @@ class SparseOptimizer(FrontEnd, SavedState):
         experimental_aggregate_gradients: bool = True,
     ) -> Any:
         """Takes one step. Gradients are clipped after their duplicates are summed."""
-        pairs = with_gradients(grads_and_vars)
-        if pairs:
+        pairs, aggregate = list(grads_and_vars), experimental_aggregate_gradients
+        self._follow(variable for gradient, variable in pairs if gradient is None)
+        pairs = with_gradients(pairs)
+        if pairs and self._overridden() & keras_private.VARIABLE_HOOKS:
+            self._build(pairs)
+            self._apply_one_by_one(pairs, name, aggregate)
+        elif pairs:
             with tf.name_scope(name or self._name):
-                step.take(self._plan(pairs, experimental_aggregate_gradients))
+                step.take(self._plan(pairs, aggregate))
         return self.iterations if tf.executing_eagerly() else tf.no_op()
 
-    def _match(
-        self, pairs: list[tuple[Any, Any]], aggregate: bool
-    ) -> tuple[list[Parameter], list[RawGradient | None], bool]:
-        """All known parameters, their gradients, and if those are summed over replicas."""
+    def _build(self, pairs: Pairs) -> None:
         with tf.init_scope():
             self._create_all_weights([variable for _, variable in pairs])
         self._warn_of_reset([variable for _, variable in pairs])
-        if self.gradient_transformers or not keras_private.has_stock_aggregator(self):
-            pairs, aggregate = self._aggregate_gradients(pairs) if aggregate else pairs, False
-            for transformer in self.gradient_transformers:
-                pairs = transformer(pairs)
-        given = {keras_private.variable_key(variable): gradient for gradient, variable in pairs}
-        if len(given) < len(pairs):
+
+    def _match(self, pairs: Pairs) -> list[RawGradient | None]:
+        with_gradient = [
+            (gradient, variable) for gradient, variable in pairs if gradient is not None
+        ]
+        given = {keras_private.variable_key(v): gradient for gradient, v in with_gradient}
+        if len(given) < len(with_gradient):
             raise ValueError("A variable was passed twice. Pass it once, with its summed gradient.")
-        parameters = list(self._parameters.values())
-        gradients = [
-            None if given.get(key) is None else standardise(given[key], parameter)
+        if given.keys() - self._parameters.keys():
+            raise ValueError(
+                f"A hook of {type(self).__name__} returned a gradient for a variable that was not "
+                "passed to `apply_gradients`."
+            )
+        return [
+            standardise(given[key], parameter) if key in given else None
             for key, parameter in self._parameters.items()
         ]
-        return parameters, gradients, not aggregate
 
     def _plan(
-        self,
-        pairs: list[tuple[Any, Any]],
-        aggregate: bool,
-        guard: bool | None = None,
-        unscale: Number = 1.0,
+        self, pairs: Pairs, aggregate: bool, guard: bool | None = None, unscale: Number = 1.0
     ) -> step.Step:
         """Only this package's LossScaleOptimizer passes `guard` and `unscale`."""
-        parameters, gradients, summed = self._match(pairs, aggregate)
-        if guard is None and keras_private.is_wrapped(self):
-            guard = True
-            self._notice_stock_wrapper(
-                "tso.legacy.LossScaleOptimizer",
-                "misses overflows in sums of duplicates, loses its scale in `.keras` files, and "
-                "makes `.h5` files that `load_model` cannot compile",
-            )
+        self._build(pairs)
+        context, hooks = self._context(unscale), self._overridden()
+        transforms = keras_private.TRANSFORM_HOOK in hooks or self.gradient_transformers
+        if transforms or keras_private.has_early_hooks(self, hooks):
+            pairs, context.unscale = unscaled(pairs, context.unscale), 1.0
+            pairs, aggregate = keras_private.aggregate(self, pairs) if aggregate else pairs, False
+        if transforms:
+            context.options = self._leave_clipping_to_hook(context.options)
+            pairs = list(self._transform_gradients(pairs))
         return step.Step(
-            self._context(unscale),
-            parameters,
-            gradients,
-            summed,
-            bool(guard),
+            context,
+            list(self._parameters.values()),
+            self._match(pairs),
+            not aggregate,
+            self._is_in_stock_scaler() if guard is None else guard,
             counters=[] if self._taken is None else [self._taken],
             call_counters=[self.iterations],  # As in Keras 2, it counts skipped steps too.
-            writer=self._write,
         )
 
-    def _write(
-        self, parameter: Parameter, raw: RawGradient | None, write: Callable[[], None]
-    ) -> None:
-        state = {"write": write}
-        if isinstance(raw, Slices):
-            self._resource_apply_sparse(raw.values, parameter.variable, raw.indices, state)
-        else:
-            self._resource_apply_dense(raw, parameter.variable, state)
+    def _is_in_stock_scaler(self) -> bool:
+        if self._in_own_scaler or not keras_private.is_wrapped(self):
+            return False
+        self._notice_stock_wrapper(
+            "tso.legacy.LossScaleOptimizer",
+            "misses overflows in sums of duplicates, loses its scale in `.keras` files, and "
+            "makes `.h5` files that `load_model` cannot compile",
+        )
+        return True
 
-    def _resource_apply_sparse(
-        self, grad: Tensor, var: tf.Variable, indices: Tensor, apply_state: Any = None
-    ) -> None:
-        """Updates the rows `indices` of one variable. Repeated indices are summed."""
-        self._resource_apply(tf.IndexedSlices(grad, indices), var, apply_state)
+    def __deepcopy__(self, memo: dict[int, Any]) -> SparseOptimizer:
+        """The copy's slots belong to the original variables or to their copies: see `_follow`."""
+        result = super().__deepcopy__(memo)
+        for key, parameter in result._parameters.items():
+            new = keras_private.variable_key(parameter.variable)
+            keras_private.share_slots(result, key, new)
+            result._candidates[key] = result._candidates.get(key, {key}) | {new}
+        return result
 
-    def _resource_apply_dense(
-        self, grad: Tensor, var: tf.Variable, apply_state: Any = None
-    ) -> None:
-        self._resource_apply(grad, var, apply_state)
-
-    def _resource_apply(self, gradient: Any, variable: tf.Variable, apply_state: Any) -> None:
-        """Within `apply_gradients` the update is already prepared; a wrapper may call it alone."""
-        if apply_state and "write" in apply_state:
-            apply_state["write"]()
+    def _follow(self, variables: Iterable[Any]) -> None:
+        """In a deep copy, a parameter settles on the first of its candidates that it meets."""
+        if not self._candidates:
             return
-        with tf.init_scope():
-            self._create_all_weights([variable])
-        parameter = self._parameters[keras_private.variable_key(variable)]
-        local = [copy for copy in parameter.copies() if copy.variable is variable] or [parameter]
-        raw = standardise(gradient, parameter)
-        step.apply(step.Step(self._context(), local, [raw]), [[raw]])
+        owners = {key: owner for owner, keys in self._candidates.items() for key in keys}
+        renamed = {}
+        for variable in variables:
+            key = isinstance(variable, tf.Variable) and keras_private.variable_key(variable)
+            owner = owners.get(key)
+            if owner in self._candidates:
+                for other in self._candidates.pop(owner) - {key}:
+                    keras_private.forget_slots(self, other)
+                renamed[owner] = key
+                self._parameters[owner] = replace(
+                    self._parameters[owner], variable=variable, constraint=variable.constraint
+                )
+        self._parameters = {renamed.get(key, key): p for key, p in self._parameters.items()}
 
     def _create_all_weights(self, var_list: Sequence[tf.Variable]) -> None:
         if self._taken is None and (self.use_ema or self.gradient_accumulation_steps):
@@ -205,8 +213,17 @@ class SparseOptimizer(FrontEnd, SavedState):
                 self._taken = self.add_weight("steps_taken", [], tf.int64, trainable=False)
             self._weights.append(self._taken)
         super()._create_all_weights(var_list)
+        if keras_private.SLOTS_HOOK in self._overridden():
+            self._enrol(var_list)  # The hook need not have called `super()`.
+            self._create_slots_for_sharded_variables(var_list)
+            self._restore_waiting_slots()
 
     def _create_slots(self, var_list: Sequence[tf.Variable]) -> None:
+        self._enrol(var_list)
+
+    def _enrol(self, var_list: Sequence[tf.Variable]) -> None:
+        """Gives each variable a parameter, with the state that the rule and the options need."""
+        self._follow(var_list)
         parameters = {keras_private.variable_key(v): describe(v) for v in var_list}
         parameters = {key: p for key, p in parameters.items() if key not in self._parameters}
         if not parameters:
@@ -227,7 +244,7 @@ class SparseOptimizer(FrontEnd, SavedState):
         states = [parameter.state for parameter in self._parameters.values()]
         names = dict.fromkeys(name for state in states for name in state)
         slots = [state[name] for name in names for state in states if name in state]
-        counters = [self.iterations] + ([] if self._taken is None else [self._taken])
+        counters = [c for c in (keras_private.step_counter(self), self._taken) if c is not None]
         keras_private.order_weights(self, counters + slots)
 
     def _state_specs(self, variable: tf.Variable) -> dict[str, State]:
@@ -244,12 +261,19 @@ class SparseOptimizer(FrontEnd, SavedState):
         """Creates a slot. A checkpoint that is being restored brings its own `initializer`."""
         spec = self._state_specs(var).get(slot_name)
         if spec is None:
-            return super().add_slot(var, slot_name, initializer or "zeros", shape)
+            initializer = "zeros" if initializer is None else initializer
+            return super().add_slot(var, slot_name, initializer, shape)
+        if isinstance(initializer, str):
+            initializer = keras_private.keras.initializers.get(initializer)
         if initializer is None:
             initial = functools.partial(tf.fill, spec.shape, tf.constant(spec.initial, spec.dtype))
-        else:
+        elif callable(initializer):
             shape = spec.shape if shape is None else shape
             initial = functools.partial(initializer, shape=shape, dtype=spec.dtype)
+        else:
+            initial = functools.partial(
+                tf.broadcast_to, tf.cast(initializer, spec.dtype), spec.shape
+            )
         return keras_private.add_slot(self, var, slot_name, initial, spec.dtype)
 
     def add_weight(self, name: str, shape: Any, dtype: Any = None, **kwargs: Any) -> tf.Variable:
@@ -263,16 +287,25 @@ class SparseOptimizer(FrontEnd, SavedState):
             **super().get_config(),
             "learning_rate": self._serialize_hyperparameter("learning_rate"),
             "decay": self._initial_decay,
-            **{name: getattr(self, name) for name in _KERAS_3_OPTIONS},
+            **{name: self._argument(name) for name in _KERAS_3_OPTIONS},
             **self._declared_config(),
         }
-
-    def _transform_loss(self, loss: Tensor) -> Tensor:
-        return self.scale_loss(loss)
 
     def _store_hyperparameter(self, name: str, value: Any) -> None:
         self.__dict__.pop(name, None)  # An attribute would hide it.
         self._set_hyper(name, value)
+
+    def _set_hyper(self, name: str, value: Any) -> None:
+        if name == "weight_decay" and name in vars(self):
+            # A subclass, such as Addons' decoupled decay, takes the name for a decay of its own.
+            self._own_decay = self.__dict__.pop(name)
+        super()._set_hyper(name, value)
+
+    def _argument(self, name: str) -> Any:
+        if name == "weight_decay" and "_own_decay" in vars(self):
+            return self._own_decay
+        stored = keras_private.stored_hyperparameters(self)
+        return stored[name] if name in stored else getattr(self, name)
 
     def _fixed(self, name: str) -> float | None:
         return None  # Keras 2 keeps hyper-parameters in variables.

@@ -1,6 +1,6 @@
 """Where Keras 2 is, and every private name of it that the package calls.
 
-The methods that Keras 2 asks its optimizers to override are in `base` and `saved_state`.
+The methods that Keras 2 asks its optimizers to override are in `base`, `hooks` and `saved_state`.
 """
 
 from __future__ import annotations
@@ -33,6 +33,64 @@ Embedding: Any = keras.layers.Embedding
 LossScaleOptimizer: Any = _source("mixed_precision.loss_scale_optimizer").LossScaleOptimizer
 filter_empty_gradients: Any = _source("optimizers.utils").filter_empty_gradients
 register: Any = keras.utils.register_keras_serializable("tf_sparse_opt.legacy")
+
+#: What a subclass may override. These run before it is known whether the step is skipped.
+EARLY_HOOKS = frozenset({"_transform_unaggregated_gradients", "_aggregate_gradients"})
+#: These are given one variable's gradient, and write its update.
+DENSE_HOOK, SPARSE_HOOK = "_resource_apply_dense", "_resource_apply_sparse"
+DUPLICATES_HOOK = "_resource_apply_sparse_duplicate_indices"
+#: With one of these, variables are updated one by one.
+VARIABLE_HOOKS = frozenset(
+    {DENSE_HOOK, SPARSE_HOOK, DUPLICATES_HOOK, "_prepare", "_prepare_local", "_distributed_apply"}
+)
+TRANSFORM_HOOK, SLOTS_HOOK = "_transform_gradients", "_create_slots"
+LOSS_HOOK, GRADIENTS_HOOK = "_transform_loss", "_get_gradients"
+#: These do not run in a step that is skipped.
+LATE_HOOKS = VARIABLE_HOOKS | {TRANSFORM_HOOK, "apply_gradients"}
+_HOOKS = EARLY_HOOKS | LATE_HOOKS | {SLOTS_HOOK, LOSS_HOOK, GRADIENTS_HOOK}
+
+
+def overridden(optimizer: Any, base: type) -> frozenset[str]:
+    """The hooks that the optimizer has from anywhere but `base`."""
+    owners = [optimizer, *(kind for kind in type(optimizer).__mro__ if kind not in base.__mro__)]
+    return frozenset(name for owner in owners for name in _HOOKS & vars(owner).keys())
+
+
+def has_early_hooks(optimizer: Any, hooks: frozenset[str]) -> bool:
+    return bool(hooks & EARLY_HOOKS) or not has_stock_aggregator(optimizer)
+
+
+def aggregate(optimizer: Any, pairs: Any) -> list[tuple[Any, Any]]:
+    pairs = optimizer._transform_unaggregated_gradients(pairs)
+    return list(optimizer._aggregate_gradients(pairs))
+
+
+def state_keyword(optimizer: Any, sparse: bool, apply_state: Any) -> dict[str, Any]:
+    """A hook is given `apply_state` only if it has an argument of that name."""
+    names = optimizer._sparse_apply_args if sparse else optimizer._dense_apply_args
+    return {"apply_state": apply_state} if "apply_state" in names else {}
+
+
+def step_counter(optimizer: Any) -> tf.Variable | None:
+    """`iterations`, without creating it: Addons' wrappers lend an optimizer their own."""
+    return optimizer._iterations
+
+
+def stored_hyperparameters(optimizer: Any) -> dict[str, Any]:
+    """Reading one as an attribute would turn them all into float32 variables."""
+    return optimizer._hyper
+
+
+def slots_of(optimizer: Any, key: Hashable) -> dict[str, tf.Variable]:
+    return optimizer._slots.get(key, {})
+
+
+def share_slots(optimizer: Any, old: Hashable, new: Hashable) -> None:
+    optimizer._slots[new] = optimizer._slots.setdefault(old, {})
+
+
+def forget_slots(optimizer: Any, key: Hashable) -> None:
+    del optimizer._slots[key]
 
 
 def variable_key(variable: tf.Variable) -> Hashable:

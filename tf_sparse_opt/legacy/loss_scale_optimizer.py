@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.core.variables import assign, increment
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.legacy import keras_private
-from tf_sparse_opt.legacy.base import SparseOptimizer, describe, with_gradients
+from tf_sparse_opt.legacy.base import SparseOptimizer, with_gradients
+from tf_sparse_opt.legacy.gradients import Pairs, describe, unscaled
 from tf_sparse_opt.legacy.saved_state import value_of
 
 _SCALE = "scale_when_saved"
@@ -59,6 +61,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         super().__init__(inner_optimizer, dynamic, initial_scale, dynamic_growth_steps)
         if isinstance(inner_optimizer, SparseOptimizer):
             inner_optimizer.loss_scale_factor = None
+            inner_optimizer._in_own_scaler = True
         self._tracker_of_scale = scaling.ScaleTracker(scaled=False)
         self._scale = None
         if dynamic:
@@ -67,6 +70,11 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
                 keras_private.add_scale_counter(self, "skipped_steps"),
                 keras_private.add_scale_counter(self, "skips_at_floor"),
             )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LossScaleOptimizer:
+        result = memo[id(self)] = object.__new__(type(self))
+        result.__dict__.update(copy.deepcopy(vars(self), memo))
+        return result
 
     @property
     def skipped_steps(self) -> Any:
@@ -97,34 +105,51 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         experimental_aggregate_gradients: bool = True,
     ) -> Any:
         """Takes one step, or skips it if a gradient is not finite, and adjusts the scale."""
-        pairs, inner = with_gradients(grads_and_vars), self.inner_optimizer
+        pairs, inner = list(grads_and_vars), self.inner_optimizer
+        if isinstance(inner, SparseOptimizer):
+            inner._follow(variable for gradient, variable in pairs if gradient is None)
+        pairs = with_gradients(pairs)
         if not pairs:
             return tf.no_op()
         scaled = self._tracker_of_scale.are_scaled([gradient for gradient, _ in pairs])
-        aggregate, variables = experimental_aggregate_gradients, [v for _, v in pairs]
+        aggregate = experimental_aggregate_gradients
         unscale = scaling.inverse(self.loss_scale) if scaled else 1.0
-        if isinstance(inner, SparseOptimizer):
+        if isinstance(inner, SparseOptimizer) and not inner._has_late_hooks():
             plan = inner._plan(pairs, aggregate, guard=self.dynamic, unscale=unscale)
             scale = (self._scale, self.dynamic_growth_steps) if self._scale else None
             step.take(replace(plan, scale=scale))
         else:
-            with tf.init_scope():
-                inner._create_all_weights(variables)
-            pairs = inner._aggregate_gradients(pairs) if aggregate else pairs
-
-            def apply(sums: list[Any]) -> None:
-                inner.apply_gradients(zip(sums, variables, strict=True), name, False)
-
-            def count(taken: Tensor) -> None:
-                increment(inner.iterations, tf.logical_not(taken))
-                if self._scale:
-                    self._scale.adjust(taken, self.dynamic_growth_steps)
-
-            parameters, gradients = [describe(v) for v in variables], [g for g, _ in pairs]
-            scaling.step_foreign(
-                parameters, gradients, unscale, apply, count, summed=True, may_skip=self.dynamic
-            )
+            self._step_in_branch(pairs, name, aggregate, unscale)
         return self.iterations if tf.executing_eagerly() else tf.no_op()
+
+    def _step_in_branch(
+        self, pairs: Pairs, name: str | None, aggregate: bool, unscale: Number
+    ) -> None:
+        """Code that is not ours obeys no gate, so a skipped step must not reach it."""
+        inner = self.inner_optimizer
+        is_ours = isinstance(inner, SparseOptimizer)
+        with tf.init_scope():
+            inner._create_all_weights([variable for _, variable in pairs])
+        hooks = keras_private.overridden(inner, keras_private.Optimizer)
+        if is_ours or keras_private.has_early_hooks(inner, hooks):
+            pairs, unscale = unscaled(pairs, unscale), 1.0
+        pairs = keras_private.aggregate(inner, pairs) if aggregate else pairs
+        gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
+
+        def apply(sums: list[Any]) -> None:
+            # Ours sum duplicates themselves, after the hooks that see them in Keras 2.
+            given = list(zip(gradients if is_ours else sums, variables, strict=True))
+            inner.apply_gradients(given, name=name, experimental_aggregate_gradients=False)
+
+        def count(taken: Tensor) -> None:
+            increment(inner.iterations, tf.logical_not(taken))
+            if self._scale:
+                self._scale.adjust(taken, self.dynamic_growth_steps)
+
+        parameters = [describe(variable) for variable in variables]
+        scaling.step_foreign(
+            parameters, gradients, unscale, apply, count, summed=True, may_skip=self.dynamic
+        )
 
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
         """As on the inner optimizer."""

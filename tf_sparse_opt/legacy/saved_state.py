@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter, State
-from tf_sparse_opt.core.variables import assign, read
+from tf_sparse_opt.core.variables import assign, copies, read
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.tables.table import Table
 
@@ -31,6 +31,16 @@ def value_of(variable: tf.Variable) -> Any:
     """A scalar variable as a Python number, also while a function is being traced."""
     with tf.init_scope():
         return read(variable).numpy().item()
+
+
+def _steps_counted(optimizer: Any) -> int:
+    """A counter that the function being traced has created gets its value only afterwards."""
+    counter = keras_private.step_counter(optimizer)
+    if counter is None:
+        return 0
+    with tf.init_scope():
+        known = tf.raw_ops.VarIsInitializedOp(resource=copies(counter)[0].handle)
+        return value_of(counter) if known else 0
 
 
 def shards_of(variable: Any) -> list[tf.Variable]:
@@ -63,10 +73,12 @@ class SavedState(keras_private.Optimizer):
 
     _parameters: dict[Hashable, Parameter]
     _state_specs: Callable[[tf.Variable], dict[str, State]]
+    _overridden: Callable[[], frozenset[str]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        steps = kwargs.pop(_STEPS, 0)  # Not in `from_config`, which Addons' mixins replace.
         super().__init__(*args, **kwargs)
-        self._steps_when_saved = 0
+        self._steps_when_saved = steps
         self._partitioned_slots: dict[tuple[Hashable, str], Any] = {}
 
     def get_slot(self, var: Any, slot_name: str) -> Any:
@@ -80,7 +92,7 @@ class SavedState(keras_private.Optimizer):
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
-        steps = keras_private.is_saving_model() and value_of(self.iterations)
+        steps = keras_private.is_saving_model() and _steps_counted(self)
         if steps and keras_private.is_saving_archive():
             warnings.warn(
                 f"Keras 2 leaves the slots and step count of {type(self).__name__} out of a "
@@ -91,11 +103,7 @@ class SavedState(keras_private.Optimizer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        config = dict(config)
-        steps = config.pop(_STEPS, 0)
-        optimizer = super().from_config(config, custom_objects)
-        optimizer._steps_when_saved = steps
-        return optimizer
+        return super().from_config(dict(config), custom_objects)
 
     def _warn_of_reset(self, variables: Sequence[tf.Variable]) -> None:
         """Called before a step, since until then the state may still be restored."""
@@ -103,7 +111,7 @@ class SavedState(keras_private.Optimizer):
         loaded = [variable for variable in variables if Table.of(variable).just_loaded]
         for variable in loaded:
             Table.of(variable).just_loaded = False
-        if not (steps or loaded) or value_of(self.iterations):
+        if not (steps or loaded) or _steps_counted(self):
             return
         cause = (
             f"it had taken {steps} steps when the model was saved. After `load_model` of a "
@@ -128,7 +136,7 @@ class SavedState(keras_private.Optimizer):
             if not keras_private.knows_slot(self, variable, name)
             and _child_name(index, name) not in self._deferred_dependencies
         ]
-        if fresh and (steps := value_of(self.iterations)):
+        if fresh and (steps := _steps_counted(self)):
             warnings.warn(
                 f"{type(self).__name__} resumes at step {steps}, but the slots "
                 f"{sorted({name for _, name in fresh})} of variables "
@@ -150,8 +158,8 @@ class SavedState(keras_private.Optimizer):
     def _slots_as_children(self) -> dict[str, tf.Variable]:
         return {
             _child_name(parameter.index, name): slot
-            for parameter in self._parameters.values()
-            for name, slot in parameter.state.items()
+            for key, parameter in self._parameters.items()
+            for name, slot in {**parameter.state, **keras_private.slots_of(self, key)}.items()
         }
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -183,7 +191,8 @@ class SavedState(keras_private.Optimizer):
         specs = [self._state_specs(shard).get(slot_name) for shard in shards]
         shapes = [spec.shape for spec in specs if spec is not None]
         subject = f"slot '{slot_name}' of variable '{variable.name}'"
-        if not shapes and not keras_private.knows_slot(self, variable, slot_name):
+        may_be_own = keras_private.SLOTS_HOOK in self._overridden()
+        if not (shapes or may_be_own or keras_private.knows_slot(self, variable, slot_name)):
             warnings.warn(
                 f"The checkpoint holds {subject}, which this {type(self).__name__} does not use. "
                 "Was it written with another optimizer or other arguments?",

@@ -1,0 +1,105 @@
+"""Gradients in the form that Keras 2's hooks take: real tensors, paired with their variables.
+
+The engine unscales, sums and clips on the way to its write. A hook must be shown the results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.portable import BACKEND
+from tf_sparse_opt.backends.portable.gradient import PortableGradient
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.regions import WHOLE, along
+from tf_sparse_opt.core.scalars import cast_fields, is_fixed_at
+from tf_sparse_opt.core.slices import ColumnSlices, Slices, map_values, standardise, swap_axis
+from tf_sparse_opt.core.types import Number, Tensor
+from tf_sparse_opt.engine import norms
+from tf_sparse_opt.engine.context import Context
+from tf_sparse_opt.engine.options import Options
+from tf_sparse_opt.engine.update import Source, Update
+from tf_sparse_opt.frontend import scaling
+from tf_sparse_opt.rules.sgd import Sgd
+
+Pairs: TypeAlias = list[tuple[Any, Any]]
+
+
+def describe(variable: tf.Variable) -> Parameter:
+    if not isinstance(variable, tf.Variable):
+        raise TypeError(
+            "The optimizers in `legacy` update TensorFlow and Keras 2 variables; those of Keras 3 "
+            f"need the top-level classes. Received: {type(variable).__name__}"
+        )
+    return Parameter(variable.name.removesuffix(":0"), variable, constraint=variable.constraint)
+
+
+def unscaled(pairs: Pairs, factor: Number) -> Pairs:
+    if is_fixed_at(factor, 1):
+        return pairs
+    return [(map_values(lambda x: scaling.multiply(x, factor), g), v) for g, v in pairs]
+
+
+def by_rows(function: Callable[[Pairs], Pairs], pairs: Pairs) -> Pairs:
+    """Passes gradients through a function that knows slices of rows, but not of columns."""
+    turns = [isinstance(gradient, ColumnSlices) for gradient, _ in pairs]
+    if not any(turns):
+        return function(pairs)
+
+    def turned(pairs: Pairs, kind: type) -> Pairs:
+        return [
+            (kind(tf.transpose(g.values), g.indices) if turn else g, v)
+            for turn, (g, v) in zip(turns, pairs, strict=True)
+        ]
+
+    return turned(function(turned(pairs, tf.IndexedSlices)), ColumnSlices)
+
+
+def pool(slices: Slices, parameter: Parameter) -> tuple[Tensor, Tensor]:
+    """Values with each index's sum at its first place and zeros at its repeats; which are first."""
+    rows = tf.cast(slices.as_rows(), parameter.compute_dtype)
+    group, count = tf.unique(slices.indices).idx, tf.size(slices.indices)
+    places = tf.range(count)
+    first = tf.equal(tf.gather(tf.math.unsorted_segment_min(places, group, count), group), places)
+    sums = tf.gather(tf.math.unsorted_segment_sum(rows, group, count), group)
+    return swap_axis(tf.where(along(first, 0, len(parameter.shape)), sums, 0), slices.axis), first
+
+
+def of_static_length(slices: Slices, parameter: Parameter) -> Slices:
+    """Rows that came from `tf.unique`, padded with rows beyond the end, which XLA drops.
+
+    TensorFlow 2.15 cannot compile the engine's step for a length that depends on values.
+    """
+    if slices.indices.shape.is_fully_defined():
+        return slices
+    values, ids = map(tf_private.at_full_length, (slices.values, slices.indices))
+    is_real = tf.range(tf.size(ids)) < tf.size(slices.indices)
+    return Slices(values, tf.where(is_real, tf.cast(ids, tf.int64), parameter.rows), axis=0)
+
+
+def clipped(pairs: Iterable[tuple[Any, Any]], options: Options) -> Pairs:
+    """Clips as the engine does: after duplicates are summed, and with one norm for all shards."""
+    pairs, context = list(pairs), Context(Sgd(), options, {}, calls=None)
+    parts, updates = {}, []
+    for place, (gradient, variable) in enumerate(pairs):
+        if gradient is not None:
+            parameter = describe(variable)
+            raw = standardise(gradient, parameter)
+            values = pool(raw, parameter)[0] if isinstance(raw, Slices) else raw
+            part = parts[place] = PortableGradient(WHOLE, tf.cast(values, parameter.compute_dtype))
+            updates.append(Update(context, parameter, BACKEND, raw, part, None, [], _source(part)))
+    for (place, part), measured in zip(parts.items(), norms.measure(context, updates), strict=True):
+        values = cast_fields(measured.transform, part.values.dtype).gradient(part.values, None)
+        pairs[place] = _with_values(pairs[place][0], values), pairs[place][1]
+    return pairs
+
+
+def _source(part: PortableGradient) -> Source:
+    return Source(lambda visit: visit(part), part.region.is_nonempty, gate=None)
+
+
+def _with_values(gradient: Any, values: Tensor) -> Any:
+    return map_values(lambda old: tf.cast(values, old.dtype), gradient)

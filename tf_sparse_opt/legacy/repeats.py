@@ -1,0 +1,83 @@
+"""Repeated indices in `_resource_apply_sparse`.
+
+Keras 2 gives that hook each row once. Here it is given the indices as they came, with a row's sum
+at its first place and zeros at its repeats. This file keeps the repeats from counting.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.types import Tensor
+
+_ADDITIONS = ("ScatterAdd", "ScatterSub", "ScatterNdAdd", "ScatterNdSub")
+
+
+class Repeats:
+    """The indices that one call of the hook was given, and which of them are first."""
+
+    def __init__(self, owner: str, indices: Tensor, first: Tensor) -> None:
+        self._owner, self._indices, self._first = owner, indices, first
+        self._is_watching = False
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Raises if code that runs within scatters into a variable and counts a repeat."""
+        with tf_private.watching_ops(self._inspect), self._watching(True):
+            yield
+
+    def unwatched(self) -> contextlib.AbstractContextManager[None]:
+        return self._watching(False)
+
+    def dropped(self, values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """The values and indices that the hook passes on, in a form in which no repeat counts."""
+        values = tf.convert_to_tensor(values)
+        if values.shape.rank == 0:
+            values = tf.fill(tf.shape(indices), values)
+        if indices is self._indices:
+            places = tf.where(self._first)[:, 0]
+            return tf.gather(values, places), tf.gather(indices, places)
+        self._require_once(indices, values)
+        return values, indices
+
+    def are(self, indices: Any) -> bool:
+        return indices is self._indices
+
+    @contextlib.contextmanager
+    def _watching(self, on: bool) -> Iterator[None]:
+        before, self._is_watching = self._is_watching, on
+        try:
+            yield
+        finally:
+            self._is_watching = before
+
+    def _inspect(self, kind: str, inputs: Sequence[Any]) -> None:
+        if not (self._is_watching and kind.startswith(("ResourceScatter", "ResourceSparseApply"))):
+            return
+        tensors = [tf.convert_to_tensor(each) for each in inputs[1:]]
+        indices = next(tensor for tensor in tensors if tensor.dtype.is_integer)
+        if "ScatterNd" in kind:  # One number for each cell.
+            sizes = tf.cast(tf.reduce_max(indices, tf.range(tf.rank(indices) - 1)), tf.int64) + 1
+            strides = tf.math.cumprod(sizes, exclusive=True)
+            indices = tf.reduce_sum(tf.cast(indices, tf.int64) * strides, -1)
+        self._require_once(indices, tensors[-1] if kind.endswith(_ADDITIONS) else None)
+
+    def _require_once(self, indices: Tensor, values: Tensor | None) -> None:
+        """Raises if an index has two entries. With `values`, entries of zeros do not count."""
+        counts = tf.ones_like(indices, tf.bool)
+        if values is not None:
+            within = tf.range(tf.minimum(tf.rank(indices), tf.rank(values)), tf.rank(values))
+            counts &= tf.reduce_any(tf.not_equal(values, 0), within)
+        ids = tf.boolean_mask(tf.reshape(indices, [-1]), tf.reshape(counts, [-1]))
+        message = (
+            f"`{self._owner}._resource_apply_sparse` was given repeated indices, and updates a row "
+            "once for each repeat. To be given each row once, also override "
+            "`_resource_apply_sparse_duplicate_indices` with a call of `super()`."
+        )
+        with tf.device("CPU:0"):
+            tf.debugging.Assert(tf.equal(tf.size(tf.unique(ids).y), tf.size(ids)), [message])
