@@ -127,6 +127,7 @@ def in_optimizer(table: Weight, jit_compile: bool) -> Iterator[Finding]:
                 "Compile with tso.LossScaleOptimizer(optimizer).",
             )
         optimizer = optimizer.inner_optimizer
+    optimizer = keras_private.member_for(optimizer, table.variable)
     shape = tuple(table.variable.shape)
     if constraint and not constraints.acts_on_slices(constraint, shape, table.dtype, table.axis):
         yield table.finding(

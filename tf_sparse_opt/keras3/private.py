@@ -72,7 +72,19 @@ def creating_variables(optimizer: Any, beside: Any = None) -> Iterator[None]:
         yield
 
 
+def member_for(optimizer: Any, variable: Any) -> Any:
+    """The optimizer inside a `MultiOptimizer` that trains the variable; any other is its own."""
+    if not _is_multi(optimizer):
+        return optimizer
+    # Once it is built the map is not asked again, and a callable may answer differently.
+    place = getattr(optimizer, "_var_to_optimizer_idx", {}).get(variable_key(optimizer, variable))
+    return optimizer._optimizer_map(variable) if place is None else optimizer.optimizers[place]
+
+
 def members(optimizer: Any) -> list[Any]:
     """The optimizers inside a `MultiOptimizer`; any other is its own one member."""
-    is_multi = isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
-    return list(optimizer.optimizers) if is_multi else [optimizer]
+    return list(optimizer.optimizers) if _is_multi(optimizer) else [optimizer]
+
+
+def _is_multi(optimizer: Any) -> bool:
+    return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
