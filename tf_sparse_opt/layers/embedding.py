@@ -11,6 +11,7 @@ from tf_sparse_opt.frontend.table_warnings import as_integers, warn_of_regulariz
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_tensorflow, watch
+from tf_sparse_opt.layers.quantized import quantized_rows
 from tf_sparse_opt.layers.table_layer import TableLayer
 
 
@@ -45,6 +46,10 @@ class Embedding(TableLayer, keras.layers.Embedding):
     def quantize(self, mode: Any = None, type_check: bool = True, *args: Any, **kwargs: Any) -> Any:
         # Keras refuses subclasses, whose `call` it would bypass. Ours computes the same as its own.
         return super().quantize(mode, type_check and type(self) is not Embedding, *args, **kwargs)
+
+    def quantized_call(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = as_integers(inputs, self.name, self.input_dim)
+        return quantized_rows(self, inputs, *args, **kwargs)
 
     def call(self, inputs: Any) -> Any:
         inputs = as_integers(inputs, self.name, self.input_dim)

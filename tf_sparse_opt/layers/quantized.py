@@ -1,0 +1,42 @@
+"""The lookup in a quantized Embedding: checked and flat, and decoded by Keras's own code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.checks import in_range
+from tf_sparse_opt.gathering import gather
+
+#: The variables that have no row for each id, even if their length happens to suggest so.
+_SHARED = frozenset({"g_idx", "lora_embeddings_b"})
+
+
+def quantized_rows(layer: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
+    """What the stock layer gives for these integers. One that is out of range is an error."""
+    if isinstance(ids, tf.RaggedTensor):
+        return ids.with_flat_values(quantized_rows(layer, ids.flat_values, *args, **kwargs))
+    if isinstance(ids, tf.SparseTensor):
+        shape, ids = ids.shape, tf.sparse.to_dense(ids, validate_indices=False)
+        ids.set_shape(shape)
+    ids = tf.cast(ids, tf.int64)
+    flat = tf.reshape(ids, [-1])
+    places = tf.range(tf.size(flat))
+    rows = keras.layers.Embedding.quantized_call(_excerpt(layer, flat), places, *args, **kwargs)
+    if tf_private.in_xla():  # It cannot raise, and a scale of zero decodes to NaN.
+        rows = tf.where(in_range(flat, layer.input_dim)[:, None], rows, tf.zeros_like(rows))
+    rows = tf.reshape(rows, tf.concat([tf.shape(ids), [layer.output_dim]], 0))
+    rows.set_shape(ids.shape.concatenate([layer.output_dim]))
+    return rows
+
+
+def _excerpt(layer: Any, ids: Any) -> Any:
+    """A stand-in for the layer whose tables hold just the rows of these ids, in their order."""
+    excerpt = object.__new__(type(layer))
+    for name, value in vars(layer).items():
+        is_table = isinstance(value, keras.Variable) and value.shape[:1] == (layer.input_dim,)
+        vars(excerpt)[name] = gather(value, ids) if is_table and name not in _SHARED else value
+    return excerpt
