@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGraph
 from tensorflow.python.ops.parallel_for import pfor
@@ -79,6 +79,29 @@ def local_replica() -> int | None:
     return context._replica_id_in_sync_group % len(context.strategy.extended.worker_devices)
 
 
+def has_tangent(value: Any) -> bool:
+    """Whether a `tf.autodiff.ForwardAccumulator` is following the tensor or variable."""
+    if isinstance(value, tf.Variable):  # In a graph, it follows the captured handle.
+        value = tf.convert_to_tensor(value.handle)
+    return bool(forwardprop_util.pack_tangents([value]).tangents)
+
+
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """Hides the ops within from every tape and forward accumulator."""
+    return record.stop_recording()
+
+
+def vectorizes_sparse_reads() -> bool:
+    """Whether `tf.vectorized_map` can convert `ResourceGather`, as it cannot in older releases."""
+    return "ResourceGather" in pfor._pfor_converter_registry
+
+
+def function_graph(op: tf.Operation, name: str) -> Any:
+    """The graph of a function that the op calls, or None if its own graph does not hold it."""
+    function = op.graph._get_function(name)
+    return None if function is None else function.graph
+
+
 def read_dtype(variable: tf.Variable) -> tf.DType:
     """The dtype that a read gives: for Keras 2's AutoCastVariable, that of the layer."""
     return getattr(variable, "_cast_dtype", variable.dtype)
@@ -108,10 +131,6 @@ def traced_graphs() -> Iterator[Any]:
 
 def under_tape() -> bool:
     return bool(record.could_possibly_record())
-
-
-def off_tape() -> contextlib.AbstractContextManager[None]:
-    return record.stop_recording()
 
 
 def in_scratch_graph() -> bool:

@@ -114,7 +114,7 @@ class Ledger:
         """
         if seat == self.seat:
             return
-        with self.lock, tf_private.off_tape():
+        with self.lock, tf_private.unrecorded():
             if self.seat is not None:
                 self.flush()
                 for backlog, homes in zip(self.backlogs, self.seat.homes, strict=True):

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.portable import idle, summation
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
+from tf_sparse_opt.backends.portable.rows import read_rows
 from tf_sparse_opt.backends.protocol import Backend, Gradient, Owed
 from tf_sparse_opt.core import precision, tf_private
 from tf_sparse_opt.core.parameter import Parameter
@@ -28,7 +29,7 @@ class Portable(Backend):
 
     def lookup(self, variable: tf.Variable, ids: Tensor, axis: int) -> Tensor:
         if axis == 0:
-            return variable.sparse_read(ids)
+            return read_rows(variable, ids)
         # This read shares the variable's memory, and lets go of it once the columns are taken.
         whole = variable.read_value() if tf_private.in_xla() else variable.read_value_no_copy()
         return tf.gather(whole, ids, axis=axis)

@@ -1,0 +1,28 @@
+"""Reading rows of a variable, also where TensorFlow cannot transform its sparse read."""
+
+from __future__ import annotations
+
+import re
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.types import Tensor
+
+#: The name scope in which `tf.vectorized_map` traces its function.
+_VECTORIZED = re.compile(r"(^|/)loop_body(_\d+)?(/|$)")
+
+
+def read_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
+    """The rows. Their gradient with respect to the variable is `tf.IndexedSlices`."""
+    # The sparse read has no forward-mode derivative. A tangent has the size of the table anyway.
+    if tf_private.has_tangent(variable) or _would_become_a_loop():
+        return tf.gather(variable.read_value(), ids)
+    return variable.sparse_read(ids)
+
+
+def _would_become_a_loop() -> bool:
+    """Whether `tf.vectorized_map` would fall back on a loop, whose gradient is dense."""
+    if tf.executing_eagerly() or tf_private.vectorizes_sparse_reads():
+        return False
+    return any(_VECTORIZED.search(graph.get_name_scope()) for graph in tf_private.traced_graphs())
