@@ -13,6 +13,8 @@ import tensorflow as tf
 from tf_sparse_opt import kernels
 from tf_sparse_opt.auditing.findings import Finding
 from tf_sparse_opt.auditing.uses import Uses
+from tf_sparse_opt.core import origin
+from tf_sparse_opt.core.origin import Origin
 from tf_sparse_opt.core.slices import ColumnSlices
 from tf_sparse_opt.core.variables import copies
 from tf_sparse_opt.engine.features import constraints
@@ -54,6 +56,14 @@ class Weight:
         return isinstance(self.gradient, tf.IndexedSlices | ColumnSlices)
 
     @property
+    def is_padded(self) -> bool:
+        """Whether control flow fills its gradient up with zeros for the rows not looked up."""
+        gradient, shape = self.gradient, tuple(self.variable.shape)
+        if isinstance(gradient, tf.IndexedSlices):
+            return origin.of_indices(gradient.indices, shape) is Origin.PADDED
+        return isinstance(gradient, tf.Tensor) and origin.of_dense(gradient, shape) is Origin.PADDED
+
+    @property
     def axis(self) -> int:
         """The axis that is looked up."""
         by_columns = not self.uses.sparse and bool(self.uses.axes & {1, -1})
@@ -77,7 +87,12 @@ def in_model(table: Weight) -> Iterator[Finding]:
     is_dense = trained and not table.has_sparse_gradient
     reads = list(_reads(table, trained, is_dense))
     yield from reads
-    if is_dense and not reads:
+    if table.is_padded:
+        yield table.finding(
+            "a lookup in a branch or loop gives every row a gradient",
+            "Look the rows up before the tf.cond or the loop, and use them inside it.",
+        )
+    elif is_dense and not reads:
         yield table.finding("dense gradient", "Pass the IndexedSlices to the optimizer unchanged.")
     if table.variable.regularizer is not None and table.variable.trainable:
         yield table.finding(

@@ -14,14 +14,14 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.protocol import Backend, Gradient
-from tf_sparse_opt.core import precision
+from tf_sparse_opt.core import precision, tf_private
 from tf_sparse_opt.core.checks import after
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.regions import both, gated
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.core.variables import assign, beside, copies, increment, read
-from tf_sparse_opt.engine import norms, replicas
+from tf_sparse_opt.engine import norms, padding, replicas
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import FEATURES
 from tf_sparse_opt.engine.loss_scale import DynamicScale
@@ -72,7 +72,8 @@ def take(step: Step) -> None:
     """Takes the step. Every replica calls this, and the work is done once for all local ones."""
 
     def once(totals: Sequence[Total]) -> None:
-        taken = apply(step, totals)
+        with tf_private.unrecorded():  # Forward mode has no derivative for a sparse read.
+            taken = apply(step, totals)
         for counter in step.call_counters:
             increment(counter, tf.logical_or(taken, True))
         for counter in step.counters:
@@ -80,7 +81,10 @@ def take(step: Step) -> None:
         if step.scale:
             step.scale[0].adjust(taken, step.scale[1])
 
-    replicas.run_once(once, step.parameters, step.gradients, step.summed)
+    gradients = step.gradients
+    if step.context.options.idle_rows == "skip":
+        gradients = list(map(padding.remove, step.parameters, gradients))
+    replicas.run_once(once, step.parameters, gradients, step.summed)
 
 
 def apply(step: Step, totals: Sequence[Total]) -> Tensor:

@@ -17,7 +17,7 @@ from tf_sparse_opt.core.slices import RawGradient, map_values, standardise
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.core.variables import beside
-from tf_sparse_opt.engine import norms, replicas
+from tf_sparse_opt.engine import norms, padding, replicas
 
 INITIAL_SCALE = Range("a number from 1 to 2**126", lambda x: 1 <= x <= 2.0**126)
 GROWTH_STEPS = Range("a whole number of at least 1", lambda x: x >= 1 and x.is_integer())
@@ -85,6 +85,8 @@ def step_foreign(
         None if gradient is None else standardise(gradient, parameter)
         for gradient, parameter in zip(gradients, parameters, strict=True)
     ]
+    # The sums would hide from the optimizer which rows were only padding.
+    raw = list(map(padding.remove, parameters, raw))
 
     def once(totals: list[replicas.Total]) -> None:
         sums, finite = _sum_and_check(parameters, totals, unscale)

@@ -50,7 +50,9 @@ def _read(variable: Any, indices: Tensor, axis: int, name: str) -> Tensor:
     if tf_private.is_sharded(variable):
         if axis != 0:
             raise ValueError(f"A partitioned variable needs axis=0. Received: axis={axis}")
+        for shard in variable.variables:
+            Table.of(shard).note_lookup()
         return tf.nn.embedding_lookup(variable, indices)
-    Table.of(variable).note_use(by_rows=True)
+    Table.of(variable).note_lookup()
     local = tf_private.local_copy(variable)
     return choose(local, name).lookup(local, indices, axis)

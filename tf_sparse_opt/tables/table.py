@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import Any, ClassVar
 
 from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.origin import open_control_flow
 from tf_sparse_opt.tables.ledger import Ledger
 
 
@@ -20,6 +21,10 @@ class Table:
     def __init__(self) -> None:
         #: Whether anything reads or writes it by rows.
         self.sparse_access = False
+        #: The names of the traced branches and loop bodies that look it up, and hold no step.
+        self.control_flow: set[str] = set()
+        #: Whether its user was told what a lookup in one of them costs.
+        self.warned_of_padding = False
         #: Whether Keras 2 has loaded it from a file since its optimizer's last step.
         self.just_loaded = False
         #: For each constraint and axis met so far: the constraint, and whether it mixes slices.
@@ -37,6 +42,10 @@ class Table:
             cls._by_variable.setdefault(key, cls())
             weakref.finalize(variable, cls._by_variable.pop, key, None)
         return cls._by_variable[key]
+
+    def note_lookup(self) -> None:
+        self.note_use(by_rows=True)
+        self.control_flow |= open_control_flow()
 
     def note_use(self, by_rows: bool) -> None:
         """A lookup or a step is about to use the variable."""

@@ -1,0 +1,111 @@
+"""Taking out of a gradient the rows of zeros that control flow has put in, so they stay idle."""
+
+from __future__ import annotations
+
+import warnings
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import origin, tf_private
+from tf_sparse_opt.core.origin import Origin
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.slices import RawGradient, Slices
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tables.table import Table
+
+_REMEDY = "Fix: look the rows up before the `tf.cond` or the loop, and use them inside it."
+_COSTLY = (
+    "is looked up in a branch or a loop, for which TensorFlow makes a gradient of the whole "
+    'table. With `idle_rows="skip"`, the rows that get only zeros stay idle, but the cost follows '
+    f"the size of the table. {_REMEDY}"
+)
+_MOVING = (
+    "is looked up in a branch or a loop, and has a dense gradient that was computed outside the "
+    f"optimizer's `tf.function`. So every row is updated, seen or not. {_REMEDY} Or take the "
+    "gradient and apply it in one `tf.function`, which keeps unseen rows idle."
+)
+
+
+def remove(parameter: Parameter, gradient: RawGradient | None) -> RawGradient | None:
+    """The gradient without its padding, of which it warns once. Any other comes back as it is."""
+    if gradient is None or parameter.overwrite or not all(parameter.shape or [0]):
+        return gradient
+    table = Table.of(parameter.variable)
+    # What encloses the step as well, as `steps_per_execution` does, is not differentiated.
+    table.control_flow -= origin.open_control_flow()
+    if tf.executing_eagerly() and not table.control_flow:
+        return gradient
+    if not isinstance(gradient, Slices):
+        return _from_dense(parameter, gradient, suspect=bool(table.control_flow))
+    if gradient.axis == 0:
+        return _from_slices(parameter, gradient, suspect=bool(table.control_flow))
+    return gradient
+
+
+def _from_dense(parameter: Parameter, gradient: Tensor, suspect: bool) -> RawGradient:
+    found = origin.of_dense(gradient, parameter.shape)
+    if found is Origin.PADDED:
+        _warn(parameter, _COSTLY)
+        values = tf.ensure_shape(gradient, parameter.shape)
+        everything = Slices(values, tf.range(parameter.rows, dtype=tf.int64), 0)
+        return _without(everything, _is_zero(values, parameter), parameter)
+    # A hidden gradient may be dense by right, as with tied weights, so it is left as it is.
+    if found is Origin.HIDDEN and suspect and _may_hold(gradient, parameter):
+        _warn(parameter, _MOVING)
+    return gradient
+
+
+def _may_hold(gradient: Tensor, parameter: Parameter) -> bool:
+    """Whether there may be a row of zeros, of which the user has yet to hear."""
+    if Table.of(parameter.variable).warned_of_padding:
+        return False
+    return not tf.executing_eagerly() or bool(tf.reduce_any(_is_zero(gradient, parameter)))
+
+
+def _from_slices(parameter: Parameter, slices: Slices, suspect: bool) -> Slices:
+    found = origin.of_indices(slices.indices, parameter.shape)
+    length = slices.indices.shape.num_elements()
+    too_few = length is not None and length < parameter.rows
+    if found is Origin.PLAIN or too_few or (found is Origin.HIDDEN and not suspect):
+        return slices
+    ids, zero = tf.cast(slices.indices, tf.int64), _is_zero(slices.values, parameter)
+    if found is Origin.PADDED:
+        padding = _in_full_range(ids, parameter.rows) & zero
+        _warn(parameter, _COSTLY)
+    else:  # Only a whole table of zeros is sure not to be a dense gradient by right.
+        padding = _in_full_range(tf.where(zero, ids, -tf.ones_like(ids)), parameter.rows)
+        if tf.executing_eagerly() and tf.reduce_any(padding):
+            _warn(parameter, _COSTLY)
+    return _without(Slices(slices.values, ids, 0), padding, parameter)
+
+
+def _is_zero(values: Tensor, parameter: Parameter) -> Tensor:
+    zero = tf.equal(values, tf.zeros([], values.dtype))
+    return tf.reduce_all(zero, list(range(1, len(parameter.shape))))
+
+
+def _in_full_range(ids: Tensor, rows: int) -> Tensor:
+    """Which entries belong to a run of all ids from 0 to `rows - 1`."""
+    places = tf.cumsum(tf.ones_like(ids), exclusive=True)
+    starts, last = places - ids, tf.size(ids, tf.int64) - 1
+    # Along a run, `starts` is the place of its first entry. So it does not change within one.
+    previous = tf.gather(starts, tf.maximum(places - 1, 0))
+    changes = tf.cumsum(tf.cast(tf.not_equal(starts, previous), tf.int64))
+    inside = (ids >= 0) & (ids < rows) & (starts >= 0) & (starts + (rows - 1) <= last)
+    first, final = (tf.where(inside, end, places) for end in (starts, starts + (rows - 1)))
+    return inside & tf.equal(tf.gather(changes, first), tf.gather(changes, final))
+
+
+def _without(slices: Slices, padding: Tensor, parameter: Parameter) -> Slices:
+    if tf_private.in_xla():  # Shapes must be static, and an index past the end is left out.
+        beyond = tf.constant(parameter.rows, tf.int64)
+        return Slices(slices.values, tf.where(padding, beyond, slices.indices), 0)
+    kept = tf.reshape(tf.where(~padding), [-1])
+    return Slices(tf.gather(slices.values, kept), tf.gather(slices.indices, kept), 0)
+
+
+def _warn(parameter: Parameter, message: str) -> None:
+    table = Table.of(parameter.variable)
+    if not table.warned_of_padding and not tf_private.in_saved_model():
+        table.warned_of_padding = True
+        warnings.warn(f"Variable '{parameter.name}' {message}", stacklevel=2)
