@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.types import Tensor
 
@@ -21,7 +22,7 @@ def check_all(valid: Tensor, ids: Tensor, subject: str, complaint: str) -> list[
     """The op that raises, naming an int64 id that is not valid. XLA cannot, and gets none."""
     if tf_private.in_xla():
         return []
-    culprit = tf.reduce_max(tf.where(valid, tf.constant(tf.int64.min, tf.int64), ids))
+    culprit = tf.reduce_max(tf.where(valid, integer(tf.int64.min), ids))
     return _require(tf.reduce_all(valid), [subject, culprit, complaint])
 
 

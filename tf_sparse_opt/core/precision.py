@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region, gated
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Gate, Tensor
 
 MASTER = "master"
@@ -47,25 +48,27 @@ def rounding_key(parameter: Parameter, calls: Tensor) -> Tensor | None:
 
 def round_stochastically(value: Tensor, dtype: tf.DType, counter: Tensor) -> Tensor:
     """One of the two neighbours in `dtype`, with odds that make the mean exact."""
-    gap = _gap(value, dtype)
+    gap, usable = _gap(value, dtype)
     steps = value / gap
     below = tf.floor(steps)
     chance = tf.cast(_shift(_mix(counter), 8), tf.float32) * 2.0**-24
     rounded = (below + tf.cast(chance < steps - below, tf.float32)) * gap
-    # That is NaN for inf, and for a bfloat16 so small that its gap is flushed to zero.
-    return tf.where(tf.math.is_finite(rounded), rounded, value)
+    return tf.where(usable & tf.math.is_finite(rounded), rounded, value)
 
 
 def _nearest(value: Tensor, dtype: tf.DType) -> Tensor:
     # Not a cast there and back, which XLA is free to leave out.
-    gap = _gap(value, dtype)
-    return tf.math.rint(value / gap) * gap
+    gap, usable = _gap(value, dtype)
+    return tf.where(usable, tf.math.rint(value / gap) * gap, value)
 
 
-def _gap(value: Tensor, dtype: tf.DType) -> Tensor:
+def _gap(value: Tensor, dtype: tf.DType) -> tuple[Tensor, Tensor]:
+    """The gap to the next number of `dtype`, and if it is above zero. If not, 1 stands in."""
     precision, smallest = _GAPS[dtype]
     exponent = tf.bitwise.bitwise_and(tf.bitcast(value, tf.uint32), 0x7F800000)
-    return tf.maximum(tf.bitcast(exponent, tf.float32) * precision, smallest)
+    gap = tf.maximum(tf.bitcast(exponent, tf.float32) * precision, smallest)
+    usable = gap > 0  # That of a tiny bfloat16 is flushed to zero.
+    return tf.where(usable, gap, tf.ones_like(gap)), usable
 
 
 def _shift(x: Tensor, bits: int) -> Tensor:
@@ -74,5 +77,5 @@ def _shift(x: Tensor, bits: int) -> Tensor:
 
 def _mix(x: Tensor) -> Tensor:
     for bits, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        x = tf.bitwise.bitwise_xor(x, _shift(x, bits)) * tf.constant(factor, tf.uint32)
+        x = tf.bitwise.bitwise_xor(x, _shift(x, bits)) * integer(factor, tf.uint32)
     return tf.bitwise.bitwise_xor(x, _shift(x, 16))

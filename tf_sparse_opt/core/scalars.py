@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Number
+from tf_sparse_opt.core.types import Number, Tensor
+
+
+def integer(value: int | list[int], dtype: tf.DType = tf.int64) -> Tensor:
+    """A constant that may not fit int32, which TensorFlow's NumPy modes take any Python int for."""
+    return tf.constant(np.array(value, dtype.as_numpy_dtype))
 
 
 def is_fixed_at(number: Number, value: float) -> bool:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import RawGradient, Slices, swap_axis
 from tf_sparse_opt.core.variables import beside, copies
 
@@ -74,7 +75,7 @@ def _outgoing(gradient: Any, parameter: Parameter, fill: bool) -> Any:
     if fill:  # TensorFlow's collective all-gather ends the process if nobody has anything to send.
         padding = [[0, tf.cast(tf.equal(tf.size(indices), 0), tf.int32)]]
         values = tf.pad(values, padding + [[0, 0]] * (len(shape) - 1))
-        indices = tf.pad(indices, padding, constant_values=tf.constant(_FILLER, tf.int64))
+        indices = tf.pad(indices, padding, constant_values=integer(_FILLER))
     return tf.IndexedSlices(values, indices, tf.constant(shape, tf.int64))
 
 
@@ -82,6 +83,6 @@ def _incoming(parts: Sequence[tf.IndexedSlices], axis: int, filled: bool) -> Sli
     values = tf.concat([part.values for part in parts], 0)
     indices = tf.concat([part.indices for part in parts], 0)
     if filled:
-        real = tf.where(tf.not_equal(indices, _FILLER))[:, 0]
+        real = tf.where(tf.not_equal(indices, integer(_FILLER)))[:, 0]
         values, indices = tf.gather(values, real), tf.gather(indices, real)
     return Slices(swap_axis(values, axis), indices, axis)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 
 
@@ -40,6 +41,7 @@ def _spread(parts: Tensor, count: Tensor, total: Tensor, seed: Tensor) -> Tensor
     a random turn of the circle evens out: every number has the chance `count / total`.
     """
     count, total = tf.maximum(count, 1), tf.maximum(total, 1)
-    draws = tf.random.stateless_uniform([tf.size(parts) + 1], seed, 0, 2**62, tf.int64)
+    bounds = integer(0), integer(2**62)
+    draws = tf.random.stateless_uniform([tf.size(parts) + 1], seed, *bounds, tf.int64)
     start, end = parts * total // count, (parts + 1) * total // count
     return (draws[0] + start + draws[1:] % (end - start)) % total

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import random
@@ -11,10 +12,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.checks import check_all, in_range
+from tf_sparse_opt.core.origin import EVERY_ROW
 from tf_sparse_opt.core.ranges import POSITIVE, Range
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.gathering import gather
+from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_tensorflow, watch
 from tf_sparse_opt.layers.class_sampling import sample_classes
 from tf_sparse_opt.layers.table_layer import TableLayer
@@ -38,6 +43,11 @@ def _integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
             f"`{name}` must be an integer from {least} to {most}. Received: {name}={value!r}"
         )
     return int(value)
+
+
+def _nan_unless(healthy: Tensor, dtype: tf.DType) -> Tensor:
+    """Zero or NaN. A constant NaN would make `enable_check_numerics` raise on every call."""
+    return tf.sqrt(tf.cast(healthy, dtype) - 1)
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
@@ -127,7 +137,7 @@ class PartialFC(TableLayer):
         seed = random.getrandbits(31) if self.seed is None else self.seed
         self._sampler = self.add_weight(
             shape=(2,),
-            initializer=lambda shape, dtype: tf.constant([seed, 0], dtype),
+            initializer=lambda shape, dtype: integer([seed, 0]),
             dtype="int64",
             trainable=False,
             name="sampler",
@@ -194,7 +204,7 @@ class PartialFC(TableLayer):
         else:
             others = self._log_sum_of_all_others(features, labels)
         # XLA cannot raise. There a label out of range shows in the loss, and has no gradient.
-        losses = tf.where(valid, tf.nn.softplus(others - true), math.nan)
+        losses = tf.where(valid, tf.nn.softplus(others - true), _nan_unless(valid, true.dtype))
         count = tf.maximum(tf.size(losses), 1)  # A replica's share of the last batch may be empty.
         self.add_loss(tf.reduce_sum(losses) / tf.cast(count, losses.dtype))
         return losses
@@ -242,7 +252,7 @@ class PartialFC(TableLayer):
         self._sampler.assign(state + tf.constant([0, 1], tf.int64))
         context = tf.distribute.get_replica_context()
         replica = tf.cast(context.replica_id_in_sync_group if context else 0, tf.int64)
-        seed = tf.stack([state[0], state[1] + replica * 2**48])
+        seed = tf.stack([state[0], state[1] + replica * integer(2**48)])
         size = max(round(self.sample_rate * self.num_classes), 1)
         return sample_classes(labels, self.num_classes, size, seed)
 
@@ -273,31 +283,49 @@ class PartialFC(TableLayer):
     def _log_sum_of_all_others(self, features: Tensor, labels: Tensor) -> Tensor:
         def add(total: Tensor, classes: Tensor) -> Tensor:
             part = self._log_sum_of_others(features, labels, classes)
-            return tf.ensure_shape(tf.reduce_logsumexp([total, part], axis=0), total.shape)
+            new = tf.reduce_logsumexp([total, part], axis=0)
+            new.set_shape(total.shape)  # Forward mode fails on `tf.ensure_shape`.
+            return new
 
-        return self._over_chunks(add, tf.zeros_like(features[:, 0]) + _ABSENT)
+        return self._over_chunks(features, add, tf.zeros_like(features[:, 0]) + _ABSENT)
 
     def _best(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        lowest = tf.constant(features.dtype.min, features.dtype)
+
         def merge(best: tuple[Tensor, Tensor], classes: Tensor) -> tuple[Tensor, Tensor]:
             existing = tf.minimum(classes, self.num_classes - 1)
-            logits = tf.where(classes == existing, self._logits(features, existing), -math.inf)
+            logits = tf.where(classes == existing, self._logits(features, existing), lowest)
             scores, places = tf.math.top_k(tf.concat([best[0], logits], axis=1), k)
             kept = tf.gather(best[1], tf.minimum(places, k - 1), batch_dims=1)
             new = tf.gather(existing, tf.maximum(places - k, 0))
             return scores, tf.where(places < k, kept, new)
 
         zeros = tf.tile(tf.zeros_like(features[:, :1]), [1, k])
-        scores, classes = self._over_chunks(merge, (zeros - math.inf, tf.cast(zeros, tf.int64)))
+        scores, classes = self._over_chunks(
+            features, merge, (zeros + lowest, tf.cast(zeros, tf.int64))
+        )
         # The initial scores outlast only logits that are NaN, which must not go unseen.
-        return tf.where(scores > -math.inf, scores, math.nan), classes
+        found = scores > lowest
+        return tf.where(found, scores, _nan_unless(found, scores.dtype)), classes
 
-    def _over_chunks(self, fold: Callable[[Any, Tensor], Any], initial: Any) -> Any:
+    def _over_chunks(
+        self, features: Tensor, fold: Callable[[Any, Tensor], Any], initial: Any
+    ) -> Any:
         """Folds over all classes, in chunks of one size: the last may run past the end."""
         size = min(self.chunk_size, self.num_classes)
+        centers = keras_private.tf_variable(self.centers)  # None during a symbolic build.
+        if tf_private.has_tangent(features) or (
+            centers is not None and tf_private.has_tangent(tf_private.local_copy(centers))
+        ):
+            # Forward mode fails on a traced loop that reads a variable.
+            starts = range(0, self.num_classes, size)
+            chunks = (tf.range(start, start + size, dtype=tf.int64) for start in starts)
+            return functools.reduce(fold, chunks, initial)
         return tf.while_loop(
             lambda start, _: start < self.num_classes,
             lambda start, done: (start + size, fold(done, start + tf.range(size, dtype=tf.int64))),
             (tf.zeros([], tf.int64), initial),
+            name=EVERY_ROW,
             parallel_iterations=1,  # More would hold as many chunks in memory.
             maximum_iterations=math.ceil(self.num_classes / size),
         )[1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -95,7 +96,7 @@ class FusedGradient(Gradient):
             _handles(parameter, [*self._source, *slots]),
             self.values,
             *self.groups,
-            _pack([*transform, *coefficients]),
+            _pack(transform, coefficients),
             True if gate is None else gate,
             0 if rounding_key is None else rounding_key,
             rule=rule.kernel,
@@ -137,5 +138,7 @@ def _handles(parameter: Parameter, slots: list[str]) -> list[Tensor]:
     return [parameter.state[name].handle for name in names] + [parameter.variable.handle]
 
 
-def _pack(numbers: Iterable[Number]) -> Tensor:
-    return tf.convert_to_tensor(list(numbers), tf.float64)
+def _pack(transform: Transform, coefficients: Iterable[Number] = ()) -> Tensor:
+    # `enable_check_numerics` would raise on an infinity. The kernels read this as no limit.
+    finite = transform._replace(limit=min(transform.limit, sys.float_info.max))
+    return tf.convert_to_tensor([*finite, *coefficients], tf.float64)

@@ -3,6 +3,9 @@
 // Both take variables in this order: accumulated gradients, per-element slots, the per-row slot,
 // the master copy and, last, the weights. TsoMeasure takes no slots, and no variables at all
 // without `l2` or `accumulated`. With `accumulated`, only the dtype of the values counts.
+#include <cfloat>
+#include <cstddef>
+
 #include "tf_sparse_opt/kernels/cpu/grouping.h"
 #include "tf_sparse_opt/kernels/cpu/huge_pages.h"
 #include "tf_sparse_opt/kernels/cpu/step.h"
@@ -16,6 +19,7 @@ namespace {
 enum Input { kValues, kIds, kStarts, kOrder, kNumbers, kEnabled, kRoundingKey };
 
 constexpr int kTransformFields = sizeof(Transform<double>) / sizeof(double);
+constexpr int kLimitField = offsetof(Transform<double>, limit) / sizeof(double);
 
 Layout ParseLayout(const std::string& name) {
   if (name == "dense") return Layout::kDense;
@@ -118,7 +122,10 @@ class StepOp {
     const Tensor numbers = call.Input(variables_ + kNumbers);
     Require(numbers.size() == kTransformFields + coefficients, "Expected ",
             kTransformFields + coefficients, " numbers. Received: ", numbers.size());
-    return {numbers.data<double>(), numbers.data<double>() + numbers.size()};
+    std::vector<T> result(numbers.data<double>(), numbers.data<double>() + numbers.size());
+    // A graph holds no infinity, so "no limit" arrives as the largest double.
+    if (numbers.data<double>()[kLimitField] == DBL_MAX) result[kLimitField] = INFINITY;
+    return result;
   }
 
   bool IsDouble(const Call& call) const {

@@ -1,0 +1,52 @@
+"""Steps and layers under `enable_check_numerics` and under TensorFlow's NumPy modes."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from support import every_step, harness, processes
+
+
+@pytest.fixture
+def checking_numerics():
+    tf.debugging.enable_check_numerics()
+    yield
+    tf.debugging.disable_check_numerics()
+
+
+@pytest.mark.usefixtures("checking_numerics")
+class TestCheckNumerics:
+    @pytest.mark.parametrize("path", [harness.FUSED_EAGER, harness.PORTABLE_EAGER], ids=str)
+    def test_rules_and_options(self, path):
+        every_step.rules(harness.KERAS_3, path)
+        every_step.options(harness.KERAS_3, path)
+        every_step.narrow_tables(harness.KERAS_3, path)
+
+    @pytest.mark.parametrize("path", [harness.FUSED, harness.PORTABLE], ids=str)
+    def test_traced_steps(self, front, path):
+        every_step.loss_scaling(front, path)
+        every_step.embedding(front, path)
+
+    def test_partial_fc(self):
+        every_step.partial_fc(harness.FUSED, ["arcface"])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_without_clipvalue_the_kernel_does_not_clip_infinity(dtype):
+    run = harness.Run(harness.KERAS_3, harness.FUSED_EAGER, "SGD", [np.ones((2, 1))], dtype=dtype)
+    assert run.step(harness.sparse([[np.inf]], [1])).weights[0].tolist() == [[1], [-np.inf]]
+
+
+NUMPY_MODE = """
+import tensorflow as tf
+tf.experimental.numpy.experimental_enable_numpy_behavior({}, {!r})
+from support import every_step
+every_step.survey()
+"""
+
+
+@pytest.mark.parametrize(
+    "prefer_float32, mode", [(False, "legacy"), (True, "legacy"), (False, "safe"), (True, "all")]
+)
+def test_numpy_modes(prefer_float32, mode):
+    processes.python("-c", NUMPY_MODE.format(prefer_float32, mode))
