@@ -99,6 +99,19 @@ def test_idle_rows():
     assert_causes(model, "with a constraint")
 
 
+def test_an_earlier_trace_stands_in_the_way_of_deferring():
+    model = make()
+    model.predict_on_batch(X)
+    model.compile(tso.Adam(idle_rows="defer"), "mse")
+    assert_causes(model, "earlier trace")
+
+
+@pytest.mark.parametrize("fused", [None, False])
+def test_a_whole_read_of_a_deferred_table_is_named_by_its_op(fused):
+    optimizer = tso.Adam(idle_rows="defer", fused=fused)
+    assert_causes(Custom(in_branch, optimizer=optimizer), "whole table (Sum)")
+
+
 def test_the_stock_loss_scale_optimizer_that_compile_adds():
     keras.mixed_precision.set_global_policy("mixed_float16")
     assert_causes(make(), "stock LossScaleOptimizer")

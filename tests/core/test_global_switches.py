@@ -27,6 +27,12 @@ class TestCheckNumerics:
         every_step.loss_scaling(front, path)
         every_step.embedding(front, path)
 
+    @pytest.mark.parametrize(
+        "path", [harness.FUSED, harness.PORTABLE, harness.FUSED_EAGER], ids=str
+    )
+    def test_deferred(self, path):
+        every_step.deferred(path)
+
     def test_partial_fc(self):
         every_step.partial_fc(harness.FUSED, ["arcface"])
 

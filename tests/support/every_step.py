@@ -86,6 +86,27 @@ def embedding(front, path):
     harness.assert_close(layer.get_weights(), expected.weights)
 
 
+def deferred(path):
+    """Of what Adam and centered RMSprop owe: reads, the steps and a flush."""
+    weights, steps = _steps()
+    for name, arguments in {"Adam": {}, "RMSprop": {"centered": True, "momentum": 0.5}}.items():
+        arguments |= {"weight_decay": 0.1, "epsilon": 0.1}
+        run = harness.Run(
+            harness.KERAS_3, path, name, weights, dtype="float64", idle_rows="defer", **arguments
+        )
+        expected = reference.Reference(name, weights, harness.RATE, idle_rows="update", **arguments)
+        read = path.compile(lambda run=run: tso.gather(run.variables[0], np.arange(SHAPE[0])))
+        for gradients in steps:
+            harness.assert_close([read().numpy()], expected.weights[:1], "float64", 100)
+            expected.step(gradients)
+            run.step(*gradients)
+        assert all(np.isfinite(each).all() for each in run.everything())
+        run.optimizer.flush()
+        harness.assert_close(
+            [harness.stored(run.variables[0])], expected.weights[:1], "float64", 100
+        )
+
+
 def partial_fc(path, kinds=("plain", "arcface")):
     rng = np.random.default_rng(0)
     features, labels = rng.normal(size=(2, 3)).astype("float32"), np.array([4, 1])
@@ -133,9 +154,11 @@ def survey():
         rules(harness.KERAS_3, path)
         options(harness.KERAS_3, path, "float64", ["together", "update"])
         narrow_tables(harness.KERAS_3, path)
+        deferred(path)
     for front in harness.FRONTS:
         loss_scaling(front, harness.PORTABLE_EAGER)
         embedding(front, harness.FUSED)
     embedding(harness.KERAS_3, harness.XLA)
+    deferred(harness.FUSED)
     partial_fc(harness.FUSED_EAGER)
     weak_tensors()

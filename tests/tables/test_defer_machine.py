@@ -69,6 +69,7 @@ class Side:
         self.model = keras.Sequential([keras.Input((), dtype="int64"), self.layer])
         (self.table,) = self.model.weights
         self.optimizers, self.steps, self.reads, self.writes, self.saved = [], [], [], [], []
+        self.datasets = []
 
     def add_optimizer(self, kind, fused):
         name, arguments = kind
@@ -207,12 +208,13 @@ class Twins(RuleBasedStateMachine):
     @rule(kind=st.sampled_from("lookup whole inner columns mapped nested xla dataset".split()))  # noqa: SIM905
     def trace_a_read(self, kind):
         for side in self.sides:
-            side.reads.append(side.new_read(kind))
+            # Within a function, TensorFlow does not order a dataset's reads among the writes.
+            (side.datasets if kind == "dataset" else side.reads).append(side.new_read(kind))
         self.call_every_read()
 
     @rule()
     def call_every_read(self):
-        self.agree(lambda side: [read() for read in side.reads], writes=False)
+        self.agree(lambda side: [read() for read in side.reads + side.datasets], writes=False)
 
     @rule(place=any_place)
     def read_slots_in_a_function(self, place):

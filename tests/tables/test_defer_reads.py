@@ -211,6 +211,28 @@ def test_gradients_reach_the_table(mapper, fused):
     assert_close([gradient(), tf.function(gradient)()], expected() * 2)
 
 
+@pytest.mark.parametrize("fused", [None, False])
+def test_forward_mode_and_second_derivatives(fused):
+    model = train(make(fused=fused))
+    table = model.weights[0].value
+
+    def forward():
+        with tf.autodiff.ForwardAccumulator(table, tf.ones([ROWS, 3])) as accumulator:
+            squares = model(ALL) ** 2 / 2
+        return accumulator.jvp(squares)
+
+    def second():
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                cubes = model(ALL) ** 3 / 6
+            slopes = inner.gradient(cubes, table).values
+        return tf.convert_to_tensor(outer.gradient(slopes, table))
+
+    assert_close(
+        [forward(), tf.function(forward)(), second(), tf.function(second)()], expected() * 4
+    )
+
+
 def frozen(model, folder):
     function = tf.function(model).get_concrete_function(tf.TensorSpec([None], tf.int64))
     function = convert_variables_to_constants_v2(function)

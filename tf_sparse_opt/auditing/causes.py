@@ -22,6 +22,7 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.layers import Embedding
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
+from tf_sparse_opt.tables.table import Table
 
 #: The options with which even Keras's plain SGD goes through every row.
 _DENSE_OPTIONS = (
@@ -181,6 +182,12 @@ def _in_our_optimizer(table: Weight, optimizer: Any, jit_compile: bool) -> Itera
         for obstacle in filter(obstacles.get, obstacles):
             yield table.finding(
                 f'idle_rows="defer" visits every row {obstacle}', 'Use idle_rows="skip".'
+            )
+        ledger = Table.of(keras_private.tf_variable(table.variable)).ledger
+        if ledger is not None and ledger.looked_up and ledger.obstacle:
+            yield table.finding(
+                'idle_rows="defer" visits every row after an earlier trace',
+                "Construct the optimizer before the first predict or fit, or reload the model.",
             )
     device = copies(keras_private.tf_variable(table.variable))[0].device
     on_cpu = tf.DeviceSpec.from_string(device).device_type in (None, "CPU")

@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.tables.ledger import CORRECTION
+
 _SPARSE_READS = frozenset({"ResourceGather", "ResourceGatherNd"})
 _ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 _GATHERS = frozenset({"Gather", "GatherNd", "GatherV2"})
@@ -71,6 +73,10 @@ class GraphUses:
     def _follow(self, body: _Body, name: str, uses: Uses, is_handle: bool) -> None:
         """Notes the consumers of `name`, which is the variable's handle or its whole value."""
         for node, place in body.consumers[name]:
+            if not is_handle and CORRECTION in node.name:  # It stands for the value itself.
+                if node.op in ("AddV2", "TsoCaughtUp"):
+                    self._follow(body, node.name, uses, is_handle)
+                continue
             inner = list(self._passed_on(node, place))
             for function, argument in inner:
                 self._follow(function, argument, uses, is_handle)

@@ -32,6 +32,9 @@ _TRACED_EARLY = (
     "`predict` or `fit`. Construct the optimizer first, or go on with a reloaded copy of the model"
 )
 
+#: The name scope of the ops that bring a read up to date.
+CORRECTION = "tso_correction"
+
 #: The `fused` of each deferring optimizer that is not built yet, and so may defer any table.
 expected: dict[Hashable, bool | None] = {}
 
@@ -164,4 +167,5 @@ class _TableGuard:
         ledger, index = self.ledger, self.index
         if not ledger.may_be_owed(index):
             return stored
-        return ledger.backlogs[index].caught_up(ledger.backend(index), ids(), stored)
+        with tf.name_scope(CORRECTION):
+            return ledger.backlogs[index].caught_up(ledger.backend(index), ids(), stored)
