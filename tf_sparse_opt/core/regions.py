@@ -43,7 +43,7 @@ class Region:
         if self.axis is None:
             return read(variable)
         handle, dtype = variable.handle, variable.dtype
-        if not variable.shape[self.axis] and tf_private.in_xla():  # It refuses an empty axis.
+        if variable.shape[self.axis] == 0 and tf_private.in_xla():  # It refuses an empty axis.
             shape = [
                 tf.size(self.ids) if i == self.axis else n for i, n in enumerate(variable.shape)
             ]
@@ -59,7 +59,7 @@ class Region:
         handle = variable.handle
         if self.axis is None:
             tf.raw_ops.AssignVariableOp(resource=handle, value=values)
-        elif not variable.shape[self.axis]:
+        elif variable.shape[self.axis] == 0:
             return  # There are only spare entries, and XLA refuses an empty axis.
         elif self.axis == 0:
             tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=self.ids, updates=values)
