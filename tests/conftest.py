@@ -15,7 +15,7 @@ import tf_keras
 pytest.register_assert_rewrite("support")
 
 from support import harness  # noqa: E402
-from tf_sparse_opt.tables import ledger  # noqa: E402
+from tf_sparse_opt.tables import ledger, table  # noqa: E402
 
 # Two logical devices of each kind, so that mirrored tests run on any machine.
 tf.config.set_logical_device_configuration(
@@ -86,4 +86,6 @@ def _fresh_process_state():
     yield
     keras.mixed_precision.set_global_policy("float32")
     tf_keras.mixed_precision.set_global_policy("float32")
-    ledger.expected.clear()  # Deferring optimizers that a test constructed and never built.
+    # These know of optimizers that a test constructed and never built.
+    ledger.expected.clear()
+    table.Table.upcoming_wishes.clear()

@@ -29,6 +29,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         NovoGrad,
         RMSprop,
         RowwiseAdagrad,
+        RowwiseAdam,
     )
 
     __all__ += [
@@ -42,6 +43,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         "NovoGrad",
         "RMSprop",
         "RowwiseAdagrad",
+        "RowwiseAdam",
         "audit",
         "layers",
         "optimizers",

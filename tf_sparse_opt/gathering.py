@@ -1,4 +1,4 @@
-"""`gather`: the flat read, for variables of TensorFlow and of either Keras."""
+"""The flat reads, `gather` and that of bags, for variables of TensorFlow and of either Keras."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_sparse_opt._keras_version import HAS_KERAS_3
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.tables.lookup import lookup
+from tf_sparse_opt.tables.pooling import Pooler
 
 if HAS_KERAS_3:
     import keras
@@ -41,18 +42,28 @@ def gather(variable: Any, indices: Any, axis: int = 0) -> Any:
     [[4. 5.]
      [0. 1.]]
     """
+    table, name, dtype = _resolved(variable, axis)
+    return tf.cast(lookup(table, indices, axis, name), dtype)
+
+
+@tf.autograph.experimental.do_not_convert
+def pool(variable: Any, ids: Any, weights: Any, combiner: str, mask_zero: bool) -> Any:
+    """A row for each bag of ids, in at least 32 bits. See `EmbeddingBag`."""
+    table, name, _ = _resolved(variable, 0)
+    return Pooler.of(table, name, combiner, mask_zero)(ids, weights)
+
+
+def _resolved(variable: Any, axis: int) -> tuple[Any, str, Any]:
+    """What to read in the variable's place, its name, and the dtype that a read of it gives."""
     if HAS_KERAS_3 and isinstance(variable, keras.Variable):
         inner = keras_private.tf_variable(variable)
         if inner is None or keras_private.stateless_value(variable) is not None:
-            rows = lookup(tf.convert_to_tensor(variable.value), indices, axis, variable.path)
-        else:
-            watch(variable, looked_up=axis in (0, -len(variable.shape)))
-            rows = lookup(inner, indices, axis, variable.path)
-        return tf.cast(rows, variable.dtype)
+            return tf.convert_to_tensor(variable.value), variable.path, variable.dtype
+        watch(variable, looked_up=axis in (0, -len(variable.shape)))
+        return inner, variable.path, variable.dtype
     if not (isinstance(variable, tf.Variable) or tf_private.is_sharded(variable)):
         raise TypeError(
             "`variable` must be a Keras or TensorFlow variable; for a tensor, use `tf.gather`. "
             f"Received: {type(variable).__name__}"
         )
-    rows = lookup(variable, indices, axis, variable.name.removesuffix(":0"))
-    return tf.cast(rows, tf_private.read_dtype(variable))
+    return variable, variable.name.removesuffix(":0"), tf_private.read_dtype(variable)

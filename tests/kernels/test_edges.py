@@ -184,11 +184,19 @@ def test_an_empty_table_steps_as_on_the_portable_path(name, dtype, options, shap
 def test_an_empty_table_is_caught_up(shape):
     table, slot = tf.Variable(tf.zeros(shape)), tf.Variable(tf.zeros(shape))
     stamps, unused = tf.Variable(tf.zeros(shape[:1])), tf.Variable(tf.zeros([1, *shape[1:]]))
-    handles = [slot.handle, *[unused.handle] * 3, stamps.handle, table.handle]
+    no_row = tf.Variable([0.0]).handle
+    handles = [
+        stamps.handle,
+        slot.handle,
+        unused.handle,
+        no_row,
+        *[unused.handle] * 2,
+        table.handle,
+    ]
     ids, factors = tf.range(shape[0], dtype=tf.int64), tf.ones([2, 11])
     attributes = {"variable_name": "w", "variable_shape": shape, "threads": 0}
     ops = kernels.ops()
-    rows = ops.tso_caught_up(*handles[:2], stamps.handle, ids, factors, table, **attributes)
+    rows = ops.tso_caught_up(*handles[:4], ids, factors, table, **attributes)
     assert rows.shape == shape
     ops.tso_catch_up(*handles, ids, factors, True, 1.0, **attributes)
     assert stamps.numpy().tolist() == [1] * shape[0]

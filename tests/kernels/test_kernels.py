@@ -159,6 +159,7 @@ def test_the_op_checks_everything_before_it_writes(fault):
             "numbers": [1, np.inf, 1, 0, 0, 1, 0.5],
             "enabled": True,
             "rounding_key": 0,
+            "extras": [],
             "variable_name": "w",
             "variable_shape": [3, 2],
             "layout": "rows",

@@ -45,6 +45,14 @@ def adam(h, s, w, g, t, beta_1=0.9, beta_2=0.999, epsilon=1e-7, amsgrad=False):
     return w - rate * s["m"] / (np.sqrt(s["peak" if amsgrad else "v"]) + epsilon)
 
 
+def rowwise_adam(h, s, w, g, t, beta_1=0.9, beta_2=0.999, epsilon=1e-7):
+    across = {"axis": tuple(range(1, g.ndim)), "keepdims": True}
+    s["m"] = beta_1 * s.get("m", 0 * w) + (1 - beta_1) * g
+    s["row_v"] = beta_2 * s.get("row_v", 0) + (1 - beta_2) * np.mean(g**2, **across)
+    rate = h.rate * np.sqrt(1 - beta_2**t) / (1 - beta_1**t)
+    return w - rate * s["m"] / (np.sqrt(s["row_v"]) + epsilon)
+
+
 def ftrl(
     h,
     s,
@@ -99,6 +107,7 @@ RULES = {
     ),
     "AdamW": (adam, [{"beta_1": 0.75, "beta_2": 0.875, "weight_decay": 0.125}]),
     "LazyAdam": (adam, [{"beta_1": 0.75, "beta_2": 0.875}]),
+    "RowwiseAdam": (rowwise_adam, [{"beta_1": 0.75, "beta_2": 0.875, "epsilon": 0.01}]),
     "Ftrl": (
         ftrl,
         [
@@ -146,6 +155,24 @@ def densify(gradient, shape):
         np.moveaxis(dense, axis, 0)[index] += np.moveaxis(values, axis, 0)[position]
         np.moveaxis(touched, axis, 0)[index] = True
     return dense, touched
+
+
+def pool(table, bags, weights, combiner, mask_zero, gradient):
+    """For lists of ids and of weights: the pooled rows, and the gradients of table and weights."""
+    pooled, values, indices, of_weights = [], [], [], []
+    for ids, scales, g in zip(bags, weights, gradient, strict=True):
+        kept = np.array([not (mask_zero and i == 0) for i in ids], bool)
+        rows, w = table[np.array(ids, int)], np.array(scales, np.float64) * kept
+        divisor = {"sum": 1.0, "mean": w.sum(), "sqrtn": np.sqrt(w @ w)}[combiner]
+        inverse = 1 / divisor if divisor else 0.0
+        growth = {"sum": 0 * w, "mean": 1 + 0 * w, "sqrtn": w * inverse}[combiner]
+        pooled.append(w @ rows * inverse)
+        values += [scale * inverse * g for scale in w[kept]]
+        indices += list(np.array(ids, int)[kept])
+        of_weights += list(kept * inverse * (rows @ g - growth * (pooled[-1] @ g)))
+    width = table.shape[1]
+    slices = np.reshape(values, (len(indices), width)), np.array(indices, np.int64), 0
+    return np.reshape(pooled, (len(bags), width)), slices, np.array(of_weights)
 
 
 class Reference:
@@ -204,4 +231,7 @@ class Reference:
         moved = moved if self.constraint is None else self.constraint(moved)
         self.weights[i] = np.where(touched, moved, w)
         for key, value in new.items():
-            state[key] = value if key.startswith("whole") else np.where(touched, value, state[key])
+            changed = touched
+            if key.startswith("row"):
+                changed = touched.any(axis=tuple(range(1, w.ndim)), keepdims=True)
+            state[key] = value if key.startswith("whole") else np.where(changed, value, state[key])

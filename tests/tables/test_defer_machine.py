@@ -16,6 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import tf_sparse_opt as tso
 from support import harness
+from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.rules.idle import HORIZON
 from tf_sparse_opt.tables import ledger
 
@@ -28,6 +29,7 @@ OPTIMIZERS = [
     ("Adam", {"amsgrad": True, "gradient_accumulation_steps": 2}),
     ("RMSprop", {"momentum": 0.5, "centered": True, "epsilon": 1e-2}),
     ("NovoGrad", {}),
+    ("RowwiseAdam", {}),
     ("RowwiseAdagrad", {}),
     ("stock", {}),
     ("SGD", {"momentum": 0.5, "idle_rows": "skip"}),
@@ -83,7 +85,7 @@ class Side:
     def step_of(self, optimizer):
         def step(ids, pull):
             with tf.GradientTape() as tape:
-                rows = self.layer(ids)
+                rows = self.layer(ids[:1]) + pool(self.table, ids[None], None, "mean", False)
                 loss = optimizer.scale_loss(tf.reduce_sum(pull * rows + 0.05 * rows**2))
             optimizer.apply(tape.gradient(loss, [self.table]), [self.table])
             return rows

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.tables.ledger import CORRECTION
 
-_SPARSE_READS = frozenset({"ResourceGather", "ResourceGatherNd"})
+_SPARSE_READS = frozenset({"ResourceGather", "ResourceGatherNd", "TsoPool", "TsoPoolDots"})
 _ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 _GATHERS = frozenset({"Gather", "GatherNd", "GatherV2"})
 _SHAPES = frozenset({"Rank", "Shape", "ShapeN", "Size"})

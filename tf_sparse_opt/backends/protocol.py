@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.rules.idle import ROLES, Idle
 
 
 class Gradient(abc.ABC):
@@ -49,6 +52,7 @@ class Gradient(abc.ABC):
         transform: Transform,
         gate: Gate,
         rounding_key: Tensor | None = None,
+        catch_up: CatchUp | None = None,
     ) -> None:
         """Applies the rule to the region's weights and their per-element and per-row slots."""
 
@@ -63,8 +67,21 @@ class Owed:
     stamps: tf.Variable
     slots: Mapping[str, tf.Variable]
     factors: Tensor
-    #: For "stamps" and each role, whether it is in use: a bool if known, else an int64 0 or 1.
-    in_use: Mapping[str, bool | Tensor]
+    #: Gives the values of `in_use`, in order. It makes ops, which not every back end needs.
+    find_in_use: Callable[[], Sequence[bool | Tensor]]
+
+    @functools.cached_property
+    def in_use(self) -> Mapping[str, bool | Tensor]:
+        """For "stamps" and each role: a bool if it is known, else an int64 0 or 1."""
+        return dict(zip(("stamps", *ROLES), self.find_in_use(), strict=True))
+
+
+class CatchUp(NamedTuple):
+    """A catch-up of the rows of an update, which then get this stamp."""
+
+    owed: Owed
+    idle: Idle
+    stamp: Tensor
 
 
 class Backend(abc.ABC):
@@ -73,6 +90,8 @@ class Backend(abc.ABC):
     #: Of the back ends that can serve a variable, that of the highest rank is chosen. Rank 0 is
     #: the one made of stock ops; the others are what `fused=True` asks for.
     rank: int
+    #: Whether `Gradient.update` by rows takes a `catch_up`, and so saves a pass over them.
+    catches_up_in_update = False
 
     @abc.abstractmethod
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
@@ -84,6 +103,17 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def lookup(self, variable: tf.Variable, ids: Tensor, axis: int) -> Tensor:
         """What one copy of a variable stores at these indices, which are in range."""
+
+    def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
+        """Whether it has something better, for now, than looking up every row and then summing."""
+        return False
+
+    def pool(self, table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
+        """The weighted sum of each bag's rows, caught up, in the dtype of the arithmetic.
+
+        It checks the ids. Its gradient for the table is `tf.IndexedSlices`, without masked ids.
+        """
+        raise NotImplementedError
 
     @abc.abstractmethod
     def group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:

@@ -36,6 +36,15 @@ def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
     return check_all(in_range(ids, size), ids, "Index", limit)
 
 
+def check_equal(first: Tensor, second: Tensor, message: str) -> list[Any]:
+    """The op that raises unless two integer tensors have the same size and elements."""
+    if tf_private.in_xla():
+        return []
+    first, second = (tf.reshape(tf.cast(x, tf.int64), [-1]) for x in (first, second))
+    same = tf.raw_ops.Equal(x=first, y=second, incompatible_shape_error=False)
+    return _require(tf.reduce_all(same) & tf.equal(tf.size(first), tf.size(second)), [message])
+
+
 def check_shape(values: Tensor, parameter: Parameter, slices: Slices | None = None) -> list[Any]:
     """The op that raises on values of the wrong shape, if that was not known at trace time."""
     known = values.shape.is_fully_defined() and (

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from tf_sparse_opt.core.bags import Spread, SpreadSlices
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.types import Tensor
 
@@ -58,6 +59,16 @@ class Slices:
         return swap_axis(self.values, self.axis)
 
 
+class PooledSlices(Slices):
+    """Slices of rows whose values need never be formed."""
+
+    def __init__(self, spread: Spread, indices: Tensor) -> None:
+        vars(self).update(spread=spread, indices=indices, axis=0)
+
+    spread: Spread
+    values = property(lambda self: self.spread.values)
+
+
 RawGradient: TypeAlias = Slices | Tensor
 
 
@@ -98,6 +109,8 @@ def standardise(gradient: Any, parameter: Parameter) -> RawGradient:
     if claimed is not None and tuple(claimed) != parameter.shape:
         raise ValueError(f"{subject} has dense_shape={[int(size) for size in claimed]}.")
 
+    if isinstance(gradient, SpreadSlices) and gradient.dtype == parameter.dtype:
+        return PooledSlices(gradient.spread, gradient.indices)
     values = _floats(gradient.values, parameter)
     indices = tf.convert_to_tensor(gradient.indices)
     if indices.shape.num_elements() == 0:

@@ -12,7 +12,7 @@ from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGraph
 from tensorflow.python.ops.parallel_for import pfor
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable, variable_accessed
 from tensorflow.python.saved_model import save_context
 
 
@@ -131,6 +131,15 @@ def traced_graphs() -> Iterator[Any]:
 
 def under_tape() -> bool:
     return bool(record.could_possibly_record())
+
+
+def note_access(variable: tf.Variable) -> None:
+    """Makes tapes watch a variable that an op is about to use through its handle."""
+    variable_accessed(variable)
+
+
+def is_gradient_wanted(op: Any, index: int) -> bool:
+    return index not in (getattr(op, "skip_input_indices", None) or ())
 
 
 def in_scratch_graph() -> bool:

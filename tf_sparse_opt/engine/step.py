@@ -183,7 +183,7 @@ def _write(update: Update, measured: norms.Measured) -> None:
 
     def write_part(part: Gradient) -> float:
         update.before_write(part.region, gate)
-        part.update(parameter, context.rule, coefficients, transform, gate, key)
+        part.update(parameter, context.rule, coefficients, transform, gate, key, update.catch_up)
         for feature in update.features:
             feature.after_write(update, part.region, gate)
         return 0.0

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tf_sparse_opt.backends.protocol import Backend, Gradient
+from tf_sparse_opt.backends.protocol import Backend, CatchUp, Gradient
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.slices import RawGradient
@@ -45,6 +45,8 @@ class Update:
     features: list[Feature] = field(default_factory=list)
     #: None if the rule has nothing to do.
     source: Source | None = None
+    #: What the back end is to do to each row just before it applies the rule.
+    catch_up: CatchUp | None = None
 
     @property
     def sweeps(self) -> bool:

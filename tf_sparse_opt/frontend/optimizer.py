@@ -18,6 +18,7 @@ from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import averaging
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.tables.table import Table
 
 IDLE_ROWS = ("skip", "update", "defer")
 
@@ -114,6 +115,7 @@ class FrontEnd:
         self.l2: float = keywords["l2"]
         self.master_weights: bool = keywords["master_weights"]
         self._declared = _Declared()
+        Table.upcoming_wishes.add(self.fused)
 
     def _hyperparameter(self, name: str, value: Any, allowed: Range | None = None) -> None:
         """Declares an argument that may be a tensor or callable; without a range, a flag."""

@@ -55,9 +55,11 @@ class Embedding(TableLayer, keras.layers.Embedding):
         inputs = as_integers(inputs, self.name, self.input_dim)
         rows = gather(keras_private.embedding_table(self), inputs)
         if self.lora_enabled:
-            factors = gather(self.lora_embeddings_a, inputs)
-            scale = getattr(self, "lora_alpha", self.lora_rank) / self.lora_rank
-            b = scale * tf.cast(self.lora_embeddings_b, factors.dtype)
-            change = tf.ragged.map_flat_values(lambda a: tf.tensordot(a, b, 1), factors)
-            rows = tf.cast(rows, change.dtype) + change
+            rows = self._with_lora(rows, gather(self.lora_embeddings_a, inputs))
         return tf.cast(rows, self.compute_dtype)
+
+    def _with_lora(self, rows: Any, factors: Any) -> Any:
+        scale = getattr(self, "lora_alpha", self.lora_rank) / self.lora_rank
+        b = scale * tf.cast(self.lora_embeddings_b, factors.dtype)
+        change = tf.ragged.map_flat_values(lambda a: tf.tensordot(a, b, 1), factors)
+        return tf.cast(rows, change.dtype) + change

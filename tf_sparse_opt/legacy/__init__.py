@@ -11,6 +11,7 @@ from tf_sparse_opt.legacy.family import (
     NovoGrad,
     RMSprop,
     RowwiseAdagrad,
+    RowwiseAdam,
 )
 from tf_sparse_opt.legacy.loss_scale_optimizer import LossScaleOptimizer
 
@@ -25,5 +26,6 @@ __all__ = [
     "NovoGrad",
     "RMSprop",
     "RowwiseAdagrad",
+    "RowwiseAdam",
     "layers",
 ]

@@ -21,6 +21,7 @@ from tf_sparse_opt.frontend.optimizer import as_number
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.gradients import Pairs, describe, unscaled
 from tf_sparse_opt.legacy.hooks import Hooks
+from tf_sparse_opt.tables.table import Table
 
 #: The options of Keras 3 that Keras 2's base class lacks, with their defaults.
 _KERAS_3_OPTIONS = {
@@ -232,6 +233,7 @@ class SparseOptimizer(Hooks):
         if not self._parameters:
             self._warn_of_fresh_slots([(p.variable, specs[key]) for key, p in parameters.items()])
         for key, parameter in parameters.items():
+            Table.of(parameter.variable).note_optimizer(self.fused)
             self._parameters[key] = replace(
                 parameter,
                 state={name: self.add_slot(parameter.variable, name) for name in specs[key]},

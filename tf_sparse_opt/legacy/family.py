@@ -43,6 +43,11 @@ class LazyAdam(adam.LazyAdamSignature, SparseOptimizer):
 
 
 @_register
+class RowwiseAdam(adam.RowwiseAdamSignature, SparseOptimizer):
+    pass
+
+
+@_register
 class Ftrl(ftrl.FtrlSignature, SparseOptimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if len(args) > 5:  # In Keras 2, `name` is the sixth argument.

@@ -8,10 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.frontend.table_warnings import as_integers, warn_of_regularizer
-from tf_sparse_opt.gathering import gather
+from tf_sparse_opt.gathering import gather, pool
 from tf_sparse_opt.legacy import keras_private, saved_state
+from tf_sparse_opt.tables.pooling import check_combiner
 
-__all__ = ["Embedding"]
+__all__ = ["Embedding", "EmbeddingBag"]
 
 
 @keras_private.register
@@ -67,3 +68,53 @@ class Embedding(keras_private.Embedding):
             tf.reshape(gather(self.embeddings, ids.values), [-1]),
             tf.concat([ids.dense_shape, [width]], axis=0),
         )
+
+
+@keras_private.register
+class EmbeddingBag(Embedding):
+    """`tso.layers.EmbeddingBag` with the arguments and results of TensorFlow Addons' layer.
+
+    So the default combiner is `"sum"`, and `mask_zero` leaves no id out.
+
+    Example:
+
+    >>> layer = tso.legacy.layers.EmbeddingBag(1_000_000, 8)
+    >>> layer(tf.constant([[7, 999_999, 0]]), tf.constant([[0.5, 2.0, 0.0]])).shape
+    TensorShape([1, 8])
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+        mask_zero: bool = False,
+        combiner: str = "sum",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            input_dim,
+            output_dim,
+            embeddings_initializer,
+            embeddings_regularizer,
+            embeddings_constraint=embeddings_constraint,
+            mask_zero=mask_zero,
+            **kwargs,
+        )
+        self.combiner = check_combiner(combiner)
+
+    def call(self, indices: Any, weights: Any = None) -> Any:
+        indices = as_integers(indices, self.name, self.input_dim)
+        rows = pool(self.embeddings, indices, weights, self.combiner, mask_zero=False)
+        return tf.cast(rows, self.compute_dtype)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        return None
+
+    def compute_output_shape(self, input_shape: Any) -> tf.TensorShape:
+        return tf.TensorShape(input_shape)[:-1].concatenate([self.output_dim])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "combiner": self.combiner}

@@ -10,6 +10,7 @@ from tf_sparse_opt.optimizers.family import (
     NovoGrad,
     RMSprop,
     RowwiseAdagrad,
+    RowwiseAdam,
 )
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
 
@@ -24,4 +25,5 @@ __all__ = [
     "NovoGrad",
     "RMSprop",
     "RowwiseAdagrad",
+    "RowwiseAdam",
 ]

@@ -159,6 +159,7 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         self._load_waiting_state()
 
     def _take_over(self, variable: Any, parameter: Parameter, idle: Idle | None) -> None:
+        Table.of(parameter.variable).note_optimizer(self.fused)
         # Whoever deferred the variable so far gets its slots back, so that they are freed with it.
         if earlier := Table.of(parameter.variable).ledger:
             with tf.init_scope():

@@ -44,6 +44,11 @@ class LazyAdam(adam.LazyAdamSignature, SparseOptimizer):
 
 
 @_register
+class RowwiseAdam(adam.RowwiseAdamSignature, SparseOptimizer):
+    pass
+
+
+@_register
 class Ftrl(ftrl.FtrlSignature, SparseOptimizer):
     pass
 

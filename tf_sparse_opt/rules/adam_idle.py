@@ -31,9 +31,9 @@ class AdamIdle(Idle):
     #: What is kept of w, m and v; epsilon; then the moments 0 to 3 of 1 - s.
     start = (1.0, 1.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
 
-    def __init__(self, amsgrad: bool) -> None:
+    def __init__(self, amsgrad: bool, v_role: str = "v") -> None:
         self.amsgrad = amsgrad
-        self.roles = {"m": "m", "v": "vhat", "u": "v"} if amsgrad else {"m": "m", "v": "v"}
+        self.roles = {"m": "m", "v": "vhat", "u": "v"} if amsgrad else {"m": "m", v_role: "v"}
 
     def advance(
         self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float

@@ -16,9 +16,11 @@ from tf_sparse_opt.core.types import Number, Tensor
 
 #: The length of the ring of histories. No row is ever as far behind as this.
 HORIZON = 1024
-#: The parts that a rule's slots can play: `m` moves the weight, the root of `v` damps that, and
-#: `u` and `mean` only fade.
-ROLES = ("m", "v", "u", "mean")
+#: The parts that a rule's slots can play: `m` moves the weight; the root of `v` damps that, or of
+#: `row_v`, which has one number for each row; `u` and `mean` only fade.
+ROLES = ("m", "v", "row_v", "u", "mean")
+#: Those that the weights depend on.
+MOVING_ROLES = ROLES[:3]
 
 
 class Factors(NamedTuple):
@@ -41,8 +43,8 @@ class Factors(NamedTuple):
         if "m" not in slots:
             return self.w_kept * w
         pull = self.near_weight
-        if "v" in slots:
-            root = tf.sqrt(slots["v"])
+        if squares := [slots[role] for role in ("v", "row_v") if role in slots]:
+            root = tf.sqrt(sum(squares[1:], squares[0]))
             pull = self.near_weight / (self.near * root + self.epsilon)
             pull += self.far_weight / (self.far * root + self.epsilon)
         return self.w_kept * w - slots["m"] * pull
@@ -54,7 +56,7 @@ class Factors(NamedTuple):
             return self.m_kept * old + self.m_from_w * w
         if role == "u" and "mean" in slots:
             old += self.u_from_mean * tf.square(slots["mean"])
-        return (self.v_kept if role == "v" else self.u_kept) * old
+        return (self.v_kept if role in MOVING_ROLES else self.u_kept) * old
 
 
 class Idle(abc.ABC):

@@ -10,13 +10,13 @@ None of this is saved. To a checkpoint or an export, the table is caught up and 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_opt.backends.portable import idle as stock_ops
-from tf_sparse_opt.backends.protocol import Backend, Owed
+from tf_sparse_opt.backends.protocol import Backend, CatchUp, Owed
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region, gated
@@ -24,7 +24,7 @@ from tf_sparse_opt.core.tf_views import Private
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.core.variables import assign, read
-from tf_sparse_opt.rules.idle import HORIZON, ROLES, Factors, Idle
+from tf_sparse_opt.rules.idle import HORIZON, MOVING_ROLES, ROLES, Factors, Idle
 
 #: The entries of the header, which then says for the stamps and each role if it is in use.
 #: `pending` counts the steps since the last flush, and `debtor` is the number of who owes them.
@@ -40,7 +40,7 @@ class Backlog:
 
     def __init__(self, table: Parameter) -> None:
         self.table = table
-        self._row = tf.zeros([1, *table.shape[1:]], table.dtype)
+        row, number = tf.zeros([1, *table.shape[1:]], table.dtype), tf.zeros([1], table.dtype)
         identity = tf.tile(tf.constant([Factors()], table.dtype), [HORIZON, 1])
         self._header = Private(tf.zeros([_IN_USE + 1 + len(ROLES)], tf.int64), "header")
         # Floats, which GPUs and TFLite gather and scatter where they lie.
@@ -48,15 +48,10 @@ class Backlog:
         self._factors = Private(identity, "factors")
         self._histories = Private(tf.zeros([1, HORIZON], tf.float64), "histories")
         #: While an optimizer defers, those of its slots that idle steps touch live here.
-        self.slots = {role: Private(self._row, role) for role in ROLES}
+        self.slots = {role: Private(number if role == "row_v" else row, role) for role in ROLES}
         #: What a traced read of the table uses.
-        self.read_state = (
-            self._header,
-            self._stamps,
-            self._factors,
-            self.slots["m"],
-            self.slots["v"],
-        )
+        moving = (self.slots[role] for role in MOVING_ROLES)
+        self.read_state = (self._header, self._stamps, self._factors, *moving)
         self._in_one_call: Any = None
 
     # Eager only: an optimizer moves in and out.
@@ -65,7 +60,7 @@ class Backlog:
         """Starts afresh with the values of these slots. Nothing may be owed."""
         assign(self._header, self._header.blank)
         for role, variable in self.slots.items():
-            assign(variable, read(slots[role]) if role in slots else self._row)
+            assign(variable, read(slots[role]) if role in slots else variable.blank)
         assign(self._stamps, tf.zeros([self.table.rows], tf.float32))
         assign(self._factors, self._factors.blank)
         assign(self._histories, tf.tile(tf.constant(idle.start, tf.float64)[:, None], [1, HORIZON]))
@@ -74,7 +69,7 @@ class Backlog:
 
     def close(self) -> None:
         """Becomes blank again. Nothing may be owed."""
-        for variable in (*self.read_state, self._histories, self.slots["u"], self.slots["mean"]):
+        for variable in (*self.read_state, self._histories, *self.slots.values()):
             assign(variable, variable.blank)
 
     def is_owed(self) -> bool:
@@ -88,20 +83,22 @@ class Backlog:
 
     # Reads.
 
-    def caught_up(self, backend: Backend, ids: Tensor, stored: Tensor) -> Tensor:
-        """What the `stored` rows would be by now."""
+    def for_reading(self) -> Owed:
         for variable in self.read_state:
             variable.declare_use()
-        header = self._read_header()
-        # While nothing is owed, the first row of each variable serves as well as any.
-        in_use = header[_IN_USE:] * tf.minimum(header[_PENDING], 1)
-        return backend.caught_up(self._owed(in_use), ids, stored)
+
+        def in_use() -> Tensor:
+            # While nothing is owed, the first row of each variable serves as well as any.
+            header = self._read_header()
+            return tf.unstack(header[_IN_USE:] * tf.minimum(header[_PENDING], 1))
+
+        return Owed(self.table, self._stamps, self.slots, read(self._factors), in_use)
 
     def slot_rows(self, debtor: int, role: str, home: tf.Variable, ids: Tensor) -> Tensor:
         """Rows of an optimizer's slot: caught up if it has moved in, else from its `home`."""
         header = self._read_header()
         here = tf.equal(header[_DEBTOR], debtor)
-        moved_in = stock_ops.caught_up_slot(self._owed(header[_IN_USE:]), ids, role)
+        moved_in = stock_ops.caught_up_slot(self._owed(), ids, role)
         return tf.where(here, moved_in, Region(0, ids * tf.cast(~here, tf.int64)).read(home))
 
     # Writes.
@@ -135,6 +132,11 @@ class Backlog:
         ids = tf.range(self.table.rows, dtype=tf.int64) if region.ids is None else region.ids
         self._catch_up(backend, idle, ids, self._read_header()[_CLOCK] + 1, gate)
 
+    def within_step(self, idle: Idle) -> CatchUp:
+        """What `before_step` would do, for a back end that does it within its update."""
+        stamp = tf.cast((self._read_header()[_CLOCK] + 1) % HORIZON, tf.float32)
+        return CatchUp(self._owed(idle), idle, stamp)
+
     def add_step(self, idle: Idle, coefficients: Any, transform: Transform, gate: Gate) -> None:
         """Notes that every other row has missed this step."""
         header, old = self._read_header(), read(self._histories)
@@ -166,14 +168,15 @@ class Backlog:
                 )
             self._in_one_call(ids, stamp, tf.constant(True) if gate is None else gate)
         else:
-            known = idle and [True, *(role in idle.roles for role in ROLES)]
-            backend.catch_up(self._owed(known), ids, stamp, gate)
+            backend.catch_up(self._owed(idle), ids, stamp, gate)
 
-    def _owed(self, in_use: Any = None) -> Owed:
-        in_use = self._read_header()[_IN_USE:] if in_use is None else in_use
-        flags = in_use if isinstance(in_use, list) else tf.unstack(in_use)
-        named = dict(zip(("stamps", *ROLES), flags, strict=True))
-        return Owed(self.table, self._stamps, self.slots, read(self._factors), named)
+    def _owed(self, idle: Idle | None = None) -> Owed:
+        def in_use() -> Sequence[bool | Tensor]:
+            if idle is None:
+                return tf.unstack(self._read_header()[_IN_USE:])
+            return [True, *(role in idle.roles for role in ROLES)]
+
+        return Owed(self.table, self._stamps, self.slots, read(self._factors), in_use)
 
     def _read_header(self) -> Tensor:
         header = read(self._header)

@@ -19,7 +19,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
-from tf_sparse_opt.backends.protocol import Backend
+from tf_sparse_opt.backends.protocol import Backend, Owed
 from tf_sparse_opt.core import tf_private, tf_views
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.types import Tensor
@@ -85,6 +85,11 @@ class Ledger:
         if tf.executing_eagerly():
             return self.seat is not None and self.backlogs[index].is_owed()
         return tf_private.in_lasting_function() and self.prepare()
+
+    def owed_to(self, copy: tf.Variable) -> Owed | None:
+        """What a read of that copy must take into account, if it bypasses the view."""
+        index = next(i for i, each in enumerate(self._copies) if each() is copy)
+        return self.backlogs[index].for_reading() if self.may_be_owed(index) else None
 
     def prepare(self) -> bool:
         """Creates the backlogs. If no optimizer could need them, rules out that one ever will."""
@@ -168,4 +173,5 @@ class _TableGuard:
         if not ledger.may_be_owed(index):
             return stored
         with tf.name_scope(CORRECTION):
-            return ledger.backlogs[index].caught_up(ledger.backend(index), ids(), stored)
+            owed = ledger.backlogs[index].for_reading()
+            return ledger.backend(index).caught_up(owed, ids(), stored)

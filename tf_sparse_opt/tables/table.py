@@ -17,6 +17,8 @@ class Table:
 
     _by_variable: ClassVar[dict[int, Table]] = {}
     _lock = threading.Lock()
+    #: The `fused` of the optimizers that were constructed since one was last given its variables.
+    upcoming_wishes: ClassVar[set[bool | None]] = set()
 
     def __init__(self) -> None:
         #: Whether anything reads or writes it by rows.
@@ -32,6 +34,7 @@ class Table:
         #: Its deferred steps; None unless it is a variable of Keras 3 that could have any.
         self.ledger: Ledger | None = None
         self._traced_without_ledger = False
+        self._wishes: set[bool | None] = set()
 
     @classmethod
     def of(cls, variable: Any) -> Table:
@@ -46,6 +49,14 @@ class Table:
     def note_lookup(self) -> None:
         self.note_use(by_rows=True)
         self.control_flow |= open_control_flow()
+
+    def note_optimizer(self, fused: bool | None) -> None:
+        self._wishes = {fused}
+        self.upcoming_wishes.clear()
+
+    def fused_reads(self) -> bool | None:
+        """False if its optimizer has `fused=False`, and so has each that may become its next."""
+        return False if self._wishes | self.upcoming_wishes == {False} else None
 
     def note_use(self, by_rows: bool) -> None:
         """A lookup or a step is about to use the variable."""

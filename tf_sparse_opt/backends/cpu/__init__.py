@@ -9,10 +9,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt import kernels
+from tf_sparse_opt.backends.cpu import pooling
 from tf_sparse_opt.backends.cpu.gradient import FusedGradient, attributes
 from tf_sparse_opt.backends.portable import Portable
+from tf_sparse_opt.backends.portable.rows import in_vectorized_map
 from tf_sparse_opt.backends.protocol import Gradient, Owed
 from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.slices import RawGradient, Slices
@@ -23,6 +26,7 @@ from tf_sparse_opt.rules.idle import ROLES
 
 class Cpu(Portable):
     rank = 1
+    catches_up_in_update = True
 
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
         device = tf.DeviceSpec.from_string(variable.device)
@@ -37,6 +41,15 @@ class Cpu(Portable):
         if rule is not None and not insisted and not kernels.fused_available():
             kernels.warn_of_absence()
         return kernels.absence()
+
+    def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
+        # The op has neither a forward-mode derivative nor a vectorised form.
+        inputs = [variable] if bags.weights is None else [variable, bags.weights]
+        transformed = any(map(tf_private.has_tangent, inputs)) or in_vectorized_map()
+        return _reads_may_be_fused() and not transformed
+
+    def pool(self, table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
+        return pooling.pool(table, bags, owed)
 
     def group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
         return FusedGradient(raw, parameter, sweeps)
@@ -80,7 +93,7 @@ class Cpu(Portable):
             tf.cond(tf.reduce_any(shares[1] > 0), lambda: by_elements(), by_rows)
 
     def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
-        variables = [*(owed.slots[role] for role in ROLES), owed.stamps, owed.table.variable]
+        variables = [owed.stamps, *(owed.slots[role] for role in ROLES), owed.table.variable]
         kernels.ops().tso_catch_up(
             *(variable.handle for variable in variables),
             ids,
@@ -91,11 +104,16 @@ class Cpu(Portable):
         )
 
     def caught_up(self, owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
-        # A function that does not train may be frozen or converted, so it gets only stock ops.
-        if not (tf.executing_eagerly() or tf_private.under_tape()):
+        if not _reads_may_be_fused():
             return super().caught_up(owed, ids, stored)
-        handles = [variable.handle for variable in (owed.slots["m"], owed.slots["v"], owed.stamps)]
-        return _caught_up(*handles, ids, owed.factors, stored, **attributes(owed.table))
+        return _caught_up(
+            *pooling.handles_to_read(owed), ids, owed.factors, stored, **attributes(owed.table)
+        )
+
+
+def _reads_may_be_fused() -> bool:
+    """A function that does not train may be frozen or converted, so it gets only stock ops."""
+    return bool(tf.executing_eagerly()) or tf_private.under_tape()
 
 
 def _caught_up(*inputs: Tensor, **attributes: Any) -> Tensor:
@@ -104,7 +122,7 @@ def _caught_up(*inputs: Tensor, **attributes: Any) -> Tensor:
     return rows
 
 
-tf.RegisterGradient("TsoCaughtUp")(lambda op, gradient: [*[None] * 5, gradient])
-tf_private.register_batching("TsoCaughtUp", _caught_up, batched=(3, 5))
+tf.RegisterGradient("TsoCaughtUp")(lambda op, gradient: [*[None] * 6, gradient])
+tf_private.register_batching("TsoCaughtUp", _caught_up, batched=(4, 6))
 
 BACKEND = Cpu()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_opt import kernels
-from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.backends.cpu.pooling import spread_of
+from tf_sparse_opt.backends.protocol import CatchUp, Gradient
 from tf_sparse_opt.core import precision
 from tf_sparse_opt.core.checks import check_shape
 from tf_sparse_opt.core.parameter import Parameter
@@ -21,6 +22,10 @@ from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.rules.idle import ROLES
+
+#: How kernels/tf/owed.h names the roles of rules/idle.py.
+_ROLE_LETTERS = dict(zip(ROLES, "mvrun", strict=True))
 
 
 class FusedGradient(Gradient):
@@ -29,6 +34,9 @@ class FusedGradient(Gradient):
     _plain_square_sum: Tensor | None = None
     #: The state that holds the gradient in place of `values`, if any.
     _source: tuple[str, ...] = ()
+    #: Whether `values` has a row for each bag, and then perhaps a list of one factor for each id.
+    _bagged = False
+    _scales: Sequence[Tensor] = ()
 
     def __init__(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> None:
         if not isinstance(raw, Slices):
@@ -36,17 +44,29 @@ class FusedGradient(Gradient):
             self.groups = [tf.zeros([0], dtype) for dtype in (tf.int64, tf.int32, tf.int32)]
             self.checks = check_shape(raw, parameter)
             return
-        self.values, self.layout = raw.values, ("rows", "columns")[raw.axis]
-        self.groups = list(
-            kernels.ops().tso_group(
-                raw.indices,
-                raw.values,
-                variable_name=parameter.name,
-                variable_shape=parameter.shape,
-                axis=raw.axis,
-                sorted=sweeps or raw.axis == 1,
+        self.layout, ops = ("rows", "columns")[raw.axis], kernels.ops()
+        about = {
+            "variable_name": parameter.name,
+            "variable_shape": parameter.shape,
+            "axis": raw.axis,
+            "sorted": sweeps or raw.axis == 1,
+        }
+        if spread := spread_of(raw) if raw.axis == 0 else None:
+            self.values, self._bagged = spread.rows, True
+            scales = (
+                [] if spread.scales is None else [tf.cast(spread.scales, parameter.compute_dtype)]
             )
-        )
+            *self.groups, self._scales = ops.tso_group_bags(
+                tf.cast(raw.indices, tf.int64),
+                spread.rows,
+                spread.picks,
+                scales,
+                threads=kernels.threads(),
+                **about,
+            )
+        else:
+            self.values = raw.values
+            self.groups = list(ops.tso_group(raw.indices, raw.values, **about))
         self.groups[0].set_shape([None])
         self.region, self.checks = Region(raw.axis, self.groups[0]), self.groups[:1]
 
@@ -90,16 +110,25 @@ class FusedGradient(Gradient):
         transform: Transform,
         gate: Gate,
         rounding_key: Tensor | None = None,
+        catch_up: CatchUp | None = None,
     ) -> None:
-        slots = rule.slot_names("element") + rule.slot_names("row")
+        slots = [*self._source, *rule.slot_names("element"), *rule.slot_names("row")]
+        handles, extras, owed = _handles(parameter, slots), list(self._scales), ""
+        if catch_up is not None:
+            letters = {name: _ROLE_LETTERS[role] for role, name in catch_up.idle.roles.items()}
+            owed = "".join(letters.get(name, "-") for name in slots) + "-"  # The last: the weights.
+            handles.insert(0, catch_up.owed.stamps.handle)
+            extras += [catch_up.owed.factors, catch_up.stamp]
         kernels.ops().tso_apply(
-            _handles(parameter, [*self._source, *slots]),
+            handles,
             self.values,
             *self.groups,
             _pack(transform, coefficients),
             True if gate is None else gate,
             0 if rounding_key is None else rounding_key,
+            extras,
             rule=rule.kernel,
+            owed=owed,
             **self._attributes(parameter),
         )
 
@@ -109,6 +138,7 @@ class FusedGradient(Gradient):
             self.values,
             *self.groups,
             _pack(transform),
+            list(self._scales),
             **self._attributes(parameter),
         )
         total.set_shape([])
@@ -118,6 +148,8 @@ class FusedGradient(Gradient):
         return {
             **attributes(parameter),
             "layout": self.layout,
+            "bagged": self._bagged,
+            "scaled": bool(self._scales),
             "accumulated": bool(self._source),
             "master": precision.MASTER in parameter.state,
             "gathered": parameter.sparse_access,

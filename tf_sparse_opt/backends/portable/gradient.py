@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.portable import summation
-from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.backends.protocol import CatchUp, Gradient
 from tf_sparse_opt.core import precision
 from tf_sparse_opt.core.checks import check_shape
 from tf_sparse_opt.core.parameter import Parameter
@@ -61,7 +61,9 @@ class PortableGradient(Gradient):
         transform: Transform,
         gate: Gate,
         rounding_key: Tensor | None = None,
+        catch_up: CatchUp | None = None,
     ) -> None:
+        assert catch_up is None
         region = self.region
         c = cast_fields(coefficients, parameter.compute_dtype)
         transform = cast_fields(transform, parameter.compute_dtype)

@@ -10,7 +10,7 @@ from tf_sparse_opt.backends.protocol import Owed
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.regions import Region, both, gated
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.rules.idle import ROLES, Factors
+from tf_sparse_opt.rules.idle import MOVING_ROLES, ROLES, Factors
 
 
 def catch_up(owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
@@ -20,7 +20,7 @@ def catch_up(owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
     for role, old in slots.items():
         in_use = None if owed.in_use[role] is True else owed.in_use[role] > 0
         new = gated(both(gate, in_use), factors.slot(role, w, slots), old)
-        _rows(owed, role, ids).write(owed.slots[role], new)
+        _rows(owed, role, ids).write(owed.slots[role], _as_stored(role, new, ids))
     new_stamps = gated(gate, tf.zeros_like(stamps) + stamp, stamps)
     _rows(owed, "stamps", ids).write(owed.stamps, new_stamps)
 
@@ -28,7 +28,7 @@ def catch_up(owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
 def caught_up(owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
     w = tf.stop_gradient(stored)
     # Outside the branch, since TFLite cannot convert a gather from a variable inside one.
-    _, factors, slots = _gathered(owed, ids, ("m", "v"))
+    _, factors, slots = _gathered(owed, ids, MOVING_ROLES)
 
     def change() -> Tensor:
         return factors.weights(w, slots) - w
@@ -44,7 +44,12 @@ def caught_up(owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
 def caught_up_slot(owed: Owed, ids: Tensor, role: str) -> Tensor:
     """What `catch_up` would make of a slot's rows. Writes nothing."""
     _, factors, slots = _gathered(owed, ids, ROLES)
-    return factors.slot(role, Region(0, ids).read(owed.table.variable), slots)
+    w = Region(0, ids).read(owed.table.variable)
+    return _as_stored(role, factors.slot(role, w, slots), ids)
+
+
+def _as_stored(role: str, rows: Tensor, ids: Tensor) -> Tensor:
+    return tf.reshape(rows, tf.shape(ids)) if role == "row_v" else rows
 
 
 def _rows(owed: Owed, name: str, ids: Tensor) -> Region:
@@ -61,4 +66,7 @@ def _gathered(
     across_row = (..., *[None] * (len(owed.table.shape) - 1))
     factors = Factors(*(x[across_row] for x in tf.unstack(picked, len(Factors._fields), -1)))
     used = (role for role in roles if owed.in_use[role] is not False)
-    return stamps, factors, {role: _rows(owed, role, ids).read(owed.slots[role]) for role in used}
+    slots = {role: _rows(owed, role, ids).read(owed.slots[role]) for role in used}
+    if "row_v" in slots:
+        slots["row_v"] = slots["row_v"][across_row]
+    return stamps, factors, slots

@@ -23,6 +23,8 @@ def read_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
 
 def _would_become_a_loop() -> bool:
     """Whether `tf.vectorized_map` would fall back on a loop, whose gradient is dense."""
-    if tf.executing_eagerly() or tf_private.vectorizes_sparse_reads():
-        return False
+    return not tf_private.vectorizes_sparse_reads() and in_vectorized_map()
+
+
+def in_vectorized_map() -> bool:
     return any(_VECTORIZED.search(graph.get_name_scope()) for graph in tf_private.traced_graphs())

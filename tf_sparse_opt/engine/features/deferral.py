@@ -47,7 +47,10 @@ class Deferral(Feature):
         self._backlog.sweep(update.backend, idle, gate)
 
     def before_write(self, update: Update, region: Region, gate: Gate) -> None:
-        self._backlog.before_step(update.backend, self._idle, region, gate)
+        if region.axis == 0 and update.backend.catches_up_in_update:
+            update.catch_up = self._backlog.within_step(self._idle)
+        else:
+            self._backlog.before_step(update.backend, self._idle, region, gate)
 
     def end(self, update: Update, coefficients: Any, transform: Transform, gate: Gate) -> None:
         self._backlog.add_step(self._idle, coefficients, transform, gate)

@@ -1,4 +1,4 @@
-"""The arguments of `Adam`, `AdamW` and `LazyAdam`."""
+"""The arguments of `Adam`, `AdamW`, `LazyAdam` and `RowwiseAdam`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from tf_sparse_opt.core.ranges import BELOW_ONE
 from tf_sparse_opt.frontend.signatures.base import DEFAULT_EPSILON, Signature
 from tf_sparse_opt.rules.adam import Adam
 from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.rules.rowwise_adam import RowwiseAdam
 
 
 class AdamSignature(Signature):
@@ -122,3 +123,44 @@ class LazyAdamSignature(AdamSignature):
     ) -> None:
         epsilon = epsilon or DEFAULT_EPSILON
         super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, name=name, **kwargs)
+
+
+class RowwiseAdamSignature(Signature):
+    """Adam with one `v` for each row, so that its state is half as large.
+
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * mean(g**2)      # over the row
+        w -= learning_rate * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
+
+    A row is all that lies at one index of axis 0; in a vector, one element.
+
+    Args:
+        learning_rate, beta_1, beta_2, epsilon, **kwargs: As for `Adam`.
+
+    Example:
+
+    >>> w = tf.Variable(tf.ones([2, 2]))
+    >>> optimizer = tso.RowwiseAdam(0.5)
+    >>> optimizer.apply([tf.IndexedSlices(tf.constant([[1.0, 7.0]]), tf.constant([0]))], [w])
+    >>> print(w.numpy().round(4))
+    [[0.9 0.3]
+     [1.  1. ]]
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
+        epsilon: float = 1e-7,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, *args, **kwargs)
+        self._hyperparameter("beta_1", beta_1, BELOW_ONE)
+        self._hyperparameter("beta_2", beta_2, BELOW_ONE)
+        self._epsilon(epsilon)
+        self._ready()
+
+    def _make_rule(self) -> Rule:
+        return RowwiseAdam()

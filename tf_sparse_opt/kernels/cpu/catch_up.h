@@ -11,14 +11,18 @@ namespace tso {
 // T is float or double.
 template <class T>
 struct IdleRows {
-  const int64_t* ids;
-  int64_t width;
+  const int64_t* ids;  // In range.
+  int64_t count, width;
   const T* factors;  // One set for each history.
-  float* stamps;     // The history of each row of the table. If null, each id has its own.
+  int64_t histories;
+  float* stamps;  // The history of each row of the table. If null, each id has its own.
   T* slots[kMaxSlots];
-  T* weights;       // The table or, with `stored`, one row of output for each id.
-  const T* stored;  // Gathered rows, which leave the table as it is. Null to work in place.
-  float stamp;      // What rows caught up in place are stamped with.
+  T* row_slot;  // May be null.
+  T* weights;   // The table or, with `stored`, one row of output for each id.
+  // Rows that are read and left as they are: one for each id, or the table. Null to work in place.
+  const T* stored;
+  bool stored_is_table;
+  float stamp;  // What rows caught up in place are stamped with.
 };
 
 template <class T>
@@ -31,20 +35,8 @@ struct CompiledIdleRule {
 template <class T>
 CompiledIdleRule<T> FindIdleRule(const std::string& name);
 
-// Whether the first `count` ids lie in a table of `table_rows`, with stamps below `histories`.
+// Catches up all the ids, which must be distinct to work in place.
 template <class T>
-bool AreInRange(const IdleRows<T>& rows, int64_t count, int64_t table_rows, int64_t histories) {
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t id = rows.ids[i];
-    if (id < 0 || id >= table_rows) return false;
-    if (rows.stamps != nullptr && !(rows.stamps[id] >= 0 && rows.stamps[id] < histories))
-      return false;
-  }
-  return true;
-}
-
-// Catches up the first `count` ids, which must be distinct to work in place.
-template <class T>
-void CatchUp(const CompiledIdleRule<T>& rule, const IdleRows<T>& rows, int64_t count, int threads);
+void CatchUp(const CompiledIdleRule<T>& rule, const IdleRows<T>& rows, int threads);
 
 }  // namespace tso

@@ -31,6 +31,10 @@ struct Gradient {
   const int64_t* ids;
   const int32_t *starts, *order;
   int64_t groups, entries;
+  // For a gradient of bags, `order` picks among fewer rows of values than there are entries. Each
+  // is then multiplied by its entry of `scales`, which has the arithmetic's type or is null.
+  int64_t sources;
+  const void* scales;
 
   // Tasks are cut by the amount of work alone, so no sum depends on the number of threads.
   int64_t Tasks() const {
@@ -92,6 +96,14 @@ struct Gradient {
     };
     if (line.first == line.last) return std::fill_n(buffer, size, T(0)) - size;
     const V* head = entry(line.first);
+    if (const T* scale = static_cast<const T*>(scales)) {
+      for (int i = 0; i < size; ++i) buffer[i] = scale[line.first] * static_cast<T>(head[i]);
+      for (int32_t k = line.first + 1; k < line.last; ++k) {
+        const V* next = entry(k);
+        for (int i = 0; i < size; ++i) buffer[i] += scale[k] * static_cast<T>(next[i]);
+      }
+      return buffer;
+    }
     if (line.last == line.first + 1) return Convert(head, size, buffer);
     const V* second = entry(line.first + 1);
     for (int i = 0; i < size; ++i) buffer[i] = static_cast<T>(head[i]) + static_cast<T>(second[i]);

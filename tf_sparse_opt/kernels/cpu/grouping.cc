@@ -69,11 +69,14 @@ Grouping::Grouping(const Index* indices, int32_t count)
 template Grouping::Grouping(const int32_t*, int32_t);
 template Grouping::Grouping(const int64_t*, int32_t);
 
-std::optional<int64_t> Grouping::FirstOutOfRange(int64_t limit) const {
-  const auto is_outside = [limit](uint64_t id) { return id >= static_cast<uint64_t>(limit); };
-  const int64_t* bad = std::find_if(ids(), ids() + groups_, is_outside);
-  if (bad == ids() + groups_) return std::nullopt;
-  return *bad;
+std::optional<int64_t> FirstOutOfRange(const int64_t* ids, int64_t count, int64_t limit) {
+  const auto is_outside = [limit](int64_t id) { return (id < 0) | (id >= limit); };
+  const bool any = Vectorised([=] {
+    int64_t faults = 0;
+    for (int64_t i = 0; i < count; ++i) faults |= is_outside(ids[i]);
+    return faults != 0;
+  });
+  return any ? std::optional(*std::find_if(ids, ids + count, is_outside)) : std::nullopt;
 }
 
 void Grouping::Sort() { SortGroups(groups_, count_, ids(), group_of_.get()); }
@@ -92,7 +95,7 @@ bool IsGrouping(const Gradient& g, int64_t limit) {
     int64_t faults = (g.starts[0] != 0) | (g.starts[g.groups] != g.entries);
     for (int64_t u = 0; u < g.groups; ++u) faults |= (g.ids[u] < 0) | (g.ids[u] >= limit);
     for (int64_t u = 0; u < g.groups; ++u) faults |= g.starts[u] >= g.starts[u + 1];
-    for (int64_t k = 0; k < g.entries; ++k) faults |= (g.order[k] < 0) | (g.order[k] >= g.entries);
+    for (int64_t k = 0; k < g.entries; ++k) faults |= (g.order[k] < 0) | (g.order[k] >= g.sources);
     return faults == 0 && (g.layout == Layout::kRows || std::is_sorted(g.ids, g.ids + g.groups));
   });
 }

@@ -18,8 +18,7 @@ class Grouping {
 
   int32_t groups() const { return groups_; }
 
-  // The first id that is not in [0, limit).
-  std::optional<int64_t> FirstOutOfRange(int64_t limit) const;
+  const int64_t* distinct() const { return ids(); }
 
   void Sort();
 
@@ -35,6 +34,9 @@ class Grouping {
   const std::unique_ptr<int32_t[]> group_of_;
   const int32_t groups_;
 };
+
+// The first id that is not in [0, limit).
+std::optional<int64_t> FirstOutOfRange(const int64_t* ids, int64_t count, int64_t limit);
 
 // Whether the loops can trust the groups of a sparse gradient, whose ids must lie in [0, limit).
 bool IsGrouping(const Gradient& gradient, int64_t limit);

@@ -45,7 +45,7 @@ void UpdatePlainRows(const Rule rule, const Transform<T> transform, const Gradie
   alignas(64) T sum[kTile];
   for (int64_t u = begin; u < std::min(begin + kRowsAhead, end); ++u) prefetch(gradient.ids[u]);
   for (int64_t u = begin; u < end; ++u) {
-    if (u + kRowsAhead < end) prefetch(gradient.ids[u + kRowsAhead]);
+    if (u + kRowsAhead < gradient.groups) prefetch(gradient.ids[u + kRowsAhead]);
     const int64_t row = gradient.ids[u];
     const T* g = SummedRow(gradient, u, sum);
     T* w = weights + row * width;

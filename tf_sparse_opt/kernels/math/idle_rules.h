@@ -13,12 +13,25 @@ struct Factors {
   T w_kept, near_weight, near, far_weight, far, epsilon, m_kept, m_from_w, v_kept, u_kept,
       u_from_mean;
 
+  bool ChangeNothing() const {
+    return w_kept == 1 && near_weight == 0 && far_weight == 0 && m_kept == 1 && m_from_w == 0 &&
+           v_kept == 1 && u_kept == 1 && u_from_mean == 0;
+  }
+
   void Move(T& w) const { w *= w_kept; }
   void Move(T& w, T& m) const { Pull(w, m, near_weight); }
   void Move(T& w, T& m, T& v) const {
-    const T root = std::sqrt(v);
-    Pull(w, m, near_weight / (near * root + epsilon) + far_weight / (far * root + epsilon));
+    Pull(w, m, Damped(v));
     v *= v_kept;
+  }
+  // With one v for the whole row, its elements then move as if there were none.
+  void BeginRow(T& v) {
+    near_weight = Damped(v);
+    v *= v_kept;
+  }
+  T Damped(T v) const {
+    const T root = std::sqrt(v);
+    return near_weight / (near * root + epsilon) + far_weight / (far * root + epsilon);
   }
   void Pull(T& w, T& m, T pull) const {
     const T old_w = w;
@@ -59,7 +72,7 @@ struct Average {
 };
 
 // Calls `visit(name, functor)` for every closed form. Those of idle steps are named by the roles
-// that are present, with "n" for the mean.
+// that are present, with "n" for the mean. The row's v, "r", is no part of a name.
 template <class T, class Visit>
 void ForEachRule(const Visit& visit) {
   using None = Slots<>;

@@ -111,6 +111,19 @@ struct AmsGrad : AdamBase<T> {
   }
 };
 
+template <class T>
+struct RowwiseAdam {
+  T rate, one_minus_beta_1, one_minus_beta_2, epsilon;
+  void BeginRow(T mean_square, T& v) {
+    v += one_minus_beta_2 * (mean_square - v);
+    rate /= std::sqrt(v) + epsilon;
+  }
+  void operator()(T& w, T g, T& m) const {
+    m += one_minus_beta_1 * (g - m);
+    w -= rate * m;
+  }
+};
+
 template <class T, bool kSquareRoot>
 struct Ftrl {
   T inverse_rate, power, l1, ridge, shrinkage;
@@ -151,6 +164,7 @@ void ForEachRule(const Visit& visit) {
   visit("centered_rmsprop_momentum", CenteredRmsPropMomentum<T>());
   visit("adam", Adam<T>());
   visit("amsgrad", AmsGrad<T>());
+  visit("rowwise_adam", RowwiseAdam<T>());
   visit("ftrl", Ftrl<T, true>());
   visit("ftrl_power", Ftrl<T, false>());
   visit("novograd", NovoGrad<T>());

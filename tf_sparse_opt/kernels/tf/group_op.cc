@@ -1,9 +1,15 @@
 // TsoGroup: checks a sparse gradient, and finds which of its entries share an index.
 //
 // The outputs are those of `Grouping::Write`. The ids come in order of first appearance, or sorted.
+//
+// TsoGroupBags does so for a gradient whose entries are rows of `values`, picked by `bags` and
+// perhaps multiplied by `scales`. Its `order` holds those rows. Since they stay in the cache, the
+// ids need no particular order, and are grouped on all threads.
 #include <climits>
 
 #include "tf_sparse_opt/kernels/cpu/grouping.h"
+#include "tf_sparse_opt/kernels/cpu/parted_grouping.h"
+#include "tf_sparse_opt/kernels/cpu/thread_pool.h"
 #include "tf_sparse_opt/kernels/tf/op.h"
 
 namespace tso {
@@ -33,10 +39,7 @@ class GroupOp {
     const int32_t count = indices.size();
     Grouping grouping = indices.dtype() == TF_INT32 ? Grouping(indices.data<int32_t>(), count)
                                                     : Grouping(indices.data<int64_t>(), count);
-    if (const std::optional<int64_t> bad = grouping.FirstOutOfRange(shape_[axis_])) {
-      Require(false, "Index ", *bad, " is out of range for variable '", name_, "', which has ",
-              shape_[axis_], axis_ == 0 ? " rows." : " columns.");
-    }
+    RequireInRange(grouping.distinct(), grouping.groups());
     if (sorted_) grouping.Sort();
 
     const Tensor ids = call.Output(0, TF_INT64, {grouping.groups()}),
@@ -45,11 +48,64 @@ class GroupOp {
     grouping.Write(ids.data<int64_t>(), starts.data<int32_t>(), order.data<int32_t>());
   }
 
- private:
+ protected:
+  void RequireInRange(const int64_t* ids, int64_t count) const {
+    if (const std::optional<int64_t> bad = FirstOutOfRange(ids, count, shape_[axis_])) {
+      Require(false, "Index ", *bad, " is out of range for variable '", name_, "', which has ",
+              shape_[axis_], axis_ == 0 ? " rows." : " columns.");
+    }
+  }
+
   const std::string name_;
   const Shape shape_;
   const int64_t axis_;
   const bool sorted_;
+};
+
+class GroupBagsOp : GroupOp {
+ public:
+  explicit GroupBagsOp(const Attributes& attributes)
+      : GroupOp(attributes),
+        scaled_(attributes.Length("Tscales") != 0),
+        threads_(std::min<int64_t>(attributes.Int("threads"), kMostThreads)) {}
+
+  void Compute(Call& call) const {
+    const Tensor indices = call.Input(0), values = call.Input(1), bags = call.Input(2);
+    const Shape shape = values.shape(), one_each = {indices.size()};
+    Require(axis_ == 0 && shape_.size() == 2 && shape.size() == 2 && shape[1] == shape_[1] &&
+                indices.shape() == one_each && bags.shape() == one_each &&
+                indices.size() < INT32_MAX && (!scaled_ || call.Input(3).size() == indices.size()),
+            "The gradient of variable '", name_, "' of shape ", shape_, " has indices of shape ",
+            indices.shape(), ", which do not fit ", bags.size(), " rows of values from ", shape);
+    const int32_t count = indices.size();
+    const int32_t* bag_of = bags.data<int32_t>();
+    RequireInRange(indices.data<int64_t>(), count);
+    const auto is_bag = [&](int32_t bag) { return bag >= 0 && bag < shape[0]; };
+    Require(std::all_of(bag_of, bag_of + count, is_bag), "A bag of variable '", name_,
+            "' has no gradient.");
+
+    int32_t* order = call.Output(2, TF_INT32, {count}).data<int32_t>();
+    const PartedGrouping grouping(indices.data<int64_t>(), count, sorted_, order, threads_);
+    grouping.Write(call.Output(0, TF_INT64, {grouping.groups()}).data<int64_t>(),
+                   call.Output(1, TF_INT32, {grouping.groups() + 1}).data<int32_t>());
+    if (scaled_) {
+      const Tensor scales = call.Input(3), ordered = call.Output(3, scales.dtype(), {count});
+      Require(scales.dtype() == TF_FLOAT || scales.dtype() == TF_DOUBLE, "Scales must be floats.");
+      scales.dtype() == TF_FLOAT
+          ? Pick(scales.data<float>(), order, count, ordered.data<float>())
+          : Pick(scales.data<double>(), order, count, ordered.data<double>());
+    }
+    Pick(bag_of, order, count, order);
+  }
+
+ private:
+  template <class T>
+  static void Pick(const T* from, const int32_t* order, int32_t count, T* to) {
+    for (int32_t k = 0; k < count; ++k) to[k] = from[order[k]];
+  }
+
+  const bool scaled_;
+  const int threads_;
 };
 
 }  // namespace
@@ -59,6 +115,12 @@ void RegisterGroupOp() {
                     {"ids: int64", "starts: int32", "order: int32"},
                     {"Tindices: {int32, int64}", "T: type", "variable_name: string",
                      "variable_shape: list(int)", "axis: int >= 0", "sorted: bool"});
+  Register<GroupBagsOp>(
+      "TsoGroupBags", /*stateful=*/false,
+      {"indices: int64", "values: T", "bags: int32", "scales: Tscales"},
+      {"ids: int64", "starts: int32", "order: int32", "ordered_scales: Tscales"},
+      {"T: type", "Tscales: list(type) >= 0", "variable_name: string", "variable_shape: list(int)",
+       "axis: int >= 0", "sorted: bool", "threads: int >= 0"});
 }
 
 }  // namespace tso

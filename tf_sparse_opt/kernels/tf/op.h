@@ -15,6 +15,7 @@
 
 namespace tso {
 
+void RegisterBagOps();
 void RegisterGroupOp();
 void RegisterStepOps();
 void RegisterCatchUpOps();
@@ -86,6 +87,11 @@ class Attributes {
   int64_t Int(const char* name) const { return Get(tf.OpKernelConstruction_GetAttrInt64, name); }
   bool Bool(const char* name) const { return Get(tf.OpKernelConstruction_GetAttrBool, name); }
 
+  TF_DataType Type(const char* name) const {
+    return Get(tf.OpKernelConstruction_GetAttrType, name);
+  }
+  int Length(const char* list) const { return std::max(Sizes(list).first, 0); }
+
   std::string String(const char* name) const {
     std::string value(Sizes(name).second, '\0');
     tf.OpKernelConstruction_GetAttrString(node_, name, value.data(), value.size(), status_.get());
@@ -154,6 +160,8 @@ class Call {
     for (int i = sparse; i < count; ++i) buffers_.push_back(Variable(i, false));
     return buffers_;
   }
+
+  const std::vector<Tensor>& buffers() const { return buffers_; }
 
  private:
   // TensorFlow mistakes positions in this list for input numbers, so variables must come first

@@ -1,8 +1,11 @@
 // TsoApply and TsoMeasure: check their inputs, then hand them to the row loop.
 //
-// Both take variables in this order: accumulated gradients, per-element slots, the per-row slot,
-// the master copy and, last, the weights. TsoMeasure takes no slots, and no variables at all
+// Both take variables in this order: stamps, accumulated gradients, per-element slots, the per-row
+// slot, the master copy and, last, the weights. TsoMeasure takes no slots, and no variables at all
 // without `l2` or `accumulated`. With `accumulated`, only the dtype of the values counts.
+//
+// `extras` ends the inputs: the scales of a gradient of bags, if `scaled`; then, if the rows are
+// `owed` idle steps, their factors and new stamp. `owed` has a letter for each slot (see owed.h).
 #include <cfloat>
 #include <cstddef>
 
@@ -10,13 +13,13 @@
 #include "tf_sparse_opt/kernels/cpu/huge_pages.h"
 #include "tf_sparse_opt/kernels/cpu/step.h"
 #include "tf_sparse_opt/kernels/tf/dtypes.h"
-#include "tf_sparse_opt/kernels/tf/op.h"
+#include "tf_sparse_opt/kernels/tf/owed.h"
 
 namespace tso {
 namespace {
 
 // The inputs that follow the variables.
-enum Input { kValues, kIds, kStarts, kOrder, kNumbers, kEnabled, kRoundingKey };
+enum Input { kValues, kIds, kStarts, kOrder, kNumbers, kEnabled, kRoundingKey, kExtras };
 
 constexpr int kTransformFields = sizeof(Transform<double>) / sizeof(double);
 constexpr int kLimitField = offsetof(Transform<double>, limit) / sizeof(double);
@@ -32,12 +35,16 @@ Layout ParseLayout(const std::string& name) {
 
 class StepOp {
  protected:
-  explicit StepOp(const Attributes& attributes)
+  // `extras` is the place of that input after the variables.
+  StepOp(const Attributes& attributes, int extras)
       : name_(attributes.String("variable_name")),
         shape_(attributes.Ints("variable_shape")),
         layout_(ParseLayout(attributes.String("layout"))),
         axis_(layout_ == Layout::kColumns || layout_ == Layout::kAllColumns),
         variables_(attributes.Int("N")),
+        extras_(variables_ + extras),
+        bagged_(attributes.Bool("bagged")),
+        scaled_(attributes.Bool("scaled")),
         master_(attributes.Bool("master")),
         accumulated_(attributes.Bool("accumulated")),
         sparse_weights_(attributes.Bool("gathered") || layout_ != Layout::kDense),
@@ -45,6 +52,8 @@ class StepOp {
     Require(layout_ == Layout::kDense || (axis_ == 0 ? !shape_.empty() : shape_.size() == 2),
             "Variable '", name_, "' of shape ", shape_, " cannot take this sparse gradient.");
     Require(!accumulated_ || layout_ == Layout::kRows, "Accumulated gradients go by rows.");
+    Require(!bagged_ || (axis_ == 0 && layout_ != Layout::kDense), "Bags go by rows.");
+    Require(attributes.Length("Textras") >= scaled_, "The scales are missing.");
     for (int64_t size : shape_) {
       Require(size >= 0 && !__builtin_mul_overflow(elements_, size, &elements_),
               "Not a valid shape: ", shape_);
@@ -56,7 +65,9 @@ class StepOp {
     const Tensor values = call.Input(variables_ + kValues), ids = call.Input(variables_ + kIds),
                  starts = call.Input(variables_ + kStarts), order = call.Input(variables_ + kOrder);
     Shape expected = shape_;
-    if (layout_ != Layout::kDense) expected[axis_] = order.size();
+    int64_t sources = order.size();
+    if (bagged_ && !values.shape().empty()) sources = values.shape()[0];
+    if (layout_ != Layout::kDense) expected[axis_] = sources;
     Require(accumulated_ || values.shape() == expected, "The gradient of variable '", name_,
             "' must have shape ", expected, ". Received: ", values.shape());
 
@@ -75,7 +86,9 @@ class StepOp {
                             starts.data<int32_t>(),
                             order.data<int32_t>(),
                             ids.size(),
-                            order.size()};
+                            order.size(),
+                            sources,
+                            scaled_ ? CheckedScales(call, values, order.size()) : nullptr};
     if (layout_ != Layout::kDense) {
       Require(starts.size() == ids.size() + 1 && IsGrouping(gradient, shape_[axis_]),
               "The grouped indices of variable '", name_, "' are out of range or out of order.");
@@ -84,15 +97,15 @@ class StepOp {
   }
 
   template <class T>
-  Table<T> CheckedTable(Call& call, int slots, bool row_slot) {
-    const int expected = accumulated_ + slots + row_slot + master_ + 1;
+  Table<T> CheckedTable(Call& call, int slots, bool row_slot, bool stamps = false) {
+    const int expected = stamps + accumulated_ + slots + row_slot + master_ + 1;
     Require(variables_ == expected, "Expected ", expected, " variables for '", name_,
             "'. Received: ", variables_);
     const std::vector<Tensor>& variables =
         call.Variables(variables_, variables_ - !sparse_weights_);
     std::vector<void*> buffers;
     const auto next = [&](const Shape& shape, Dtype* any_dtype = nullptr) {
-      const int input = buffers.size();
+      const int input = stamps + buffers.size();
       const Tensor& variable = variables[input];
       Require(variable.shape() == shape, "Variable '", name_, "' or one of its slots has shape ",
               variable.shape(), " instead of ", shape);
@@ -135,11 +148,18 @@ class StepOp {
   const std::string name_;
   const Shape shape_;
   const Layout layout_;
-  const int axis_, variables_;
-  const bool master_, accumulated_, sparse_weights_;
+  const int axis_, variables_, extras_;
+  const bool bagged_, scaled_, master_, accumulated_, sparse_weights_;
   const int threads_;
 
  private:
+  const void* CheckedScales(const Call& call, const Tensor& values, int64_t count) const {
+    const Tensor scales = call.Input(extras_);
+    const TF_DataType dtype = values.dtype() == TF_DOUBLE ? TF_DOUBLE : TF_FLOAT;
+    Require(scales.size() == count && scales.dtype() == dtype, "Expected ", count, " scales.");
+    return scales.data();
+  }
+
   int64_t Rows() const { return shape_.empty() ? 1 : shape_[0]; }
 
   int64_t elements_ = 1;
@@ -149,11 +169,15 @@ class StepOp {
 class ApplyOp : StepOp {
  public:
   explicit ApplyOp(const Attributes& attributes)
-      : StepOp(attributes),
+      : StepOp(attributes, kExtras),
+        owed_(attributes.String("owed")),
         float_rule_(FindRule<float>(attributes.String("rule"))),
         double_rule_(FindRule<double>(attributes.String("rule"))) {
     Require(float_rule_.update != nullptr, "No fused kernel is called '", attributes.String("rule"),
             "'. Install the package again to rebuild its kernels.");
+    Require(
+        owed_.empty() || (layout_ == Layout::kRows && attributes.Length("Textras") == scaled_ + 2),
+        "Only rows can be owed steps, and they need factors and a stamp.");
   }
 
   void Compute(Call& call) {
@@ -167,19 +191,29 @@ class ApplyOp : StepOp {
     const bool row_slot = rule.begin_row != nullptr;
     const Gradient gradient = CheckedGradient(call, row_slot);
     const std::vector<T> numbers = CheckedNumbers<T>(call, rule.coefficients);
-    Table<T> table = CheckedTable<T>(call, rule.slots, row_slot);
+    Table<T> table = CheckedTable<T>(call, rule.slots, row_slot, !owed_.empty());
     table.rounding_key = call.Input(variables_ + kRoundingKey).scalar<uint32_t>();
+    IdleRows<T> owed{};
+    CompiledIdleRule<T> owed_rule;
+    if (!owed_.empty()) {
+      const std::vector<Tensor>& variables = call.buffers();
+      owed_rule = TakeOwed(variables, 0, owed_, call.Input(extras_ + scaled_), shape_, name_, owed);
+      owed.weights = Buffer<T>(variables.back(), shape_, true, name_);
+      owed.stamp = call.Input(extras_ + scaled_ + 1).scalar<float>();
+      owed.ids = gradient.ids, owed.count = gradient.groups;
+    }
     ApplyGradient(gradient, table, FromCoefficients<Transform<T>>(numbers.data()), rule,
-                  numbers.data() + kTransformFields, threads_);
+                  numbers.data() + kTransformFields, owed_rule, owed, threads_);
   }
 
+  const std::string owed_;
   const CompiledRule<float> float_rule_;
   const CompiledRule<double> double_rule_;
 };
 
 class MeasureOp : StepOp {
  public:
-  explicit MeasureOp(const Attributes& attributes) : StepOp(attributes) {}
+  explicit MeasureOp(const Attributes& attributes) : StepOp(attributes, kNumbers + 1) {}
 
   void Compute(Call& call) {
     const double sum = IsDouble(call) ? Measure<double>(call) : Measure<float>(call);
@@ -205,14 +239,15 @@ class MeasureOp : StepOp {
 #define TSO_STEP_ATTRIBUTES                                                            \
   "N: int >= 0", "T: {half, bfloat16, float, double}", "variable_name: string",        \
       "variable_shape: list(int)", "layout: string", "master: bool", "gathered: bool", \
-      "threads: int >= 0", "accumulated: bool = false"
+      "threads: int >= 0", "accumulated: bool = false", "bagged: bool = false",        \
+      "scaled: bool = false", "Textras: list(type) >= 0"
 
 void RegisterStepOps() {
   Register<ApplyOp>("TsoApply", /*stateful=*/true,
-                    {TSO_STEP_INPUTS, "enabled: bool", "rounding_key: uint32"}, {},
-                    {TSO_STEP_ATTRIBUTES, "rule: string"});
-  Register<MeasureOp>("TsoMeasure", /*stateful=*/false, {TSO_STEP_INPUTS}, {"square_sum: double"},
-                      {TSO_STEP_ATTRIBUTES});
+                    {TSO_STEP_INPUTS, "enabled: bool", "rounding_key: uint32", "extras: Textras"},
+                    {}, {TSO_STEP_ATTRIBUTES, "rule: string", "owed: string = ''"});
+  Register<MeasureOp>("TsoMeasure", /*stateful=*/false, {TSO_STEP_INPUTS, "extras: Textras"},
+                      {"square_sum: double"}, {TSO_STEP_ATTRIBUTES});
 }
 
 }  // namespace tso

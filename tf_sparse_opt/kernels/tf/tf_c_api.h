@@ -76,6 +76,8 @@ using ShapeFn = void (*)(TF_ShapeInferenceContext*, TF_Status*);
     (TF_OpKernelConstruction*, const char*, int64_t*, int, TF_Status*))                          \
   X(void, OpKernelConstruction_GetAttrBool,                                                      \
     (TF_OpKernelConstruction*, const char*, unsigned char*, TF_Status*))                         \
+  X(void, OpKernelConstruction_GetAttrType,                                                      \
+    (TF_OpKernelConstruction*, const char*, TF_DataType*, TF_Status*))                           \
   X(void, OpKernelContext_Failure, (TF_OpKernelContext*, TF_Status*))                            \
   X(void, GetInput, (TF_OpKernelContext*, int, TF_Tensor**, TF_Status*))                         \
   X(TF_Tensor*, AllocateOutput,                                                                  \

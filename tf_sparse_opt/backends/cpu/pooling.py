@@ -1,0 +1,130 @@
+"""A pooled lookup in the C++ ops, and its gradient, with no tensor that has a row for each id.
+
+The table's gradient is an ordinary `tf.IndexedSlices`, whose values are gathered from the gradient
+of the bags. `spread_of` finds what they are gathered from, and TensorFlow then prunes the gather.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt import kernels
+from tf_sparse_opt.backends.protocol import Owed
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.bags import SCALED, Bags, Spread, SpreadSlices
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.slices import PooledSlices, Slices
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.rules.idle import MOVING_ROLES
+
+
+def handles_to_read(owed: Owed) -> list[Tensor]:
+    return [owed.stamps.handle, *(owed.slots[role].handle for role in MOVING_ROLES)]
+
+
+def pool(table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
+    tf_private.note_access(table.variable)
+    sums = kernels.ops().tso_pool(
+        [*(handles_to_read(owed) if owed else ()), table.variable.handle],
+        bags.ids,
+        _listed(bags.splits),
+        _listed(bags.weights),
+        _listed(owed.factors if owed else None),
+        T=table.compute_dtype,
+        stored_as=table.dtype,
+        mask_zero=bags.mask_zero,
+        variable_name=table.name,
+        variable_shape=table.shape,
+        threads=kernels.threads(),
+    )
+    if bags.splits is not None:
+        count = bags.splits.shape.num_elements()
+        sums.set_shape([count and count - 1, table.shape[1]])
+    else:
+        sums.set_shape(bags.ids.shape[:-1].concatenate(table.shape[1:]))
+    return sums
+
+
+def _listed(tensor: Tensor | None) -> list[Tensor]:
+    return [] if tensor is None else [tensor]
+
+
+@tf.RegisterGradient("TsoPool")
+def _gradient(op: Any, gradient: Tensor) -> list[Any]:
+    inputs, lists = iter(op.inputs), ("Tsplits", "Tweights", "Tfactors")
+    handles, ids = [next(inputs) for _ in range(op.get_attr("N"))], next(inputs)
+    splits, weights, factors = ([next(inputs) for _ in op.get_attr(name)] for name in lists)
+    gradient, mask_zero = tf.convert_to_tensor(gradient), op.get_attr("mask_zero")
+    shape, dtype = op.get_attr("variable_shape"), op.get_attr("stored_as")
+
+    kept, bags, places = kernels.ops().tso_entries(
+        ids, splits, mask_zero=mask_zero, with_places=mask_zero and bool(weights)
+    )
+    for vector in (kept, bags, places):
+        vector.set_shape([None])
+    rows, scales = gradient, None
+    if gradient.shape.rank != 2:
+        rows = tf.reshape(gradient, [tf.reduce_prod(tf.shape(gradient)[:-1]), shape[1]])
+    if weights:
+        scales = tf.cast(tf.reshape(weights[0], [-1]), dtype)
+        scales = tf.gather(scales, places) if mask_zero else scales
+    spread, dense_shape = Spread(tf.cast(rows, dtype), bags, scales), tf.constant(shape, tf.int64)
+
+    results: list[Any] = [None] * len(op.inputs)
+    if tf.executing_eagerly() and not tf_private.under_tape():
+        results[len(handles) - 1] = SpreadSlices(spread, kept, dense_shape)
+    else:
+        results[len(handles) - 1] = tf.IndexedSlices(spread.values, kept, dense_shape)
+    place = len(handles) + 1 + len(splits)
+    if weights and tf_private.is_gradient_wanted(op, place):
+        names = ("stored_as", "mask_zero", "variable_name", "variable_shape", "threads")
+        attributes = {name: op.get_attr(name) for name in names}
+        results[place] = kernels.ops().tso_pool_dots(
+            handles, ids, splits, weights, factors, op.outputs[0], gradient, **attributes
+        )
+        results[place].set_shape(weights[0].shape)
+    return results
+
+
+def spread_of(slices: Slices) -> Spread | None:
+    """What the values are picked from, if any of them come straight from a pooled lookup."""
+    return slices.spread if isinstance(slices, PooledSlices) else _recognised(slices.values)
+
+
+def _recognised(values: Tensor) -> Spread | None:
+    if not tf.is_symbolic_tensor(values):
+        return None
+    kind, inputs = values.op.type, values.op.inputs
+    if kind == "GatherV2" and inputs[1].op.type == "TsoEntries" and inputs[0].shape.rank == 2:
+        return Spread(inputs[0], inputs[1], None)
+    if (
+        kind == "Mul"
+        and values.op.name.rpartition("/")[2].startswith(SCALED)
+        and (picked := _recognised(inputs[0]))
+    ):
+        return Spread(picked.rows, picked.picks, inputs[1].op.inputs[0])
+    if kind == "ConcatV2" and tf.get_static_value(inputs[-1]) == 0:
+        # Several lookups of one table, or those of several replicas.
+        parts = [_recognised(part) for part in inputs[:-1]]
+        if any(parts):
+            return _joined([p or _as_is(x) for p, x in zip(parts, inputs[:-1], strict=True)])
+    return None
+
+
+def _as_is(values: Tensor) -> Spread:
+    return Spread(values, tf.range(tf.shape(values)[0]), None)
+
+
+def _joined(parts: list[Spread]) -> Spread:
+    picks, offset = [], tf.zeros([], tf.int32)
+    for part in parts:
+        picks.append(part.picks + offset)
+        offset += tf.shape(part.rows)[0]
+    scales = None
+    if any(part.scales is not None for part in parts):
+        ones = (tf.ones_like(part.picks, part.rows.dtype) for part in parts)
+        pairs = zip(parts, ones, strict=True)
+        scales = tf.concat([one if p.scales is None else p.scales for p, one in pairs], 0)
+    return Spread(tf.concat([part.rows for part in parts], 0), tf.concat(picks, 0), scales)

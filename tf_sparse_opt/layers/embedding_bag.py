@@ -1,0 +1,79 @@
+"""`EmbeddingBag` for Keras 3."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.frontend.table_warnings import as_integers
+from tf_sparse_opt.gathering import pool
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.layers.embedding import Embedding
+from tf_sparse_opt.tables.pooling import Pooler, check_combiner
+
+
+@keras.saving.register_keras_serializable("tf_sparse_opt")
+class EmbeddingBag(Embedding):
+    """Looks up bags of ids, and pools the rows of each bag without storing a row for each id.
+
+    `layer(ids, weights=None)` pools the last axis of the ids, which may be a tensor, a
+    `tf.RaggedTensor` or a `tf.SparseTensor`. `weights` has their shape and form, and has a
+    gradient. An empty bag gives zeros, as does one whose divisor is zero.
+
+    Args:
+        combiner: `"sum"` adds the weighted rows. `"mean"` then divides by the sum of the weights,
+            and `"sqrtn"` by the root of the sum of their squares. Without weights, each is 1.
+        *args, **kwargs: As for `Embedding`. With `mask_zero`, id 0 and its weight are left out.
+
+    Example:
+
+    >>> layer = tso.layers.EmbeddingBag(3, 1, mask_zero=True, weights=[[[9.0], [1.0], [2.0]]])
+    >>> print(layer(tf.constant([[1, 2, 0], [0, 0, 0]])).numpy())
+    [[1.5]
+     [0. ]]
+    """
+
+    def __init__(self, *args: Any, combiner: str = "mean", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.combiner = check_combiner(combiner)
+        self.supports_masking = True  # It takes no notice of a mask, and passes none on.
+
+    def quantize(self, mode: Any = None, type_check: bool = True, *args: Any, **kwargs: Any) -> Any:
+        type_check = type_check and type(self) is not EmbeddingBag
+        return super().quantize(mode, type_check, *args, **kwargs)
+
+    def call(self, ids: Any, weights: Any = None) -> Any:
+        ids, how = as_integers(ids, self.name, self.input_dim), (self.combiner, self.mask_zero)
+        rows = pool(keras_private.embedding_table(self), ids, weights, *how)
+        if self.lora_enabled:
+            rows = self._with_lora(rows, pool(self.lora_embeddings_a, ids, weights, *how))
+        return tf.cast(rows, self.compute_dtype)
+
+    def quantized_call(self, ids: Any, weights: Any = None) -> Any:
+        rows_at = super().quantized_call
+        pooler = Pooler(
+            self.path, self.input_dim, tf.float32, self.combiner, self.mask_zero, rows_at
+        )
+        return tf.cast(
+            pooler(as_integers(ids, self.name, self.input_dim), weights), self.compute_dtype
+        )
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        return None
+
+    def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
+        return (*ids_shape[:-1], self.output_dim)
+
+    def compute_output_spec(self, ids: Any, weights: Any = None) -> Any:
+        if weights is not None and not tf.TensorShape(weights.shape).is_compatible_with(ids.shape):
+            raise ValueError(
+                f"The weights of layer '{self.name}' must have the shape of the ids. "
+                f"Received: {weights.shape} and {ids.shape}"
+            )
+        ragged = {"ragged": True} if getattr(ids, "ragged", False) and len(ids.shape) > 2 else {}
+        return keras.KerasTensor(self.compute_output_shape(ids.shape), self.compute_dtype, **ragged)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "combiner": self.combiner}

@@ -1,0 +1,194 @@
+"""Pooling bags of ids: their forms, their weights and the combiners, on any back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.choice import choose
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.bags import Bags
+from tf_sparse_opt.core.checks import after, check_equal
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tables.lookup import lookup
+from tf_sparse_opt.tables.table import Table
+
+COMBINERS = ("sum", "mean", "sqrtn")
+
+
+def check_combiner(combiner: Any) -> str:
+    if combiner not in COMBINERS:
+        raise ValueError(f"`combiner` must be one of {COMBINERS}. Received: combiner={combiner!r}")
+    return combiner
+
+
+@dataclass(frozen=True, eq=False)
+class Pooler:
+    """Gives a row for each bag, in `dtype`."""
+
+    #: The table's, for messages.
+    name: str
+    rows: int
+    dtype: tf.DType
+    combiner: str
+    mask_zero: bool
+    #: The checked rows at some ids, by the table's own lookup.
+    rows_at: Callable[[Tensor], Tensor]
+    #: The variable, if a back end may read it instead.
+    variable: tf.Variable | None = None
+
+    @classmethod
+    def of(cls, table: Any, name: str, combiner: str, mask_zero: bool) -> Pooler:
+        """For a variable, or a tensor that stands in for one."""
+        dtype = tf.float64 if table.dtype == tf.float64 else tf.float32
+        variable = table if isinstance(table, tf.Variable) else None
+        return cls(
+            name,
+            table.shape[0],
+            dtype,
+            combiner,
+            mask_zero,
+            lambda ids: lookup(table, ids, 0, name),
+            variable,
+        )
+
+    def __call__(self, ids: Any, weights: Any = None) -> Any:
+        kinds = [
+            type(x).__name__ if isinstance(x, tf.RaggedTensor | tf.SparseTensor) else "dense"
+            for x in (ids, weights)
+        ]
+        if weights is not None and kinds[0] != kinds[1]:
+            raise ValueError(f"{self._must_fit()} Received: {kinds[0]} ids, {kinds[1]} weights")
+        if isinstance(ids, tf.RaggedTensor):
+            return self._of_ragged(ids, weights)
+        if isinstance(ids, tf.SparseTensor):
+            return self._of_sparse(ids, weights)
+        return self._combined(ids, None, weights)
+
+    def _must_fit(self) -> str:
+        return f"The weights for variable `{self.name}` must have the shape and form of the ids."
+
+    def _of_ragged(self, ids: tf.RaggedTensor, weights: tf.RaggedTensor | None) -> Any:
+        if weights is not None:
+            with after(check_equal(ids.row_splits, weights.row_splits, self._must_fit())):
+                weights = tf.identity(weights.values)
+        if ids.shape.rank > 2:
+            return ids.with_values(self(ids.values, weights))
+        return self._combined(ids.values, tf.cast(ids.row_splits, tf.int64), weights)
+
+    def _of_sparse(self, ids: tf.SparseTensor, weights: tf.SparseTensor | None) -> Tensor:
+        if tf_private.in_xla():
+            raise ValueError(
+                f"XLA cannot pool the sparse ids of variable `{self.name}`. Pass them padded or "
+                "ragged, or compile with `jit_compile=False`."
+            )
+        shape, ids = ids.shape, tf.sparse.reorder(ids)
+        if weights is not None:
+            weights = tf.sparse.reorder(weights)
+            ours, theirs = (tf.concat([x.indices, x.dense_shape[None]], 0) for x in (ids, weights))
+            with after(check_equal(ours, theirs, self._must_fit())):
+                weights = tf.identity(weights.values)
+        outer = ids.dense_shape[:-1]
+        strides = tf.math.cumprod(outer, exclusive=True, reverse=True)
+        bag_of = tf.reduce_sum(ids.indices[:, :-1] * strides, axis=1)
+        splits = tf.searchsorted(bag_of, tf.range(tf.reduce_prod(outer) + 1), out_type=tf.int64)
+        pooled = self._combined(ids.values, splits, weights)
+        result = tf.reshape(pooled, tf.concat([outer, tf.shape(pooled, tf.int64)[1:]], 0))
+        result.set_shape(shape[:-1].concatenate(pooled.shape[1:]))
+        return result
+
+    def _combined(self, ids: Any, splits: Tensor | None, weights: Any) -> Tensor:
+        ids = tf.cast(ids, tf.int64)
+        if ids.shape.rank == 0:
+            raise ValueError(f"The ids for variable `{self.name}` need an axis to pool.")
+        if weights is not None:
+            weights = self._checked(
+                tf.cast(tf.convert_to_tensor(weights, dtype_hint=self.dtype), self.dtype), ids
+            )
+            if self.mask_zero:
+                weights = tf.where(tf.not_equal(ids, 0), weights, tf.zeros([], self.dtype))
+        bags = Bags(ids, splits, weights, self.mask_zero)
+        sums = self._sums(bags)
+        if self.combiner == "sum":
+            return sums
+        total = self._total_weight(bags)
+        if self.combiner == "sqrtn":  # The root has no derivative at zero.
+            is_zero = tf.cast(tf.equal(total, 0), self.dtype)
+            total = tf.sqrt(total + is_zero) - is_zero
+        return tf.math.divide_no_nan(sums, tf.expand_dims(total, -1))
+
+    def _checked(self, weights: Tensor, ids: Tensor) -> Tensor:
+        if not weights.shape.is_compatible_with(ids.shape):
+            raise ValueError(f"{self._must_fit()} Received: {weights.shape} and {ids.shape}")
+        if weights.shape.is_fully_defined() and ids.shape.is_fully_defined():
+            return weights
+        if tf_private.in_xla():  # It cannot raise, but it refuses to stack different shapes.
+            return tf.stack([weights, tf.cast(ids, self.dtype)])[0]
+        with after(check_equal(tf.shape(weights), tf.shape(ids), self._must_fit())):
+            return tf.ensure_shape(weights, ids.shape)
+
+    def _total_weight(self, bags: Bags) -> Tensor:
+        """For each bag, the sum of its weights; for `"sqrtn"`, of their squares."""
+        if bags.weights is not None:
+            each = tf.square(bags.weights) if self.combiner == "sqrtn" else bags.weights
+        elif bags.mask_zero:
+            each = tf.cast(tf.not_equal(bags.ids, 0), self.dtype)
+        elif bags.splits is not None:
+            return tf.cast(bags.splits[1:] - bags.splits[:-1], self.dtype)
+        else:
+            return tf.cast(bags.ids.shape[-1] or tf.shape(bags.ids)[-1], self.dtype)
+        if bags.splits is None:
+            return tf.reduce_sum(each, -1)
+        places = tf.range(tf.size(bags.ids, tf.int64))
+        return tf.math.unsorted_segment_sum(each, _bag_of(bags, places), tf.size(bags.splits) - 1)
+
+    def _sums(self, bags: Bags) -> Tensor:
+        if self.variable is not None:
+            table, local = Table.of(self.variable), tf_private.local_copy(self.variable)
+            backend = choose(local, self.name, fused=table.fused_reads())
+            if backend.can_pool(local, bags):
+                table.note_lookup()
+                owed = table.ledger.owed_to(local) if table.ledger else None
+                return backend.pool(Parameter(self.name, local), bags, owed)
+        if bags.mask_zero and not tf_private.in_xla():
+            return self._sums_of_kept(bags)
+        ids = bags.ids
+        if bags.mask_zero:  # Under XLA, an index past the end gives zeros and has no gradient.
+            ids = tf.where(tf.equal(ids, 0), tf.constant(self.rows, tf.int64), ids)
+        rows = self._weighted_rows(ids, bags.weights)
+        if bags.splits is None:
+            return tf.reduce_sum(rows, -2)
+        bag_of = _bag_of(bags, tf.range(tf.size(ids, tf.int64)))
+        return tf.math.unsorted_segment_sum(rows, bag_of, tf.size(bags.splits) - 1)
+
+    def _sums_of_kept(self, bags: Bags) -> Tensor:
+        """Masked ids are not looked up at all, or their row would count as touched."""
+        ids = tf.reshape(bags.ids, [-1])
+        places = tf.where(tf.not_equal(ids, 0))[:, 0]
+        weights = (
+            None if bags.weights is None else tf.gather(tf.reshape(bags.weights, [-1]), places)
+        )
+        rows = self._weighted_rows(tf.gather(ids, places), weights)
+        if bags.splits is not None:
+            return tf.math.unsorted_segment_sum(
+                rows, _bag_of(bags, places), tf.size(bags.splits) - 1
+            )
+        shape = tf.shape(bags.ids, tf.int64)
+        sums = tf.math.unsorted_segment_sum(
+            rows, places // tf.maximum(shape[-1], 1), tf.reduce_prod(shape[:-1])
+        )
+        result = tf.reshape(sums, tf.concat([shape[:-1], tf.shape(rows, tf.int64)[1:]], 0))
+        result.set_shape(bags.ids.shape[:-1].concatenate(rows.shape[1:]))
+        return result
+
+    def _weighted_rows(self, ids: Tensor, weights: Tensor | None) -> Tensor:
+        rows = tf.cast(self.rows_at(ids), self.dtype)
+        return rows if weights is None else rows * tf.expand_dims(weights, -1)
+
+
+def _bag_of(bags: Bags, places: Tensor) -> Tensor:
+    return tf.searchsorted(bags.splits, places, side="right") - 1
