@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_sparse_opt.frontend.table_warnings import as_integers, warn_of_regularizer
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import require_tensorflow, watch
+from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers.quantized import quantized_rows
 from tf_sparse_opt.layers.table_layer import TableLayer
 
@@ -37,11 +37,11 @@ class Embedding(TableLayer, keras.layers.Embedding):
 
     def build(self, input_shape: Any = None) -> None:
         super().build(input_shape)
-        for table in (
-            keras_private.embedding_table(self),
-            getattr(self, "lora_embeddings_a", None),
-        ):
-            watch(table, looked_up=True)
+        self._declare_table(keras_private.embedding_table(self))
+
+    def enable_lora(self, *args: Any, **kwargs: Any) -> None:
+        super().enable_lora(*args, **kwargs)
+        self._declare_table(self.lora_embeddings_a)
 
     def quantize(self, mode: Any = None, type_check: bool = True, *args: Any, **kwargs: Any) -> Any:
         # Keras refuses subclasses, whose `call` it would bypass. Ours computes the same as its own.

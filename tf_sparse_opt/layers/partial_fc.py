@@ -20,7 +20,7 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import require_tensorflow, watch
+from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers.class_sampling import sample_classes
 from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.layers.top_k import PartialFCTopK
@@ -131,7 +131,7 @@ class PartialFC(TableLayer):
             autocast=False,
             name="centers",
         )
-        watch(self.centers, looked_up=True)
+        self._declare_table(self.centers)
         # A weight, because Keras does not save a SeedGenerator: a resumed run must go on sampling
         # where it stopped.
         seed = random.getrandbits(31) if self.seed is None else self.seed

@@ -8,6 +8,7 @@ import keras
 
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import watch
 from tf_sparse_opt.tables.table import Table
 
 
@@ -21,6 +22,13 @@ class TableLayer(keras.layers.Layer):
                 "in Keras 2 with `tso.legacy`, which trains partitioned tables."
             )
         return variable
+
+    def _declare_table(self, variable: Any) -> None:
+        """Says that this weight is a table, which the layer reads by rows."""
+        watch(variable, looked_up=True)
+        # In a symbolic build there is no TensorFlow variable yet, so the Keras one stands for it.
+        inner = keras_private.tf_variable(variable)
+        Table.of(variable if inner is None else inner).owned_by_layer = True
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = dict(super()._trackable_children(save_type, **kwargs))

@@ -27,6 +27,8 @@ class Table:
         self.control_flow: set[str] = set()
         #: Whether its user was told what a lookup in one of them costs.
         self.warned_of_padding = False
+        #: Whether a Keras 3 layer of this package owns it as its table.
+        self.owned_by_layer = False
         #: Whether Keras 2 has loaded it from a file since its optimizer's last step.
         self.just_loaded = False
         #: For each constraint and axis met so far: the constraint, and whether it mixes slices.
