@@ -6,9 +6,10 @@ every gradient has passed its checks.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -56,6 +57,24 @@ class Step:
     #: defer, the closed form and the hyper-parameters that it rests on.
     debtors: Sequence[Debtor] = ()
     deferring: tuple[Idle | None, Hashable] = (None, None)
+    #: Other optimizers' parts of the same step. All share this one's sum, checks and gate, and
+    #: what they ask of `summed`, `guard`, the counters and `scale` must be asked here.
+    others: Sequence[Step | Guest] = ()
+
+
+class Grouped(NamedTuple):
+    """A part of a step that has written nothing yet: what is to be checked, and how it goes on."""
+
+    gradients: Sequence[tuple[Parameter, Gradient]]
+    write: Callable[[Gate], None]
+
+
+class Guest(NamedTuple):
+    """The part of a step that an optimizer which is not ours writes."""
+
+    parameters: Sequence[Parameter]
+    gradients: Sequence[RawGradient | None]
+    group: Callable[[Sequence[Total]], Grouped]
 
 
 def state(parameter: Parameter, rule: Rule, options: Options) -> list[State]:
@@ -81,10 +100,16 @@ def take(step: Step) -> None:
         if step.scale:
             step.scale[0].adjust(taken, step.scale[1])
 
-    gradients = step.gradients
-    if step.context.options.idle_rows == "skip":
-        gradients = list(map(padding.remove, step.parameters, gradients))
-    replicas.run_once(once, step.parameters, gradients, step.summed)
+    parts = [step, *step.others]
+    parameters = [parameter for part in parts for parameter in part.parameters]
+    gradients = [gradient for part in parts for gradient in _unpadded(part)]
+    replicas.run_once(once, parameters, gradients, step.summed)
+
+
+def _unpadded(part: Step | Guest) -> Sequence[RawGradient | None]:
+    if isinstance(part, Step) and part.context.options.idle_rows == "skip":
+        return list(map(padding.remove, part.parameters, part.gradients))
+    return part.gradients
 
 
 def apply(step: Step, totals: Sequence[Total]) -> Tensor:
@@ -92,12 +117,27 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
 
     Returns whether the step was taken, as a tensor that exists only once all checks have passed.
     """
-    context = step.context
-    if len({len(copies(parameter.variable)) for parameter in step.parameters}) > 1:
+    parts = [step, *step.others]
+    if len({len(copies(p.variable)) for part in parts for p in part.parameters}) > 1:
         raise ValueError(
             "Some variables are mirrored and some are not. Create the whole model and the "
             "optimizer inside one `strategy.scope()`."
         )
+    grouped, remaining = [], iter(totals)
+    for part in parts:
+        own = list(itertools.islice(remaining, len(part.parameters)))
+        grouped.append(part.group(own) if isinstance(part, Guest) else _group(part, own))
+
+    present = [pair for each in grouped for pair in each.gradients]
+    with after([check for _, gradient in present for check in gradient.checks]):
+        gate = norms.all_finite(present) if step.guard else None
+        for each in grouped:
+            each.write(gate)
+        return tf.identity(True) if gate is None else gate
+
+
+def _group(step: Step, totals: Sequence[Total]) -> Grouped:
+    context = step.context
     firsts, by_copy = [], []
     for place, (parameter, total) in enumerate(zip(step.parameters, totals, strict=True)):
         parameter = _noting_access(parameter, total)
@@ -111,9 +151,7 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
             by_copy.append(parameter.copies())
         firsts.append(_grouped(context, by_copy[-1][0], backend, raw))
 
-    present = [(first.parameter, first.gradient) for first in firsts if first.gradient]
-    with after([check for _, gradient in present for check in gradient.checks]):
-        gate = norms.all_finite(present) if step.guard else None
+    def write(gate: Gate) -> None:
         for device, parameters in enumerate(zip(*by_copy, strict=True)):
             updates = []
             for first, parameter, total in zip(firsts, parameters, totals, strict=True):
@@ -123,7 +161,8 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
                     first = _grouped(context, parameter, first.backend, raw)
                 updates.append(replace(first, parameter=parameter, gate=gate))
             _apply_on_device(step, updates)
-        return tf.identity(True) if gate is None else gate
+
+    return Grouped([(first.parameter, first.gradient) for first in firsts if first.gradient], write)
 
 
 def _noting_access(parameter: Parameter, total: Total) -> Parameter:

@@ -15,9 +15,9 @@ from tf_sparse_opt.core.ranges import Range
 from tf_sparse_opt.core.scalars import cast_fields
 from tf_sparse_opt.core.slices import RawGradient, map_values, standardise
 from tf_sparse_opt.core.transform import Transform
-from tf_sparse_opt.core.types import Number, Tensor
+from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.core.variables import beside
-from tf_sparse_opt.engine import norms, padding, replicas
+from tf_sparse_opt.engine import norms, padding, replicas, step
 
 INITIAL_SCALE = Range("a number from 1 to 2**126", lambda x: 1 <= x <= 2.0**126)
 GROWTH_STEPS = Range("a whole number of at least 1", lambda x: x >= 1 and x.is_integer())
@@ -81,6 +81,26 @@ def step_foreign(
     Unless the step is skipped, each replica calls `apply` with the unscaled gradients, summed over
     replicas and duplicates. `then` is called once, with whether the step was taken.
     """
+    part = guest(parameters, gradients, unscale, apply)
+
+    def once(totals: list[replicas.Total]) -> None:
+        present, write = part.group(totals)
+        with after([check for _, gradient in present for check in gradient.checks]):
+            finite = tf.identity(norms.all_finite(present))
+        taken = finite if may_skip else tf.logical_or(finite, True)
+        write(taken)
+        then(taken)
+
+    replicas.run_once(once, parameters, part.gradients, summed)
+
+
+def guest(
+    parameters: Sequence[Parameter],
+    gradients: Sequence[Any],
+    unscale: Number,
+    apply: Callable[[list[Any]], None],
+) -> step.Guest:
+    """What `step_foreign` does with these arguments, as a part of a larger step."""
     raw = [
         None if gradient is None else standardise(gradient, parameter)
         for gradient, parameter in zip(gradients, parameters, strict=True)
@@ -88,9 +108,8 @@ def step_foreign(
     # The sums would hide from the optimizer which rows were only padding.
     raw = list(map(padding.remove, parameters, raw))
 
-    def once(totals: list[replicas.Total]) -> None:
-        sums, finite = _sum_and_check(parameters, totals, unscale)
-        taken = finite if may_skip else tf.logical_or(finite, True)
+    def group(totals: Sequence[replicas.Total]) -> step.Grouped:
+        sums, present = _sums(parameters, totals, unscale)
 
         def on_each_replica() -> None:
             if tf.distribute.in_cross_replica_context():
@@ -98,16 +117,36 @@ def step_foreign(
             else:
                 apply(sums)
 
-        tf.cond(taken, on_each_replica, lambda: None)
-        then(taken)
+        def write(gate: Gate) -> None:
+            # Also without a gate: the branch makes the ops of every replica wait for the checks.
+            tf.cond(tf.identity(True) if gate is None else gate, on_each_replica, lambda: None)
 
-    replicas.run_once(once, parameters, raw, summed)
+        return step.Grouped(present, write)
+
+    return step.Guest(parameters, raw, group)
 
 
-def _sum_and_check(
+def shares(sums: Sequence[Any], parameters: Sequence[Parameter]) -> list[Any]:
+    """This replica's gradients for a Keras 3 optimizer, from the sums over all replicas."""
+    return [_share(total, whole=p.overwrite) for total, p in zip(sums, parameters, strict=True)]
+
+
+def _share(total: Any, whole: bool) -> Any:
+    """The inner optimizer sums over replicas again, so all but the first bring nothing."""
+    context = tf.distribute.get_replica_context()
+    if total is None or whole or context.num_replicas_in_sync == 1:
+        return total
+    first = tf.equal(context.replica_id_in_sync_group, 0)
+    if not isinstance(total, tf.IndexedSlices):
+        return tf.where(first, total, tf.zeros([], total.dtype))
+    count = tf.size(total.indices) * tf.cast(first, tf.int32)
+    return tf.IndexedSlices(total.values[:count], total.indices[:count], total.dense_shape)
+
+
+def _sums(
     parameters: Sequence[Parameter], totals: Sequence[replicas.Total], unscale: Number
-) -> tuple[list[Any], Tensor]:
-    """The unscaled gradients without duplicates, and whether they are finite."""
+) -> tuple[list[Any], list[tuple[Parameter, Any]]]:
+    """The unscaled gradients without duplicates: as an optimizer takes them, and to be checked."""
     summed: list[tuple[Parameter, Any]] = []
     gradients: list[Any] = []
     for mirrored, total in zip(parameters, totals, strict=True):
@@ -124,8 +163,7 @@ def _sum_and_check(
             else:
                 gradients.append(gradient.with_idle_rows(parameter).values)
             gradients[-1] = map_values(lambda x, p=parameter: tf.cast(x, p.dtype), gradients[-1])
-    with after([check for _, gradient in summed for check in gradient.checks]):
-        return gradients, tf.identity(norms.all_finite(summed))
+    return gradients, summed
 
 
 def _summed(raw: RawGradient, parameter: Parameter, unscale: Number) -> PortableGradient:

@@ -131,8 +131,7 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
                 member._registry.in_our_scaler = True
 
         def apply(sums: list[Any]) -> None:
-            pairs = zip(sums, parameters, strict=True)
-            inner.apply([_share(total, whole=p.overwrite) for total, p in pairs], variables)
+            inner.apply(scaling.shares(sums, parameters), variables)
 
         def adjust(taken: Tensor) -> None:
             self._scale.adjust(taken, self.dynamic_growth_steps)
@@ -177,15 +176,3 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
             return values, []
         zero = tf.zeros([], tf.int64).numpy()
         return [*values[:kept], zero, zero], self._roles()
-
-
-def _share(total: Any, whole: bool) -> Any:
-    """The inner optimizer sums over replicas again, so all but the first bring nothing."""
-    context = tf.distribute.get_replica_context()
-    if total is None or whole or context.num_replicas_in_sync == 1:
-        return total
-    first = tf.equal(context.replica_id_in_sync_group, 0)
-    if not isinstance(total, tf.IndexedSlices):
-        return tf.where(first, total, tf.zeros([], total.dtype))
-    count = tf.size(total.indices) * tf.cast(first, tf.int32)
-    return tf.IndexedSlices(total.values[:count], total.indices[:count], total.dense_shape)
