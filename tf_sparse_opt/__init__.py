@@ -30,6 +30,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         RMSprop,
         RowwiseAdagrad,
         RowwiseAdam,
+        SplitOptimizer,
     )
 
     __all__ += [
@@ -44,6 +45,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         "RMSprop",
         "RowwiseAdagrad",
         "RowwiseAdam",
+        "SplitOptimizer",
         "audit",
         "layers",
         "optimizers",

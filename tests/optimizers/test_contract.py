@@ -17,7 +17,8 @@ def test_both_front_ends_have_every_optimizer():
 
 
 def test_the_optimizers_are_also_where_keras_has_them():
-    assert set(tso.optimizers.__all__) == {*harness.OPTIMIZERS, "LossScaleOptimizer"}
+    wrappers = {"LossScaleOptimizer", "SplitOptimizer"}
+    assert set(tso.optimizers.__all__) == {*harness.OPTIMIZERS, *wrappers}
     for name in tso.optimizers.__all__:
         assert getattr(tso.optimizers, name) is getattr(tso, name)
 

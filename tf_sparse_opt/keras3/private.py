@@ -43,6 +43,17 @@ def call_counter(optimizer: Any) -> Any:
     return optimizer._iterations
 
 
+def rate_variable(optimizer: Any) -> Any:
+    """The variable that holds the learning rate; None if that is a schedule or a function."""
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, keras.Variable) else None
+
+
+def averages(optimizer: Any) -> list[Any]:
+    """With `use_ema`, the moving average of each variable that the optimizer was built with."""
+    return list(optimizer._model_variables_moving_average)
+
+
 def built_variables(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 

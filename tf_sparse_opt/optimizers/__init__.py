@@ -13,6 +13,7 @@ from tf_sparse_opt.optimizers.family import (
     RowwiseAdam,
 )
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
+from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
 
 __all__ = [
     "SGD",
@@ -26,4 +27,5 @@ __all__ = [
     "RMSprop",
     "RowwiseAdagrad",
     "RowwiseAdam",
+    "SplitOptimizer",
 ]

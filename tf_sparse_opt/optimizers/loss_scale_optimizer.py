@@ -17,7 +17,9 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, require_tensorflow
 from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
 from tf_sparse_opt.optimizers.saving import SavedState, saved_roles
+from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
 
+_OURS = (SparseOptimizer, SplitOptimizer)
 _STATE = ("step_counter", "dynamic_scale", "skipped_steps", "skips_at_floor")
 
 
@@ -74,7 +76,7 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
             **kwargs,
         )
         inner_optimizer.loss_scale_factor = None  # Keras does this only from 3.10 on.
-        if isinstance(inner_optimizer, SparseOptimizer):
+        if isinstance(inner_optimizer, _OURS):
             inner_optimizer._registry.scaling_taken_over = False
         # Made now, so that a loss scaled before the first step already follows a restored scale.
         for role in _STATE:
@@ -121,13 +123,13 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
         variables, inner = pair_up(self, grads, trainable_variables), self.inner_optimizer
         scaled = self._tracker_of_scale.are_scaled(grads)
         unscale = scaling.inverse(self._scale.scale) if scaled else 1.0
-        if isinstance(inner, SparseOptimizer):
+        if isinstance(inner, _OURS):
             plan = inner._plan(grads, variables, guard=True, unscale=unscale)
             step.take(replace(plan, scale=(self._scale, self.dynamic_growth_steps)))
             return
         parameters = [describe(variable) for variable in variables]
         for member in keras_private.members(inner):
-            if isinstance(member, SparseOptimizer):
+            if isinstance(member, _OURS):
                 member._registry.in_our_scaler = True
 
         def apply(sums: list[Any]) -> None:
@@ -145,7 +147,7 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
 
     def flush(self) -> None:
         """As on the inner optimizer, if that is one of this package's."""
-        if isinstance(self.inner_optimizer, SparseOptimizer):
+        if isinstance(self.inner_optimizer, _OURS):
             self.inner_optimizer.flush()
 
     def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
@@ -160,7 +162,7 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
 
     def load_own_variables(self, store: Any) -> None:
         inner = self.inner_optimizer
-        if isinstance(inner, SparseOptimizer) and saved_roles(store) not in (None, list(_STATE)):
+        if isinstance(inner, _OURS) and saved_roles(store) not in (None, list(_STATE)):
             inner.load_own_variables(store)  # The run had no loss scaling so far.
             inner._state_is_elsewhere = True
         else:

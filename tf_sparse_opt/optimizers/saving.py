@@ -32,6 +32,20 @@ def saved_roles(store: Any) -> list[str] | None:
     return layout["roles"]
 
 
+def save_roles(store: Any, roles: list[str]) -> None:
+    layout = {"version": FORMAT_VERSION, "roles": roles}
+    store[_LAYOUT] = np.frombuffer(json.dumps(layout).encode(), np.uint8)
+
+
+def warn_not_loaded(name: str, misfit: str) -> None:
+    warnings.warn(
+        f"The saved state of optimizer '{name}' was not loaded: {misfit}. The model's "
+        "weights are not affected. To resume a run, use the optimizer and the arguments "
+        "that it was saved with.",
+        stacklevel=3,
+    )
+
+
 class _Waiting:
     """State that was loaded before the optimizer was built."""
 
@@ -53,15 +67,18 @@ class SavedState:
         """What each variable that `build` created is for."""
         raise NotImplementedError
 
+    def _owner(self) -> Any:
+        """The optimizer whose variables these are."""
+        return self
+
     def save_own_variables(self, store: Any) -> None:
         if self._waiting is not None:
             for key, value in self._waiting.entries.items():
                 store[key] = value
             return
-        for i, variable in enumerate(keras_private.own_variables(self)):
+        for i, variable in enumerate(keras_private.own_variables(self._owner())):
             store[str(i)] = variable.numpy()
-        layout = {"version": FORMAT_VERSION, "roles": self._roles()}
-        store[_LAYOUT] = np.frombuffer(json.dumps(layout).encode(), np.uint8)
+        save_roles(store, self._roles())
 
     def load_own_variables(self, store: Any) -> None:
         if self._state_is_elsewhere:
@@ -73,43 +90,37 @@ class SavedState:
         entries = {key: np.array(store[key]) for key in store.keys()}  # noqa: SIM118
         self._waiting = _Waiting(entries, [v.numpy() for v in self._counters()])
         # The step count and the rate exist already, and callbacks may read or set them at once.
-        for i, variable in enumerate(keras_private.own_variables(self)):
+        for i, variable in enumerate(keras_private.own_variables(self._owner())):
             if str(i) in entries and entries[str(i)].shape == ():
                 variable.assign(entries[str(i)])
 
-    def _load_waiting_state(self) -> None:
+    def _load_waiting_state(self, discard: bool = False) -> None:
         waiting, self._waiting = self._waiting, None
         if waiting is not None:
-            with keras_private.creating_variables(self):
-                if not self._restore(waiting.entries, first=len(waiting.counters)):
+            with keras_private.creating_variables(self._owner()):
+                if discard or not self._restore(waiting.entries, first=len(waiting.counters)):
                     for variable, value in zip(self._counters(), waiting.counters, strict=False):
                         variable.assign(value)
 
     def _counters(self) -> list[Any]:
         """The variables that exist before `build`."""
-        variables = keras_private.own_variables(self)
+        variables = keras_private.own_variables(self._owner())
         return variables[: len(variables) - len(self._roles())]
 
     def _restore(self, store: Any, first: int = 0) -> bool:
         """Loads the variables from number `first` on. Returns whether the state fitted."""
-        keys = set(store.keys())
-        values = [store[str(i)] for i in range(len(keys - {_LAYOUT}))]
+        values = [store[str(i)] for i in range(sum(map(str.isdigit, store.keys())))]
         roles = saved_roles(store)
         if roles is None:
             values, roles = self._from_stock(values)
 
-        variables = keras_private.own_variables(self)
+        variables = keras_private.own_variables(self._owner())
         if not roles and values and not values[0] and not variables[0].numpy():
             # Saved before it was built, and no step has been taken here either: nothing is lost.
             variables, roles = self._counters(), self._roles()
-        misfit = _misfit(roles, values, self._roles(), variables)
+        misfit = misfit_of(roles, values, self._roles(), variables)
         if misfit:
-            warnings.warn(
-                f"The saved state of optimizer '{self.name}' was not loaded: {misfit}. The model's "
-                "weights are not affected. To resume a run, use the optimizer and the arguments "
-                "that it was saved with.",
-                stacklevel=2,
-            )
+            warn_not_loaded(self.name, misfit)
             return False
         for variable, value in list(zip(variables, values, strict=True))[first:]:
             variable.assign(value)
@@ -131,7 +142,7 @@ class SavedState:
         return values, roles
 
 
-def _misfit(saved: list[str], values: list[Any], roles: list[str], variables: list[Any]) -> str:
+def misfit_of(saved: list[str], values: list[Any], roles: list[str], variables: list[Any]) -> str:
     if "dynamic_scale" in set(saved) - set(roles):
         return "the file holds it inside a LossScaleOptimizer, so wrap this optimizer in one too"
     if set(saved) != set(roles):
