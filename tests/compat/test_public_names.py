@@ -41,6 +41,7 @@ NAMES = {
     **OPTIMIZERS,
     "LossScaleOptimizer": lambda inner_optimizer, initial_scale=32768.0, dynamic_growth_steps=2000,
         name=None, **kwargs: ...,
+    "SplitOptimizer": lambda tables, dense, select=None, *, loss_scale_factor=None, name=None: ...,
     "ColumnSlices": lambda values, indices: ...,
     "audit": lambda model, x, y=None: ...,
     "fused_available": lambda: ...,
@@ -85,6 +86,7 @@ METHODS = {
         "_resource_apply_sparse": lambda self, grad, var, indices, apply_state=None: ...,
     }),
     "LossScaleOptimizer": KERAS_3_METHODS | SCALING | {"build": lambda self, var_list: ...},
+    "SplitOptimizer": KERAS_3_METHODS | EXCLUSION | {"build": lambda self, variables: ...},
     "legacy.LossScaleOptimizer": KERAS_2_METHODS | SCALING,
     "layers.PartialFC": {
         "assign_kernel": lambda self, kernel: ...,
@@ -131,6 +133,7 @@ MODULES = {
     "layers.top_k": ["PartialFCTopK"],
     "optimizers.family": list(OPTIMIZERS),
     "optimizers.loss_scale_optimizer": ["LossScaleOptimizer"],
+    "optimizers.split_optimizer": ["SplitOptimizer"],
     "legacy.family": list(OPTIMIZERS),
     "legacy.layers": ["Embedding"],
     "legacy.loss_scale_optimizer": ["LossScaleOptimizer"],
@@ -273,6 +276,13 @@ def test_the_attributes_of_the_optimizers(front):
     assert int(optimizer.skipped_steps) == 0
     for each in (optimizer, inner):
         assert (int(each.iterations), float(each.learning_rate)) == (1, 0.5)
+
+
+def test_the_attributes_of_a_split_optimizer():
+    tables, dense = tso.SGD(0.5), tso.SGD(0.25)
+    optimizer = tso.SplitOptimizer(tables, dense, ["items"])
+    assert (optimizer.tables, optimizer.dense, optimizer.select) == (tables, dense, ["items"])
+    assert (int(optimizer.iterations), float(optimizer.learning_rate)) == (0, 0.25)
 
 
 def test_the_attributes_of_the_layers_and_of_column_slices():
