@@ -99,6 +99,16 @@ def test_idle_rows():
     assert_causes(model, "with a constraint")
 
 
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize("select, causes", [(None, []), (["kernel"], ["stock optimizer Adam"])])
+def test_a_table_is_judged_by_its_part_of_a_split_optimizer(select, causes, built):
+    split = tso.SplitOptimizer(tso.Adagrad(), keras.optimizers.Adam(), select)
+    model = make(tso.LossScaleOptimizer(split))
+    if built:
+        model.optimizer.build(model.trainable_variables)
+    assert_causes(model, *causes)
+
+
 def test_an_earlier_trace_stands_in_the_way_of_deferring():
     model = make()
     model.predict_on_batch(X)

@@ -22,6 +22,7 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.layers import Embedding
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
+from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
 from tf_sparse_opt.tables.table import Table
 
 #: The options with which even Keras's plain SGD goes through every row.
@@ -144,6 +145,8 @@ def in_optimizer(table: Weight, jit_compile: bool) -> Iterator[Finding]:
             )
         optimizer = optimizer.inner_optimizer
     optimizer = keras_private.member_for(optimizer, table.variable)
+    if isinstance(optimizer, SplitOptimizer):
+        optimizer = optimizer._part_for(table.variable)
     shape = tuple(table.variable.shape)
     if constraint and not constraints.acts_on_slices(constraint, shape, table.dtype, table.axis):
         yield table.finding(
