@@ -29,6 +29,8 @@ OPTIMIZERS = {
         **kwargs: ...,
     "AdamW": lambda learning_rate=0.001, weight_decay=0.004, beta_1=0.9, beta_2=0.999,
         epsilon=1e-7, amsgrad=False, **kwargs: ...,
+    "RowwiseAdam": lambda learning_rate=0.001, beta_1=0.9, beta_2=0.999, epsilon=1e-7,
+        **kwargs: ...,
     "LazyAdam": lambda learning_rate=0.001, beta_1=0.9, beta_2=0.999, epsilon=1e-7, amsgrad=False,
         name="LazyAdam", **kwargs: ...,
     "Ftrl": lambda learning_rate=0.001, learning_rate_power=-0.5, initial_accumulator_value=0.1,
@@ -47,6 +49,7 @@ NAMES = {
     "fused_available": lambda: ...,
     "gather": lambda variable, indices, axis=0: ...,
     "layers.Embedding": lambda **kwargs: ...,
+    "layers.EmbeddingBag": lambda *, combiner="mean", **kwargs: ...,
     "layers.PartialFC": lambda num_classes, sample_rate=0.1, *, logits="plain", scale=None,
         margin=None, centers_initializer="random_normal", chunk_size=8192, seed=None, **kwargs: ...,
     **{f"legacy.{name}": signature for name, signature in OPTIMIZERS.items()},
@@ -54,6 +57,9 @@ NAMES = {
     "legacy.LossScaleOptimizer": lambda inner_optimizer, dynamic=True, initial_scale=None,
         dynamic_growth_steps=None: ...,
     "legacy.layers.Embedding": lambda **kwargs: ...,
+    "legacy.layers.EmbeddingBag": lambda input_dim, output_dim, embeddings_initializer="uniform",
+        embeddings_regularizer=None, embeddings_constraint=None, mask_zero=False, combiner="sum",
+        **kwargs: ...,
 }
 
 KERAS_3_METHODS = {
@@ -88,6 +94,8 @@ METHODS = {
     "LossScaleOptimizer": KERAS_3_METHODS | SCALING | {"build": lambda self, var_list: ...},
     "SplitOptimizer": KERAS_3_METHODS | EXCLUSION | {"build": lambda self, variables: ...},
     "legacy.LossScaleOptimizer": KERAS_2_METHODS | SCALING,
+    "layers.EmbeddingBag": {"call": lambda self, ids, weights=None: ...},
+    "legacy.layers.EmbeddingBag": {"call": lambda self, indices, weights=None: ...},
     "layers.PartialFC": {
         "assign_kernel": lambda self, kernel: ...,
         "call": lambda self, features, labels, training=False: ...,
@@ -129,13 +137,14 @@ KERAS_3_TAIL = [
 #: Saved files name a class by its module, and by the name that it is registered under.
 MODULES = {
     "layers.embedding": ["Embedding"],
+    "layers.embedding_bag": ["EmbeddingBag"],
     "layers.partial_fc": ["PartialFC"],
     "layers.top_k": ["PartialFCTopK"],
     "optimizers.family": list(OPTIMIZERS),
     "optimizers.loss_scale_optimizer": ["LossScaleOptimizer"],
     "optimizers.split_optimizer": ["SplitOptimizer"],
     "legacy.family": list(OPTIMIZERS),
-    "legacy.layers": ["Embedding"],
+    "legacy.layers": ["Embedding", "EmbeddingBag"],
     "legacy.loss_scale_optimizer": ["LossScaleOptimizer"],
 }
 
@@ -201,6 +210,12 @@ def test_the_layers_are_exported():
     assert "layers" in tso.__all__ and "layers" in tso.legacy.__all__
 
 
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "LossScaleOptimizer", "SplitOptimizer"])
+def test_an_optimizer_is_also_in_optimizers(name):
+    assert "optimizers" in tso.__all__ and name in tso.optimizers.__all__
+    assert getattr(tso.optimizers, name) is getattr(tso, name)
+
+
 @pytest.mark.parametrize("dotted", METHODS)
 def test_the_methods_of_a_class(dotted):
     kind = find(dotted)
@@ -258,6 +273,18 @@ def test_an_embedding_takes_the_arguments_of_the_stock_layer(front):
         expected = stock(*args, name="mine", **kwargs).get_config()
         config = ours(*args, name="mine", **kwargs).get_config()
         assert {key: config[key] for key in expected} == expected
+
+
+def test_an_embedding_bag_takes_the_arguments_of_an_embedding(front):
+    layers = front.ours.layers
+    assert issubclass(layers.EmbeddingBag, layers.Embedding)
+    expected = layers.Embedding(7, 3, "ones", mask_zero=True, name="mine").get_config()
+    expected.pop("batch_input_shape", None)  # Keras 2 makes it up, and Addons' layer has none.
+    for combiner in ("sum", "mean", "sqrtn"):
+        bag = layers.EmbeddingBag(7, 3, "ones", mask_zero=True, name="mine", combiner=combiner)
+        config = bag.get_config()
+        assert {key: config[key] for key in expected} == expected
+        assert bag.combiner == config["combiner"] == combiner
 
 
 def test_the_classes_are_those_of_keras(front):
