@@ -121,6 +121,22 @@ def test_a_trace_for_one_variable_does_not_serve_another():
         assert_close(seen, [INITIAL, *expected() * 2])
 
 
+def test_a_concrete_function_for_a_deferred_table_refuses_another_variable():
+    table = train(make()).weights[0].value
+    read = tf.function(lambda variable: variable * 1).get_concrete_function(table)
+    assert_close([read(table)], expected())
+    with pytest.raises(ValueError, match="cannot take another variable"):
+        read(tf.Variable(INITIAL))
+
+
+def test_a_table_that_is_not_deferred_is_an_ordinary_argument(tmp_path):
+    table, module = make("skip").weights[0].value, tf.Module()
+    module.read = tf.function(lambda variable: variable * 1)
+    assert_identical([module.read.get_concrete_function(table)(tf.Variable(-INITIAL))], [-INITIAL])
+    tf.saved_model.save(module, tmp_path)
+    assert_identical([tf.saved_model.load(tmp_path).read(table)], [INITIAL])
+
+
 def test_an_optimizer_that_was_replaced_keeps_its_slots():
     models = [train(make(mode)) for mode in ("defer", "update")]
     old = [model.optimizer for model in models]
@@ -221,6 +237,11 @@ def test_forward_mode_and_second_derivatives(fused):
             squares = model(ALL) ** 2 / 2
         return accumulator.jvp(squares)
 
+    def forward_whole():
+        with tf.autodiff.ForwardAccumulator(table, tf.ones([ROWS, 3])) as accumulator:
+            squares = table**2 / 2
+        return accumulator.jvp(squares)
+
     def second():
         with tf.GradientTape() as outer:
             with tf.GradientTape() as inner:
@@ -228,9 +249,8 @@ def test_forward_mode_and_second_derivatives(fused):
             slopes = inner.gradient(cubes, table).values
         return tf.convert_to_tensor(outer.gradient(slopes, table))
 
-    assert_close(
-        [forward(), tf.function(forward)(), second(), tf.function(second)()], expected() * 4
-    )
+    for function in (forward, forward_whole, second):
+        assert_close([function(), tf.function(function)()], expected() * 2)
 
 
 def frozen(model, folder):
@@ -270,6 +290,18 @@ def onnx(model, folder):
     return session.run(None, {session.get_inputs()[0].name: ALL.numpy()})[0]
 
 
+def onnx_of_a_branch(model, folder):
+    import onnxruntime
+    import tf2onnx
+
+    def serve(ids):
+        return tf.cond(ids[0] < 5, lambda: model(ids), lambda: -model(ids))
+
+    converted, _ = tf2onnx.convert.from_function(tf.function(serve), [SPEC])
+    session = onnxruntime.InferenceSession(converted.SerializeToString())
+    return session.run(None, {session.get_inputs()[0].name: ALL.numpy()})[0]
+
+
 def saved_concrete_function(model, folder):
     tf.saved_model.save(model, folder, tf.function(model).get_concrete_function(SPEC))
     assert b"Tso" not in (folder / "saved_model.pb").read_bytes()
@@ -278,7 +310,8 @@ def saved_concrete_function(model, folder):
 
 
 @pytest.mark.parametrize(
-    "export", [frozen, lite_from_function, lite_from_model, onnx, saved_concrete_function]
+    "export",
+    [frozen, lite_from_function, lite_from_model, onnx, onnx_of_a_branch, saved_concrete_function],
 )
 @pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter")
 def test_exports_in_mid_run(export, tmp_path):

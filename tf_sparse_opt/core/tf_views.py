@@ -31,6 +31,9 @@ class Guard(Protocol):
     def before_write(self) -> tf.Variable | None:
         """Returns the variable to write to in its place, if any."""
 
+    def may_ever_differ(self) -> bool:
+        """Whether its value can come to differ from what it stores. A no is final."""
+
 
 class _View:
     _guard: Guard
@@ -50,11 +53,27 @@ class _View:
         return self  # What a write returns must not be a bare second name for the memory.
 
     def __tf_tracing_type__(self: Any, context: Any) -> Any:
-        # Arguments of a `tf.function` are numbered from 0, so that variables share a trace. One
-        # that holds this variable's guard must serve no other.
-        number = -1 - self.handle._id
-        context.add_placeholder(number, self)
-        return VariableSpec(self.shape, self.dtype, self.trainable, alias_id=number)
+        if not self._guard.may_ever_differ():
+            return self._unviewed.__tf_tracing_type__(self, context)
+        context.add_placeholder(_own_number(self), self)
+        return _OwnSpec(self.shape, self.dtype, self.trainable, alias_id=_own_number(self))
+
+
+def _own_number(variable: tf.Variable) -> int:
+    """Arguments of a `tf.function` are numbered from 0, so that variables can share a trace."""
+    return -1 - variable.handle._id
+
+
+class _OwnSpec(VariableSpec):
+    """The type of an argument whose guard is in the trace, which must therefore serve no other."""
+
+    def to_tensors(self, value: tf.Variable) -> list[Tensor]:
+        if _own_number(value) != self.alias_id:
+            raise ValueError(
+                'This concrete function was traced for a table under `idle_rows="defer"`, and '
+                "cannot take another variable. Call the `tf.function` itself."
+            )
+        return super().to_tensors(value)
 
 
 def _guarded_write(name: str) -> Callable[..., Any]:
@@ -69,7 +88,8 @@ def _guarded_write(name: str) -> Callable[..., Any]:
 @functools.cache
 def _view_class(base: type) -> type:
     writes = {name: _guarded_write(name) for name in dir(base) if name.startswith(_WRITES)}
-    return type(base)(base.__name__, (_View, base), {"_unviewed": base, **writes})
+    members = {"_unviewed": base, "__module__": __name__, **writes}
+    return type(base)(base.__name__, (_View, base), members)
 
 
 def can_view(variable: Any) -> bool:

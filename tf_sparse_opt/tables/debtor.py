@@ -177,6 +177,9 @@ class _SlotGuard:
         self.ledger.flush(self.index)
         return self.ledger.backlogs[self.index].slots[self.role]
 
+    def may_ever_differ(self) -> bool:
+        return self.ledger.prepare()
+
     def _may_have_moved(self) -> bool:
         if tf.executing_eagerly():
             return self._is_own(self.ledger.seat)

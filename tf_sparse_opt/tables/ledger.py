@@ -160,13 +160,18 @@ class _TableGuard:
     def whole(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
         ledger = self.ledger
         ledger.read_whole |= tf_private.under_tape() and not tf_private.in_scratch_graph()
-        if tf.executing_eagerly() and ledger.may_be_owed(self.index):
+        # In chunks there are no large temporaries, but forward mode has no derivative for them.
+        in_chunks = tf.executing_eagerly() and ledger.may_be_owed(self.index)
+        if in_chunks and not tf_private.has_tangent(ledger._tables[self.index].variable):
             return tf.concat([rows(ids) for ids in ledger.backlogs[self.index].chunks()], 0)
         value = stored()
         return self._current(value, lambda: tf.range(value.shape[0], dtype=tf.int64))
 
     def before_write(self) -> None:
         self.ledger.flush(self.index)
+
+    def may_ever_differ(self) -> bool:
+        return self.ledger.prepare()
 
     def _current(self, stored: Tensor, ids: Callable[[], Tensor]) -> Tensor:
         ledger, index = self.ledger, self.index

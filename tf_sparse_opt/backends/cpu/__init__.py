@@ -104,7 +104,7 @@ class Cpu(Portable):
         )
 
     def caught_up(self, owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
-        if not _reads_may_be_fused():
+        if not _reads_may_be_fused() or tf_private.has_tangent(stored):
             return super().caught_up(owed, ids, stored)
         return _caught_up(
             *pooling.handles_to_read(owed), ids, owed.factors, stored, **attributes(owed.table)

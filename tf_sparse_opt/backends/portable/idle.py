@@ -63,10 +63,18 @@ def _gathered(
 ) -> tuple[Tensor, Factors, dict[str, Tensor]]:
     stamps = _rows(owed, "stamps", ids).read(owed.stamps)
     picked = tf.gather(owed.factors, tf.cast(stamps, tf.int64))
-    across_row = (..., *[None] * (len(owed.table.shape) - 1))
-    factors = Factors(*(x[across_row] for x in tf.unstack(picked, len(Factors._fields), -1)))
+    rank = len(owed.table.shape)
+    columns = tf.split(picked, len(Factors._fields), -1)
+    factors = Factors(*(_across_row(tf.squeeze(x, -1), rank) for x in columns))
     used = (role for role in roles if owed.in_use[role] is not False)
     slots = {role: _rows(owed, role, ids).read(owed.slots[role]) for role in used}
     if "row_v" in slots:
-        slots["row_v"] = slots["row_v"][across_row]
+        slots["row_v"] = _across_row(slots["row_v"], rank)
     return stamps, factors, slots
+
+
+def _across_row(numbers: Tensor, rank: int) -> Tensor:
+    """Not by slicing or unstacking, whose ONNX forms need ranks that a branch does not know."""
+    for _ in range(rank - 1):
+        numbers = tf.expand_dims(numbers, -1)
+    return numbers
