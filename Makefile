@@ -6,6 +6,8 @@ ADDONS_PYTHON ?= $(firstword $(foreach p,$(PYTHON) python3.11 python3.10,$(shell
 BIN := .venv/bin
 KERNELS := tf_sparse_opt/kernels
 SANITIZED := build/sanitized
+# The release that the time to trace is compared with.
+BASELINE := build/c479090
 
 .PHONY: demo test test-addons test-gpu test-install lint sanitize stress bench clean
 
@@ -45,14 +47,16 @@ sanitize: .venv/test-tools
 	cd $(SANITIZED) && PYTHONPATH=$$PWD TSO_EXAMPLES=$${TSO_EXAMPLES:-200} \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0 \
-		$(CURDIR)/$(BIN)/python -m pytest -q --capture=sys tests/kernels/test_kernels.py \
-		tests/kernels/test_edges.py tests/tables/test_defer.py tests/tables/test_defer_reads.py \
-		-k "test_kernels or empty or (dense_optimizer and fused) or prepared"
+		$(CURDIR)/$(BIN)/python -m pytest -q --capture=sys tests/kernels tests/tables \
+		tests/layers/test_embedding_bag.py -k "test_kernels or test_bag_ops or empty or prepared \
+		or every_kernel or (fused and (dense_optimizer or drawn_bags or 16_bit))"
 
 stress: .venv/test-tools
 	$(BIN)/pytest -q tests/stress
 
-bench: .venv/test-tools .venv-addons/installed .venv-torch/installed
+bench: .venv/test-tools .venv-addons/installed .venv-torch/installed $(BASELINE)/built
+	$(BIN)/python benchmarks/pooled.py --torch .venv-torch/bin/python
+	$(BIN)/python benchmarks/first_step.py $(BASELINE)/package
 	$(BIN)/python benchmarks/peers.py --addons .venv-addons/bin/python --torch .venv-torch/bin/python
 	$(BIN)/python benchmarks/fit_steps.py
 	$(BIN)/python benchmarks/updates.py
@@ -76,6 +80,11 @@ clean:
 .venv-addons/installed:
 	$(or $(ADDONS_PYTHON),$(error TensorFlow Addons needs Python 3.10 or 3.11: set ADDONS_PYTHON)) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile tensorflow==2.15.1 tensorflow-addons==0.23.0 pytest
+	touch $@
+
+$(BASELINE)/built: | .venv/installed
+	rm -rf $(@D) && mkdir -p $(@D)/source && git archive $(notdir $(@D)) | tar -x -C $(@D)/source
+	$(BIN)/pip install --quiet --no-deps --target $(@D)/package $(@D)/source
 	touch $@
 
 .venv-torch/installed:

@@ -49,13 +49,29 @@ class Result:
 Load = tuple[str, int]
 
 
+def start_worker(python: str, module: str, log: IO[str], env: Any = None) -> Any:
+    script, pipe = Path(__file__).with_name("worker.py"), subprocess.PIPE
+    return subprocess.Popen(
+        [python, script, module], stdin=pipe, stdout=pipe, stderr=log, text=True, env=env
+    )
+
+
+def ask(worker: Any, log: str, *message: Any) -> Any:
+    print(json.dumps(message), file=worker.stdin, flush=True)
+    line = worker.stdout.readline()
+    if not line:
+        raise SystemExit(f"A worker ended during {message}. See {log}.")
+    answer = json.loads(line)
+    if "error" in answer:
+        raise ContestantError(answer["error"])
+    return answer["result"]
+
+
 class Arena:
     def __init__(self, main: str, addons: str, torch: str, log: IO[str]) -> None:
         """Starts one worker with each of the three interpreters."""
-        script = Path(__file__).with_name("worker.py")
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
         self._workers = [
-            subprocess.Popen([python, script, module], text=True, **pipes)
+            start_worker(python, module, log)
             for python, module in (
                 (main, "in_tensorflow"),
                 (addons, "in_tensorflow"),
@@ -70,17 +86,7 @@ class Arena:
 
     def call(self, method: str, name: str, *arguments: Any) -> Any:
         worker = self._workers[{"Addons": 1, "PyTorch": 2, "FBGEMM": 2}.get(name, 0)]
-        return self._ask(worker, method, name, *arguments)
-
-    def _ask(self, worker: Any, *message: Any) -> Any:
-        print(json.dumps(message), file=worker.stdin, flush=True)
-        line = worker.stdout.readline()
-        if not line:
-            raise SystemExit(f"A worker ended during {message}. See {self._log}.")
-        answer = json.loads(line)
-        if "error" in answer:
-            raise ContestantError(answer["error"])
-        return answer["result"]
+        return ask(worker, self._log, method, name, *arguments)
 
     def race(
         self, rule: str, names: list[str], rows: int, width: int, loads: list[Load], rounds: int
@@ -100,7 +106,7 @@ class Arena:
                 for name, times in interleave(timers, rounds, warm=True).items():
                     results[load][name] = Result(times, self.call("memory", name))
             for worker in self._workers:
-                self._ask(worker, "clear")
+                ask(worker, self._log, "clear")
         return results
 
     def _warms_up(self, name: str, rule: str, load: Load) -> bool:

@@ -1,4 +1,4 @@
-"""Holds the contestants of one environment for peers.py, and answers its calls, one JSON line each.
+"""Holds the contestants of one environment and answers calls, one JSON line each.
 
 Usage: python worker.py MODULE
 """
@@ -20,7 +20,8 @@ from measuring import Timer, extra_memory, id_batches, timer
 
 class Worker:
     def __init__(self, module: str) -> None:
-        self._make = importlib.import_module(f"contestants.{module}").make
+        contestants = importlib.import_module(f"contestants.{module}")
+        self._make, self._make_pooled = contestants.make, contestants.make_pooled
         self._contestants: dict[str, tuple[Contestant, int, int]] = {}
         self._timers: dict[str, Timer] = {}
 
@@ -42,6 +43,30 @@ class Worker:
             contestant.gradient(ids, values) for ids in id_batches(distribution, rows, count)
         ]
         self._timers[name] = timer(contestant.step, batches)
+
+    def create_pooled(
+        self,
+        name: str,
+        rule: str,
+        sizes: list[int],
+        width: int,
+        bags: int,
+        length: int,
+        distribution: str,
+    ) -> None:
+        pooled = self._make_pooled(name, rule, sizes, width)
+        ids = np.stack([id_batches(distribution, rows, bags * length) for rows in sizes], axis=1)
+        gradient = np.random.default_rng(0).standard_normal((len(sizes), bags, width), "f4")
+        batches = pooled.batches(ids.reshape(len(ids), len(sizes), bags, length), gradient)
+        self._timers[name] = timer(pooled.step, batches)
+
+    def check_pooled(self, name: str, rule: str) -> list[Any]:
+        """The bags of two small tables, after three steps that repeat some rows."""
+        pooled, rng = self._make_pooled(name, rule, [6, 9], 8), np.random.default_rng(0)
+        batches = pooled.batches(
+            rng.integers(0, 5, (4, 2, 3, 4)), 0.5 + rng.random((2, 3, 8), "f4")
+        )
+        return pooled.as_array([pooled.step(batch) for batch in batches][-1]).tolist()
 
     def time(self, name: str) -> list[float]:
         return self._timers[name]()

@@ -1,4 +1,4 @@
-"""Each module here makes one sparse update of a table in the libraries of one environment."""
+"""Each module here makes sparse updates and pooled steps in the libraries of one environment."""
 
 from __future__ import annotations
 
@@ -21,3 +21,16 @@ class Contestant:
     tensor: Callable[[np.ndarray], Any]
     step: Callable[[Any], Any]
     weights: Callable[[], np.ndarray]
+
+
+@dataclass
+class Pooled:
+    """Tables of ones whose bags are summed, with their optimizer."""
+
+    #: From ids of shape [batches, tables, bags, length] and the gradient of the bags, of shape
+    #: [tables, bags, width], makes the library's inputs. Not timed.
+    batches: Callable[[np.ndarray, np.ndarray], list[Any]]
+    #: Looks up, pools, goes backward and updates. Returns the bags.
+    step: Callable[[Any], Any]
+    #: Gives those as [bags, tables * width].
+    as_array: Callable[[Any], np.ndarray]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from contestants import RATE, Contestant
+from contestants import RATE, Contestant, Pooled
 
 tf.config.set_visible_devices(tf.config.list_physical_devices("CPU"))
 
@@ -50,3 +51,30 @@ def make(name: str, rule: str, rows: int, width: int) -> Contestant:
         step=lambda gradient: function(*gradient),
         weights=table.numpy,
     )
+
+
+def make_pooled(name: str, rule: str, sizes: list[int], width: int) -> Pooled:
+    """`name` is the `idle_rows`, perhaps followed by ", decay"."""
+    tso, (kind, arguments) = importlib.import_module("tf_sparse_opt"), _RULES[rule]
+    mode, _, decay = name.partition(", ")
+    optimizer = getattr(tso, kind)(
+        RATE, idle_rows=mode, weight_decay=0.01 if decay else None, **arguments
+    )
+    layers = [tso.layers.EmbeddingBag(rows, width, "ones", combiner="sum") for rows in sizes]
+    for layer in layers:
+        layer.build()
+    tables = [layer.weights[0] for layer in layers]
+    optimizer.build(tables)
+
+    @tf.function
+    def step(ids: tf.Tensor, gradient: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            bags = [layer(own) for layer, own in zip(layers, tf.unstack(ids), strict=True)]
+        optimizer.apply(tape.gradient(bags, tables, tf.unstack(gradient)), tables)
+        return bags
+
+    def batches(ids: np.ndarray, gradient: np.ndarray) -> list[Any]:
+        shared = tf.constant(gradient)
+        return [(tf.constant(batch), shared) for batch in ids]
+
+    return Pooled(batches, lambda batch: step(*batch), lambda bags: np.concatenate(bags, 1))

@@ -5,19 +5,24 @@ from __future__ import annotations
 import time
 from typing import Any
 
+import numpy as np
 import torch
 
-from contestants import EPSILON, RATE, Contestant
+from contestants import EPSILON, RATE, Contestant, Pooled
 
 
 def make(name: str, rule: str, rows: int, width: int) -> Contestant:
     return (_pytorch if name == "PyTorch" else _fbgemm)(rule, rows, width)
 
 
+def _optimizer(rule: str, tables: list[Any]) -> Any:
+    kind = {"SGD": torch.optim.SGD, "Adagrad": torch.optim.Adagrad, "Adam": torch.optim.SparseAdam}
+    return kind[rule](tables, RATE, **({} if rule == "SGD" else {"eps": EPSILON}))
+
+
 def _pytorch(rule: str, rows: int, width: int) -> Contestant:
     table = torch.nn.Parameter(torch.ones(rows, width))
-    kind = {"SGD": torch.optim.SGD, "Adagrad": torch.optim.Adagrad, "Adam": torch.optim.SparseAdam}
-    optimizer = kind[rule]([table], RATE, **({} if rule == "SGD" else {"eps": EPSILON}))
+    optimizer = _optimizer(rule, [table])
 
     def step(gradient: Any) -> None:
         table.grad = torch.sparse_coo_tensor(*gradient, (rows, width), check_invariants=False)
@@ -31,17 +36,23 @@ def _pytorch(rule: str, rows: int, width: int) -> Contestant:
     )
 
 
-def _fbgemm(rule: str, rows: int, width: int) -> Contestant:
+def _fbgemm_tables(rule: str, sizes: list[int], width: int) -> Any:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
     kinds = {"SGD": "SGD", "Adagrad": "ADAGRAD", "Row-wise Adagrad": "ROWWISE_ADAGRAD"}
     bags = ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, width, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
+        [(rows, width, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for rows in sizes],
         optimizer=getattr(ops.OptimType, f"EXACT_{kinds[rule]}"),
         learning_rate=RATE,
         eps=EPSILON,
     )
-    bags.split_embedding_weights()[0].fill_(1.0)
+    for table in bags.split_embedding_weights():
+        table.fill_(1.0)
+    return bags
+
+
+def _fbgemm(rule: str, rows: int, width: int) -> Contestant:
+    bags = _fbgemm_tables(rule, [rows], width)
 
     def step(gradient: Any) -> float:
         """Only the backward pass is timed, so it finds the weights of its rows in the cache."""
@@ -57,3 +68,46 @@ def _fbgemm(rule: str, rows: int, width: int) -> Contestant:
         step=step,
         weights=lambda: bags.split_embedding_weights()[0].numpy(),
     )
+
+
+def make_pooled(name: str, rule: str, sizes: list[int], width: int) -> Pooled:
+    return (_pooled_pytorch if name == "PyTorch" else _pooled_fbgemm)(rule, sizes, width)
+
+
+def _pooled_pytorch(rule: str, sizes: list[int], width: int) -> Pooled:
+    layers = [
+        torch.nn.EmbeddingBag.from_pretrained(
+            torch.ones(rows, width), False, mode="sum", sparse=True
+        )
+        for rows in sizes
+    ]
+    optimizer = _optimizer(rule, [layer.weight for layer in layers])
+
+    def step(batch: Any) -> Any:
+        optimizer.zero_grad()
+        bags = [layer(ids) for layer, ids in zip(layers, batch[0], strict=True)]
+        torch.autograd.backward(bags, batch[1])
+        optimizer.step()
+        return bags
+
+    def batches(ids: np.ndarray, gradient: np.ndarray) -> list[Any]:
+        shared = list(torch.from_numpy(gradient))
+        return [(list(torch.from_numpy(batch)), shared) for batch in ids]
+
+    return Pooled(batches, step, lambda bags: torch.cat(bags, 1).detach().numpy())
+
+
+def _pooled_fbgemm(rule: str, sizes: list[int], width: int) -> Pooled:
+    tables = _fbgemm_tables(rule, sizes, width)
+
+    def step(batch: Any) -> Any:
+        bags = tables(*batch[:2])
+        bags.backward(batch[2])
+        return bags
+
+    def batches(ids: np.ndarray, gradient: np.ndarray) -> list[Any]:
+        offsets = torch.arange(0, ids[0].size + 1, ids.shape[-1])
+        shared = torch.from_numpy(np.concatenate(gradient, 1))
+        return [(torch.from_numpy(batch.ravel()), offsets, shared) for batch in ids]
+
+    return Pooled(batches, step, lambda bags: bags.detach().numpy())
