@@ -30,8 +30,9 @@ class TestCheckNumerics:
     @pytest.mark.parametrize(
         "path", [harness.FUSED, harness.PORTABLE, harness.FUSED_EAGER], ids=str
     )
-    def test_deferred(self, path):
+    def test_deferred_rows_and_bags(self, path):
         every_step.deferred(path)
+        every_step.bags(path)
 
     def test_partial_fc(self):
         every_step.partial_fc(harness.FUSED, ["arcface"])

@@ -105,6 +105,16 @@ class Training:
             with self.subTest(**arguments):
                 self.assert_fits("SGD", momentum=0.75, **arguments)
 
+    def test_embedding_bag(self):
+        """Each bag holds one id twice, so its mean is that row."""
+        layer = self.ours.layers.EmbeddingBag(*TABLE.shape, combiner="mean")
+        model = self.keras.Sequential([self.keras.Input((2,), dtype="int32"), layer])
+        model.set_weights([TABLE])
+        model.compile(self.ours.RowwiseAdam(RATE), "mse", jit_compile=False)
+        with self.taking_path(EXPECTS_FUSED):
+            model.fit(np.c_[IDS, IDS], TARGETS, batch_size=BATCH, shuffle=False, verbose=0)
+        self.assert_table(model(np.arange(24).reshape(12, 2) // 2), "RowwiseAdam")
+
     def test_portable_path(self):
         self.assert_fits("NovoGrad", fused=False)
 
@@ -177,6 +187,10 @@ if keras.__version__.startswith("3."):
 
     class Keras3(Training, unittest.TestCase):
         ours, keras, keras_2 = tso, keras, False
+
+        def test_split_optimizer(self):
+            model = self.model(tso.SplitOptimizer(tso.Adagrad(RATE), keras.optimizers.Adam()))
+            self.assert_table(fit(model), "Adagrad")
 
         def test_deferred_rows(self):
             self.assert_fits("SGD", momentum=0.75, idle_rows="defer")

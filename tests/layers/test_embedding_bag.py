@@ -75,7 +75,7 @@ def check_passes(path, form, bags, table, combiner, mask_zero, weighted, dtype="
 def test_both_passes(path, form, combiner, mask_zero, weighted):
     bags = PADDED if form == "padded" else RAGGED
     if path.name == "xla" and form == "sparse":
-        with pytest.raises(ValueError, match="XLA cannot.*ragged"):
+        with pytest.raises(ValueError, match=r"XLA cannot.*ragged"):
             check_passes(path, form, bags, TABLE, combiner, mask_zero, weighted)
     else:
         check_passes(path, form, bags, TABLE, combiner, mask_zero, weighted)

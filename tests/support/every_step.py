@@ -86,6 +86,30 @@ def embedding(front, path):
     harness.assert_close(layer.get_weights(), expected.weights)
 
 
+def bags(path):
+    """With an empty bag, whose divisor is zero."""
+    table, ids = np.arange(21.0).reshape(SHAPE), np.array([[1, 4, 1], [0, 0, 0]])
+    weights, pull = np.array([[0.1, 0.7, 0.3], [1, 1, 1]]), np.ones((2, 3))
+    layer = tso.layers.EmbeddingBag(*SHAPE, mask_zero=True, combiner="sqrtn", dtype="float64")
+    layer.build()
+    layer.set_weights([table])
+    optimizer = tso.SGD(0.5, fused=None if path.name == "fused" else False)
+    optimizer.build(layer.weights)
+
+    def step(ids, weights):
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            pooled = layer(ids, weights)
+        of_table, of_weights = tape.gradient(pooled, [layer.weights[0], weights])
+        optimizer.apply([of_table], layer.weights)
+        return pooled, tf.reshape(of_weights, [-1])
+
+    results = [x.numpy() for x in path.compile(step)(tf.constant(ids), tf.constant(weights))]
+    pooled, slices, of_weights = reference.pool(table, ids, weights, "sqrtn", True, pull)
+    moved = table - 0.5 * reference.densify(slices, SHAPE)[0]
+    harness.assert_close([*results, *layer.get_weights()], [pooled, of_weights, moved], "float64")
+
+
 def deferred(path):
     """Of what Adam and centered RMSprop owe: reads, the steps and a flush."""
     weights, steps = _steps()
@@ -155,6 +179,7 @@ def survey():
         options(harness.KERAS_3, path, "float64", ["together", "update"])
         narrow_tables(harness.KERAS_3, path)
         deferred(path)
+        bags(path)
     for front in harness.FRONTS:
         loss_scaling(front, harness.PORTABLE_EAGER)
         embedding(front, harness.FUSED)

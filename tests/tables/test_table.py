@@ -16,6 +16,11 @@ def test_the_copies_of_a_variable_share_one_table(mirrored):
     assert len(tables) == 1 and Table.of(other) not in tables
 
 
+def test_a_variable_that_is_an_argument_of_a_function():
+    read = tf.function(lambda variable: tso.gather(variable, [1]))
+    assert [float(read(tf.Variable([0.0, x]))[0]) for x in (1.0, 2.0)] == [1, 2]
+
+
 def test_a_table_neither_marks_its_variable_nor_outlives_it():
     variable = tf.Variable([1.0, 2.0])
     before = set(vars(variable))

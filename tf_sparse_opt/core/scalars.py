@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -32,3 +33,8 @@ def times(first: Number, second: Number) -> Number:
 def cast_fields(numbers: Any, dtype: tf.DType) -> Any:
     """A named tuple of float64 numbers, ready for arithmetic in `dtype`."""
     return type(numbers)(*(x if isinstance(x, float) else tf.cast(x, dtype) for x in numbers))
+
+
+def identities(numbers: Iterable[Number | None]) -> Hashable:
+    """Equal for equal plain numbers and the very same tensors."""
+    return tuple(x.ref() if tf.is_tensor(x) else x for x in numbers)  # type: ignore[union-attr]

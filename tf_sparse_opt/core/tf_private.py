@@ -12,7 +12,11 @@ from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGraph
 from tensorflow.python.ops.parallel_for import pfor
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable, variable_accessed
+from tensorflow.python.ops.resource_variable_ops import (
+    ResourceVariable,
+    default_variable_creator_v2,
+    variable_accessed,
+)
 from tensorflow.python.saved_model import save_context
 
 
@@ -60,8 +64,10 @@ def local_copy(variable: tf.Variable) -> tf.Variable:
 def all_copies(variable: Any) -> Any:
     """The mirrored variable of which this is one copy; otherwise the variable itself."""
     variable = _uncast(variable)
-    holder = variable.handle if isinstance(variable, ResourceVariable) else variable
-    container = vars(holder).get("_distributed_container")
+    if isinstance(variable, ResourceVariable):
+        container = getattr(variable.handle, "_distributed_container", None)
+    else:
+        container = vars(variable).get("_distributed_container")
     mirrored = container and container()
     return variable if mirrored is None else mirrored
 
@@ -168,6 +174,26 @@ def register_batching(op: str, call: Callable[..., Any], batched: tuple[int, ...
         names = [name for name in inputs.op.node_def.attr if name.islower() and name[0] != "_"]
         tensors = [inputs.input(i).t for i in range(inputs.num_inputs)]
         return pfor.wrap(call(*tensors, **{name: inputs.get_attr(name) for name in names}), True)
+
+
+def once_per_graph(key: Hashable, make: Callable[[], Any]) -> Any:
+    """What `make` gives, shared within the graph being traced: every op takes time to trace."""
+    if tf.executing_eagerly():
+        return make()
+    graph = tf.compat.v1.get_default_graph()
+    made = graph._tso_shared = getattr(graph, "_tso_shared", {})
+    if key not in made:
+        made[key] = make()
+    return made[key]
+
+
+def without_second_trace() -> contextlib.AbstractContextManager[Any]:
+    """Hides new variables from a `tf.function`, which would trace itself again on seeing one.
+
+    They must be made eagerly. Every other variable creator, such as a strategy's, still runs.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    return graph._variable_creator_scope(lambda _, **kw: default_variable_creator_v2(**kw), 60)
 
 
 def before_each_call(key: Hashable, hook: Callable[[], None], conflict: str = "") -> None:

@@ -11,6 +11,7 @@ from tf_sparse_opt.core.scalars import is_fixed_at, times
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.rules.base import Hyper, Rule
+from tf_sparse_opt.rules.idle import Idle
 
 
 class Context:
@@ -33,6 +34,10 @@ class Context:
         #: Whether this step ends an accumulation; None without accumulation.
         self.due = None if steps == 1 else tf.equal((calls + 1) % steps, 0)
         self._by_decay: dict[bool, tuple[Any, Number]] = {}
+
+    @functools.cached_property
+    def idle(self) -> Idle | None:
+        return self.rule.idle()
 
     @functools.cached_property
     def _step(self) -> Tensor:

@@ -9,6 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core import tf_private
+
 #: Whether Keras's LossScaleOptimizer sets its inner optimizer's `loss_scale_factor` to None.
 SCALER_TAKES_OVER = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 10)
 
@@ -76,6 +78,7 @@ def creating_variables(optimizer: Any, beside: Any = None) -> Iterator[None]:
     """The scope for an optimizer's variables, also when it is built outside its strategy's."""
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(tf.init_scope())
+        scopes.enter_context(tf_private.without_second_trace())
         if not tf.distribute.has_strategy():
             scopes.enter_context(strategy(optimizer).scope())
         if beside is not None:

@@ -195,3 +195,7 @@ def scale_variables(wrapper: Any) -> tuple[tf.Variable, tf.Variable]:
 def add_scale_counter(wrapper: Any, name: str) -> tf.Variable:
     """A further variable that is checkpointed with the scale."""
     return wrapper._loss_scale._add_weight(name, initial_value=0, dtype=tf.int64)
+
+
+def forget_input_shape(layer: Any) -> None:
+    del layer._batch_input_shape

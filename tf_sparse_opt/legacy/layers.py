@@ -107,7 +107,7 @@ class EmbeddingBag(Embedding):
         if not {"input_shape", "batch_input_shape"} & kwargs.keys() and self.input_length is None:
             # `Embedding` makes up a shape, from which `Sequential` would make a float32 input and
             # round large ids. Without one, the input takes the dtype of the first batch.
-            del self._batch_input_shape
+            keras_private.forget_input_shape(self)
 
     def call(self, indices: Any, weights: Any = None) -> Any:
         indices = as_integers(indices, self.name, self.input_dim)

@@ -10,7 +10,7 @@ None of this is saved. To a checkpoint or an export, the table is caught up and 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +20,7 @@ from tf_sparse_opt.backends.protocol import Backend, CatchUp, Owed
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region, gated
+from tf_sparse_opt.core.scalars import identities
 from tf_sparse_opt.core.tf_views import Private
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
@@ -114,50 +115,52 @@ class Backlog:
                 shape = tf.raw_ops.VariableShape(input=self._stamps.handle, out_type=tf.int64)
                 chunks = iter([tf.range(shape[0])])
             for ids in chunks:
-                self._catch_up(backend, None, ids, header[_CLOCK], None)
+                self._catch_up(backend, self._owed(), ids, _stamp(header[_CLOCK]), None)
             # The sweeps start over, as they do in a run that is resumed from this state.
             assign(self._header, header * (1 - _mask(_PENDING)))
 
         flush() if tf_private.in_xla() else tf.cond(header[_PENDING] > 0, flush, lambda: None)
 
-    def sweep(self, backend: Backend, idle: Idle, gate: Gate) -> None:
-        """Catches up this step's share of the rows."""
-        header, rows = self._read_header(), self.table.rows
-        share = -(-rows // _PERIOD)
-        first = tf.minimum(header[_PENDING] % _PERIOD * share, rows - share)
-        self._catch_up(backend, idle, first + tf.range(share, dtype=tf.int64), header[_CLOCK], gate)
+    def begin_step(self, backend: Backend, idle: Idle, gate: Gate) -> CatchUp:
+        """Catches up this step's share of the rows. Returns what the rows that it moves need."""
+        header, share = self._read_header(), -(-self.table.rows // _PERIOD)
+        sizes = tf.constant([self.table.rows, share], tf.int64)
+        first, now, after = _shared("plan", _plan, header, sizes)
+        owed = self._owed(idle)
+        self._catch_up(backend, owed, first + tf.range(share, dtype=tf.int64), now, gate)
+        return CatchUp(owed, idle, after)
 
-    def before_step(self, backend: Backend, idle: Idle, region: Region, gate: Gate) -> None:
-        """Catches up rows that are about to get this step in full."""
+    def catch_up(self, backend: Backend, catch_up: CatchUp, region: Region, gate: Gate) -> None:
         ids = tf.range(self.table.rows, dtype=tf.int64) if region.ids is None else region.ids
-        self._catch_up(backend, idle, ids, self._read_header()[_CLOCK] + 1, gate)
-
-    def within_step(self, idle: Idle) -> CatchUp:
-        """What `before_step` would do, for a back end that does it within its update."""
-        stamp = tf.cast((self._read_header()[_CLOCK] + 1) % HORIZON, tf.float32)
-        return CatchUp(self._owed(idle), idle, stamp)
+        self._catch_up(backend, catch_up.owed, ids, catch_up.stamp, gate)
 
     def add_step(self, idle: Idle, coefficients: Any, transform: Transform, gate: Gate) -> None:
         """Notes that every other row has missed this step."""
-        header, old = self._read_header(), read(self._histories)
+        old, dtype = read(self._histories), self.table.dtype
         old.set_shape([len(idle.start), HORIZON])
-        new = idle.advance(tf.unstack(old), coefficients, transform.weight, transform.l2)
-        start = tf.constant(idle.start, tf.float64)[:, None]
-        is_ahead = (tf.range(HORIZON, dtype=tf.int64) - header[_CLOCK] - 1) % HORIZON < 2
-        histories = gated(gate, tf.where(is_ahead, start, tf.stack(new)), old)
-        factors = [
-            tf.constant(x, tf.float64, [HORIZON]) if isinstance(x, float) else x
-            for x in idle.factors(tf.unstack(histories))
-        ]
-        assign(self._histories, histories)
-        assign(self._factors, tf.cast(tf.stack(factors, axis=1), self.table.dtype))
-        assign(self._header, gated(gate, header + _mask(_CLOCK, _PENDING), header))
+
+        def advance(header: Tensor, old: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            new = idle.advance(tf.unstack(old), coefficients, transform.weight, transform.l2)
+            start = tf.constant(idle.start, tf.float64)[:, None]
+            is_ahead = (tf.range(HORIZON, dtype=tf.int64) - header[_CLOCK] - 1) % HORIZON < 2
+            histories = gated(gate, tf.where(is_ahead, start, tf.stack(new)), old)
+            factors = [
+                tf.constant(x, tf.float64, [HORIZON]) if isinstance(x, float) else x
+                for x in idle.factors(tf.unstack(histories))
+            ]
+            header = gated(gate, header + _mask(_CLOCK, _PENDING), header)
+            return histories, tf.cast(tf.stack(factors, axis=1), dtype), header
+
+        numbers = identities([*coefficients, transform.decay, transform.l2, gate])
+        new = _shared((idle, dtype, numbers), advance, self._read_header(), old)
+        for variable, value in zip(
+            (self._histories, self._factors, self._header), new, strict=True
+        ):
+            assign(variable, value)
 
     def _catch_up(
-        self, backend: Backend, idle: Idle | None, ids: Tensor, step: Tensor, gate: Gate
+        self, backend: Backend, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate
     ) -> None:
-        """With `idle`, only the roles that it has are traced."""
-        stamp = tf.cast(step % HORIZON, tf.float32)
         if tf.executing_eagerly() and not backend.rank:
             # Several eager ops could be interrupted between a row and its stamp.
             if self._in_one_call is None:
@@ -168,7 +171,7 @@ class Backlog:
                 )
             self._in_one_call(ids, stamp, tf.constant(True) if gate is None else gate)
         else:
-            backend.catch_up(self._owed(idle), ids, stamp, gate)
+            backend.catch_up(owed, ids, stamp, gate)
 
     def _owed(self, idle: Idle | None = None) -> Owed:
         def in_use() -> Sequence[bool | Tensor]:
@@ -186,3 +189,24 @@ class Backlog:
 
 def _mask(*entries: int) -> Tensor:
     return tf.constant([int(i in entries) for i in range(_IN_USE + 1 + len(ROLES))], tf.int64)
+
+
+def _stamp(clock: Tensor) -> Tensor:
+    return tf.cast(clock % HORIZON, tf.float32)
+
+
+def _plan(header: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The first row to sweep, and the stamps of now and of after this step."""
+    rows, share = tf.unstack(sizes)
+    first = tf.minimum(header[_PENDING] % _PERIOD * share, rows - share)
+    return first, _stamp(header[_CLOCK]), _stamp(header[_CLOCK] + 1)
+
+
+def _shared(key: Hashable, function: Callable[..., Any], *tensors: Tensor) -> Any:
+    """Calls a pure function, which is traced once for all tables of a step."""
+    if tf.executing_eagerly():
+        return function(*tensors)
+    traced = tf_private.once_per_graph(
+        key, lambda: tf.function(function, autograph=False).get_concrete_function(*tensors)
+    )
+    return traced(*tensors)

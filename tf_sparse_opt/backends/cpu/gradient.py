@@ -13,11 +13,11 @@ import tensorflow as tf
 from tf_sparse_opt import kernels
 from tf_sparse_opt.backends.cpu.pooling import spread_of
 from tf_sparse_opt.backends.protocol import CatchUp, Gradient
-from tf_sparse_opt.core import precision
+from tf_sparse_opt.core import precision, tf_private
 from tf_sparse_opt.core.checks import check_shape
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import WHOLE, Region
-from tf_sparse_opt.core.scalars import times
+from tf_sparse_opt.core.scalars import identities, times
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
@@ -41,7 +41,7 @@ class FusedGradient(Gradient):
     def __init__(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> None:
         if not isinstance(raw, Slices):
             self.values, self.layout, self.region = raw, "dense", WHOLE
-            self.groups = [tf.zeros([0], dtype) for dtype in (tf.int64, tf.int32, tf.int32)]
+            self.groups = [_constant([], dtype) for dtype in (tf.int64, tf.int32, tf.int32)]
             self.checks = check_shape(raw, parameter)
             return
         self.layout, ops = ("rows", "columns")[raw.axis], kernels.ops()
@@ -49,7 +49,6 @@ class FusedGradient(Gradient):
             "variable_name": parameter.name,
             "variable_shape": parameter.shape,
             "axis": raw.axis,
-            "sorted": sweeps or raw.axis == 1,
         }
         if spread := spread_of(raw) if raw.axis == 0 else None:
             self.values, self._bagged = spread.rows, True
@@ -66,7 +65,8 @@ class FusedGradient(Gradient):
             )
         else:
             self.values = raw.values
-            self.groups = list(ops.tso_group(raw.indices, raw.values, **about))
+            in_order = sweeps or raw.axis == 1
+            self.groups = list(ops.tso_group(raw.indices, raw.values, sorted=in_order, **about))
         self.groups[0].set_shape([None])
         self.region, self.checks = Region(raw.axis, self.groups[0]), self.groups[:1]
 
@@ -124,8 +124,8 @@ class FusedGradient(Gradient):
             self.values,
             *self.groups,
             _pack(transform, coefficients),
-            True if gate is None else gate,
-            0 if rounding_key is None else rounding_key,
+            _constant(True, tf.bool) if gate is None else gate,
+            _constant(0, tf.uint32) if rounding_key is None else rounding_key,
             extras,
             rule=rule.kernel,
             owed=owed,
@@ -173,4 +173,10 @@ def _handles(parameter: Parameter, slots: list[str]) -> list[Tensor]:
 def _pack(transform: Transform, coefficients: Iterable[Number] = ()) -> Tensor:
     # `enable_check_numerics` would raise on an infinity. The kernels read this as no limit.
     finite = transform._replace(limit=min(transform.limit, sys.float_info.max))
-    return tf.convert_to_tensor([*finite, *coefficients], tf.float64)
+    numbers = [*finite, *coefficients]
+    key = identities(numbers)
+    return tf_private.once_per_graph(key, lambda: tf.convert_to_tensor(numbers, tf.float64))
+
+
+def _constant(value: Any, dtype: tf.DType) -> Tensor:
+    return tf_private.once_per_graph((repr(value), dtype), lambda: tf.constant(value, dtype))

@@ -60,8 +60,9 @@ def _gradient(op: Any, gradient: Tensor) -> list[Any]:
     shape, dtype = op.get_attr("variable_shape"), op.get_attr("stored_as")
 
     kept, bags, places = kernels.ops().tso_entries(
-        ids, splits, mask_zero=mask_zero, with_places=mask_zero and bool(weights)
+        ids, splits, mask_zero=mask_zero, with_places=bool(weights)
     )
+    kept = kept if mask_zero else tf.reshape(ids, [-1])
     for vector in (kept, bags, places):
         vector.set_shape([None])
     rows, scales = gradient, None

@@ -41,19 +41,19 @@ class Deferral(Feature):
         return update.parameter.deferred
 
     def begin(self, update: Update, gate: Gate) -> None:
-        ledger, idle = Table.of(update.parameter.variable).ledger, update.context.rule.idle()
+        ledger, idle = Table.of(update.parameter.variable).ledger, update.context.idle
         assert ledger is not None and idle is not None
-        self._backlog, self._idle = ledger.backlogs[update.parameter.copy], idle
-        self._backlog.sweep(update.backend, idle, gate)
+        self._backlog = ledger.backlogs[update.parameter.copy]
+        self._catch_up = self._backlog.begin_step(update.backend, idle, gate)
 
     def before_write(self, update: Update, region: Region, gate: Gate) -> None:
         if region.axis == 0 and update.backend.catches_up_in_update:
-            update.catch_up = self._backlog.within_step(self._idle)
+            update.catch_up = self._catch_up
         else:
-            self._backlog.before_step(update.backend, self._idle, region, gate)
+            self._backlog.catch_up(update.backend, self._catch_up, region, gate)
 
     def end(self, update: Update, coefficients: Any, transform: Transform, gate: Gate) -> None:
-        self._backlog.add_step(self._idle, coefficients, transform, gate)
+        self._backlog.add_step(self._catch_up.idle, coefficients, transform, gate)
 
 
 class Settling(Feature):

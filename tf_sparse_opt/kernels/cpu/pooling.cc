@@ -12,7 +12,7 @@ namespace tso {
 namespace {
 
 // The rows that are caught up at once fit in the first-level cache.
-constexpr int64_t kBlockElements = 2048, kTaskElements = 1 << 16, kRowsAhead = 16;
+constexpr int64_t kBlockElements = 2048, kTaskElements = 1 << 16, kRowsAhead = 32;
 
 int64_t BlockRows(int64_t width) { return 1 + kBlockElements / std::max<int64_t>(width, 1); }
 
@@ -27,8 +27,8 @@ int64_t FirstBag(const Bags& bags, int64_t task, int64_t tasks) {
   return std::partition_point(bags.splits, bags.splits + bags.count, before) - bags.splits;
 }
 
-// Calls `body(bag, row_of, spare)` for each bag, in parallel. `row_of(entry)` must be asked in
-// ascending order. `spare` has room for one row.
+// Calls `body(bag, row_of, spare)` for each bag, in parallel. `row_of(entry, width)` must be asked
+// in ascending order. `spare` has room for one row.
 template <class T, class Body>
 void ForEachBag(const PooledTable<T>& table, const Bags bags, int threads, const Body& body) {
   const int64_t width = table.width, block = BlockRows(width);
@@ -49,7 +49,7 @@ void ForEachBag(const PooledTable<T>& table, const Bags bags, int threads, const
         IdleRows<T> owed = table.owed;
         owed.weights = spare + width;
         int64_t from = begin, to = begin;
-        return run([&](int64_t entry) -> const T* {
+        return run([&](int64_t entry, int64_t) -> const T* {
           if (entry >= to) {
             from = entry, to = std::min(entry + block, end);
             owed.ids = bags.ids + from, owed.count = end - from;
@@ -59,12 +59,12 @@ void ForEachBag(const PooledTable<T>& table, const Bags bags, int threads, const
         });
       }
       WithType<T>(table.dtype, table.data, [&](const auto* data) {
-        const auto prefetch = [&](int64_t entry) {
+        const auto prefetch = [&](int64_t entry, int64_t width) {
           if (entry < end) Prefetch(data + bags.ids[entry] * width, width * sizeof *data);
         };
-        for (int64_t i = 0; i < kRowsAhead; ++i) prefetch(begin + i);
-        run([&](int64_t entry) {
-          prefetch(entry + kRowsAhead);
+        for (int64_t i = 0; i < kRowsAhead; ++i) prefetch(begin + i, width);
+        run([&](int64_t entry, int64_t width) {
+          prefetch(entry + kRowsAhead, width);
           return data + bags.ids[entry] * width;
         });
       });
@@ -78,10 +78,9 @@ void SumBag(const Bags& bags, int64_t bag, const T* weights, int64_t width, cons
             T* __restrict sum, const Visit& visit) {
   std::fill_n(sum, width, T(0));
   for (int64_t entry = bags.Start(bag), end = bags.Start(bag + 1); entry < end; ++entry) {
-    const auto* __restrict row = row_of(entry);
+    const auto* __restrict row = row_of(entry, width);
     if (!bags.Counts(entry)) continue;
     const T weight = weights != nullptr ? weights[entry] : 1;
-#pragma omp simd
     for (int64_t i = 0; i < width; ++i) sum[i] += weight * static_cast<T>(row[i]);
     visit(entry, row);
   }
@@ -108,7 +107,21 @@ template <class T>
 void Pool(const PooledTable<T>& table, const Bags& bags, const T* weights, T* sums, int threads) {
   const int64_t width = table.width;
   ForEachBag(table, bags, threads, [=](int64_t bag, const auto& row_of, T*) {
-    SumBag(bags, bag, weights, width, row_of, sums + bag * width, [](int64_t, const auto*) {});
+    const auto sum_into = [&](int64_t size, T* sum) {
+      SumBag(bags, bag, weights, size, row_of, sum, [](int64_t, const auto*) {});
+    };
+    // At the usual widths, the sum stays in registers.
+    const auto sum_at = [&](auto size) {
+      T sum[size.value];
+      sum_into(size, sum);
+      std::copy_n(sum, size.value, sums + bag * width);
+    };
+    if constexpr (std::is_same_v<decltype(row_of(0, 0)), const float*>) {
+      if (width == 64) return sum_at(std::integral_constant<int64_t, 64>());
+      if (width == 32) return sum_at(std::integral_constant<int64_t, 32>());
+      if (width == 16) return sum_at(std::integral_constant<int64_t, 16>());
+    }
+    sum_into(width, sums + bag * width);
   });
 }
 
@@ -133,8 +146,7 @@ int64_t CountEntries(const Bags& bags) {
 }
 
 void ListEntries(const Bags& bags, int64_t* ids, int32_t* bag_of, int32_t* places) {
-  if (!bags.mask_zero && places == nullptr) {
-    std::copy_n(bags.ids, bags.entries, ids);
+  if (!bags.mask_zero) {
     for (int64_t bag = 0; bag < bags.count; ++bag) {
       std::fill(bag_of + bags.Start(bag), bag_of + bags.Start(bag + 1), bag);
     }

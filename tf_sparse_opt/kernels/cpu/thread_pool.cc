@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -38,7 +39,7 @@ struct Job {
   }
 };
 
-// Helpers sleep between jobs. The caller never waits for one to wake: it starts on the tasks
+// Helpers sleep soon after a job. The caller never waits for one to wake: it starts on the tasks
 // itself, and waits only for helpers that have joined in.
 class Pool {
  public:
@@ -95,6 +96,11 @@ class Pool {
 
   void Help() {
     for (;;) {
+      // One op often has several jobs in a row, and waking takes longer than many of them.
+      const auto until = std::chrono::steady_clock::now() + kLinger;
+      while (seats_.load(std::memory_order_relaxed) == 0 &&
+             std::chrono::steady_clock::now() < until) {
+      }
       std::unique_lock<std::mutex> lock(mutex_);
       wake_.wait(lock, [this] { return seats_ > 0; });
       const int worker = seats_--;
@@ -107,6 +113,8 @@ class Pool {
     }
   }
 
+  static constexpr std::chrono::microseconds kLinger{30};
+
   const int cores_ = UsableCores();
 
   std::mutex turn_;
@@ -116,7 +124,7 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable wake_;
   Job* job_ = nullptr;
-  int seats_ = 0;
+  std::atomic<int> seats_{0};
 };
 
 // Never destroyed: its threads outlive main().

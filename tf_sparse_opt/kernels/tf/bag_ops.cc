@@ -5,7 +5,7 @@
 // slots m, v and the row's v, and its rows are caught up as they are read.
 //
 // TsoPool sums the weighted rows of each bag. TsoPoolDots gives the gradient of the weights.
-// TsoEntries lists the ids that are not masked, with their bags, for the gradient of the table.
+// TsoEntries lists the bag of each id for the gradient of the table, and with a mask the ids kept.
 #include <climits>
 
 #include "tf_sparse_opt/kernels/cpu/grouping.h"
@@ -138,9 +138,9 @@ class EntriesOp : BagOp {
     Shape shape;
     const Bags bags = CheckedBags(call, next, shape);
     const int64_t count = CountEntries(bags);
-    const Tensor ids = call.Output(0, TF_INT64, {count}),
+    const Tensor ids = call.Output(0, TF_INT64, {bags.mask_zero ? count : 0}),
                  bag_of = call.Output(1, TF_INT32, {count}),
-                 places = call.Output(2, TF_INT32, {with_places_ ? count : 0});
+                 places = call.Output(2, TF_INT32, {bags.mask_zero && with_places_ ? count : 0});
     ListEntries(bags, ids.data<int64_t>(), bag_of.data<int32_t>(),
                 with_places_ ? places.data<int32_t>() : nullptr);
   }
@@ -157,7 +157,8 @@ class EntriesOp : BagOp {
 
 void RegisterBagOps() {
   const Specs attributes = {"N: int >= 1",
-                            "T: {float, double}", "stored_as: type",
+                            "T: {float, double}",
+                            "stored_as: type",
                             "Tsplits: list(type) >= 0",
                             "Tweights: list(type) >= 0",
                             "Tfactors: list(type) >= 0",

@@ -3,28 +3,43 @@
 // The outputs are those of `Grouping::Write`. The ids come in order of first appearance, or sorted.
 //
 // TsoGroupBags does so for a gradient whose entries are rows of `values`, picked by `bags` and
-// perhaps multiplied by `scales`. Its `order` holds those rows. Since they stay in the cache, the
-// ids need no particular order, and are grouped on all threads.
+// perhaps multiplied by `scales`. Its `order` holds those rows, and its ids are always sorted.
 #include <climits>
 
 #include "tf_sparse_opt/kernels/cpu/grouping.h"
-#include "tf_sparse_opt/kernels/cpu/parted_grouping.h"
+#include "tf_sparse_opt/kernels/cpu/sorting.h"
 #include "tf_sparse_opt/kernels/cpu/thread_pool.h"
 #include "tf_sparse_opt/kernels/tf/op.h"
 
 namespace tso {
 namespace {
 
-class GroupOp {
- public:
-  explicit GroupOp(const Attributes& attributes)
+class IndicesOp {
+ protected:
+  explicit IndicesOp(const Attributes& attributes)
       : name_(attributes.String("variable_name")),
         shape_(attributes.Ints("variable_shape")),
-        axis_(attributes.Int("axis")),
-        sorted_(attributes.Bool("sorted")) {
+        axis_(attributes.Int("axis")) {
     Require(axis_ < static_cast<int64_t>(shape_.size()), "Variable '", name_, "' has no axis ",
             axis_);
   }
+
+  void RequireInRange(const int64_t* ids, int64_t count) const {
+    if (const std::optional<int64_t> bad = FirstOutOfRange(ids, count, shape_[axis_])) {
+      Require(false, "Index ", *bad, " is out of range for variable '", name_, "', which has ",
+              shape_[axis_], axis_ == 0 ? " rows." : " columns.");
+    }
+  }
+
+  const std::string name_;
+  const Shape shape_;
+  const int64_t axis_;
+};
+
+class GroupOp : IndicesOp {
+ public:
+  explicit GroupOp(const Attributes& attributes)
+      : IndicesOp(attributes), sorted_(attributes.Bool("sorted")) {}
 
   void Compute(Call& call) const {
     const Tensor indices = call.Input(0), values = call.Input(1);
@@ -48,24 +63,14 @@ class GroupOp {
     grouping.Write(ids.data<int64_t>(), starts.data<int32_t>(), order.data<int32_t>());
   }
 
- protected:
-  void RequireInRange(const int64_t* ids, int64_t count) const {
-    if (const std::optional<int64_t> bad = FirstOutOfRange(ids, count, shape_[axis_])) {
-      Require(false, "Index ", *bad, " is out of range for variable '", name_, "', which has ",
-              shape_[axis_], axis_ == 0 ? " rows." : " columns.");
-    }
-  }
-
-  const std::string name_;
-  const Shape shape_;
-  const int64_t axis_;
+ private:
   const bool sorted_;
 };
 
-class GroupBagsOp : GroupOp {
+class GroupBagsOp : IndicesOp {
  public:
   explicit GroupBagsOp(const Attributes& attributes)
-      : GroupOp(attributes),
+      : IndicesOp(attributes),
         scaled_(attributes.Length("Tscales") != 0),
         threads_(std::min<int64_t>(attributes.Int("threads"), kMostThreads)) {}
 
@@ -85,16 +90,17 @@ class GroupBagsOp : GroupOp {
             "' has no gradient.");
 
     int32_t* order = call.Output(2, TF_INT32, {count}).data<int32_t>();
-    const PartedGrouping grouping(indices.data<int64_t>(), count, sorted_, order, threads_);
-    grouping.Write(call.Output(0, TF_INT64, {grouping.groups()}).data<int64_t>(),
-                   call.Output(1, TF_INT32, {grouping.groups() + 1}).data<int32_t>());
-    if (scaled_) {
-      const Tensor scales = call.Input(3), ordered = call.Output(3, scales.dtype(), {count});
-      Require(scales.dtype() == TF_FLOAT || scales.dtype() == TF_DOUBLE, "Scales must be floats.");
-      scales.dtype() == TF_FLOAT
-          ? Pick(scales.data<float>(), order, count, ordered.data<float>())
-          : Pick(scales.data<double>(), order, count, ordered.data<double>());
-    }
+    const auto allocate = [&](int32_t groups) {
+      return GroupArrays{call.Output(0, TF_INT64, {groups}).data<int64_t>(),
+                         call.Output(1, TF_INT32, {groups + 1}).data<int32_t>()};
+    };
+    SortIntoGroups(indices.data<int64_t>(), scaled_ ? nullptr : bag_of, count, shape_[0], order,
+                   allocate, threads_);
+    if (!scaled_) return;
+    const Tensor scales = call.Input(3), ordered = call.Output(3, scales.dtype(), {count});
+    Require(scales.dtype() == TF_FLOAT || scales.dtype() == TF_DOUBLE, "Scales must be floats.");
+    scales.dtype() == TF_FLOAT ? Pick(scales.data<float>(), order, count, ordered.data<float>())
+                               : Pick(scales.data<double>(), order, count, ordered.data<double>());
     Pick(bag_of, order, count, order);
   }
 
@@ -115,12 +121,11 @@ void RegisterGroupOp() {
                     {"ids: int64", "starts: int32", "order: int32"},
                     {"Tindices: {int32, int64}", "T: type", "variable_name: string",
                      "variable_shape: list(int)", "axis: int >= 0", "sorted: bool"});
-  Register<GroupBagsOp>(
-      "TsoGroupBags", /*stateful=*/false,
-      {"indices: int64", "values: T", "bags: int32", "scales: Tscales"},
-      {"ids: int64", "starts: int32", "order: int32", "ordered_scales: Tscales"},
-      {"T: type", "Tscales: list(type) >= 0", "variable_name: string", "variable_shape: list(int)",
-       "axis: int >= 0", "sorted: bool", "threads: int >= 0"});
+  Register<GroupBagsOp>("TsoGroupBags", /*stateful=*/false,
+                        {"indices: int64", "values: T", "bags: int32", "scales: Tscales"},
+                        {"ids: int64", "starts: int32", "order: int32", "ordered_scales: Tscales"},
+                        {"T: type", "Tscales: list(type) >= 0", "variable_name: string",
+                         "variable_shape: list(int)", "axis: int >= 0", "threads: int >= 0"});
 }
 
 }  // namespace tso
