@@ -2,7 +2,9 @@
 
 import os
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
@@ -15,6 +17,13 @@ class BuildKernels(build_ext):
     """Builds a plain shared library, which TensorFlow loads and Python never imports."""
 
     def build_extension(self, ext: Extension) -> None:
+        compile_in_turn = self.compiler.compile
+
+        def compile_side_by_side(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+                return list(pool.map(lambda one: compile_in_turn([one], **options)[0], sources))
+
+        self.compiler.compile = compile_side_by_side
         super().build_extension(ext)
         seal = runpy.run_path(str(KERNELS / "integrity.py"))["seal"]
         seal(Path(self.get_ext_fullpath(ext.name)))

@@ -1,0 +1,3 @@
+#include "tf_sparse_opt/kernels/cpu/compile_rules.h"
+
+template tso::CompiledRule<float> tso::FindRule(const std::string&);
