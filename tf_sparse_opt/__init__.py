@@ -18,14 +18,19 @@ __all__ = ["ColumnSlices", "fused_available", "gather"]
 if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
     from tf_sparse_opt import layers, optimizers
     from tf_sparse_opt.auditing.auditor import audit
+    from tf_sparse_opt.converting.converter import convert
     from tf_sparse_opt.optimizers import (
         SGD,
+        Adadelta,
         Adagrad,
         Adam,
+        Adamax,
         AdamW,
         Ftrl,
         LazyAdam,
+        Lion,
         LossScaleOptimizer,
+        Nadam,
         NovoGrad,
         RMSprop,
         RowwiseAdagrad,
@@ -35,18 +40,23 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
 
     __all__ += [
         "SGD",
+        "Adadelta",
         "Adagrad",
         "Adam",
         "AdamW",
+        "Adamax",
         "Ftrl",
         "LazyAdam",
+        "Lion",
         "LossScaleOptimizer",
+        "Nadam",
         "NovoGrad",
         "RMSprop",
         "RowwiseAdagrad",
         "RowwiseAdam",
         "SplitOptimizer",
         "audit",
+        "convert",
         "layers",
         "optimizers",
     ]

@@ -104,7 +104,8 @@ def check_ranges(wheel: Path) -> None:
         tested = {f">={first[0]}.{first[1]}", f"<{last[0]}.{int(last[1]) + 1}"}
         if first[0] != second[0]:
             tested |= {f"!={second[0]}.{minor}.*" for minor in range(int(second[1]))}
-        (declared,) = (line.removeprefix(name) for line in requirements if line.startswith(name))
+        needed = (line for line in requirements if "extra ==" not in line)
+        (declared,) = (line.removeprefix(name) for line in needed if line.startswith(name))
         if set(declared.split(",")) != tested:
             raise Failure(f"pyproject.toml declares {name}{declared}. Tested: {sorted(tested)}")
 

@@ -15,7 +15,7 @@ from tf_sparse_opt import kernels
 ROWS, WIDTH = 500, 4
 BYTES = ROWS * WIDTH * 4
 X, Y = harness.table_data(8)
-STOCK = keras.layers.Embedding
+STOCK, ZERO = keras.layers.Embedding, keras.regularizers.L2(0.0)
 
 pytestmark = pytest.mark.filterwarnings("ignore:`embeddings_regularizer`", "ignore:.*was wrapped")
 
@@ -73,22 +73,28 @@ def test_partial_fc_is_clean():
 @pytest.mark.parametrize(
     "arguments, cause, fix",
     [
-        ({"layer": STOCK}, "stock Embedding", "tso.layers.Embedding"),
-        ({"embeddings_regularizer": "l2"}, "regularizer", "l2"),
+        ({"layer": STOCK}, "stock Embedding", "tso.convert"),
+        ({"embeddings_regularizer": "l2"}, "regularizer", "tso.convert"),
+        ({"embeddings_regularizer": "l1"}, "regularizer", "weight_decay"),
+        ({"layer": STOCK, "embeddings_regularizer": ZERO}, "stock Embedding", "tso.convert"),
         ({"embeddings_constraint": "max_norm"}, "constraint", "MaxNorm(axis=1)"),
-        ({"optimizer": "adam"}, "stock optimizer Adam", "tso.Adam."),
-        ({"optimizer": "lion"}, "stock optimizer Lion", "an optimizer of tso"),
+        ({"optimizer": "adam"}, "stock optimizer Adam", "tso.convert"),
+        ({"optimizer": "lamb"}, "stock optimizer Lamb", "an optimizer of tso"),
     ],
 )
 def test_one_cause(arguments, cause, fix):
     assert fix in assert_causes(make(**arguments), cause)[0].fix
 
 
+def test_a_regularizer_of_zero_is_no_finding_and_costs_nothing():
+    model = make(embeddings_regularizer=ZERO)
+    assert_causes(model)
+    assert harness.table_sized(harness.train_step_graph(model), ROWS) == []
+
+
 def test_lora():
     assert_causes(make(lora_rank=2))
-    (finding,) = [
-        f for f in tso.audit(make(layer=STOCK, lora_rank=2), X, Y) if "Embedding" in f.fix
-    ]
+    (finding,) = [f for f in tso.audit(make(layer=STOCK, lora_rank=2), X, Y) if "convert" in f.fix]
     assert "stock Embedding" in finding.cause
 
 

@@ -92,7 +92,7 @@ def test_the_check_sees_an_op_without_a_gpu_kernel():
     assert missing(graph.get_operations()) == {"AsString ['float32']"}
 
 
-@harness.each_optimizer
+@harness.each_layout
 def test_the_mixed_precision_train_step_compiles_under_xla(front, device, name, arguments):
     front.keras.mixed_precision.set_global_policy("mixed_float16")
     with tf.device(device):

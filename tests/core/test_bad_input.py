@@ -25,7 +25,7 @@ def test_an_index_out_of_range_changes_no_variable(front, path, index, options):
     harness.assert_identical(run.everything(), before)
 
 
-@harness.each_optimizer
+@harness.each_layout
 def test_xla_leaves_out_what_is_out_of_range(front, name, arguments):
     runs = [Run(front, harness.XLA, name, [np.ones((3, 2))], l2=0.5, **arguments) for _ in range(2)]
     runs[0].step(sparse(np.ones((4, 2)), [3, 1, -1, 2**32]))

@@ -51,7 +51,7 @@ def check_fit_fails(ours, stock):
     assert ours.split(":")[0] == stock.split(":")[0]
 
 
-@pytest.mark.parametrize("name", harness.OPTIMIZERS)
+@pytest.mark.parametrize("name", harness.LAYOUTS)
 def test_two_workers_equal_one_device(workers, front, name):
     """In some steps one worker's batch is empty, and in one step both are."""
     expected = multi_worker.plain(ONE_DEVICE, front, name)

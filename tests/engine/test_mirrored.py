@@ -36,7 +36,7 @@ def check(front, strategy, name, arguments, axis=0, traced=True, build_in_trace=
     assert_close(run.weights(), expected.averages if expected.o.use_ema else expected.weights)
 
 
-@harness.each_optimizer
+@harness.each_layout
 @pytest.mark.parametrize("fused", [None, False])
 def test_two_replicas_equal_one_device_on_the_joined_batch(front, mirrored, name, arguments, fused):
     check(front, mirrored, name, arguments | {"fused": fused}, traced=fused is None)

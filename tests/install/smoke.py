@@ -115,6 +115,24 @@ class Training:
             model.fit(np.c_[IDS, IDS], TARGETS, batch_size=BATCH, shuffle=False, verbose=0)
         self.assert_table(model(np.arange(24).reshape(12, 2) // 2), "RowwiseAdam")
 
+    def test_convert(self):
+        """In mid-run. No id repeats, so stock Keras is right."""
+        if not hasattr(self.ours, "convert"):
+            self.skipTest("It is for Keras 3.")
+        for name in ("Adamax", "Nadam"):
+            results = []
+            for converts in (False, True):
+                layer = self.keras.layers.Embedding(*TABLE.shape, weights=TABLE)
+                model = self.keras.Sequential([self.keras.Input((), dtype="int32"), layer])
+                model.compile(getattr(self.keras.optimizers, name)(RATE), "mse", jit_compile=False)
+                for step in range(4):
+                    model = self.ours.convert(model) if converts and step == 2 else model
+                    model.train_on_batch(np.array([step, step + 1]), TARGETS[:2])
+                results.append(model.get_weights()[0])
+            np.testing.assert_allclose(*results, atol=1e-5)
+        head = self.ours.layers.SampledSoftmax(layer, 4)
+        self.assertEqual(head(layer(np.array([[1, 2]])), np.array([[2, 3]])).shape, (1, 2))
+
     def test_portable_path(self):
         self.assert_fits("NovoGrad", fused=False)
 

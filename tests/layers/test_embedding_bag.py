@@ -163,7 +163,7 @@ class Steps:
             assert_close([seen, table], [rows, self.expected.weights[0]], slack=slack)
 
 
-@harness.each_optimizer
+@harness.each_layout
 def test_whole_steps_of_every_rule(front, path, name, arguments):
     Steps(front, path, name, **arguments).check()
 
@@ -172,8 +172,8 @@ def test_whole_steps_of_every_rule(front, path, name, arguments):
 @pytest.mark.parametrize("mode", ["skip", "update", "defer"])
 def test_every_kernel_in_every_mode(name, arguments, mode, recwarn):
     if mode == "defer":
-        name = "Adam" if name == "Ftrl" else name
-        arguments = {"beta_2": 0.984375} if "Adam" in name else arguments
+        name = "Adam" if name in ("Ftrl", "Lion", "Nadam") else name
+        arguments = {"beta_2": 0.9921875} if "Adam" in name else arguments
     arguments = arguments | {"weight_decay": 0.125, "idle_rows": mode}
     Steps(KERAS_3, harness.FUSED, name, **arguments).check()
     assert not [warning for warning in recwarn if "defer" in str(warning.message)]

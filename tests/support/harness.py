@@ -103,6 +103,9 @@ def _each(cases):
 #: Parametrise a test over every kernel, or over one set of arguments for each optimizer.
 each_case = _each(CASES)
 each_optimizer = _each(list(dict(CASES).items()))
+#: For tests of how slots are stored and moved. The others have the same slots as one of these.
+LAYOUTS = [name for name in OPTIMIZERS if name not in ("Adadelta", "Adamax", "Lion", "Nadam")]
+each_layout = _each([(name, dict(CASES)[name]) for name in LAYOUTS])
 
 
 def sparse(values, indices, axis=0):

@@ -53,6 +53,33 @@ def rowwise_adam(h, s, w, g, t, beta_1=0.9, beta_2=0.999, epsilon=1e-7):
     return w - rate * s["m"] / (np.sqrt(s["row_v"]) + epsilon)
 
 
+def adamax(h, s, w, g, t, beta_1=0.9, beta_2=0.999, epsilon=1e-7):
+    s["m"] = beta_1 * s.get("m", 0 * w) + (1 - beta_1) * g
+    s["u"] = np.maximum(beta_2 * s.get("u", 0 * w), abs(g))
+    return w - h.rate / (1 - beta_1**t) * s["m"] / (s["u"] + epsilon)
+
+
+def nadam(h, s, w, g, t, beta_1=0.9, beta_2=0.999, epsilon=1e-7):
+    s["m"] = beta_1 * s.get("m", 0 * w) + (1 - beta_1) * g
+    s["v"] = beta_2 * s.get("v", 0 * w) + (1 - beta_2) * g**2
+    mu = beta_1 * (1 - 0.5 * 0.96 ** ((0.004 if h.keras_2 else 1) * np.arange(1, t + 2)))
+    ahead = mu[-1] * s["m"] / (1 - mu.prod()) + (1 - mu[-2]) * g / (1 - mu[:-1].prod())
+    return w - h.rate * ahead / (np.sqrt(s["v"] / (1 - beta_2**t)) + epsilon)
+
+
+def adadelta(h, s, w, g, t, rho=0.95, epsilon=1e-7):
+    s["g"] = rho * s.get("g", 0 * w) + (1 - rho) * g**2
+    delta = np.sqrt((s.get("delta", 0 * w) + epsilon) / (s["g"] + epsilon)) * g
+    s["delta"] = rho * s.get("delta", 0 * w) + (1 - rho) * delta**2
+    return w - h.rate * delta
+
+
+def lion(h, s, w, g, t, beta_1=0.9, beta_2=0.99):
+    m = s.get("m", 0 * w)
+    s["m"] = beta_2 * m + (1 - beta_2) * g
+    return w - h.rate * np.sign(beta_1 * m + (1 - beta_1) * g)
+
+
 def ftrl(
     h,
     s,
@@ -108,6 +135,10 @@ RULES = {
     "AdamW": (adam, [{"beta_1": 0.75, "beta_2": 0.875, "weight_decay": 0.125}]),
     "LazyAdam": (adam, [{"beta_1": 0.75, "beta_2": 0.875}]),
     "RowwiseAdam": (rowwise_adam, [{"beta_1": 0.75, "beta_2": 0.875, "epsilon": 0.01}]),
+    "Adamax": (adamax, [{"beta_1": 0.75, "beta_2": 0.875, "epsilon": 0.01}]),
+    "Nadam": (nadam, [{"beta_1": 0.75, "beta_2": 0.875, "epsilon": 0.01}]),
+    "Adadelta": (adadelta, [{"rho": 0.875, "epsilon": 0.01}]),
+    "Lion": (lion, [{"beta_1": 0.75, "beta_2": 0.875}]),
     "Ftrl": (
         ftrl,
         [

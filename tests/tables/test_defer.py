@@ -20,7 +20,7 @@ BETAS = {"beta_1": 0.75, "beta_2": 0.984375, "weight_decay": 0.125}
 CASES = [
     (name, arguments | (BETAS if "Adam" in name else {"weight_decay": 0.125}))
     for name, arguments in harness.CASES
-    if name != "Ftrl"
+    if name not in ("Ftrl", "Lion", "Nadam")
 ]
 CASES += [("SGD", arguments | {"l2": 0.25}) for name, arguments in CASES if name == "SGD"]
 
@@ -92,6 +92,7 @@ def gap(actual, expected):
         ("RMSprop", {"momentum": 0.5, "centered": True}),
         ("Adam", {"weight_decay": None}),
         ("AdamW", {}),
+        ("Adamax", {}),
         ("AdamW", {"fused": False}),
     ],
 )

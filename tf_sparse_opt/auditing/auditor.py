@@ -10,9 +10,10 @@ import tensorflow as tf
 from tf_sparse_opt.auditing import causes, tracing
 from tf_sparse_opt.auditing.findings import Findings
 from tf_sparse_opt.auditing.uses import GraphUses
+from tf_sparse_opt.converting.regularizers import would_move_regularizer
 from tf_sparse_opt.core.variables import copies
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import require_tensorflow
+from tf_sparse_opt.keras3.variables import require_built_model
 
 
 def audit(model: Any, x: Any, y: Any = None) -> Findings:
@@ -37,18 +38,9 @@ def audit(model: Any, x: Any, y: Any = None) -> Findings:
     >>> model.compile(optimizer=tso.Adam(fused=False), loss="mse")
     >>> (finding,) = tso.audit(model, np.array([3, 7]), np.zeros((2, 1)))
     >>> finding.cause, finding.bytes_per_step, finding.fix
-    ('stock Embedding reads the whole table', 32000, 'Use tso.layers.Embedding.')
+    ('stock Embedding reads the whole table', 32000, 'Call tso.convert(model).')
     """
-    require_tensorflow("audit")
-    if not isinstance(model, keras.Model):
-        raise TypeError(
-            "`model` must be a Keras 3 model; `audit` does not support Keras 2. "
-            f"Received: {type(model).__module__}.{type(model).__name__}"
-        )
-    if not model.built:
-        raise ValueError(
-            "`audit` creates no weights, and the model is not built. Call it on a batch first."
-        )
+    require_built_model(model, "audit")
     if not model.compiled:
         raise ValueError("`audit` needs the optimizer and the loss. Call `model.compile` first.")
     if y is None and model.loss is not None and not isinstance(x, tf.data.Dataset):
@@ -66,9 +58,11 @@ def audit(model: Any, x: Any, y: Any = None) -> Findings:
         inner = keras_private.tf_variable(variable)
         optimizer, gradient = trace.updates.get(id(inner), (None, None))
         uses = graph.of(copies(inner)[0])
-        weight = causes.Weight(variable, uses, embeddings.get(id(variable)), optimizer, gradient)
+        layer = embeddings.get(id(variable))
+        movable = layer is not None and would_move_regularizer(model, layer)
+        weight = causes.Weight(variable, uses, layer, optimizer, gradient, movable)
         if weight.is_table:
             findings += causes.in_model(weight)
-            findings += causes.in_optimizer(weight, model.jit_compile)
+            findings += causes.in_optimizer(weight, model)
     findings.sort(key=lambda finding: -finding.bytes_per_step)
     return findings

@@ -13,18 +13,21 @@ import tensorflow as tf
 from tf_sparse_opt import kernels
 from tf_sparse_opt.auditing.findings import Finding
 from tf_sparse_opt.auditing.uses import Uses
+from tf_sparse_opt.converting import counterparts
 from tf_sparse_opt.core import origin
 from tf_sparse_opt.core.origin import Origin
 from tf_sparse_opt.core.slices import ColumnSlices
 from tf_sparse_opt.core.variables import copies
 from tf_sparse_opt.engine.features import constraints
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.layers import Embedding
+from tf_sparse_opt.keras3.regularizers import is_zero
+from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
 from tf_sparse_opt.tables.table import Table
 
+_CONVERT = "Call tso.convert(model)."
 #: The options with which even Keras's plain SGD goes through every row.
 _DENSE_OPTIONS = (
     "momentum",
@@ -47,6 +50,14 @@ class Weight:
     #: Both None if the step does not train it.
     optimizer: Any
     gradient: Any
+    #: Whether `convert` would move its regularizer into the optimizer.
+    l2_can_move: bool = False
+
+    @property
+    def is_convertible(self) -> bool:
+        """Whether it is the table of a stock layer that `convert` would change."""
+        is_stock = self.embedding is not None and not isinstance(self.embedding, Embedding)
+        return is_stock and not converted.obstacle(self.embedding)
 
     @property
     def is_table(self) -> bool:
@@ -96,10 +107,9 @@ def in_model(table: Weight) -> Iterator[Finding]:
         )
     elif is_dense and not reads:
         yield table.finding("dense gradient", "Pass the IndexedSlices to the optimizer unchanged.")
-    if table.variable.regularizer is not None and table.variable.trainable:
-        yield table.finding(
-            "regularizer on the whole table", "Use the optimizer's l2 or weight_decay instead."
-        )
+    if not is_zero(table.variable.regularizer) and table.variable.trainable:
+        fix = _CONVERT if table.l2_can_move else "Use the optimizer's l2 or weight_decay instead."
+        yield table.finding("regularizer on the whole table", fix)
 
 
 def _reads(table: Weight, trained: bool, is_dense: bool) -> Iterator[Finding]:
@@ -107,9 +117,12 @@ def _reads(table: Weight, trained: bool, is_dense: bool) -> Iterator[Finding]:
     # A read shares the variable's memory until a sparse op has touched the variable.
     copied = trained or uses.sparse or uses.cast
     whole = uses.whole - {"Shape"}
+    if table.is_convertible and table.variable.regularizer and is_zero(table.variable.regularizer):
+        whole -= {"Square", "Abs"}
     is_stock = table.embedding is not None and not isinstance(table.embedding, Embedding)
     if is_stock and not uses.sparse and (whole or (uses.axes and copied)):
-        yield table.finding("stock Embedding reads the whole table", "Use tso.layers.Embedding.")
+        fix = _CONVERT if table.is_convertible else "Read its rows with tso.gather."
+        yield table.finding("stock Embedding reads the whole table", fix)
         if getattr(table.embedding, "lora_enabled", False):
             return  # The layer itself adds to the whole table.
     elif uses.axes & {0, -rank, None} and copied:
@@ -128,23 +141,27 @@ def _reads(table: Weight, trained: bool, is_dense: bool) -> Iterator[Finding]:
     if whole:
         yield table.finding(
             f"tied weights or another use of the whole table ({', '.join(sorted(whole))})",
-            "Read only the rows needed, with tso.gather; for a softmax, use tso.layers.PartialFC.",
+            _CONVERT
+            if table.l2_can_move and whole == {"Square"}
+            else "Read only the rows needed, with tso.gather; for a softmax, use "
+            "tso.layers.SampledSoftmax or PartialFC.",
         )
 
 
-def in_optimizer(table: Weight, jit_compile: bool) -> Iterator[Finding]:
+def in_optimizer(table: Weight, model: Any) -> Iterator[Finding]:
     """The causes in the update."""
     optimizer, constraint = table.optimizer, table.variable.constraint
+    compiled = optimizer is model.optimizer
     if optimizer is None:
         return
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        if not isinstance(optimizer, LossScaleOptimizer):
-            yield table.finding(
-                "stock LossScaleOptimizer makes the gradient dense",
-                "Compile with tso.LossScaleOptimizer(optimizer).",
-            )
-        optimizer = optimizer.inner_optimizer
-    optimizer = keras_private.member_for(optimizer, table.variable)
+    is_scaler = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    inner = optimizer.inner_optimizer if is_scaler else optimizer
+    if inner is not optimizer and not isinstance(optimizer, LossScaleOptimizer):
+        yield table.finding(
+            "stock LossScaleOptimizer makes the gradient dense",
+            _CONVERT if compiled else "Wrap the optimizer in tso.LossScaleOptimizer.",
+        )
+    optimizer = keras_private.member_for(inner, table.variable)
     if isinstance(optimizer, SplitOptimizer):
         optimizer = optimizer._part_for(table.variable)
     shape = tuple(table.variable.shape)
@@ -155,14 +172,13 @@ def in_optimizer(table: Weight, jit_compile: bool) -> Iterator[Finding]:
             f"MaxNorm(axis={1 - table.axis}).",
         )
     if isinstance(optimizer, SparseOptimizer):
-        yield from _in_our_optimizer(table, optimizer, jit_compile)
+        yield from _in_our_optimizer(table, optimizer, model.jit_compile)
     elif constraint or not _is_plain_sgd(optimizer):
         name = type(optimizer).__name__
-        ours = {kind.__name__ for kind in SparseOptimizer.__subclasses__()}
-        yield table.finding(
-            f"stock optimizer {name} updates the whole table",
-            f"Use tso.{name}." if name in ours else "Use an optimizer of tso, such as tso.Adam.",
-        )
+        fix = "Use an optimizer of tso, such as tso.Adam."
+        if counterparts.class_for(optimizer):
+            fix = _CONVERT if compiled and optimizer is inner else f"Use tso.{name}."
+        yield table.finding(f"stock optimizer {name} updates the whole table", fix)
 
 
 def _is_plain_sgd(optimizer: Any) -> bool:
@@ -172,10 +188,10 @@ def _is_plain_sgd(optimizer: Any) -> bool:
 
 def _in_our_optimizer(table: Weight, optimizer: Any, jit_compile: bool) -> Iterator[Finding]:
     if optimizer.idle_rows == "update":
-        yield table.finding(
-            'idle_rows="update" visits every row',
-            'Use idle_rows="defer" for the same results, or "skip".',
-        )
+        fix = 'Use idle_rows="defer" for the same results, or "skip".'
+        if optimizer._obstacle_to_deferring(optimizer._registry.converted.largest_l2()):
+            fix = 'Use idle_rows="skip", as in tso.convert(model, idle_rows="skip").'
+        yield table.finding('idle_rows="update" visits every row', fix)
     elif optimizer.idle_rows == "defer":
         obstacles = {
             "with a constraint": table.variable.constraint is not None,

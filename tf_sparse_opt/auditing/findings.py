@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-import textwrap
 from dataclasses import dataclass
+
+from tf_sparse_opt.core.text import as_table
 
 _HEADINGS = ("variable", "cause", "bytes per step", "fix")
 _WRAP_AT = 32
@@ -31,21 +31,8 @@ class Findings(list[Finding]):
     def __str__(self) -> str:
         if not self:
             return "No findings."
-        rows = [[[heading] for heading in _HEADINGS]]
-        rows += [
-            [[f.variable], _wrap(f.cause), [_size(f.bytes_per_step)], _wrap(f.fix)] for f in self
-        ]
-        widths = [max(map(len, itertools.chain(*column))) for column in zip(*rows, strict=True)]
-        rows.insert(1, [["-" * width] for width in widths])
-        return "\n".join(
-            "  ".join(map(str.ljust, line, widths)).rstrip()
-            for row in rows
-            for line in itertools.zip_longest(*row, fillvalue="")
-        )
-
-
-def _wrap(text: str) -> list[str]:
-    return textwrap.wrap(text, _WRAP_AT, break_long_words=False, break_on_hyphens=False)
+        rows = ((f.variable, f.cause, _size(f.bytes_per_step), f.fix) for f in self)
+        return as_table(_HEADINGS, rows, _WRAP_AT)
 
 
 def _size(count: int) -> str:

@@ -39,6 +39,8 @@ class Parameter:
     #: Its place among the copies of a mirrored variable.
     copy: int = 0
     decays: bool = True
+    #: What it has on top of the optimizer's `l2`.
+    l2: float = 0.0
     constraint: Callable[[Tensor], Tensor] | None = None
     #: Whether the gradient replaces the value, as for the scales of float8 layers.
     overwrite: bool = False

@@ -37,6 +37,13 @@ def check_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def check_idle_rows(idle_rows: Any) -> None:
+    if idle_rows not in (None, *IDLE_ROWS):
+        raise ValueError(
+            f"`idle_rows` must be one of {IDLE_ROWS}. Received: idle_rows={idle_rows!r}"
+        )
+
+
 def _check_count(name: str, value: Any, least: int) -> None:
     if value and not (isinstance(value, numbers.Integral) and int(value) >= least):
         raise ValueError(
@@ -98,10 +105,7 @@ class FrontEnd:
         _check_count("ema_overwrite_frequency", kwargs.get("ema_overwrite_frequency"), 1)
 
         idle_rows, fused, l2 = (kwargs.pop(name, None) for name in ("idle_rows", "fused", "l2"))
-        if idle_rows not in (None, *IDLE_ROWS):
-            raise ValueError(
-                f"`idle_rows` must be one of {IDLE_ROWS}. Received: idle_rows={idle_rows!r}"
-            )
+        check_idle_rows(idle_rows)
         return {
             "idle_rows": idle_rows or "skip",
             "fused": None if fused is None else check_flag("fused", fused),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -33,7 +34,32 @@ def stateless_value(variable: Any) -> Any:
 
 def embedding_table(layer: Any) -> Any:
     """The table of an Embedding; its `embeddings` property would add LoRA to every row."""
-    return layer._embeddings
+    return getattr(layer, "_embeddings", None)
+
+
+def has_own_table(kind: Any) -> bool:
+    """Whether a subclass of Embedding looks up something else than `embedding_table`."""
+    return kind.embeddings is not keras.layers.Embedding.embeddings
+
+
+def all_layers(model: Any) -> list[Any]:
+    """The model and every layer within it, each once."""
+    return list(model._flatten_layers())
+
+
+def change_class(layer: Any, kind: type) -> None:
+    was_stock = type(layer) is keras.layers.Embedding
+    object.__setattr__(layer, "__class__", kind)
+    # Older releases bind the stock `quantize` to each layer, and that refuses other classes.
+    if was_stock and "quantize" in vars(layer):
+        vars(layer)["quantize"] = functools.partial(layer.quantize, type_check=False)
+
+
+def replace_optimizer(model: Any, optimizer: Any) -> None:
+    """What `compile` does for the optimizer, while losses and metrics stay as they are."""
+    model.optimizer = optimizer
+    if hasattr(model, "_compile_config"):
+        model._compile_config.config["optimizer"] = optimizer
 
 
 def variable_key(optimizer: Any, variable: Any) -> Hashable:
@@ -49,6 +75,33 @@ def rate_variable(optimizer: Any) -> Any:
     """The variable that holds the learning rate; None if that is a schedule or a function."""
     rate = optimizer._learning_rate
     return rate if isinstance(rate, keras.Variable) else None
+
+
+def rate(optimizer: Any) -> Any:
+    """The learning rate as a constructor takes it."""
+    variable = rate_variable(optimizer)
+    return optimizer._learning_rate if variable is None else float(variable.numpy())
+
+
+def accumulators(optimizer: Any) -> list[Any]:
+    """In a stock optimizer that accumulates, the sum of each variable's gradients so far."""
+    return list(optimizer._accumulated_gradients)
+
+
+def stock_slots(optimizer: Any) -> list[Any]:
+    """The variables of a built stock optimizer that belong to its rule, in the order of files."""
+    others = [call_counter(optimizer), rate_variable(optimizer), vars(optimizer).get("_u_product")]
+    others += averages(optimizer) if optimizer.use_ema else []
+    others += accumulators(optimizer) if optimizer.gradient_accumulation_steps else []
+    known = set(map(id, others))
+    return [variable for variable in own_variables(optimizer) if id(variable) not in known]
+
+
+def copy_exclusions(source: Any, target: Any) -> None:
+    """Repeats on the target what `exclude_from_weight_decay` did to the source."""
+    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
+        if hasattr(source, name):
+            setattr(target, name, getattr(source, name))
 
 
 def averages(optimizer: Any) -> list[Any]:

@@ -21,6 +21,19 @@ def require_tensorflow(what: str) -> None:
         )
 
 
+def require_built_model(model: Any, what: str) -> None:
+    require_tensorflow(what)
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"`model` must be a Keras 3 model; `{what}` does not support Keras 2. "
+            f"Received: {type(model).__module__}.{type(model).__name__}"
+        )
+    if not model.built:
+        raise ValueError(
+            f"`{what}` creates no weights, and the model is not built. Call it on a batch first."
+        )
+
+
 def name_of(variable: Any) -> str:
     return getattr(variable, "path", None) or variable.name.removesuffix(":0")
 
@@ -46,3 +59,9 @@ def watch(variable: Any, looked_up: bool = False) -> Ledger | None:
     if ledger is not None and looked_up:
         ledger.looked_up = True
     return ledger
+
+
+def is_table_of_layer(variable: Any) -> bool:
+    """Whether one of this package's layers owns it as its table."""
+    holders = (variable, keras_private.tf_variable(variable))
+    return any(Table.of(each).owned_by_layer for each in holders if each is not None)

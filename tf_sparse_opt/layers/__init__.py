@@ -1,7 +1,9 @@
 """Keras 3 layers whose forward pass and gradient cost only what the batch touches."""
 
+from tf_sparse_opt.layers import converted as converted  # So that Keras can load its class.
 from tf_sparse_opt.layers.embedding import Embedding
 from tf_sparse_opt.layers.embedding_bag import EmbeddingBag
 from tf_sparse_opt.layers.partial_fc import PartialFC
+from tf_sparse_opt.layers.sampled_softmax import SampledSoftmax
 
-__all__ = ["Embedding", "EmbeddingBag", "PartialFC"]
+__all__ = ["Embedding", "EmbeddingBag", "PartialFC", "SampledSoftmax"]

@@ -1,6 +1,8 @@
-"""Choosing the classes of one `PartialFC` step, in static shapes and at the cost of the sample."""
+"""Choosing the classes of one softmax step, in static shapes and at the cost of the sample."""
 
 from __future__ import annotations
+
+import math
 
 import tensorflow as tf
 
@@ -24,6 +26,27 @@ def sample_classes(labels: Tensor, num_classes: int, size: int, seed: Tensor) ->
     others_before = tf.where(true < num_classes, others_before, true)
     others = ranks + tf.cast(tf.searchsorted(others_before, ranks, side="right"), tf.int64)
     return tf.where(places < found, tf.gather(true, tf.minimum(places, found)), others)
+
+
+def draw(sampler: str, num_classes: int, size: int, seed: Tensor) -> Tensor:
+    """`size` classes, each drawn on its own, so that one may come several times."""
+    if sampler == "uniform":
+        return tf.random.stateless_uniform([size], seed, integer(0), integer(num_classes), tf.int64)
+    shares = tf.random.stateless_uniform([size], seed, dtype=tf.float64)
+    classes = tf.cast(tf.exp(shares * _float64(math.log1p(num_classes))), tf.int64) - 1
+    return tf.minimum(classes, integer(num_classes - 1))
+
+
+def log_expected_count(sampler: str, classes: Tensor, num_classes: int, size: int) -> Tensor:
+    """For each class, the log of how often `draw` gives it on average."""
+    ranks = tf.cast(classes, tf.float64) + 1
+    if sampler == "uniform":
+        return tf.zeros_like(ranks) + _float64(math.log(size / num_classes))
+    return tf.math.log(tf.math.log1p(1 / ranks) * _float64(size / math.log1p(num_classes)))
+
+
+def _float64(number: float) -> Tensor:
+    return tf.constant(number, tf.float64)
 
 
 def _distinct(labels: Tensor, padding: int) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_sparse_opt.frontend.table_warnings import as_integers, warn_of_regularizer
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.regularizers import is_zero
 from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers.quantized import quantized_rows
 from tf_sparse_opt.layers.table_layer import TableLayer
@@ -32,7 +33,7 @@ class Embedding(TableLayer, keras.layers.Embedding):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_tensorflow("Embedding")
         super().__init__(*args, **kwargs)
-        if self.embeddings_regularizer is not None:
+        if not is_zero(self.embeddings_regularizer):
             warn_of_regularizer(self.name)
 
     def build(self, input_shape: Any = None) -> None:
@@ -52,14 +53,27 @@ class Embedding(TableLayer, keras.layers.Embedding):
         return quantized_rows(self, inputs, *args, **kwargs)
 
     def call(self, inputs: Any) -> Any:
-        inputs = as_integers(inputs, self.name, self.input_dim)
-        rows = gather(keras_private.embedding_table(self), inputs)
-        if self.lora_enabled:
-            rows = self._with_lora(rows, gather(self.lora_embeddings_a, inputs))
+        rows = rows_of(self, as_integers(inputs, self.name, self.input_dim))
         return tf.cast(rows, self.compute_dtype)
 
-    def _with_lora(self, rows: Any, factors: Any) -> Any:
-        scale = getattr(self, "lora_alpha", self.lora_rank) / self.lora_rank
-        b = scale * tf.cast(self.lora_embeddings_b, factors.dtype)
-        change = tf.ragged.map_flat_values(lambda a: tf.tensordot(a, b, 1), factors)
-        return tf.cast(rows, change.dtype) + change
+    def _declare_table(self, variable: Any) -> None:
+        super()._declare_table(variable)
+        if is_zero(variable.regularizer):  # It would read the whole table, for nothing.
+            variable.regularizer = None
+
+
+def rows_of(layer: Any, ids: Any) -> Any:
+    """The rows of any Keras embedding layer, before they are cast to its compute dtype."""
+    if layer.quantization_mode:
+        return quantized_rows(layer, ids)
+    rows = gather(keras_private.embedding_table(layer), ids)
+    return (
+        with_lora(layer, rows, gather(layer.lora_embeddings_a, ids)) if layer.lora_enabled else rows
+    )
+
+
+def with_lora(layer: Any, rows: Any, factors: Any) -> Any:
+    scale = getattr(layer, "lora_alpha", layer.lora_rank) / layer.lora_rank
+    b = scale * tf.cast(layer.lora_embeddings_b, factors.dtype)
+    change = tf.ragged.map_flat_values(lambda a: tf.tensordot(a, b, 1), factors)
+    return tf.cast(rows, change.dtype) + change

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_sparse_opt.frontend.table_warnings import as_integers
 from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.layers.embedding import Embedding
+from tf_sparse_opt.layers.embedding import Embedding, with_lora
 from tf_sparse_opt.tables.pooling import Pooler, check_combiner
 
 
@@ -29,7 +29,8 @@ class EmbeddingBag(Embedding):
 
     Example:
 
-    >>> layer = tso.layers.EmbeddingBag(3, 1, mask_zero=True, weights=[[[9.0], [1.0], [2.0]]])
+    >>> table = np.array([[9.0], [1.0], [2.0]])
+    >>> layer = tso.layers.EmbeddingBag(3, 1, mask_zero=True, weights=table)
     >>> print(layer(tf.constant([[1, 2, 0], [0, 0, 0]])).numpy())
     [[1.5]
      [0. ]]
@@ -48,7 +49,7 @@ class EmbeddingBag(Embedding):
         ids, how = as_integers(ids, self.name, self.input_dim), (self.combiner, self.mask_zero)
         rows = pool(keras_private.embedding_table(self), ids, weights, *how)
         if self.lora_enabled:
-            rows = self._with_lora(rows, pool(self.lora_embeddings_a, ids, weights, *how))
+            rows = with_lora(self, rows, pool(self.lora_embeddings_a, ids, weights, *how))
         return tf.cast(rows, self.compute_dtype)
 
     def quantized_call(self, ids: Any, weights: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""The layer that stands for `PartialFC.top_k` in a functional model."""
+"""The layer that stands for the `top_k` of a softmax layer in a functional model."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ class PartialFCTopK(keras.layers.Layer):
     def __init__(self, head: Any, k: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.head, self.k = head, k
+        self.supports_masking = True
 
     def build(self, features_shape: Any) -> None:
         if not self.head.built:
@@ -22,8 +23,11 @@ class PartialFCTopK(keras.layers.Layer):
     def call(self, features: Any) -> Any:
         return self.head.top_k(features, self.k)
 
+    def compute_mask(self, features: Any, mask: Any = None) -> list[Any]:
+        return [mask, mask]
+
     def compute_output_spec(self, features: Any) -> Any:
-        shape = (features.shape[0], self.k)
+        shape = (*features.shape[:-1], self.k)
         return keras.KerasTensor(shape, self.compute_dtype), keras.KerasTensor(shape, "int64")
 
     def get_config(self) -> dict[str, Any]:

@@ -2,9 +2,21 @@
 
 from typing import Any
 
-from tf_sparse_opt.frontend.signatures import adagrad, adam, ftrl, novograd, rmsprop, sgd
+from tf_sparse_opt.core.ranges import NON_NEGATIVE
+from tf_sparse_opt.frontend.signatures import (
+    adadelta,
+    adagrad,
+    adam,
+    ftrl,
+    lion,
+    novograd,
+    rmsprop,
+    sgd,
+)
 from tf_sparse_opt.legacy.base import SparseOptimizer
 from tf_sparse_opt.legacy.keras_private import register as _register
+from tf_sparse_opt.rules import nadam
+from tf_sparse_opt.rules.base import Rule
 
 
 @_register
@@ -58,3 +70,41 @@ class Ftrl(ftrl.FtrlSignature, SparseOptimizer):
 @_register
 class NovoGrad(novograd.NovoGradSignature, SparseOptimizer):
     pass
+
+
+@_register
+class Adadelta(adadelta.AdadeltaSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class Adamax(adam.AdamaxSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class Lion(lion.LionSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class Nadam(adam.NadamSignature, SparseOptimizer):
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
+        epsilon: float = 1e-7,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        # In Keras 2's class, `decay` is the pace of the warm-up, and leaves the rate alone.
+        pace = kwargs.pop("schedule_decay", kwargs.pop("decay", 0.004))
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, *args, **kwargs)
+        self._pace = NON_NEGATIVE.check("schedule_decay", pace)
+
+    def _make_rule(self) -> Rule:
+        return nadam.Nadam(self._pace)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "decay": self._pace}

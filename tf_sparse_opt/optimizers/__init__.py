@@ -2,11 +2,15 @@
 
 from tf_sparse_opt.optimizers.family import (
     SGD,
+    Adadelta,
     Adagrad,
     Adam,
+    Adamax,
     AdamW,
     Ftrl,
     LazyAdam,
+    Lion,
+    Nadam,
     NovoGrad,
     RMSprop,
     RowwiseAdagrad,
@@ -17,12 +21,16 @@ from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
 
 __all__ = [
     "SGD",
+    "Adadelta",
     "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
     "Ftrl",
     "LazyAdam",
+    "Lion",
     "LossScaleOptimizer",
+    "Nadam",
     "NovoGrad",
     "RMSprop",
     "RowwiseAdagrad",

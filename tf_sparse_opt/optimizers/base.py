@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core import tf_private
@@ -21,6 +22,7 @@ from tf_sparse_opt.engine.features import averaging, deferral
 from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow, watch
+from tf_sparse_opt.optimizers import converted_tables
 from tf_sparse_opt.optimizers.saving import SavedState
 from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.tables import ledger
@@ -52,7 +54,11 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
     """Base class of the Keras 3 optimizers."""
 
     _keras_2 = False
+    # The signature provides these.
     _paired_slots: ClassVar[tuple[str, ...]]
+    _stock_has_a_scalar: ClassVar[bool]
+    _from_stock_slots: Callable[[dict[str, Any]], dict[str, Any]]
+
     _positional = (
         "weight_decay",
         "clipnorm",
@@ -73,13 +79,14 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
                 f"{type(self).__name__} overrides `update_step`, which this optimizer never calls. "
                 "To change the gradients, override `apply`."
             )
+        converted = converted_tables.ConvertedTables(kwargs.pop(converted_tables.KEY, ()))
         keywords = self._take_keywords(args, kwargs)
         rate = NON_NEGATIVE.check("learning_rate", learning_rate, may_vary=True)
         if tf.is_tensor(rate):
             rate = float(rate) if isinstance(rate, tf.Tensor) else (lambda: learning_rate)
         super().__init__(learning_rate=rate, **kwargs)
         self._set_keywords(keywords)
-        self._registry = _Registry()
+        self._registry = _Registry(converted)
 
     def _ready(self) -> None:
         if self._deferring()[0]:
@@ -89,9 +96,26 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         """The closed form and its terms, as the arguments are now. Raises if there is none."""
         if self.idle_rows != "defer":
             return None, None
-        fixed = {name: self._fixed(name) for name in self._declared.is_flag}
-        idle = deferral.closed_form(type(self).__name__, self._make_rule(), self._options(), fixed)
-        return idle, idle.terms(fixed)
+        idle = self._closed_form(self._registry.converted.largest_l2())
+        return idle, idle.terms(self._fixed_arguments())
+
+    def _closed_form(self, table_l2: float) -> Idle:
+        """Raises if there is none. `table_l2` is the largest `l2` that a table has for itself."""
+        idle, reason = self._make_rule().idle(), self._obstacle_to_deferring(table_l2)
+        if reason or idle is None:
+            raise ValueError(
+                f'{type(self).__name__} cannot use `idle_rows="defer"`: {reason}. '
+                '`idle_rows="update"` gives the dense optimizer\'s results for any arguments, at '
+                "the cost of a pass over the table."
+            )
+        return idle
+
+    def _obstacle_to_deferring(self, table_l2: float) -> str | None:
+        options = replace(self._options(), l2=self.l2 + table_l2)
+        return deferral.obstacle(self._make_rule(), options, self._fixed_arguments())
+
+    def _fixed_arguments(self) -> dict[str, float | None]:
+        return {name: self._fixed(name) for name in self._declared.is_flag}
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -126,8 +150,10 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         """Creates the optimizer's state for these variables. `apply` calls it if need be."""
         if self.built:
             return
-        variables, (idle, _) = list(variables), self._deferring()
+        variables = list(variables)
+        self._deferring()  # It may raise, which is best done first.
         parameters = [describe(variable) for variable in variables]
+        self._registry.converted.match(variables)
         # The base class would create dense state of its own for these two.
         asked = self.use_ema, self.gradient_accumulation_steps
         self.use_ema, self.gradient_accumulation_steps = False, None
@@ -149,14 +175,21 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
                     decays=keras_private.decays(self, variable),
                 ),
             )
-        for variable, parameter in self._registry.entries.values():
-            self._take_over(variable, parameter, idle)
+        self._take_over_all()
         ledger.expected.pop(self._registry.token, None)
         if self.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
             averages = [state.get(averaging.AVERAGE) for state in states]
             self._model_variables_moving_average = _Averages(self, averages)
         self._load_waiting_state()
+
+    def _take_over_all(self) -> None:
+        """Also serves for a change to `idle_rows="defer"` after the build."""
+        if not any(debtor.ledger for debtor in self._registry.debtors):
+            self._registry.debtors.clear()
+            idle = self._deferring()[0]
+            for variable, parameter in self._registry.entries.values():
+                self._take_over(variable, parameter, idle)
 
     def _take_over(self, variable: Any, parameter: Parameter, idle: Idle | None) -> None:
         Table.of(parameter.variable).note_optimizer(self.fused)
@@ -169,6 +202,8 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
             if not isinstance(variable, keras.Variable):
                 obstacle = "it is not a `keras.Variable`. Make it one"
             kept = None if parameter.overwrite else watch(variable)
+            if kept is not None:
+                kept.convertible |= parameter.index in self._registry.converted
             self._registry.debtors.append(Debtor(parameter, idle, kept, self.fused, obstacle))
 
     def _state_in_keras_order(self, parameters: list[Parameter]) -> list[tuple[int, State]]:
@@ -194,6 +229,24 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
     def _roles(self) -> list[str]:
         return self._registry.roles
 
+    def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
+        values, roles = super()._from_stock(values)
+        own, start = keras_private.own_variables(self), len(self._counters())
+        shapes = [tuple(variable.shape) for variable in own]
+        candidates = [values]
+        if self._stock_has_a_scalar:  # Depending on the release, it is after the slots or before.
+            candidates = [values[:-1], values[:start] + values[start + 1 :]]
+        fitting = next((c for c in candidates if [value.shape for value in c] == shapes), None)
+        if fitting is None:
+            return values, roles
+        places = {id(keras_private.tf_variable(variable)): i for i, variable in enumerate(own)}
+        for _, parameter in self._registry.entries.values():
+            where = {name: places[id(slot)] for name, slot in parameter.state.items()}
+            slots = {name: np.asarray(fitting[i]) for name, i in where.items()}
+            for name, value in (slots and self._from_stock_slots(slots)).items():
+                fitting[where[name]] = np.asarray(value)
+        return fitting, roles
+
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         """Takes one step.
@@ -210,6 +263,7 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         self, grads: Sequence[Any], variables: Sequence[Any], guard: bool, unscale: Number = 1.0
     ) -> step.Step:
         parameters, gradients = self._match(grads, variables)
+        self._registry.converted.warn_of_stock_layers(keras_private.built_variables(self))
         counter = keras_private.tf_variable(keras_private.call_counter(self))
         deferring, debtors = self._deferring(), self._registry.debtors
         if deferring[0] and not debtors:
@@ -282,7 +336,11 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         self._finish_average([known[key] for key in keys if key in known], overwrite=True)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._declared_config()}
+        return {
+            **super().get_config(),
+            **self._declared_config(),
+            **self._registry.converted.config(),
+        }
 
     def _var_key(self, variable: Any) -> Hashable:
         return keras_private.variable_key(self, variable)
@@ -301,7 +359,8 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
 class _Registry:
     """The optimizer's parameters, kept where Keras's attribute tracking does not wrap them."""
 
-    def __init__(self) -> None:
+    def __init__(self, converted: converted_tables.ConvertedTables) -> None:
+        self.converted = converted
         self.entries: dict[Hashable, tuple[Any, Parameter]] = {}
         #: With `idle_rows="defer"`, one for each entry.
         self.debtors: list[Debtor] = []
@@ -315,7 +374,11 @@ class _Registry:
 
     def current(self) -> dict[Hashable, Parameter]:
         return {
-            key: replace(parameter, constraint=variable.constraint)
+            key: replace(
+                parameter,
+                constraint=variable.constraint,
+                l2=self.converted.l2(parameter.index, variable),
+            )
             for key, (variable, parameter) in self.entries.items()
         }
 

@@ -2,7 +2,16 @@
 
 import keras
 
-from tf_sparse_opt.frontend.signatures import adagrad, adam, ftrl, novograd, rmsprop, sgd
+from tf_sparse_opt.frontend.signatures import (
+    adadelta,
+    adagrad,
+    adam,
+    ftrl,
+    lion,
+    novograd,
+    rmsprop,
+    sgd,
+)
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 
 _register = keras.saving.register_keras_serializable("tf_sparse_opt")
@@ -55,4 +64,24 @@ class Ftrl(ftrl.FtrlSignature, SparseOptimizer):
 
 @_register
 class NovoGrad(novograd.NovoGradSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class Adadelta(adadelta.AdadeltaSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class Adamax(adam.AdamaxSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class Lion(lion.LionSignature, SparseOptimizer):
+    pass
+
+
+@_register
+class Nadam(adam.NadamSignature, SparseOptimizer):
     pass

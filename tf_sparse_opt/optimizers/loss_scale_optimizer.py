@@ -20,7 +20,7 @@ from tf_sparse_opt.optimizers.saving import SavedState, saved_roles
 from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
 
 _OURS = (SparseOptimizer, SplitOptimizer)
-_STATE = ("step_counter", "dynamic_scale", "skipped_steps", "skips_at_floor")
+STATE = ("step_counter", "dynamic_scale", "skipped_steps", "skips_at_floor")
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
@@ -79,7 +79,7 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
         if isinstance(inner_optimizer, _OURS):
             inner_optimizer._registry.scaling_taken_over = False
         # Made now, so that a loss scaled before the first step already follows a restored scale.
-        for role in _STATE:
+        for role in STATE:
             is_scale = role == "dynamic_scale"
             initial = keras.initializers.Constant(self.initial_scale if is_scale else 0)
             dtype = "float32" if is_scale else "int64"
@@ -162,17 +162,17 @@ class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
 
     def load_own_variables(self, store: Any) -> None:
         inner = self.inner_optimizer
-        if isinstance(inner, _OURS) and saved_roles(store) not in (None, list(_STATE)):
+        if isinstance(inner, _OURS) and saved_roles(store) not in (None, list(STATE)):
             inner.load_own_variables(store)  # The run had no loss scaling so far.
             inner._state_is_elsewhere = True
         else:
             self._restore(store)
 
     def _roles(self) -> list[str]:
-        return list(_STATE)
+        return list(STATE)
 
     def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
-        # Keras's class has the first two of `_STATE`, and then repeats its inner optimizer's.
+        # Keras's class has the first two of `STATE`, and then repeats its inner optimizer's.
         kept = len(self._counters()) + 2
         if len(values) < kept or any(value.shape for value in values[:kept]):
             return values, []

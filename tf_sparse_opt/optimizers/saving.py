@@ -128,18 +128,7 @@ class SavedState:
 
     def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
         """The values and roles of state that the Keras class of the same name wrote."""
-        roles = self._roles() if len(values) > len(self._counters()) else []
-        values, start = list(values), len(self._counters())
-        if len(values) == start + len(roles):
-            # Centered RMSprop: Keras keeps the mean square where we keep the variance.
-            squares, means = (
-                [i for i, role in enumerate(roles, start) if role == name]
-                for name in ("variance", "mg")
-            )
-            for square, mean in zip(squares, means, strict=True):
-                if values[square].shape == values[mean].shape:
-                    values[square] = np.maximum(values[square] - np.square(values[mean]), 0)
-        return values, roles
+        return values, self._roles() if len(values) > len(self._counters()) else []
 
 
 def misfit_of(saved: list[str], values: list[Any], roles: list[str], variables: list[Any]) -> str:

@@ -9,9 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import name_of
-from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.keras3.variables import is_table_of_layer, name_of
 
 #: A split is a string with one of these for each variable. Files hold it.
 TABLES, DENSE = "T", "D"
@@ -35,8 +33,7 @@ class Choice(tf.train.experimental.PythonState):
         """Whether the rule takes the variable for a table."""
         if self.select is not None:
             return any(re.search(pattern, name_of(variable)) for pattern in self.select)
-        holders = (variable, keras_private.tf_variable(variable))
-        return any(Table.of(each).owned_by_layer for each in holders if each is not None)
+        return is_table_of_layer(variable)
 
     def make(self, variables: Sequence[Any]) -> str:
         """Splits the variables. Loading a model can change their paths, so a record comes first."""

@@ -73,13 +73,16 @@ class AdamIdle(Idle):
             return None
         if beta_1 is None or beta_2 is None:
             return "its accuracy cannot be checked unless `beta_1` and `beta_2` are plain numbers"
-        error = self.worst_error(beta_1, beta_2) if beta_2 else np.inf
+        error = self._error(beta_1, beta_2) if beta_2 else np.inf
         if error <= TOLERANCE:
             return None
         return (
             f"at beta_1={beta_1} and beta_2={beta_2} its closed form is off by up to {error:.0e} "
             f"of a row's idle movement, and the limit is {TOLERANCE:.0e}"
         )
+
+    def _error(self, beta_1: float, beta_2: float) -> float:
+        return self.worst_error(beta_1, beta_2)
 
     @staticmethod
     @functools.cache

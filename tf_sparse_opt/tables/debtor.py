@@ -57,7 +57,8 @@ class Debtor:
         if tf_private.in_saved_model():
             return parameter.copies()
         ledger, obstacle = self.ledger, self._obstacle_to(parameter, raw, idle)
-        if idle and obstacle and isinstance(raw, Slices):
+        told = ledger is not None and ledger.convertible and not ledger.looked_up
+        if idle and obstacle and isinstance(raw, Slices) and not told:
             self.warn(obstacle)
         if ledger is None or (obstacle and tf.executing_eagerly() and not ledger.backlogs):
             return parameter.copies()
@@ -70,7 +71,10 @@ class Debtor:
         if wanted and not deferred:
             self.warn("the same function also trains it in another way. Train it in one way")
         elif deferred and raw is not None and not isinstance(raw, Slices):
-            self.warn("its gradient is dense, as with tied weights. Read it only by rows")
+            self.warn(
+                "its gradient is dense. For a tied softmax use `tso.layers.SampledSoftmax`, for an "
+                "L2 regularizer `tso.convert(model)`, and otherwise read it with `tso.gather`"
+            )
         elif deferred and ledger.read_whole:
             self.warn("the step reads all of it. Read it only with `tso.gather`")
         ledger.read_whole = False
@@ -111,7 +115,10 @@ class Debtor:
         if self.ledger is None:
             return self._obstacle
         if not self.ledger.looked_up:
-            return "it is read by a stock lookup. Use `tso.layers.Embedding` or `tso.gather`"
+            return (
+                "it is read by a stock lookup. Call `tso.convert(model)` before the first `fit` or "
+                "`predict`, or read it with `tso.gather`"
+            )
         if parameter.constraint is not None:
             return "it has a constraint. Remove that"
         if isinstance(raw, Slices) and raw.axis == 1:

@@ -65,6 +65,8 @@ class Ledger:
         self.obstacle = _TRACED_EARLY if was_traced else None
         #: Whether it is read through `gather`, or belongs to a layer that will do so.
         self.looked_up = False
+        #: Whether it was so before its model was saved, and `convert` may make it so again.
+        self.convertible = False
         #: Whether a deferring optimizer has been built for it, and that one's `fused`.
         self.has_debtor = False
         self.fused: bool | None = None
@@ -95,7 +97,7 @@ class Ledger:
         """Creates the backlogs. If no optimizer could need them, rules out that one ever will."""
         with self.lock:
             if not self.backlogs and not self.obstacle:
-                if self.looked_up and (self.has_debtor or expected):
+                if (self.looked_up or self.convertible) and (self.has_debtor or expected):
                     with tf.init_scope():
                         self.backlogs = [_backlog_beside(table) for table in self._tables]
                 else:

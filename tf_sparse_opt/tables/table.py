@@ -29,6 +29,8 @@ class Table:
         self.warned_of_padding = False
         #: Whether a Keras 3 layer of this package owns it as its table.
         self.owned_by_layer = False
+        #: The `l2` that took the place of its regularizer.
+        self.l2 = 0.0
         #: Whether Keras 2 has loaded it from a file since its optimizer's last step.
         self.just_loaded = False
         #: For each constraint and axis met so far: the constraint, and whether it mixes slices.

@@ -103,7 +103,7 @@ def keras_3_fit(strategy, layer):
 def main():
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     for front in harness.FRONTS:
-        for name in harness.OPTIMIZERS:
+        for name in harness.LAYOUTS:
             record(f"{front}_{name}", plain, strategy, front, name)
         record(f"{front}_options", with_options, strategy, front)
         record(f"{front}_overflows", overflows, strategy, front)

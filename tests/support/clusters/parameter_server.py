@@ -12,7 +12,7 @@ from support import harness
 from support.clusters.launch import error_of, own_folder, record
 
 ROWS = 5003
-CASES = {name: (name, dict(harness.CASES)[name]) for name in harness.OPTIMIZERS}
+CASES = {name: (name, dict(harness.CASES)[name]) for name in harness.LAYOUTS}
 CASES["clipnorm"] = "SGD", {"clipnorm": 0.125}
 CASES["options"] = (
     "Adam",

@@ -10,9 +10,10 @@ import tensorflow as tf
 from tf_sparse_opt.backends.protocol import Gradient
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter, State
-from tf_sparse_opt.core.regions import Region, both, gated
+from tf_sparse_opt.core.regions import WHOLE, Region, both, gated
 from tf_sparse_opt.core.transform import Transform
-from tf_sparse_opt.core.types import Gate, Number
+from tf_sparse_opt.core.types import Gate, Number, Tensor
+from tf_sparse_opt.core.variables import assign, beside
 from tf_sparse_opt.engine.features.row_set import RowSet, chunk_size
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature, Source, Update
@@ -65,6 +66,17 @@ class Accumulation(Feature):
         if not self._clears_itself:
             self._over_regions(lambda region: _clear(update.parameter, region, gate))
         RowSet(update.parameter, WAITING).clear(gate)
+
+
+def start_from(parameter: Parameter, total: Tensor) -> None:
+    """Takes over a sum of gradients that waits. Its rows of zeros count as untouched."""
+    assign(parameter.state[SUM], tf.cast(total, parameter.compute_dtype))
+    region = WHOLE
+    if len(parameter.shape) == 2 and Table.of(parameter.variable).owned_by_layer:
+        region = Region(0, tf.where(tf.reduce_any(tf.not_equal(total, 0), axis=1))[:, 0])
+    for copy in parameter.copies():
+        with beside(copy.variable):
+            RowSet(copy, WAITING).add(region, None)
 
 
 def _add(parameter: Parameter, gradient: Gradient, scale: Number, gate: Gate) -> None:

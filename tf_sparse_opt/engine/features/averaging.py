@@ -12,8 +12,9 @@ from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.protocol import Backend
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.regions import WHOLE, Region, along, both, gated
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.core.variables import beside
+from tf_sparse_opt.core.variables import assign, beside
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features.row_set import RowSet, chunk_size
 from tf_sparse_opt.engine.options import Options
@@ -62,6 +63,14 @@ class Averaging(Feature):
 
         changed.visitor(update.axis, gate, chunk_size(update.gradient))(overwrite)
         changed.clear(gate)
+
+
+def start_from(parameter: Parameter, average: Tensor, calls: int) -> None:
+    """Takes over an average that is up to date after so many steps."""
+    assign(parameter.state[AVERAGE], tf.cast(average, parameter.compute_dtype))
+    assign(parameter.state[STAMPS[0]], tf.fill([parameter.rows], integer(calls)))
+    if RowSet.state(parameter, CHANGED)[0].name in parameter.state:
+        RowSet(parameter, CHANGED).add(WHOLE, None)
 
 
 def finish(parameter: Parameter, context: Context, overwrite: bool) -> None:

@@ -12,27 +12,19 @@ from tf_sparse_opt.core.types import Gate
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature, Update
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.tables.table import Table
 
 
-def closed_form(name: str, rule: Rule, options: Options, fixed: Mapping[str, float | None]) -> Idle:
-    """Refuses an optimizer whose idle steps have none."""
+def obstacle(rule: Rule, options: Options, fixed: Mapping[str, float | None]) -> str | None:
+    """Why an optimizer cannot defer, if so."""
     idle = rule.idle()
     if idle is None:
-        reason: str | None = "its idle steps have no closed form"
-    elif options.l2 and not idle.takes_l2:
-        reason = "with `l2` its idle steps have no closed form (with `weight_decay` they have)"
-    elif options.ema_momentum is not None:
-        reason = "with `use_ema` its idle steps have no closed form"
-    else:
-        reason = idle.objection(fixed)
-    if reason or idle is None:
-        raise ValueError(
-            f'{name} cannot use `idle_rows="defer"`: {reason}. `idle_rows="update"` gives the '
-            "dense optimizer's results for any arguments, at the cost of a pass over the table."
-        )
-    return idle
+        return "its idle steps have no closed form"
+    if options.l2 and not idle.takes_l2:
+        return "with `l2` its idle steps have no closed form (with `weight_decay` they have)"
+    if options.ema_momentum is not None:
+        return "with `use_ema` its idle steps have no closed form"
+    return idle.objection(fixed)
 
 
 class Deferral(Feature):

@@ -1,4 +1,4 @@
-"""The arguments of `Adam`, `AdamW`, `LazyAdam` and `RowwiseAdam`."""
+"""The arguments of `Adam` and its relatives."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 from tf_sparse_opt.core.ranges import BELOW_ONE
 from tf_sparse_opt.frontend.signatures.base import DEFAULT_EPSILON, Signature
 from tf_sparse_opt.rules.adam import Adam
+from tf_sparse_opt.rules.adamax import Adamax
 from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.rules.nadam import Nadam
 from tf_sparse_opt.rules.rowwise_adam import RowwiseAdam
 
 
@@ -125,7 +127,26 @@ class LazyAdamSignature(AdamSignature):
         super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, name=name, **kwargs)
 
 
-class RowwiseAdamSignature(Signature):
+class _Betas(Signature):
+    """Adam's arguments, without `amsgrad`."""
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
+        epsilon: float = 1e-7,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, *args, **kwargs)
+        self._hyperparameter("beta_1", beta_1, BELOW_ONE)
+        self._hyperparameter("beta_2", beta_2, BELOW_ONE)
+        self._epsilon(epsilon)
+        self._ready()
+
+
+class RowwiseAdamSignature(_Betas):
     """Adam with one `v` for each row, so that its state is half as large.
 
         m = beta_1 * m + (1 - beta_1) * g
@@ -147,20 +168,61 @@ class RowwiseAdamSignature(Signature):
      [1.  1. ]]
     """
 
-    def __init__(
-        self,
-        learning_rate: Any = 0.001,
-        beta_1: Any = 0.9,
-        beta_2: Any = 0.999,
-        epsilon: float = 1e-7,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(learning_rate, *args, **kwargs)
-        self._hyperparameter("beta_1", beta_1, BELOW_ONE)
-        self._hyperparameter("beta_2", beta_2, BELOW_ONE)
-        self._epsilon(epsilon)
-        self._ready()
-
     def _make_rule(self) -> Rule:
         return RowwiseAdam()
+
+
+class AdamaxSignature(_Betas):
+    """Adamax, at a cost that follows the rows a batch touches.
+
+        m = beta_1 * m + (1 - beta_1) * g
+        u = max(beta_2 * u, abs(g))
+        w -= learning_rate / (1 - beta_1**t) * m / (u + epsilon)
+
+    Args:
+        learning_rate, beta_1, beta_2, epsilon, **kwargs: As for `Adam`.
+
+    Example:
+
+    >>> w = tf.Variable([1.0, 1.0])
+    >>> tso.Adamax(0.1).apply([tf.IndexedSlices(tf.ones(2), tf.constant([0, 0]))], [w])
+    >>> print(w.numpy().round(4))
+    [0.9 1. ]
+    """
+
+    _paired_slots: ClassVar[tuple[str, ...]] = ("squared_norm",)
+
+    def _make_rule(self) -> Rule:
+        return Adamax()
+
+    def _from_stock_slots(self, slots: dict[str, Any]) -> dict[str, Any]:
+        return {**slots, "squared_norm": slots["squared_norm"] ** 2}
+
+
+class NadamSignature(_Betas):
+    """Adam with Nesterov's momentum, at a cost that follows the rows a batch touches.
+
+        mu(t) = beta_1 * (1 - 0.96**t / 2);  p(t) = mu(1) * ... * mu(t)
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * g**2
+        d = mu(t + 1) * m / (1 - p(t + 1)) + (1 - mu(t)) * g / (1 - p(t))
+        w -= learning_rate * d / (sqrt(v / (1 - beta_2**t)) + epsilon)
+
+    In `legacy`, as in Keras 2, the power of 0.96 is `schedule_decay * t`, by default `0.004 * t`.
+
+    Args:
+        learning_rate, beta_1, beta_2, epsilon, **kwargs: As for `Adam`.
+
+    Example:
+
+    >>> w = tf.Variable([1.0, 1.0])
+    >>> tso.Nadam(0.1).apply([tf.IndexedSlices(tf.ones(2), tf.constant([0, 0]))], [w])
+    >>> print(w.numpy().round(4))
+    [0.8937 1.    ]
+    """
+
+    _paired_slots: ClassVar[tuple[str, ...]] = ("v",)
+    _stock_has_a_scalar = True
+
+    def _make_rule(self) -> Rule:
+        return Nadam(pace=1.0)

@@ -25,6 +25,8 @@ class Signature:
     _keras_2: ClassVar[bool]
     #: The slots that Keras 3 files list next to the previous slot of the same variable.
     _paired_slots: ClassVar[tuple[str, ...]] = ()
+    #: Whether the Keras 3 class keeps one more number, which this one computes from the step.
+    _stock_has_a_scalar: ClassVar[bool] = False
 
     # The front end provides these; see `FrontEnd`.
     _hyperparameter: Callable[..., None]
@@ -41,6 +43,10 @@ class Signature:
 
     def _make_rule(self) -> Rule:
         raise NotImplementedError
+
+    def _from_stock_slots(self, slots: dict[str, Any]) -> dict[str, Any]:
+        """One variable's slots, from the values that the Keras 3 class keeps in their places."""
+        return slots
 
     def _epsilon(self, epsilon: float | None) -> None:
         if self._keras_2:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import tensorflow as tf
+
 from tf_sparse_opt.core.ranges import FRACTION, POSITIVE
 from tf_sparse_opt.frontend.signatures.base import Signature, may_be_nonzero
 from tf_sparse_opt.rules.base import Rule
@@ -61,3 +63,9 @@ class RMSpropSignature(Signature):
     def _make_rule(self) -> Rule:
         epsilon_inside = self._has_momentum or not self._keras_2
         return RmsProp(self._has_momentum, self.centered, epsilon_inside)
+
+    def _from_stock_slots(self, slots: dict[str, Any]) -> dict[str, Any]:
+        if not self.centered:
+            return slots
+        # Keras keeps the mean square in place of the variance.
+        return {**slots, "variance": tf.maximum(slots["variance"] - slots["mg"] ** 2, 0)}

@@ -18,6 +18,7 @@ template <class Functor, class T>
 Functor FromCoefficients(const T* coefficients) {
   static_assert(sizeof(Functor) <= kMaxCoefficients * sizeof(T));
   Functor functor;
+  static_assert(std::is_trivially_copyable_v<Functor>);
   std::memcpy(&functor, coefficients, sizeof functor);
   return functor;
 }

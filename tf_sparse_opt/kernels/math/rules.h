@@ -111,6 +111,26 @@ struct AmsGrad : AdamBase<T> {
   }
 };
 
+// The slot is the square of the norm.
+template <class T>
+struct Adamax : AdamBase<T> {
+  void operator()(T& w, T g, T& m, T& v) const {
+    m += this->one_minus_beta_1 * (g - m);
+    v -= this->one_minus_beta_2 * v;
+    v = g * g < v ? v : g * g;
+    w -= this->Move(m, v);
+  }
+};
+
+template <class T>
+struct Nadam : AdamBase<T> {
+  T m_share, g_share;
+  void operator()(T& w, T g, T& m, T& v) const {
+    this->Average(g, m, v);
+    w -= this->Move(m_share * m + g_share * g, v);
+  }
+};
+
 template <class T>
 struct RowwiseAdam {
   T rate, one_minus_beta_1, one_minus_beta_2, epsilon;
@@ -121,6 +141,27 @@ struct RowwiseAdam {
   void operator()(T& w, T g, T& m) const {
     m += one_minus_beta_1 * (g - m);
     w -= rate * m;
+  }
+};
+
+template <class T>
+struct Adadelta {
+  T rate, rho, one_minus_rho, epsilon;
+  void operator()(T& w, T g, T& gradients, T& moves) const {
+    gradients = rho * gradients + one_minus_rho * (g * g);
+    const T move = std::sqrt(moves + epsilon) * g / std::sqrt(gradients + epsilon);
+    moves = rho * moves + one_minus_rho * (move * move);
+    w -= rate * move;
+  }
+};
+
+template <class T>
+struct Lion {
+  T rate, beta_1, one_minus_beta_1, beta_2, one_minus_beta_2;
+  void operator()(T& w, T g, T& m) const {
+    const T mix = beta_1 * m + one_minus_beta_1 * g;
+    w -= rate * (mix > 0 ? 1 : mix < 0 ? -1 : mix);  // A NaN passes through.
+    m = beta_2 * m + one_minus_beta_2 * g;
   }
 };
 
@@ -164,6 +205,10 @@ void ForEachRule(const Visit& visit) {
   visit("centered_rmsprop_momentum", CenteredRmsPropMomentum<T>());
   visit("adam", Adam<T>());
   visit("amsgrad", AmsGrad<T>());
+  visit("adamax", Adamax<T>());
+  visit("nadam", Nadam<T>());
+  visit("adadelta", Adadelta<T>());
+  visit("lion", Lion<T>());
   visit("rowwise_adam", RowwiseAdam<T>());
   visit("ftrl", Ftrl<T, true>());
   visit("ftrl_power", Ftrl<T, false>());

@@ -1,0 +1,1 @@
+"""`convert`, which makes an existing Keras 3 model flat."""

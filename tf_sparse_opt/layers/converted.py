@@ -1,0 +1,150 @@
+"""What `convert` makes of a stock embedding layer: its class, with our lookup mixed in beneath.
+
+Each such class keeps the name of the stock one, by which weight files find a layer.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.frontend.table_warnings import as_integers
+from tf_sparse_opt.gathering import pool
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.layers import embedding
+
+_register = keras.saving.register_keras_serializable("tf_sparse_opt", "ConvertedEmbedding")
+#: In the config of a subclass, the name under which Keras knows the stock class.
+_STOCK = "converted_from"
+
+
+@_register
+class Embedding(embedding.Embedding):
+    """As in the stock layer, an id below zero counts from the end of the table."""
+
+    def call(self, inputs: Any) -> Any:
+        return super().call(self._from_start(inputs))
+
+    def quantized_call(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().quantized_call(self._from_start(inputs), *args, **kwargs)
+
+    def quantize(self, mode: Any = None, type_check: bool = True, *args: Any, **kwargs: Any) -> Any:
+        return super().quantize(mode, type_check and type(self) is not Embedding, *args, **kwargs)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        if _STOCK not in config:
+            return super().from_config(config)
+        stock = keras.saving.get_registered_object(config[_STOCK])
+        if stock is None:
+            raise ValueError(
+                f"Layer '{config.get('name')}' was converted from '{config[_STOCK]}', which Keras "
+                "does not know. Import the module that registers it, or pass `custom_objects`."
+            )
+        return _class_for(stock).from_config(config)
+
+    def _from_start(self, ids: Any) -> Any:
+        if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
+            return ids.with_values(self._from_start(ids.values))
+        ids = tf.cast(as_integers(ids, self.name, self.input_dim), tf.int64)
+        return tf.where(ids < 0, ids + tf.constant(self.input_dim, tf.int64), ids)
+
+
+class _Pooling:
+    """KerasRS's `EmbedReduce` through the fused bag. It pools id 0 too, whatever `mask_zero` is."""
+
+    def call(self: Any, inputs: Any, weights: Any = None) -> Any:
+        if self.lora_enabled or not _is_plain_pooling(inputs, weights):
+            return super().call(inputs, weights)  # type: ignore[misc]
+        ids, dtype = self._from_start(inputs), self.compute_dtype
+        if weights is not None:
+            dtype = keras.backend.result_type(dtype, weights.dtype)
+        if isinstance(weights, tf.SparseTensor):  # The weights say which entries count.
+            padded = tf.sparse.to_dense(ids, validate_indices=False)
+            ids = weights.with_values(tf.gather_nd(padded, weights.indices))
+            ids.set_shape(inputs.shape)
+        table = keras_private.embedding_table(self)
+        return tf.cast(pool(table, ids, weights, self.combiner, mask_zero=False), dtype)
+
+
+def _is_plain_pooling(ids: Any, weights: Any) -> bool:
+    """Whether there is an axis to pool, and a weight for each id if any."""
+    if len(ids.shape) < 2 or (isinstance(ids, tf.SparseTensor) and tf_private.in_xla()):
+        return False
+    if weights is None:
+        return True
+    forms = (tf.RaggedTensor, tf.SparseTensor)
+    alike = all(isinstance(ids, form) == isinstance(weights, form) for form in forms)
+    return alike and weights.dtype != tf.float64 and ids.shape.is_compatible_with(weights.shape)
+
+
+def _is_embed_reduce(kind: type) -> bool:
+    return kind.__name__ == "EmbedReduce" and kind.__module__.startswith("keras_rs.")
+
+
+@functools.cache
+def _class_for(stock: type) -> Any:
+    if stock is keras.layers.Embedding:
+        return Embedding
+    bases: tuple[type, ...] = (stock, Embedding)
+    if reducer := next(filter(_is_embed_reduce, stock.__mro__), None):
+        pooling = type(reducer.__name__, (_Pooling, reducer, Embedding), {})
+        bases = (pooling,) if stock is reducer else (stock, pooling)
+
+    class Converted(*bases):  # type: ignore[misc]
+        def get_config(self) -> dict[str, Any]:
+            return {**super().get_config(), _STOCK: keras.saving.get_registered_name(stock)}
+
+        @classmethod
+        def from_config(cls, config: dict[str, Any]) -> Any:
+            return super().from_config({key: config[key] for key in config if key != _STOCK})
+
+    Converted.__name__ = Converted.__qualname__ = stock.__name__
+    # Files are to name `Embedding`, since a process that loads them has no such class yet.
+    _register(Converted)
+    _register(Embedding)
+    return Converted
+
+
+def obstacle(layer: keras.layers.Embedding) -> str | None:
+    """Why a stock layer cannot read through this package, if so."""
+    if layer.quantization_mode:
+        return "it is quantized, so its table is not trained"
+    if keras_private.has_own_table(type(layer)):
+        return "it computes its own `embeddings`"
+    overrides = (
+        vars(kind)["call"]
+        for kind in type(layer).__mro__
+        if "call" in vars(kind) and kind not in keras.layers.Embedding.__mro__
+    )
+    if "call" in vars(layer) or not all(map(_leaves_lookup_to_base, overrides)):
+        return "its `call` does its own lookup. Use `super().call` or `tso.gather` in it"
+    table = keras_private.embedding_table(layer)
+    if layer.built and not (
+        isinstance(table, keras.Variable) and table.shape == (layer.input_dim, layer.output_dim)
+    ):
+        return "it builds its own table"
+    if tf_private.is_sharded(keras_private.tf_variable(table)):
+        return "its table is partitioned"
+    return None
+
+
+def _leaves_lookup_to_base(call: Any) -> bool:
+    """A wrong guess costs only speed: the table's value is right however it is read."""
+    names = set(getattr(getattr(inspect.unwrap(call), "__code__", None), "co_names", ()))
+    return {"super", "call"} <= names and not names & {"embeddings", "_embeddings"}
+
+
+def convert(layer: keras.layers.Embedding) -> None:
+    """Changes the class of a stock layer that has no obstacle."""
+    stock: type = type(layer)
+    keras_private.change_class(layer, _class_for(stock))
+    if layer.built:
+        layer._declare_table(keras_private.embedding_table(layer))
+        if layer.lora_enabled:
+            layer._declare_table(layer.lora_embeddings_a)

@@ -1,0 +1,172 @@
+"""`SampledSoftmax`: an output layer that shares its table with the input."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.core.checks import after, check_equal
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.layers.class_sampling import draw, log_expected_count
+from tf_sparse_opt.layers.embedding import rows_of
+from tf_sparse_opt.layers.softmax_head import SoftmaxHead, as_rows, check_integer, like_positions
+
+_SAMPLERS = ("uniform", "log_uniform")
+
+
+@keras.saving.register_keras_serializable("tf_sparse_opt")
+class SampledSoftmax(SoftmaxHead):
+    """The softmax loss over the rows of an embedding table, at the cost of a sample of them.
+
+    A class's logit is the dot product of its row and the features. `layer(features, labels)`
+    returns the loss at each position and adds their mean to the model's losses, so `compile` needs
+    no `loss`. `top_k` predicts.
+
+    In training, the loss is that of `tf.nn.sampled_softmax_loss`: each label is held against one
+    shared sample, less the label itself, and each logit is lowered by the log of how often its
+    class is expected in the sample. Otherwise the softmax is over all classes.
+
+    Features have shape `[batch, width]` or `[batch, time, width]`. A position adds no loss, and is
+    left out of the mean, if the features or the labels are masked there, or if the table has
+    `mask_zero` and the label is 0.
+
+    Args:
+        table: An `Embedding` or `EmbeddingBag`, whose rows are the classes.
+        num_sampled: How many classes each training step draws, with replacement.
+        sampler: `"uniform"`, or `"log_uniform"` for classes in falling order of frequency.
+        chunk_size: How many classes are scored at once outside training. It bounds the memory.
+        seed: Seeds the sampling. By default it follows `keras.utils.set_random_seed`.
+
+    Example:
+
+    >>> items, labels = keras.Input((3,), dtype="int64"), keras.Input((3,), dtype="int64")
+    >>> table = tso.layers.Embedding(100_000, 8, mask_zero=True)
+    >>> head = tso.layers.SampledSoftmax(table, num_sampled=64)
+    >>> model = keras.Model([items, labels], head(table(items), labels))
+    >>> model.compile(optimizer=tso.Adagrad(0.1))
+    >>> history = model.fit([np.array([[5, 7, 0]]), np.array([[7, 9, 0]])], verbose=0)
+    >>> list(history.history)
+    ['loss']
+    """
+
+    def __init__(
+        self,
+        table: keras.layers.Embedding,
+        num_sampled: int,
+        sampler: str = "uniform",
+        *,
+        chunk_size: int = 8192,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(chunk_size, seed, **kwargs)
+        if not isinstance(table, keras.layers.Embedding):
+            raise TypeError(
+                "`table` must be a Keras 3 embedding layer, such as `tso.layers.Embedding`. "
+                f"Received: table={table!r}"
+            )
+        if keras_private.has_own_table(type(table)):
+            raise TypeError(
+                f"{type(table).__name__} computes its `embeddings`, so they cannot be read by rows."
+            )
+        if sampler not in _SAMPLERS:
+            raise ValueError(f"`sampler` must be one of {_SAMPLERS}. Received: sampler={sampler!r}")
+        self.table, self.sampler, self.num_classes = table, sampler, table.input_dim
+        self.num_sampled = check_integer("num_sampled", num_sampled, 1)
+        self.supports_masking = True
+
+    def build(self, features_shape: Any) -> None:
+        self._check_features(features_shape)
+        if not self.table.built:
+            self.table.build(None)
+        self._add_sampler()
+
+    @tf.autograph.experimental.do_not_convert
+    def call(
+        self,
+        features: Any,
+        labels: Any,
+        training: bool = False,
+        features_mask: Any = None,
+        labels_mask: Any = None,
+    ) -> Tensor:
+        labels = tf.reshape(self._checked(features, labels), [-1])
+        masks = [tf.reshape(m, [-1]) for m in (features_mask, labels_mask) if m is not None]
+        masks += [tf.not_equal(labels, 0)] if self.table.mask_zero else []
+        if not masks:
+            losses = self._example_losses(as_rows(features), labels, training)
+            self._add_mean(losses, tf.size(losses))
+            return like_positions(losses, features)
+        kept = tf.reduce_all([tf.cast(mask, tf.bool) for mask in masks], axis=0)
+        # What lies at a masked position may be anything, also NaN or a label out of range.
+        rows = tf.where(kept[:, None], as_rows(features), tf.zeros([], features.dtype))
+        losses = self._example_losses(rows, labels * tf.cast(kept, labels.dtype), training)
+        losses *= tf.cast(kept, losses.dtype)
+        self._add_mean(losses, tf.reduce_sum(tf.cast(kept, tf.int32)))
+        return like_positions(losses, features)
+
+    def compute_mask(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def compute_output_spec(self, features: Any, labels: Any, **kwargs: Any) -> Any:
+        self._checked(features, labels)
+        return keras.KerasTensor(features.shape[:-1], self._wide_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("num_sampled", "sampler", "chunk_size", "seed")
+        return {
+            **super().get_config(),
+            **{name: getattr(self, name) for name in names},
+            "table": keras.saving.serialize_keras_object(self.table),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> SampledSoftmax:
+        return cls(**{**config, "table": keras.saving.deserialize_keras_object(config["table"])})
+
+    def _check_features(self, shape: Any) -> None:
+        width = self.table.output_dim
+        if len(shape) not in (2, 3) or shape[-1] != width:
+            raise ValueError(
+                f"Layer '{self.name}' needs features of shape [batch, {width}] or [batch, time, "
+                f"{width}], since that is the width of its table. Received shape {tuple(shape)}"
+            )
+
+    def _checked(self, features: Any, labels: Any) -> Any:
+        """The labels, once it is sure that there is one for each position."""
+        if any(isinstance(x, tf.RaggedTensor | tf.SparseTensor) for x in (features, labels)):
+            raise TypeError(f"Layer '{self.name}' needs padded features and labels, with a mask.")
+        self._check_features(features.shape)
+        self._check_label_dtype(labels)
+        positions = list(features.shape[:-1])
+        fitting = map(tf.TensorShape(labels.shape).is_compatible_with, (positions, [*positions, 1]))
+        problem = f"Layer `{self.name}` needs one label for each position of the features."
+        if not any(fitting):
+            raise ValueError(
+                f"{problem} Received labels of shape {labels.shape} and features of shape "
+                f"{features.shape}"
+            )
+        if isinstance(labels, keras.KerasTensor) or len(positions) == 1:
+            return labels
+        with after(check_equal(tf.shape(labels)[:2], tf.shape(features)[:2], problem)):
+            return tf.identity(labels)
+
+    def _class_variable(self) -> Any:
+        return keras_private.embedding_table(self.table)
+
+    def _vectors(self, classes: Tensor) -> Tensor:
+        return self._prepared(rows_of(self.table, classes))
+
+    def _correction(self, classes: Tensor) -> Tensor:
+        return -log_expected_count(self.sampler, classes, self.num_classes, self.num_sampled)
+
+    def _true_logits(self, features: Tensor, labels: Tensor, training: bool) -> Tensor:
+        logits = super()._true_logits(features, labels, training)
+        return logits + tf.cast(self._correction(labels), logits.dtype) if training else logits
+
+    def _sample(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        classes = draw(self.sampler, self.num_classes, self.num_sampled, self._next_seed())
+        return classes, self._correction(classes)

@@ -1,0 +1,230 @@
+"""What the softmax layers share: a table of classes that is never read whole."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import random
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.checks import check_all, in_range
+from tf_sparse_opt.core.origin import EVERY_ROW
+from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import require_tensorflow
+from tf_sparse_opt.layers.table_layer import TableLayer
+from tf_sparse_opt.layers.top_k import PartialFCTopK
+
+#: The logit of a class that must not count. It is finite so that gradients stay finite.
+_ABSENT = -1e30
+
+
+def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_integer or not least <= value <= most:
+        raise ValueError(
+            f"`{name}` must be an integer from {least} to {most}. Received: {name}={value!r}"
+        )
+    return int(value)
+
+
+def _nan_unless(healthy: Tensor, dtype: tf.DType) -> Tensor:
+    """Zero or NaN. A constant NaN would make `enable_check_numerics` raise on every call."""
+    return tf.sqrt(tf.cast(healthy, dtype) - 1)
+
+
+class SoftmaxHead(TableLayer):
+    """The loss over a sample or over all classes, and `top_k`. A subclass has the class vectors."""
+
+    num_classes: int
+    scale = 1.0
+
+    def __init__(self, chunk_size: int, seed: int | None, **kwargs: Any) -> None:
+        require_tensorflow(type(self).__name__)
+        super().__init__(**kwargs)
+        self.chunk_size = check_integer("chunk_size", chunk_size, 1)
+        self.seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
+        # Only the large matrix product runs in 16 bits: norms, margins and the softmax do not.
+        self.autocast = False
+
+    def _vectors(self, classes: Tensor) -> Tensor:
+        """The vectors of these classes, ready for the product with the features."""
+        raise NotImplementedError
+
+    def _class_variable(self) -> Any:
+        raise NotImplementedError
+
+    def _check_features(self, shape: Any) -> None:
+        raise NotImplementedError
+
+    def _sample(self, labels: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A step's classes; and if they were not drawn evenly, what to add to each one's logit."""
+        raise NotImplementedError
+
+    def _prepared(self, vectors: Tensor) -> Tensor:
+        return tf.cast(vectors, self._wide_dtype)
+
+    def _true_logits(self, features: Tensor, labels: Tensor, training: bool) -> Tensor:
+        return tf.reduce_sum(features * self._vectors(labels), axis=1)
+
+    @tf.autograph.experimental.do_not_convert
+    def top_k(self, features: Any, k: int = 1) -> tuple[Any, Any]:
+        """The `k` largest logits among all classes, without a margin, and their classes.
+
+        Both have a last axis of `k`, best first. `features` may be symbolic, to define a model.
+
+        Example:
+
+        >>> head = tso.layers.PartialFC(3, logits="arcface")
+        >>> head.assign_kernel([[1.0, 0.0, -1.0], [0.0, 1.0, 0.0]])
+        >>> scores, classes = head.top_k(tf.constant([[3.0, 4.0]]), k=2)
+        >>> print(scores.numpy().round(1), classes.numpy())
+        [[51.2 38.4]] [[1 0]]
+        """
+        k, symbolic = (
+            check_integer("k", k, 1, self.num_classes),
+            isinstance(features, keras.KerasTensor),
+        )
+        features = features if symbolic else keras.ops.convert_to_tensor(features)
+        if not self.built:
+            self.build(tuple(features.shape))
+        self._check_features(features.shape)
+        if symbolic:
+            return PartialFCTopK(self, k, dtype=self._wide_dtype)(features)
+        scores, classes = self._best(self._prepared(as_rows(features)), k)
+        return like_positions(scores, features), like_positions(classes, features)
+
+    @property
+    def _wide_dtype(self) -> str:
+        return "float64" if self.compute_dtype == "float64" else "float32"
+
+    def _add_sampler(self) -> None:
+        # A weight, because Keras does not save a SeedGenerator: a resumed run must go on sampling
+        # where it stopped.
+        seed = random.getrandbits(31) if self.seed is None else self.seed
+        self._sampler = self.add_weight(
+            shape=(2,),
+            initializer=lambda shape, dtype: integer([seed, 0]),
+            dtype="int64",
+            trainable=False,
+            name="sampler",
+        )
+
+    def _next_seed(self) -> Tensor:
+        state = tf.convert_to_tensor(self._sampler)
+        self._sampler.assign(state + tf.constant([0, 1], tf.int64))
+        context = tf.distribute.get_replica_context()
+        replica = tf.cast(context.replica_id_in_sync_group if context else 0, tf.int64)
+        return tf.stack([state[0], state[1] + replica * integer(2**48)])
+
+    def _check_label_dtype(self, labels: Any) -> None:
+        if not (dtype := tf.as_dtype(labels.dtype)).is_integer:
+            raise TypeError(
+                f"The labels of layer '{self.name}' must be integers, as from "
+                f'`keras.Input((), dtype="int32")`. Received: {dtype.name}'
+            )
+
+    def _example_losses(self, features: Tensor, labels: Tensor, training: bool) -> Tensor:
+        """The loss of each row of a matrix of features."""
+        features = self._prepared(features)
+        labels = tf.reshape(tf.cast(labels, tf.int64), tf.shape(features)[:1])
+        valid = in_range(labels, self.num_classes)
+        limit = f"is out of range for layer `{self.name}`, with {self.num_classes} classes."
+        with tf.control_dependencies(check_all(valid, labels, "Label", limit)):
+            labels = tf.where(valid, labels, tf.zeros_like(labels))
+        true = self._true_logits(features, labels, training)
+        if training:
+            others = self._log_sum_of_others(features, labels, *self._sample(labels))
+        else:
+            others = self._log_sum_of_all_others(features, labels)
+        # XLA cannot raise. There a label out of range shows in the loss, and has no gradient.
+        return tf.where(valid, tf.nn.softplus(others - true), _nan_unless(valid, true.dtype))
+
+    def _add_mean(self, losses: Tensor, count: Tensor) -> None:
+        # A replica's share of the last batch may be empty.
+        self.add_loss(tf.reduce_sum(losses) / tf.cast(tf.maximum(count, 1), losses.dtype))
+
+    def _logits(self, features: Tensor, classes: Tensor) -> Tensor:
+        left, right = (tf.cast(x, self.compute_dtype) for x in (features, self._vectors(classes)))
+        return self.scale * tf.cast(tf.matmul(left, right, transpose_b=True), features.dtype)
+
+    def _log_sum_of_others(
+        self, features: Tensor, labels: Tensor, classes: Tensor, offsets: Tensor | None = None
+    ) -> Tensor:
+        """For each example, the log-sum-exp over those `classes` that exist and are not its own."""
+        logits = self._logits(features, tf.minimum(classes, self.num_classes - 1))
+        if offsets is not None:
+            logits += tf.cast(offsets, logits.dtype)
+        counted = tf.not_equal(classes, labels[:, None]) & (classes < self.num_classes)
+        return tf.reduce_logsumexp(tf.where(counted, logits, _ABSENT), axis=1)
+
+    def _log_sum_of_all_others(self, features: Tensor, labels: Tensor) -> Tensor:
+        def add(total: Tensor, classes: Tensor) -> Tensor:
+            part = self._log_sum_of_others(features, labels, classes)
+            new = tf.reduce_logsumexp([total, part], axis=0)
+            new.set_shape(total.shape)  # Forward mode fails on `tf.ensure_shape`.
+            return new
+
+        return self._over_chunks(features, add, tf.zeros_like(features[:, 0]) + _ABSENT)
+
+    def _best(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        lowest = tf.constant(features.dtype.min, features.dtype)
+
+        def merge(best: tuple[Tensor, Tensor], classes: Tensor) -> tuple[Tensor, Tensor]:
+            existing = tf.minimum(classes, self.num_classes - 1)
+            logits = tf.where(classes == existing, self._logits(features, existing), lowest)
+            scores, places = tf.math.top_k(tf.concat([best[0], logits], axis=1), k)
+            kept = tf.gather(best[1], tf.minimum(places, k - 1), batch_dims=1)
+            new = tf.gather(existing, tf.maximum(places - k, 0))
+            return scores, tf.where(places < k, kept, new)
+
+        zeros = tf.tile(tf.zeros_like(features[:, :1]), [1, k])
+        scores, classes = self._over_chunks(
+            features, merge, (zeros + lowest, tf.cast(zeros, tf.int64))
+        )
+        # The initial scores outlast only logits that are NaN, which must not go unseen.
+        found = scores > lowest
+        return tf.where(found, scores, _nan_unless(found, scores.dtype)), classes
+
+    def _over_chunks(
+        self, features: Tensor, fold: Callable[[Any, Tensor], Any], initial: Any
+    ) -> Any:
+        """Folds over all classes, in chunks of one size: the last may run past the end."""
+        size = min(self.chunk_size, self.num_classes)
+        centers = keras_private.tf_variable(self._class_variable())  # None in a symbolic build.
+        if tf_private.has_tangent(features) or (
+            centers is not None and tf_private.has_tangent(tf_private.local_copy(centers))
+        ):
+            # Forward mode fails on a traced loop that reads a variable.
+            starts = range(0, self.num_classes, size)
+            chunks = (tf.range(start, start + size, dtype=tf.int64) for start in starts)
+            return functools.reduce(fold, chunks, initial)
+        return tf.while_loop(
+            lambda start, _: start < self.num_classes,
+            lambda start, done: (start + size, fold(done, start + tf.range(size, dtype=tf.int64))),
+            (tf.zeros([], tf.int64), initial),
+            name=EVERY_ROW,
+            parallel_iterations=1,  # More would hold as many chunks in memory.
+            maximum_iterations=math.ceil(self.num_classes / size),
+        )[1]
+
+
+def as_rows(features: Tensor) -> Tensor:
+    """A matrix with a row for each position."""
+    return features if features.shape.rank == 2 else tf.reshape(features, [-1, features.shape[-1]])
+
+
+def like_positions(values: Tensor, features: Tensor) -> Tensor:
+    """Undoes `as_rows` for what was computed from each row."""
+    if features.shape.rank == 2:
+        return values
+    result = tf.reshape(values, tf.concat([tf.shape(features)[:-1], tf.shape(values)[1:]], 0))
+    result.set_shape(features.shape[:-1].concatenate(values.shape[1:]))
+    return result

@@ -1,0 +1,52 @@
+"""Adadelta (Zeiler, 2012)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_sparse_opt.core.types import Number, Tensor
+from tf_sparse_opt.rules.base import Hyper, Rule, Slot
+from tf_sparse_opt.rules.idle import Factors, Idle
+
+
+class Adadelta(Rule):
+    kernel = "adadelta"
+    slots = (Slot("accum_grad"), Slot("accum_var"))
+
+    class Coefficients(NamedTuple):
+        rate: Number
+        rho: Number
+        one_minus_rho: Number
+        epsilon: Number
+
+    def coefficients(self, h: Hyper, step: Tensor) -> Coefficients:
+        return self.Coefficients(h["learning_rate"], h["rho"], 1 - h["rho"], h["epsilon"])
+
+    def update(self, c: Coefficients, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
+        gradients, moves = slots
+        gradients = c.rho * gradients + c.one_minus_rho * tf.square(g)
+        move = tf.sqrt(moves + c.epsilon) * g / tf.sqrt(gradients + c.epsilon)
+        return w - c.rate * move, gradients, c.rho * moves + c.one_minus_rho * tf.square(move)
+
+    def idle(self) -> Idle:
+        return AdadeltaIdle()
+
+
+class AdadeltaIdle(Idle):
+    """Both slots only fade."""
+
+    start = (1.0, 1.0)
+
+    def __init__(self) -> None:
+        self.roles = {"u": "accum_grad", "mean": "accum_var"}
+
+    def advance(
+        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
+    ) -> Sequence[Tensor]:
+        return [decay(history[0]), c.rho * history[1]]
+
+    def factors(self, history: Sequence[Tensor]) -> Factors:
+        return Factors(history[0], u_kept=history[1])

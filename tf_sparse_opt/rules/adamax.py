@@ -1,0 +1,42 @@
+"""Adamax (Kingma and Ba, 2015).
+
+The slot is the square of the norm. Idle steps are then those of Adam with the square of `beta_2`.
+"""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.rules.adam import Adam
+from tf_sparse_opt.rules.adam_idle import AdamIdle
+from tf_sparse_opt.rules.base import Hyper, Rule, Slot
+
+
+class Adamax(Rule):
+    kernel = "adamax"
+    slots = (Slot("m"), Slot("squared_norm"))
+
+    def coefficients(self, h: Hyper, step: Tensor) -> Adam.Coefficients:
+        rate = h["learning_rate"] / (1 - h["beta_1"] ** step)
+        return Adam.Coefficients(rate, 1 - h["beta_1"], 1 - h["beta_2"] ** 2, h["epsilon"])
+
+    def update(
+        self, c: Adam.Coefficients, w: Tensor, g: Tensor, *slots: Tensor
+    ) -> tuple[Tensor, ...]:
+        m, v = slots
+        m += c.one_minus_beta_1 * (g - m)
+        v = tf.maximum(v - c.one_minus_beta_2 * v, tf.square(g))
+        return w - c.rate * m / (tf.sqrt(v) + c.epsilon), m, v
+
+    def idle(self) -> AdamIdle:
+        return AdamaxIdle()
+
+
+class AdamaxIdle(AdamIdle):
+    def __init__(self) -> None:
+        super().__init__(amsgrad=False)
+        self.roles = {"m": "m", "v": "squared_norm"}
+
+    def _error(self, beta_1: float, beta_2: float) -> float:
+        return self.worst_error(beta_1, beta_2**2)
