@@ -13,6 +13,7 @@ import numpy as np
 
 MAX_RATING = 5
 _COLUMN_NAMES = ("user|userid|uid", "movie|movieid|item|itemid|iid", "rating|ratings|score|stars")
+_NO_HEADER = [0, 1, 2, 3]
 _NAME_THEM = "start the file with a header that names the userId, movieId and rating columns"
 _NOT_TEXT = "not UTF-8 text. Save it as UTF-8. Unpack it if it is an archive"
 _BAD_CSV = f"Check its quotes. If the line is garbled, the file is {_NOT_TEXT}"
@@ -29,11 +30,11 @@ class Ratings(NamedTuple):
     ratings: np.ndarray
 
 
-def read_ratings(path: str | Path) -> Ratings:
-    """The user id, movie id and rating of each line, in the file's order."""
+def read_ratings(path: str | Path, by_time: bool = False) -> Ratings:
+    """The user id, movie id and rating of each line, in the file's order or in that of time."""
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
-            return _read_lines(file, path)
+            return _read_lines(file, path, by_time)
     except OSError as error:
         raise RatingsError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -41,9 +42,9 @@ def read_ratings(path: str | Path) -> Ratings:
         raise RatingsError(f"{path} {cause}.") from None
 
 
-def _read_lines(lines: Iterable[str], path: str | Path) -> Ratings:
-    users, movies, ratings = array("q"), array("q"), array("f")
-    separator, padding, width, columns = "", "", 0, [0, 1, 2]
+def _read_lines(lines: Iterable[str], path: str | Path, by_time: bool) -> Ratings:
+    users, movies, ratings, times = array("q"), array("q"), array("f"), array("q")
+    separator, padding, width, columns = "", "", 0, _NO_HEADER
     for number, line in enumerate(lines, 1):
         if not line.strip(' \t\r\n,;:"'):
             continue
@@ -58,7 +59,7 @@ def _read_lines(lines: Iterable[str], path: str | Path) -> Ratings:
             row = [field.strip() for field in next(reader)]
             if not width and (header := _header(row)):
                 width, columns = len(row), header
-            elif row == ["0", "1", "2", "3"] and columns == [0, 1, 2]:
+            elif row == ["0", "1", "2", "3"] and columns[:3] == [0, 1, 2]:
                 raise ValueError(f"this looks like a header of column numbers; {_NAME_THEM}")
             elif len(row) > (width := width or len(row)):
                 raise ValueError(f"expected at most {width} fields, found {len(row)}")
@@ -68,6 +69,7 @@ def _read_lines(lines: Iterable[str], path: str | Path) -> Ratings:
                 users.append(_id(row[columns[0]], "user"))
                 movies.append(_id(row[columns[1]], "movie"))
                 ratings.append(_rating(row[columns[2]]))
+                times.extend([_time(row, columns[3:])] if by_time else [])
             if text.startswith("#"):
                 raise ValueError("this looks like a comment; delete the line or its '#'")
         except (ValueError, csv.Error) as error:
@@ -76,16 +78,18 @@ def _read_lines(lines: Iterable[str], path: str | Path) -> Ratings:
             raise RatingsError(f"{path}, line {number}: {cause}. {found}") from None
     if not ratings:
         raise RatingsError(f"{path} has a header but no ratings." if width else f"{path} is empty.")
-    return Ratings(np.array(users), np.array(movies), np.array(ratings))
+    order = np.argsort(times, kind="stable") if by_time else slice(None)
+    return Ratings(*(np.array(column)[order] for column in (users, movies, ratings)))
 
 
 def _header(row: list[str]) -> list[int] | None:
-    """The user, movie and rating columns that the first row names. None if it holds data."""
+    """The user, movie, rating and any time columns that the row names. None if it holds data."""
     # "User ID", "user_id" and "user_id:token" are all "userid". A name in UTF-16 is not.
     names = [re.sub(r"[:(].*|[^a-z\0]", "", field.lower()) for field in row]
     found = [[i for i, n in enumerate(names) if n in known.split("|")] for known in _COLUMN_NAMES]
     if all(len(places) == 1 for places in found):
-        return [places[0] for places in found]
+        times = [i for i, name in enumerate(names) if name in ("timestamp", "time")]
+        return [places[0] for places in found] + times
     numbers = sorted(field for field in row if field[:1].isdigit())
     if len(numbers) < 2:
         raise ValueError(
@@ -108,6 +112,14 @@ def _id(field: str, kind: str) -> int:
         f"the {kind} id must be a whole number of at most 18 digits, found {field[:30]!r}; "
         "save ids as plain digits (1.49E+05 is rounded, and 3.000 may be 3 or 3000)"
     )
+
+
+def _time(row: list[str], places: list[int]) -> int:
+    if len(places) != 1 or places[0] >= len(row):
+        raise ValueError("expected a time, in a fourth field or in the one column named timestamp")
+    if not (field := row[places[0]]).isdecimal() or len(field) > 18:
+        raise ValueError(f"the time must be a whole number of seconds, found {field[:30]!r}")
+    return int(field)
 
 
 def _rating(field: str) -> float:
