@@ -1,10 +1,12 @@
 """Whole `fit` steps: against table size, against stock Keras, and with every option.
 
 Usage: python benchmarks/fit_steps.py [table_size] [options] [mixed] [defer] [online] [dlrm]
+    [convert]
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
 import time
@@ -204,12 +206,44 @@ def dlrm() -> None:
     relative("A fit step of Adagrad on a DLRM-like model with 26 tables", timers)
 
 
+class TwoTowers(keras.Model):
+    """The score of a pair is the dot product of what the two towers give."""
+
+    def __init__(self, users: Any, items: Any) -> None:
+        super().__init__()
+        self.users, self.items = users, items
+
+    def call(self, ids: Any) -> Any:
+        return keras.ops.sum(self.users(ids[:, 1:]) * self.items(ids[:, :1]), 1, keepdims=True)
+
+
+def convert() -> None:
+    """Two towers of 1,000,000 x 64: a bag of 8 ids for the user, and one id for the item."""
+    import keras_rs
+
+    ids = id_batches("zipf", MEDIUM, 4096 * 9, 34).reshape(-1, 4096, 9)
+
+    def make(layer: Any, optimizer: Any, converts: bool = False, steps: int = 32) -> Timer:
+        model = TwoTowers(*(layer(MEDIUM, WIDTH, INITIAL, combiner="mean") for _ in range(2)))
+        model(ids[0])
+        model.compile(optimizer, "mse")
+        with contextlib.redirect_stdout(None):
+            return fit_timer(tso.convert(model) if converts else model, ids[: 2 + steps])
+
+    timers = {
+        "KerasRS and `convert`": make(keras_rs.layers.EmbedReduce, "adam", converts=True),
+        '`EmbeddingBag` and `"defer"`': make(tso.layers.EmbeddingBag, tso.Adam(idle_rows="defer")),
+        "KerasRS": make(keras_rs.layers.EmbedReduce, "adam", steps=2),
+    }
+    relative("A fit step of Adam on a two-tower model", timers)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_visible_devices([cpu])
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    sections = {f.__name__: f for f in (table_size, options, mixed, defer, online, dlrm)}
+    sections = {f.__name__: f for f in (table_size, options, mixed, defer, online, dlrm, convert)}
     if not set(sys.argv[1:]) <= set(sections):
         sys.exit(__doc__)
     for section in sys.argv[1:] or sections:
