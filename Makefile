@@ -67,14 +67,14 @@ clean:
 .venv/installed: pyproject.toml setup.py $(wildcard $(addprefix $(KERNELS)/,*/*.cc */*.h *.txt))
 	test -d .venv || $(PYTHON) -m venv .venv
 	rm -f $(KERNELS)/*.so
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 # The test extra is read from the metadata, so that the kernels are not compiled a second time.
 .venv/test-tools: .venv/installed
 	$(BIN)/python -c "from importlib.metadata import requires; \
 	print(*(r.split(';')[0] for r in requires('tf_sparse_opt') if '\"test\"' in r), sep='\n')" > $@.txt
-	$(BIN)/pip install --quiet --requirement $@.txt
+	$(BIN)/pip install --quiet --no-compile --requirement $@.txt
 	touch $@
 
 .venv-addons/installed:

@@ -42,7 +42,8 @@ hypothesis.settings.load_profile("quick")
 def pytest_collection_finish():
     # Tracing makes many small objects, and each full collection would walk all of TensorFlow.
     gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
+    gc.set_threshold(200_000, 20, 50)
+    tf.debugging.disable_traceback_filtering()  # It wraps every call.
 
 
 def pytest_addoption(parser):

@@ -44,16 +44,16 @@ def test_without_clipvalue_the_kernel_does_not_clip_infinity(dtype):
     assert run.step(harness.sparse([[np.inf]], [1])).weights[0].tolist() == [[1], [-np.inf]]
 
 
-NUMPY_MODE = """
+NUMPY_MODES = """
 import tensorflow as tf
-tf.experimental.numpy.experimental_enable_numpy_behavior({}, {!r})
 from support import every_step
-every_step.survey()
+for mode in [(False, "legacy"), (True, "legacy"), (False, "safe"), (True, "all")]:
+    tf.experimental.numpy.experimental_enable_numpy_behavior(*mode)
+    every_step.survey()
+    print(mode)
 """
 
 
-@pytest.mark.parametrize(
-    "prefer_float32, mode", [(False, "legacy"), (True, "legacy"), (False, "safe"), (True, "all")]
-)
-def test_numpy_modes(prefer_float32, mode):
-    processes.python("-c", NUMPY_MODE.format(prefer_float32, mode))
+def test_numpy_modes():
+    """In a process of its own, since they cannot be turned off."""
+    assert len(processes.python("-c", NUMPY_MODES).splitlines()) == 4

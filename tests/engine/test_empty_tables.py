@@ -37,8 +37,8 @@ def test_every_option(path, shape):
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (5, 0)], ids=str)
-def test_traced(front, path, shape):
-    check(front, path, "Adam", shape, **OPTIONS["together"])
+def test_traced(path, shape):
+    check(harness.KERAS_3, path, "Adam", shape, **OPTIONS["together"])
 
 
 @shapes

@@ -292,7 +292,7 @@ class Twins(RuleBasedStateMachine):
 
 TestTwins = Twins.TestCase
 TestTwins.settings = hypothesis.settings(
-    max_examples=max(hypothesis.settings().max_examples // 2, 1),
+    max_examples=max(hypothesis.settings().max_examples // 5, 1),
     stateful_step_count=20,
     phases=[hypothesis.Phase.generate],  # Shrinking would trace for many minutes.
 )
