@@ -181,3 +181,19 @@ def test_fit_and_predict_before_and_after_on_two_replicas(mirrored):
         model.fit(ids, Y, batch_size=8, shuffle=False, verbose=0)
         results.append(model.get_weights())
     assert_close(*results)
+
+
+def test_the_l2_outlasts_loading_without_the_optimizer(tmp_path):
+    tso.convert(make("sgd", embeddings_regularizer=L2(0.25))).save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras", compile=False)
+    model.compile(keras.optimizers.SGD(0.5), "mse")
+    twin = make(keras.optimizers.SGD(0.5), embeddings_regularizer=L2(0.25))
+    assert_close(
+        *(train(each, [0], each is twin).get_weights() for each in (tso.convert(model), twin))
+    )
+
+
+def test_a_layer_can_be_unfrozen_until_the_first_step():
+    model, twin = tso.convert(make("adam", trainable=False)), make("adam")
+    model.layers[0].trainable = True
+    assert_close(*(train(each, range(3), each is twin).get_weights() for each in (model, twin)))

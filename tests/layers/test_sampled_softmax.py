@@ -130,3 +130,19 @@ def test_the_first_file_opens_with_its_table_tied():
     assert model.get_layer("head").table is model.get_layer("table")
     model.train_on_batch(DATA)
     assert_close([model(DATA)], [np.load(folder / "losses_after_a_step.npy")])
+
+
+def test_a_table_inside_a_nested_model_is_still_tied_after_loading(tmp_path):
+    ids, labels = (keras.Input((3,), dtype="int64") for _ in range(2))
+    table = tso.layers.Embedding(12, 4)
+    encoder = keras.Sequential([keras.Input((3,), dtype="int64"), table, keras.layers.Dense(4)])
+    model = keras.Model([ids, labels], tso.layers.SampledSoftmax(table, 5)(encoder(ids), labels))
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert len(loaded.trainable_weights) == 3
+    assert_close([loaded(DATA)], [model(DATA)])
+
+
+def test_training_without_being_told_so_warns():
+    with tf.GradientTape(), pytest.warns(UserWarning, match="`training` argument"):
+        make()(np.ones((2, 3)), np.zeros(2, int))

@@ -88,7 +88,13 @@ class _Conversion:
         self.new = old if isinstance(old, SparseOptimizer) else None
         if old is None:
             self.report.left("optimizer", "the model has none. Compile it, and convert again")
-        elif self.new is None and not isinstance(old, SplitOptimizer):
+        elif isinstance(old, SplitOptimizer):
+            if self.stock_layers and old.built:
+                self.report.left(
+                    "optimizer",
+                    "it has split the variables already. Compile with a new SplitOptimizer",
+                )
+        elif self.new is None:
             try:
                 self.new = counterparts.like(old)
                 name = type(self.new).__name__
@@ -177,7 +183,12 @@ class _Conversion:
                 optimizer._registry.converted.add(self.variables, place, self.l2.get(layer, 0.0))
                 moves += [(layer, optimizer, place, self.l2[layer])] if layer in self.l2 else []
         optimizer.idle_rows = self.mode
-        optimizer._take_over_all() if optimizer.built else optimizer.build(self.variables)
+        if optimizer.built:
+            optimizer._take_over_all()
+        elif self.old.built or moves:
+            optimizer.build(self.variables)
+        else:  # Until the first step, layers may still be frozen or unfrozen.
+            optimizer._ready()
         if optimizer is not self.old:
             counterparts.take_state(optimizer, self.old)
         for move in moves:

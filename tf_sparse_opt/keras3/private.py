@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import keras
@@ -40,6 +40,16 @@ def embedding_table(layer: Any) -> Any:
 def has_own_table(kind: Any) -> bool:
     """Whether a subclass of Embedding looks up something else than `embedding_table`."""
     return kind.embeddings is not keras.layers.Embedding.embeddings
+
+
+def once_per_load(key: int, make: Callable[[], Any]) -> Any:
+    """What `make` gives, shared within the `.keras` file that is being loaded, if any."""
+    from keras.src.saving import serialization_lib
+
+    made = serialization_lib.get_shared_object(key)
+    if made is None:
+        serialization_lib.record_object_after_deserialization(made := make(), key)
+    return made
 
 
 def all_layers(model: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.frontend.table_warnings import as_integers
 from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.layers import embedding
+from tf_sparse_opt.layers import embedding, table_notes
 
 _register = keras.saving.register_keras_serializable("tf_sparse_opt", "ConvertedEmbedding")
 #: In the config of a subclass, the name under which Keras knows the stock class.
@@ -102,7 +102,8 @@ def _class_for(stock: type) -> Any:
 
         @classmethod
         def from_config(cls, config: dict[str, Any]) -> Any:
-            return super().from_config({key: config[key] for key in config if key != _STOCK})
+            rest = {key: config[key] for key in config if key != _STOCK}
+            return table_notes.restored(rest, super().from_config)
 
     Converted.__name__ = Converted.__qualname__ = stock.__name__
     # Files are to name `Embedding`, since a process that loads them has no such class yet.

@@ -12,8 +12,10 @@ from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import is_zero
 from tf_sparse_opt.keras3.variables import require_tensorflow
+from tf_sparse_opt.layers import table_notes
 from tf_sparse_opt.layers.quantized import quantized_rows
 from tf_sparse_opt.layers.table_layer import TableLayer
+from tf_sparse_opt.tables.table import Table
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
@@ -30,6 +32,10 @@ class Embedding(TableLayer, keras.layers.Embedding):
     TensorShape([1, 3, 8])
     """
 
+    #: Whether a softmax layer holds it too.
+    _is_tied = False
+    _l2_when_saved = 0.0
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_tensorflow("Embedding")
         super().__init__(*args, **kwargs)
@@ -38,7 +44,16 @@ class Embedding(TableLayer, keras.layers.Embedding):
 
     def build(self, input_shape: Any = None) -> None:
         super().build(input_shape)
-        self._declare_table(keras_private.embedding_table(self))
+        self._declare_table(table := keras_private.embedding_table(self))
+        if self._l2_when_saved and (inner := keras_private.tf_variable(table)) is not None:
+            Table.of(inner).l2 = self._l2_when_saved
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **table_notes.notes_of(self)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return table_notes.restored(config, super().from_config)
 
     def enable_lora(self, *args: Any, **kwargs: Any) -> None:
         super().enable_lora(*args, **kwargs)

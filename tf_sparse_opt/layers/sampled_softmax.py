@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.checks import after, check_equal
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import private as keras_private
@@ -76,7 +78,7 @@ class SampledSoftmax(SoftmaxHead):
             raise ValueError(f"`sampler` must be one of {_SAMPLERS}. Received: sampler={sampler!r}")
         self.table, self.sampler, self.num_classes = table, sampler, table.input_dim
         self.num_sampled = check_integer("num_sampled", num_sampled, 1)
-        self.supports_masking = True
+        self.supports_masking = table._is_tied = True
 
     def build(self, features_shape: Any) -> None:
         self._check_features(features_shape)
@@ -89,11 +91,18 @@ class SampledSoftmax(SoftmaxHead):
         self,
         features: Any,
         labels: Any,
-        training: bool = False,
+        training: bool | None = None,
         features_mask: Any = None,
         labels_mask: Any = None,
     ) -> Tensor:
-        labels = tf.reshape(self._checked(features, labels), [-1])
+        if training is None and tf_private.under_tape():
+            warnings.warn(
+                f"Layer '{self.name}' is being trained but was not told so, and takes the softmax "
+                "over the whole table. Give the model's `call` a `training` argument, and in your "
+                "own loop pass `training=True`.",
+                stacklevel=2,
+            )
+        labels, training = tf.reshape(self._checked(features, labels), [-1]), bool(training)
         masks = [tf.reshape(m, [-1]) for m in (features_mask, labels_mask) if m is not None]
         masks += [tf.not_equal(labels, 0)] if self.table.mask_zero else []
         if not masks:
