@@ -1,7 +1,7 @@
 """Nadam (Dozat, 2016).
 
 It cannot defer. Its bias correction changes what epsilon weighs from step to step, and early in a
-run that puts Adam's closed form outside its tolerance.
+run that puts Adam's closed form off by 4e-3 at the default betas.
 """
 
 from __future__ import annotations
