@@ -1,7 +1,7 @@
 """Whole `fit` steps: against table size, against stock Keras, and with every option.
 
 Usage: python benchmarks/fit_steps.py [table_size] [options] [mixed] [defer] [online] [dlrm]
-    [convert]
+    [convert] [xla]
 """
 
 from __future__ import annotations
@@ -88,12 +88,12 @@ def one_table(
     return fit_timer(model, ids.reshape(len(ids), -1, 16), **timing)
 
 
-def against_size(make: Callable[[int], Timer]) -> list[str]:
-    times = interleave({rows: make(rows) for rows in (SMALL, LARGE)}, rounds=6)
+def against_size(make: Callable[[int], Timer], large: int = LARGE) -> list[str]:
+    times = interleave({rows: make(rows) for rows in (SMALL, large)}, rounds=6)
     gc.collect()
     return [
         *map(spread, times.values()),
-        f"{np.median(times[LARGE]) / np.median(times[SMALL]):.2f}",
+        f"{np.median(times[large]) / np.median(times[SMALL]):.2f}",
     ]
 
 
@@ -155,6 +155,23 @@ def defer() -> None:
         MEDIUM, keras.optimizers.AdamW(), keras.layers.Embedding, steps=3
     )
     relative("A fit step of AdamW on 1,000,000 rows, by idle_rows", timers)
+
+
+def xla() -> None:
+    """One id for each of 4,096 examples."""
+
+    def make(rows: int, arguments: dict[str, Any]) -> Timer:
+        table = tso.layers.Embedding(rows, WIDTH, INITIAL)
+        model = keras.Sequential([keras.Input((), dtype="int64"), table, keras.layers.Dense(1)])
+        model.compile(tso.AdamW(**arguments), "mse", jit_compile=True)
+        return fit_timer(model, id_batches("uniform", rows, 4096, 66), cycle=4)
+
+    cases = {f'`"{mode}"`': {"idle_rows": mode} for mode in ("skip", "defer")}
+    cases["`gradient_accumulation_steps=4`"] = {"gradient_accumulation_steps": 4}
+    rows = ([name, *against_size(lambda n, a=a: make(n, a), MEDIUM)] for name, a in cases.items())
+    print_table(
+        "A fit step of AdamW under XLA", ["", SIZES[0], "1,000,000 rows, ms", "Ratio"], rows
+    )
 
 
 def online() -> None:
@@ -243,7 +260,9 @@ if __name__ == "__main__":
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_visible_devices([cpu])
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    sections = {f.__name__: f for f in (table_size, options, mixed, defer, online, dlrm, convert)}
+    sections = {
+        f.__name__: f for f in (table_size, options, mixed, defer, online, dlrm, convert, xla)
+    }
     if not set(sys.argv[1:]) <= set(sections):
         sys.exit(__doc__)
     for section in sys.argv[1:] or sections:

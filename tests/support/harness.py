@@ -16,7 +16,7 @@ import tf_keras
 
 import tf_sparse_opt as tso
 from support import reference
-from tf_sparse_opt.backends.portable import summation
+from tf_sparse_opt.core import variables
 from tf_sparse_opt.frontend.signatures.base import Signature
 
 RATE = 0.0625
@@ -77,7 +77,7 @@ class Path:
 
     def scope(self):
         if self.name == "static":  # The form that the portable path takes on a GPU.
-            return mock.patch.object(summation, "needs_static_shapes", lambda _: True)
+            return mock.patch.object(variables, "is_on_gpu", lambda _: True)
         return contextlib.nullcontext()
 
 
@@ -164,7 +164,7 @@ class Run:
         self._builds = path.traced and not build_in_trace
 
     def build(self):
-        with tf.device(self.path.device):
+        with self.path.scope(), tf.device(self.path.device):
             self.front.build(self.optimizer, self.variables)
         self._builds = False
         return self

@@ -90,8 +90,10 @@ class Backend(abc.ABC):
     #: Of the back ends that can serve a variable, that of the highest rank is chosen. Rank 0 is
     #: the one made of stock ops; the others are what `fused=True` asks for.
     rank: int
-    #: Whether `Gradient.update` by rows takes a `catch_up`, and so saves a pass over them.
-    catches_up_in_update = False
+
+    @abc.abstractmethod
+    def catches_up_in_update(self) -> bool:
+        """Whether `Gradient.update` by rows takes a `catch_up`, and so saves a pass over them."""
 
     @abc.abstractmethod
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:

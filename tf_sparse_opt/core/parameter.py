@@ -27,6 +27,8 @@ class State:
     shape: tuple[int, ...]
     dtype: tf.DType
     initial: float = 0
+    #: Whether it is read and written through `integer_state`.
+    scattered_integers: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import Region, gated
+from tf_sparse_opt.core.regions import Region, Write, gated
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Gate, Tensor
 
@@ -26,17 +26,20 @@ def load(parameter: Parameter, region: Region) -> Tensor:
     return tf.where(tf.equal(_nearest(master, parameter.dtype), weights), master, weights)
 
 
-def store(
+def writes(
     parameter: Parameter, region: Region, new: Tensor, old: Tensor, gate: Gate, key: Tensor | None
-) -> None:
-    """Writes `new` over `old`, which `load` gave. Without a `key`, rounds to the nearest."""
+) -> list[Write]:
+    """What puts `new` in place of `old`, which `load` gave. Without a `key`: the nearest."""
+    of_master = []
     if MASTER in parameter.state:
         master = parameter.state[MASTER]
-        region.write(master, new if gate is None else gated(gate, new, region.read(master)))
+        kept = new if gate is None else gated(gate, new, region.read(master))
+        of_master = [Write(region, master, kept)]
     elif parameter.is_16_bit and key is not None:
         counter = key + tf.cast(region.offsets(parameter.shape), tf.uint32)
         new = round_stochastically(new, parameter.dtype, counter)
-    region.write(parameter.variable, tf.cast(gated(gate, new, old), parameter.dtype))
+    weights = tf.cast(gated(gate, new, old), parameter.dtype)
+    return [*of_master, Write(region, parameter.variable, weights)]
 
 
 def rounding_key(parameter: Parameter, calls: Tensor) -> Tensor | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core import ordering, tf_private
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.core.variables import read
 
@@ -30,9 +32,9 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 class Region:
     """Some rows (axis 0), some columns (axis 1), or the whole variable (axis None).
 
-    Where shapes must be static, `ids` has spare entries, for which `counted` is false. A spare
-    entry either repeats an id, and is then written the same values, or, under XLA alone, lies
-    beyond the end, where XLA drops what is written.
+    Where shapes must be static, `ids` has spare entries, for which `counted` is false. Under XLA a
+    spare entry lies beyond the end, where XLA drops what is written. Otherwise it repeats an id,
+    and is written the same values.
     """
 
     axis: int | None = None
@@ -42,30 +44,35 @@ class Region:
     def read(self, variable: tf.Variable) -> Tensor:
         if self.axis is None:
             return read(variable)
+        with ordering.unclustered():
+            return ordering.finish_read(variable, self._gather(variable, self.axis))
+
+    def _gather(self, variable: tf.Variable, axis: int) -> Tensor:
         handle, dtype = variable.handle, variable.dtype
-        if variable.shape[self.axis] == 0 and tf_private.in_xla():  # It refuses an empty axis.
-            shape = [
-                tf.size(self.ids) if i == self.axis else n for i, n in enumerate(variable.shape)
-            ]
+        if variable.shape[axis] == 0 and tf_private.in_xla():  # It refuses an empty axis.
+            shape = [tf.size(self.ids) if i == axis else n for i, n in enumerate(variable.shape)]
             return tf.zeros(shape, dtype)
-        if self.axis == 0:
+        if axis == 0:
             return tf.raw_ops.ResourceGather(resource=handle, indices=self.ids, dtype=dtype)
         if tf_private.in_xla():  # It has no ResourceGatherNd, and there a read copies nothing.
             return tf.gather(read(variable), self.ids, axis=1)
-        cells = self._cells(variable.shape[0])
+        cells = _cells(variable.shape[0], self.ids)
         return tf.raw_ops.ResourceGatherNd(resource=handle, indices=cells, dtype=dtype)
 
     def write(self, variable: tf.Variable, values: Tensor) -> None:
         handle = variable.handle
         if self.axis is None:
             tf.raw_ops.AssignVariableOp(resource=handle, value=values)
-        elif variable.shape[self.axis] == 0:
+            return
+        if variable.shape[self.axis] == 0:
             return  # There are only spare entries, and XLA refuses an empty axis.
-        elif self.axis == 0:
-            tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=self.ids, updates=values)
-        else:
-            cells = self._cells(variable.shape[0])
-            tf.raw_ops.ResourceScatterNdUpdate(ref=handle, indices=cells, updates=values)
+        ids = ordering.after_reads(variable, self.ids)
+        with ordering.unclustered():
+            if self.axis == 0:
+                tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
+            else:
+                cells = _cells(variable.shape[0], ids)
+                tf.raw_ops.ResourceScatterNdUpdate(ref=handle, indices=cells, updates=values)
 
     def of_axis(self, axis: int) -> Region:
         """The matching part of a vector that has one entry for each index of `axis`."""
@@ -90,9 +97,23 @@ class Region:
             offsets = offsets * size + along(ids, axis, len(shape))
         return offsets
 
-    def _cells(self, rows: int) -> Tensor:
-        grid = tf.meshgrid(tf.range(rows, dtype=tf.int64), self.ids, indexing="ij")
-        return tf.stack(grid, axis=-1)
+
+def _cells(rows: int, columns: Tensor) -> Tensor:
+    grid = tf.meshgrid(tf.range(rows, dtype=tf.int64), columns, indexing="ij")
+    return tf.stack(grid, axis=-1)
 
 
 WHOLE = Region()
+
+
+class Write(NamedTuple):
+    """Values that are computed, and not yet stored."""
+
+    region: Region
+    variable: tf.Variable
+    values: Tensor
+
+
+def store(writes: Iterable[Write]) -> None:
+    for region, variable, values in writes:
+        region.write(variable, values)

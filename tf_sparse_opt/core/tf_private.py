@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -27,6 +27,19 @@ def in_xla() -> bool:
 def at_full_length(tensor: tf.Tensor) -> tf.Tensor:
     """Under XLA: the tensor with as many rows as it can have at most. The added ones are junk."""
     return gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, 0)
+
+
+def barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Under XLA: the same tensors, none of which can be used before all are computed."""
+    results = gen_xla_ops.xla_optimization_barrier(tensors)
+    for result, tensor in zip(results, tensors, strict=True):
+        result.set_shape(tensor.shape)
+    return list(results)
+
+
+# TensorFlow gives the op no gradient, though another library may have.
+with contextlib.suppress(KeyError):
+    tf.RegisterGradient("XlaOptimizationBarrier")(lambda op, *gradients: gradients)
 
 
 def in_saved_model() -> bool:
@@ -176,11 +189,11 @@ def register_batching(op: str, call: Callable[..., Any], batched: tuple[int, ...
         return pfor.wrap(call(*tensors, **{name: inputs.get_attr(name) for name in names}), True)
 
 
-def once_per_graph(key: Hashable, make: Callable[[], Any]) -> Any:
-    """What `make` gives, shared within the graph being traced: every op takes time to trace."""
+def once_per_graph(key: Hashable, make: Callable[[], Any], graph: Any = None) -> Any:
+    """What `make` gives, shared within a graph: by default, the one being traced."""
     if tf.executing_eagerly():
         return make()
-    graph = tf.compat.v1.get_default_graph()
+    graph = tf.compat.v1.get_default_graph() if graph is None else graph
     made = graph._tso_shared = getattr(graph, "_tso_shared", {})
     if key not in made:
         made[key] = make()

@@ -31,6 +31,8 @@ class Guard(Protocol):
     def before_write(self) -> tf.Variable | None:
         """Returns the variable to write to in its place, if any."""
 
+    def after_write(self) -> None: ...
+
     def may_ever_differ(self) -> bool:
         """Whether its value can come to differ from what it stores. A no is final."""
 
@@ -80,6 +82,7 @@ def _guarded_write(name: str) -> Callable[..., Any]:
     def write(self: _View, *args: Any, **kwargs: Any) -> Any:
         other = self._guard.before_write()
         result = getattr(self._unviewed, name)(self if other is None else other, *args, **kwargs)
+        self._guard.after_write()
         return self if isinstance(result, tf.Variable) else result
 
     return write
@@ -103,6 +106,10 @@ def view(variable: tf.Variable, guard: Guard) -> None:
     variable._guard = guard
     base: type = type(variable)
     variable.__class__ = _view_class(base)
+
+
+def guard_of(variable: tf.Variable) -> Guard | None:
+    return variable._guard if isinstance(variable, _View) else None
 
 
 def view_eagerly(variable: tf.Variable) -> None:

@@ -18,6 +18,10 @@ def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     return tuple(variable.values[:1] if tf_private.in_saved_model() else variable.values)
 
 
+def is_on_gpu(variable: tf.Variable) -> bool:
+    return "GPU" in variable.device
+
+
 def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
     """Places ops on the variable's device. A SavedModel is left free to run anywhere."""
     return contextlib.nullcontext() if tf_private.in_saved_model() else tf.device(variable.device)

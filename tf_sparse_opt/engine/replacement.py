@@ -17,7 +17,7 @@ from tf_sparse_opt.engine.features.accumulation import SUM
 def replace_value(parameter: Parameter, raw: RawGradient, due: Gate, gate: Gate) -> None:
     """With accumulation, the value becomes the largest gradient once the update is `due`."""
     gradient = PortableGradient.of(raw, parameter, tf_private.in_xla())
-    value = gradient.with_idle_rows(parameter).values
+    value = gradient.dense(parameter)
     if due is not None:
         peak = parameter.state[SUM]
         old = read(peak)

@@ -73,9 +73,9 @@ def _outgoing(gradient: Any, parameter: Parameter, fill: bool) -> Any:
     values, indices = gradient.as_rows(), tf.cast(gradient.indices, tf.int64)
     shape = parameter.shape[::-1] if gradient.axis else parameter.shape
     if fill:  # TensorFlow's collective all-gather ends the process if nobody has anything to send.
-        padding = [[0, tf.cast(tf.equal(tf.size(indices), 0), tf.int32)]]
-        values = tf.pad(values, padding + [[0, 0]] * (len(shape) - 1))
-        indices = tf.pad(indices, padding, constant_values=integer(_FILLER))
+        missing = tf.cast(tf.equal(tf.size(indices), 0), tf.int32)
+        values = tf.concat([values, tf.zeros([missing, *shape[1:]], values.dtype)], 0)
+        indices = tf.concat([indices, tf.fill([missing], integer(_FILLER))], 0)
     return tf.IndexedSlices(values, indices, tf.constant(shape, tf.int64))
 
 

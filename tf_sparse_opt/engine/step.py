@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.protocol import Backend, Gradient
-from tf_sparse_opt.core import precision, tf_private
+from tf_sparse_opt.core import ordering, precision, tf_private
 from tf_sparse_opt.core.checks import after
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.regions import both, gated
@@ -123,6 +123,9 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
             "Some variables are mirrored and some are not. Create the whole model and the "
             "optimizer inside one `strategy.scope()`."
         )
+    if tf_private.in_xla():
+        raw = (total[0] for total in totals if total)
+        ordering.write_only_after([g.values if isinstance(g, Slices) else g for g in raw])
     grouped, remaining = [], iter(totals)
     for part in parts:
         own = list(itertools.islice(remaining, len(part.parameters)))

@@ -161,7 +161,7 @@ def _sums(
                 shape = tf.constant(parameter.shape, tf.int64)
                 gradients.append(tf.IndexedSlices(gradient.values, gradient.region.ids, shape))
             else:
-                gradients.append(gradient.with_idle_rows(parameter).values)
+                gradients.append(gradient.dense(parameter))
             gradients[-1] = map_values(lambda x, p=parameter: tf.cast(x, p.dtype), gradients[-1])
     return gradients, summed
 

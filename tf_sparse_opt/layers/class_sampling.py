@@ -51,8 +51,8 @@ def _float64(number: float) -> Tensor:
 
 def _distinct(labels: Tensor, padding: int) -> tuple[Tensor, Tensor]:
     """The distinct labels in order, followed by `padding` at least once; and their number."""
-    labels = tf.sort(tf.pad(labels, [[0, 1]], constant_values=padding))
-    first = tf.not_equal(labels, tf.pad(labels, [[1, 0]], constant_values=-1)[:-1])
+    labels = tf.sort(tf.concat([labels, integer([padding])], 0))
+    first = tf.not_equal(labels, tf.concat([integer([-1]), labels[:-1]], 0))
     return tf.sort(tf.where(first, labels, padding)), tf.reduce_sum(tf.cast(first, tf.int64)) - 1
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core import integer_state, tf_private
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
 from tf_sparse_opt.core.slices import RawGradient, standardise
@@ -276,7 +276,9 @@ class SparseOptimizer(Hooks):
             initial = functools.partial(
                 tf.broadcast_to, tf.cast(initializer, spec.dtype), spec.shape
             )
-        return keras_private.add_slot(self, var, slot_name, initial, spec.dtype)
+        slot = keras_private.add_slot(self, var, slot_name, initial, spec.dtype)
+        integer_state.adopt(slot, spec)
+        return slot
 
     def add_weight(self, name: str, shape: Any, dtype: Any = None, **kwargs: Any) -> tf.Variable:
         # Addons keeps `grad_averaging` in a bool variable, and a restore must be told so.

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.portable import BACKEND
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
+from tf_sparse_opt.backends.portable.summation import sum_groups
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import WHOLE, along
@@ -64,7 +65,7 @@ def pool(slices: Slices, parameter: Parameter) -> tuple[Tensor, Tensor]:
     group, count = tf.unique(slices.indices).idx, tf.size(slices.indices)
     places = tf.range(count)
     first = tf.equal(tf.gather(tf.math.unsorted_segment_min(places, group, count), group), places)
-    sums = tf.gather(tf.math.unsorted_segment_sum(rows, group, count), group)
+    sums = tf.gather(sum_groups(rows, group, count, parameter), group)
     return swap_axis(tf.where(along(first, 0, len(parameter.shape)), sums, 0), slices.axis), first
 
 

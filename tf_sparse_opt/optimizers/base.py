@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core import integer_state, tf_private
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
 from tf_sparse_opt.core.slices import RawGradient, standardise
@@ -223,6 +223,7 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
                 dtype=spec.dtype.name,
                 name=f"{parameter.name.replace('/', '_')}_{spec.name}",
             )
+        integer_state.adopt(keras_private.tf_variable(variable), spec)
         self._registry.roles.append(spec.name)
         return variable
 

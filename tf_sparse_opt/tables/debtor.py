@@ -184,6 +184,9 @@ class _SlotGuard:
         self.ledger.flush(self.index)
         return self.ledger.backlogs[self.index].slots[self.role]
 
+    def after_write(self) -> None:
+        pass
+
     def may_ever_differ(self) -> bool:
         return self.ledger.prepare()
 

@@ -172,6 +172,9 @@ class _TableGuard:
     def before_write(self) -> None:
         self.ledger.flush(self.index)
 
+    def after_write(self) -> None:
+        pass
+
     def may_ever_differ(self) -> bool:
         return self.ledger.prepare()
 

@@ -26,7 +26,9 @@ from tf_sparse_opt.rules.idle import ROLES
 
 class Cpu(Portable):
     rank = 1
-    catches_up_in_update = True
+
+    def catches_up_in_update(self) -> bool:
+        return True
 
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
         device = tf.DeviceSpec.from_string(variable.device)

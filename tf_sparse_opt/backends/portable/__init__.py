@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_sparse_opt.backends.portable import idle, summation
-from tf_sparse_opt.backends.portable.gradient import PortableGradient
+from tf_sparse_opt.backends.portable.gradient import PortableGradient, Waiting
 from tf_sparse_opt.backends.portable.rows import read_rows
 from tf_sparse_opt.backends.protocol import Backend, Gradient, Owed
-from tf_sparse_opt.core import precision, tf_private
+from tf_sparse_opt.core import ordering, precision, tf_private
 from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import Region, gated
+from tf_sparse_opt.core.regions import Region, gated, store
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
@@ -23,6 +23,10 @@ class Portable(Backend):
     """Other back ends derive from it, and override what they do better."""
 
     rank = 0
+
+    def catches_up_in_update(self) -> bool:
+        # Eager ops could be interrupted between a row and its stamp.
+        return not tf.executing_eagerly()
 
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
         return None
@@ -38,7 +42,7 @@ class Portable(Backend):
         return PortableGradient.of(raw, parameter, summation.needs_static_shapes(parameter))
 
     def waiting(self, name: str, parameter: Parameter, region: Region, sweeps: bool) -> Gradient:
-        return PortableGradient(region, region.read(parameter.state[name]))
+        return Waiting(region, parameter.state[name])
 
     def average(
         self,
@@ -53,8 +57,10 @@ class Portable(Backend):
         weights = precision.load(parameter, region)
         new = kept * region.read(average) + (1 - kept) * weights
         region.write(average, new)
+        if region.axis is None:  # It has read all the weights, which are about to change.
+            ordering.write_only_after([new])
         if overwrite:
-            precision.store(parameter, region, new, weights, gate, key=None)
+            store(precision.writes(parameter, region, new, weights, gate, key=None))
 
     def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
         idle.catch_up(owed, ids, stamp, gate)

@@ -4,21 +4,35 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.portable import summation
+from tf_sparse_opt.backends.portable import idle, summation
 from tf_sparse_opt.backends.protocol import CatchUp, Gradient
-from tf_sparse_opt.core import precision
+from tf_sparse_opt.core import ordering, precision, tf_private, variables
 from tf_sparse_opt.core.checks import check_shape
 from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import WHOLE, Region, along, gated
-from tf_sparse_opt.core.scalars import cast_fields
+from tf_sparse_opt.core.regions import WHOLE, Region, Write, along, gated, store
+from tf_sparse_opt.core.scalars import cast_fields, integer
 from tf_sparse_opt.core.slices import RawGradient, Slices, swap_axis
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
+
+#: The elements in a part of a table, which stay in the cache.
+_CHUNK = 1 << 16
+
+
+class _Numbers(NamedTuple):
+    """The arguments of `update`, in the dtype of the arithmetic."""
+
+    rule: Rule
+    coefficients: Any
+    transform: Transform
+    gate: Gate
+    rounding_key: Tensor | None
+    catch_up: CatchUp | None
 
 
 class PortableGradient(Gradient):
@@ -37,13 +51,19 @@ class PortableGradient(Gradient):
         return cls(WHOLE, values, checks)
 
     def with_idle_rows(self, parameter: Parameter) -> PortableGradient:
+        if self.region.axis is None:
+            return self
+        if self.region.axis == 0 and tf_private.in_xla():
+            return _Swept(self, parameter)
+        return PortableGradient(WHOLE, self.dense(parameter))
+
+    def dense(self, parameter: Parameter) -> Tensor:
         axis = self.region.axis
         if axis is None:
-            return self
+            return self.values
         rows = swap_axis(self.region.once(self.values), axis)
         size = tf.constant(parameter.shape[axis], tf.int64)
-        dense = tf.math.unsorted_segment_sum(rows, self.region.ids, size)
-        return PortableGradient(WHOLE, swap_axis(dense, axis))
+        return swap_axis(tf.math.unsorted_segment_sum(rows, self.region.ids, size), axis)
 
     def is_finite(self, parameter: Parameter) -> Tensor:
         return tf.reduce_all(tf.math.is_finite(self.region.once(self.values)))
@@ -63,27 +83,112 @@ class PortableGradient(Gradient):
         rounding_key: Tensor | None = None,
         catch_up: CatchUp | None = None,
     ) -> None:
-        assert catch_up is None
-        region = self.region
-        c = cast_fields(coefficients, parameter.compute_dtype)
-        transform = cast_fields(transform, parameter.compute_dtype)
-        slots = [parameter.state[name] for name in rule.slot_names("element")]
-        old_w, *old_slots = precision.load(parameter, region), *map(region.read, slots)
-        g = transform.gradient(self.values, old_w)
-        for name in rule.slot_names("row"):
-            c = self._begin_rows(parameter, parameter.state[name], rule, c, g, gate)
-        w, *new_slots = rule.update(c, transform.weight(old_w), g, *old_slots)
-        for slot, new, old in zip(slots, new_slots, old_slots, strict=True):
-            region.write(slot, gated(gate, new, old))
-        precision.store(parameter, region, w, old_w, gate, rounding_key)
+        c, transform = (cast_fields(x, parameter.compute_dtype) for x in (coefficients, transform))
+        self._apply(parameter, _Numbers(rule, c, transform, gate, rounding_key, catch_up))
 
-    def _begin_rows(
-        self, parameter: Parameter, slot: tf.Variable, rule: Rule, c: Any, g: Tensor, gate: Gate
-    ) -> Any:
-        rank, rows = len(parameter.shape), self.region.of_axis(0)
+    def _apply(self, parameter: Parameter, numbers: _Numbers) -> None:
+        size = _rows_at_once(parameter) if self.region is WHOLE else None
+        if size is None:
+            store(self._writes(parameter, numbers))
+            return
+
+        def visit(start: Tensor) -> list[Tensor]:
+            ids = start + tf.range(size, dtype=tf.int64)
+            store(self._part(Region(0, ids))._writes(parameter, numbers))
+            return [start + size]
+
+        first = ordering.after_reads(parameter.variable, integer(0))
+        ordering.write_only_after(tf.while_loop(lambda at: at < parameter.rows, visit, [first]))
+
+    def _part(self, rows: Region) -> PortableGradient:
+        """Some rows of a gradient of the whole variable."""
+        return PortableGradient(rows, tf.gather(self.values, rows.ids))
+
+    def _writes(self, parameter: Parameter, numbers: _Numbers) -> list[Write]:
+        """Reads each variable once, and writes nothing yet."""
+        rule, c, transform, gate, key, catch_up = numbers
+        region, rows, state = self.region, self.region.of_axis(0), parameter.state
+        elements, per_row = rule.slot_names("element"), rule.slot_names("row")
+        old_w = precision.load(parameter, region)
+        old = {name: region.read(state[name]) for name in elements}
+        old |= {name: along(rows.read(state[name]), 0, len(parameter.shape)) for name in per_row}
+        w, slots, writes = old_w, dict(old), []
+        if catch_up is not None:
+            w, slots, writes = idle.within_update(catch_up, region, w, slots, gate)
+
+        g = transform.gradient(self.values, w)
+        for name in per_row:
+            c, new = rule.begin_rows(c, self._mean_squares(g, parameter), slots[name])
+            writes.append(Write(rows, state[name], tf.reshape(gated(gate, new, old[name]), [-1])))
+        w, *new_slots = rule.update(c, transform.weight(w), g, *(slots[name] for name in elements))
+        for name, new in zip(elements, new_slots, strict=True):
+            writes.append(Write(region, state[name], gated(gate, new, old[name])))
+        return writes + precision.writes(parameter, region, w, old_w, gate, key)
+
+    def _mean_squares(self, g: Tensor, parameter: Parameter) -> Tensor:
         squares = tf.square(self.region.once(g) if self.region.axis == 1 else g)
-        total = tf.reduce_sum(squares, list(range(1, rank)), keepdims=True)
-        old = along(rows.read(slot), 0, rank)
-        c, new = rule.begin_rows(c, total / max(math.prod(parameter.shape[1:]), 1), old)
-        rows.write(slot, tf.reshape(gated(gate, new, old), [-1]))
-        return c
+        total = tf.reduce_sum(squares, list(range(1, len(parameter.shape))), keepdims=True)
+        return total / max(math.prod(parameter.shape[1:]), 1)
+
+
+class Waiting(PortableGradient):
+    """A gradient that lies in a state variable."""
+
+    clears_itself = True
+
+    def __init__(self, region: Region, holder: tf.Variable) -> None:
+        super().__init__(region, region.read(holder))
+        self._holder = holder
+
+    def _part(self, rows: Region) -> PortableGradient:
+        return Waiting(rows, self._holder)
+
+    def _writes(self, parameter: Parameter, numbers: _Numbers) -> list[Write]:
+        left = gated(numbers.gate, tf.zeros_like(self.values), self.values)
+        return [*super()._writes(parameter, numbers), Write(self.region, self._holder, left)]
+
+
+class _Swept(PortableGradient):
+    """Some rows, and zeros for all others, which XLA never stores.
+
+    Every row takes an idle step in place. Then the rows that have a gradient are written over.
+    """
+
+    def __init__(self, rows: PortableGradient, parameter: Parameter) -> None:
+        super().__init__(WHOLE, tf.zeros(parameter.shape, parameter.compute_dtype))
+        self._rows = rows
+
+    def is_finite(self, parameter: Parameter) -> Tensor:
+        return self._rows.is_finite(parameter)
+
+    def square_sum(self, parameter: Parameter, transform: Transform) -> Tensor:
+        total = self._rows.square_sum(parameter, transform)
+        if not transform.l2:
+            return total
+        as_if_idle = self._part(self._rows.region)
+        others = super().square_sum(parameter, transform) - as_if_idle.square_sum(
+            parameter, transform
+        )
+        return total + tf.nn.relu(others)
+
+    def _apply(self, parameter: Parameter, numbers: _Numbers) -> None:
+        of_rows = self._rows._writes(parameter, numbers)
+        ordering.write_only_after([write.values for write in of_rows])
+        super()._apply(parameter, numbers)
+        store(of_rows)
+
+    def _part(self, rows: Region) -> PortableGradient:
+        shape = [tf.size(rows.ids), *self.values.shape[1:]]
+        return PortableGradient(rows, tf.zeros(shape, self.values.dtype))
+
+
+def _rows_at_once(parameter: Parameter) -> int | None:
+    """How many rows a pass over a whole table takes at a time; None for all.
+
+    For a GPU, XLA makes one kernel that updates the weights and the slots in place. For a CPU it
+    makes one for each, and so would copy those that another still reads.
+    """
+    if not tf_private.in_xla() or variables.is_on_gpu(parameter.variable):
+        return None
+    size = -(-_CHUNK // max(math.prod(parameter.shape[1:]), 1))
+    return size if parameter.sparse_access and size < parameter.rows else None

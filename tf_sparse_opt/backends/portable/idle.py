@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.protocol import Owed
+from tf_sparse_opt.backends.protocol import CatchUp, Owed
 from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.regions import Region, both, gated
+from tf_sparse_opt.core.regions import Region, Write, both, gated
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.idle import MOVING_ROLES, ROLES, Factors
 
@@ -23,6 +23,22 @@ def catch_up(owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
         _rows(owed, role, ids).write(owed.slots[role], _as_stored(role, new, ids))
     new_stamps = gated(gate, tf.zeros_like(stamps) + stamp, stamps)
     _rows(owed, "stamps", ids).write(owed.stamps, new_stamps)
+
+
+def within_update(
+    catch_up: CatchUp, rows: Region, w: Tensor, slots: Mapping[str, Tensor], gate: Gate
+) -> tuple[Tensor, dict[str, Tensor], list[Write]]:
+    """Rows and their slots, by name, as `catch_up` would make them; and the write of the stamps."""
+    stamps, factors, _ = _gathered(catch_up.owed, rows.ids, ())
+    roles = catch_up.idle.roles
+    by_role = {role: slots[name] for role, name in roles.items()}
+    new = {name: factors.slot(role, w, by_role) for role, name in roles.items()}
+    stamped = gated(gate, tf.zeros_like(stamps) + catch_up.stamp, stamps)
+    return (
+        factors.weights(w, by_role),
+        {**slots, **new},
+        [Write(rows, catch_up.owed.stamps, stamped)],
+    )
 
 
 def caught_up(owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import re
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core import ordering, tf_private
 from tf_sparse_opt.core.types import Tensor
 
 #: The name scope in which `tf.vectorized_map` traces its function.
@@ -18,7 +18,11 @@ def read_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
     # The sparse read has no forward-mode derivative. A tangent has the size of the table anyway.
     if tf_private.has_tangent(variable) or _would_become_a_loop():
         return tf.gather(variable.read_value(), ids)
-    return variable.sparse_read(ids)
+    rows = variable.sparse_read(ids)
+    # The barrier has no vectorised form, and is of use only where a step follows.
+    if tf_private.in_xla() and tf_private.under_tape() and not in_vectorized_map():
+        return ordering.finish_read(variable, rows)
+    return rows
 
 
 def _would_become_a_loop() -> bool:

@@ -6,17 +6,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core import tf_private, variables
 from tf_sparse_opt.core.checks import check_range, check_shape, in_range
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import Slices, swap_axis
 from tf_sparse_opt.core.types import Tensor
 
 
 def needs_static_shapes(parameter: Parameter) -> bool:
     """XLA is faster with them, and a GPU would have to tell the host how many ids are distinct."""
-    return tf_private.in_xla() or "GPU" in parameter.variable.device
+    return tf_private.in_xla() or variables.is_on_gpu(parameter.variable)
 
 
 def sum_duplicates(
@@ -34,19 +35,58 @@ def sum_duplicates(
     values = swap_axis(values, axis)
 
     if static and slices.indices.shape.num_elements() != 0:
-        ids, counted, sums = _sum_by_sorting(ids, values, size)
+        add_up = _sum_compactly if tf_private.in_xla() else _sum_for_each
+        ids, counted, sums = add_up(*_sorted(ids, size), values, size)
     else:
-        ids, group = tf.unique(ids) if not static else (ids, ids)
-        counted, sums = None, tf.math.unsorted_segment_sum(values, group, tf.size(ids))
+        ids, groups = tf.unique(ids, tf.int64) if not static else (ids, ids)
+        counted, sums = None, sum_groups(values, groups, tf.size(ids), parameter)
     return Region(axis, ids, counted), swap_axis(sums, axis), checks
 
 
-def _sum_by_sorting(ids: Tensor, values: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Keeps one entry for each index, and gives every duplicate the sum."""
+def sum_groups(values: Tensor, groups: Tensor, count: Tensor, parameter: Parameter) -> Tensor:
+    """`unsorted_segment_sum`, but in a fixed order also on a GPU, so that workers agree."""
+    if tf_private.in_xla() or not variables.is_on_gpu(parameter.variable):
+        return tf.math.unsorted_segment_sum(values, groups, count)
+    groups, order = _sorted(tf.cast(groups, tf.int64), tf.int32.max)
+    return _sum_runs(values, order, groups, count)[:-1]
+
+
+def _sum_runs(values: Tensor, order: Tensor, groups: Tensor, count: Tensor) -> Tensor:
+    """The sums of `values[order]` by rising groups, which a GPU forms without atomics.
+
+    It refuses to have nothing to do, so there is one more group, of a row of zeros.
+    """
+    values = tf.concat([values, tf.zeros([1, *values.shape[1:]], values.dtype)], 0)
+    order = tf.concat([tf.cast(order, tf.int64), [tf.size(order, tf.int64)]], 0)
+    groups = tf.concat([groups, [tf.cast(count, tf.int64)]], 0)
+    return tf.sparse.segment_sum(values, order, groups, num_segments=count + 1)
+
+
+def _sorted(ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The ids in rising order, with `size` for those out of range; and where each came from."""
+    end, narrowest = integer(size), tf.uint32 if size <= tf.uint32.max else tf.int64
+    keys = tf.cast(tf.where(in_range(ids, size), end - ids, integer(0)), narrowest)
+    keys, order = tf.math.top_k(keys, tf.size(ids))
+    return end - tf.cast(keys, tf.int64), order
+
+
+def _sum_compactly(
+    ids: Tensor, order: Tensor, values: Tensor, size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For XLA. The distinct ids come first, and the rest lie beyond the end and touch no row."""
     count = tf.size(ids)
-    ids, order = tf.math.top_k(tf.where(in_range(ids, size), ids, size), count)
-    previous = tf.concat([tf.constant([-1], tf.int64), ids], 0)[:-1]
-    first = tf.not_equal(ids, previous)
-    group = tf.cumsum(tf.cast(first, tf.int64)) - 1
-    sums = tf.math.unsorted_segment_sum(tf.gather(values, order), group, count)
-    return ids, tf.logical_and(first, ids < size), tf.gather(sums, group)
+    previous = tf.concat([ids[:1], ids[:-1]], 0)
+    groups = tf.cumsum(tf.cast(tf.not_equal(ids, previous), tf.int32))
+    distinct = tf.tensor_scatter_nd_update(tf.fill([count], integer(size)), groups[:, None], ids)
+    sums = tf.math.unsorted_segment_sum(tf.gather(values, order), groups, count)
+    return distinct, distinct < integer(size), sums
+
+
+def _sum_for_each(
+    ids: Tensor, order: Tensor, values: Tensor, size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives every duplicate the sum, so that their writes agree."""
+    firsts = tf.searchsorted(ids, ids, out_type=tf.int64)
+    sums = _sum_runs(values, order, firsts, tf.size(ids))
+    is_first = tf.equal(firsts, tf.range(tf.size(ids, tf.int64)))
+    return ids, is_first & (ids < integer(size)), tf.gather(sums, firsts)

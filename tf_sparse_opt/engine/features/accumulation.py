@@ -46,25 +46,28 @@ class Accumulation(Feature):
             gate = both(gate, nonempty)
 
         in_one_part = sweeps or (update.axis == 1 and update.context.rule.slot_names("row"))
-        over_regions = waiting.visitor(
-            update.axis, gate, None if in_one_part else chunk_size(gradient)
-        )
+        # A static list of all rows would be as long as the table. The sums are zero elsewhere.
+        axis = None if sweeps and tf_private.in_xla() else update.axis
+        over_regions = waiting.visitor(axis, gate, None if in_one_part else chunk_size(gradient))
 
         def part_at(region: Region) -> Gradient:
             part = backend.waiting(SUM, parameter, region, sweeps)
-            return part.with_idle_rows(parameter) if sweeps else part
+            part = part.with_idle_rows(parameter) if sweeps else part
+            self._to_clear = None if part.clears_itself else region
+            return part
 
         only = None if tf_private.in_xla() else over_regions(part_at)
 
         def over_parts(visit: Callable[[Gradient], Number]) -> Number:
             return visit(only) if only else over_regions(lambda region: visit(part_at(region)))
 
-        self._over_regions, self._clears_itself = over_regions, only and only.clears_itself
         update.source = Source(over_parts, lambda: nonempty, gate)
 
+    def after_write(self, update: Update, region: Region, gate: Gate) -> None:
+        if self._to_clear is not None:
+            _clear(update.parameter, self._to_clear, gate)
+
     def end(self, update: Update, coefficients: Any, transform: Transform, gate: Gate) -> None:
-        if not self._clears_itself:
-            self._over_regions(lambda region: _clear(update.parameter, region, gate))
         RowSet(update.parameter, WAITING).clear(gate)
 
 
@@ -88,7 +91,7 @@ def _add(parameter: Parameter, gradient: Gradient, scale: Number, gate: Gate) ->
     gradient.update(target, Sgd(), Sgd.Coefficients(-1.0), Transform(scale), gate)
 
 
-def _clear(parameter: Parameter, region: Region, gate: Gate) -> float:
+def _clear(parameter: Parameter, region: Region, gate: Gate) -> None:
     """Zeroes the sums of a region from `RowSet.visitor`, which is empty when gated off."""
     total = parameter.state[SUM]
     if region.axis is None:
@@ -96,4 +99,3 @@ def _clear(parameter: Parameter, region: Region, gate: Gate) -> float:
     else:
         shape = [tf.size(region.ids) if i == region.axis else n for i, n in enumerate(total.shape)]
         region.write(total, tf.zeros(shape, total.dtype))
-    return 0.0

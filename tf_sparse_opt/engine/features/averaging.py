@@ -10,11 +10,12 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.protocol import Backend
+from tf_sparse_opt.core import integer_state, ordering
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.regions import WHOLE, Region, along, both, gated
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.core.variables import assign, beside
+from tf_sparse_opt.core.variables import assign, beside, copies
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features.row_set import RowSet, chunk_size
 from tf_sparse_opt.engine.options import Options
@@ -33,9 +34,10 @@ class Averaging(Feature):
         if options.ema_momentum is None or parameter.overwrite:
             return []
         sizes = parameter.shape if len(parameter.shape) == 2 else (parameter.rows,)
+        stamps = zip(STAMPS, sizes, strict=False)
         return [
             State(AVERAGE, parameter.shape, parameter.compute_dtype),
-            *(State(name, (size,), tf.int64) for name, size in zip(STAMPS, sizes, strict=False)),
+            *(State(name, (size,), tf.int64, scattered_integers=True) for name, size in stamps),
             *(RowSet.state(parameter, CHANGED) if options.ema_overwrite_frequency else []),
         ]
 
@@ -68,7 +70,9 @@ class Averaging(Feature):
 def start_from(parameter: Parameter, average: Tensor, calls: int) -> None:
     """Takes over an average that is up to date after so many steps."""
     assign(parameter.state[AVERAGE], tf.cast(average, parameter.compute_dtype))
-    assign(parameter.state[STAMPS[0]], tf.fill([parameter.rows], integer(calls)))
+    for stamps in copies(parameter.state[STAMPS[0]]):
+        with beside(stamps):
+            integer_state.write(stamps, WHOLE, tf.fill([parameter.rows], integer(calls)))
     if RowSet.state(parameter, CHANGED)[0].name in parameter.state:
         RowSet(parameter, CHANGED).add(WHOLE, None)
 
@@ -96,15 +100,16 @@ def catch_up(
 
     With `overwrite`, the weights then become that average.
     """
-    shares = []
+    shares, old = [], []
     for axis, name in enumerate(name for name in STAMPS if name in parameter.state):
-        part = region.of_axis(axis)
-        stamps = part.read(parameter.state[name])
-        share = tf.cast(_share_kept(stamps, options, calls), parameter.compute_dtype)
+        old.append(integer_state.read(parameter.state[name], region.of_axis(axis)))
+        share = tf.cast(_share_kept(old[axis], options, calls), parameter.compute_dtype)
         shares.append(along(share, axis, len(parameter.shape)))
-        if axis == (region.axis or 0):
-            part.write(parameter.state[name], gated(gate, tf.zeros_like(stamps) + calls, stamps))
     backend.average(parameter, parameter.state[AVERAGE], region, shares, gate, overwrite)
+    axis = region.axis or 0
+    stamps = parameter.state[STAMPS[axis]]
+    new = tf.zeros_like(old[axis]) + ordering.after_reads(stamps, calls)
+    integer_state.write(stamps, region.of_axis(axis), gated(gate, new, old[axis]))
 
 
 def _share_kept(stamps: Tensor, options: Options, calls: Tensor) -> Tensor:

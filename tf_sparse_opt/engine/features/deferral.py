@@ -39,7 +39,7 @@ class Deferral(Feature):
         self._catch_up = self._backlog.begin_step(update.backend, idle, gate)
 
     def before_write(self, update: Update, region: Region, gate: Gate) -> None:
-        if region.axis == 0 and update.backend.catches_up_in_update:
+        if region.axis == 0 and update.backend.catches_up_in_update():
             update.catch_up = self._catch_up
         else:
             self._backlog.catch_up(update.backend, self._catch_up, region, gate)

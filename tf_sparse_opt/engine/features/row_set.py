@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.protocol import Gradient
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core import integer_state, tf_private
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.regions import WHOLE, Region, both, gated
 from tf_sparse_opt.core.types import Gate, Number, Tensor
@@ -40,8 +40,11 @@ class RowSet:
     def state(parameter: Parameter, name: str) -> list[State]:
         # One more entry than there are ids takes the writes that must have no effect.
         size = 1 + (max(parameter.shape) if len(parameter.shape) == 2 else parameter.rows)
-        shapes = {"header": 3, "places": size, "members": size}
-        return [State(f"{name}_{part}", (length,), tf.int64) for part, length in shapes.items()]
+        places, members = (
+            State(f"{name}_{part}", (size,), tf.int64, scattered_integers=True)
+            for part in ("places", "members")
+        )
+        return [State(f"{name}_header", (3,), tf.int64), places, members]
 
     def add(self, region: Region, gate: Gate) -> None:
         header = read(self.header)
@@ -49,20 +52,26 @@ class RowSet:
         if region.axis is None:
             assign(self.header, gated(gate, tf.constant([0, 0, 1], tf.int64), header))
             return
-        place = region.of_axis(region.axis).read(self.places)
-        present = (place < count) & tf.equal(Region(0, place).read(self.members), region.ids)
+        place = integer_state.read(self.places, Region(0, region.ids))
+        present = (place < count) & tf.equal(self._members_at(place), region.ids)
         crossing = both(gate, (count > 0) & tf.not_equal(axis, region.axis))
         fresh = both(both(gate, region.counted), ~(present | crossing))
         added = tf.cast(fresh, tf.int64)
         place = count + tf.cumsum(added, exclusive=True)
         spare = self.places.shape[0] - 1
-        Region(0, tf.where(fresh, place, spare)).write(self.members, added * region.ids)
-        Region(0, tf.where(fresh, region.ids, spare)).write(self.places, added * place)
+        for vector, at, new in (
+            (self.members, place, region.ids),
+            (self.places, region.ids, place),
+        ):
+            integer_state.write(vector, Region(0, tf.where(fresh, at, spare)), added * new)
         axis = tf.where(count > 0, axis, region.axis)
         whole = tf.maximum(whole, tf.cast(crossing, tf.int64))
         assign(
             self.header, gated(gate, tf.stack([count + tf.reduce_sum(added), axis, whole]), header)
         )
+
+    def _members_at(self, places: Tensor) -> Tensor:
+        return integer_state.read(self.members, Region(0, places))
 
     def clear(self, gate: Gate) -> None:
         assign(self.header, gated(gate, tf.zeros([3], tf.int64), read(self.header)))
@@ -87,7 +96,7 @@ class RowSet:
         count = gated(gate, tf.where(whole, tf.constant(size, tf.int64), count), 0)
 
         def ids_at(places: Tensor) -> Tensor:
-            return tf.where(whole, places, Region(0, places).read(self.members))
+            return tf.where(whole, places, self._members_at(places))
 
         if not tf_private.in_xla():
             region = Region(axis, ids_at(tf.range(count)))

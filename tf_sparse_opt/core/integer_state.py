@@ -1,0 +1,75 @@
+"""State that has an int64 for each row, of which a step reads and writes a few.
+
+To scatter integers on a GPU, TensorFlow copies the whole vector to the host and back. So there the
+step works on a float64 twin. To files and to everyone else, the variable still holds integers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private, tf_views, variables
+from tf_sparse_opt.core.parameter import State
+from tf_sparse_opt.core.regions import WHOLE, Region
+from tf_sparse_opt.core.types import Tensor
+
+
+def adopt(variable: tf.Variable, spec: State) -> None:
+    """Front ends call this on each state variable that they create."""
+    for copy in variables.copies(variable) if spec.scattered_integers else ():
+        if variables.is_on_gpu(copy) and tf_views.can_view(copy) and not tf_views.guard_of(copy):
+            with tf.init_scope(), tf.device(copy.device):
+                tf_views.view(copy, _Twin(copy))
+                tf_views.view_eagerly(copy)
+
+
+def read(variable: tf.Variable, region: Region) -> Tensor:
+    twin = _twin_of(variable)
+    return region.read(variable) if twin is None else twin.read(region)
+
+
+def write(variable: tf.Variable, region: Region, values: Tensor) -> None:
+    if (twin := _twin_of(variable)) is None:
+        region.write(variable, values)
+    else:
+        region.write(twin.floats, tf.cast(values, tf.float64))
+
+
+def _twin_of(variable: tf.Variable) -> Any:
+    """A SavedModel holds the variable alone."""
+    return None if tf_private.in_saved_model() else tf_views.guard_of(variable)
+
+
+class _Twin:
+    """The guard of such a variable."""
+
+    def __init__(self, variable: tf.Variable) -> None:
+        self._integers = tf_views.bare(variable)
+        self.floats = tf_views.Private(tf.zeros([1], tf.float64), "twin")
+        self.after_write()
+
+    def read(self, region: Region) -> Tensor:
+        values = tf.cast(region.read(self.floats), tf.int64)
+        if region is WHOLE:
+            values.set_shape(self._integers.shape)
+        return values
+
+    def rows(self, stored: Callable[[Tensor], Tensor], ids: Any) -> Tensor:
+        return stored(ids) if tf_private.in_saved_model() else self.read(Region(0, ids))
+
+    def whole(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
+        return stored() if tf_private.in_saved_model() else self.read(WHOLE)
+
+    def before_write(self) -> None:
+        if not tf_private.in_saved_model():
+            variables.assign(self._integers, self.read(WHOLE))
+
+    def after_write(self) -> None:
+        if not tf_private.in_saved_model():
+            variables.assign(self.floats, tf.cast(variables.read(self._integers), tf.float64))
+
+    def may_ever_differ(self) -> bool:
+        return True

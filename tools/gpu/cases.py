@@ -1,0 +1,48 @@
+"""The steps that are compiled for a GPU."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import keras
+
+from steps import LAYERS, Case
+from support.options import OPTIONS
+from support.reference import RULES
+
+#: Arguments that change a rule's slots or formula. The reference has a set for each kernel.
+_RULES = [
+    Case(f"{name}{number or ''}", name, {k: v for k, v in arguments.items() if "beta_" not in k})
+    for name, (_, sets) in RULES.items()
+    for number, arguments in enumerate(sets)
+]
+_OPTIONS = [
+    *(Case(name, arguments=options) for name, options in OPTIONS.items() if name != "update"),
+    Case("clipped_sum", arguments={**OPTIONS["accumulation"], **OPTIONS["clipnorm"]}),
+    Case("schedule", arguments={"learning_rate": keras.optimizers.schedules.CosineDecay(0.1, 99)}),
+    Case("constraint", table={"embeddings_constraint": keras.constraints.MaxNorm(1.0, axis=1)}),
+    Case("bfloat16", table={"dtype": "bfloat16"}),
+    Case("master_weights", arguments={"master_weights": True}, table={"dtype": "float16"}),
+    Case("split", split=True),
+]
+_LAYERS = [
+    replace(case, layer=layer)
+    for layer in LAYERS[1:]
+    for case in (Case("Adam"), Case("accumulation", arguments=OPTIONS["accumulation"]))
+]
+
+
+def all_cases() -> Iterator[Case]:
+    for case, mode, mixed in itertools.product(
+        [*_RULES, *_OPTIONS, *_LAYERS], ("skip", "defer", "update"), (False, True)
+    ):
+        yield replace(case, idle_rows=mode, mixed=mixed)
+
+
+def in_stock_keras(case: Case) -> Case | None:
+    """What a case is shown beside."""
+    comparable = case.layer in ("Embedding", "pooled") and case.label == case.rule
+    has_twin = comparable and case.idle_rows == "skip" and hasattr(keras.optimizers, case.rule)
+    return replace(case, stock=True) if has_twin else None
