@@ -5,6 +5,12 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The tests compile hundreds of tiny programs, whose machine code need not be fast.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# `make test-gpu` runs the cases that name a GPU. All others are about CPUs, and must see none.
+ON_GPU = bool(os.environ.get("TSO_GPU"))
+if not ON_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # The tasks of a cluster share them.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # TF32 has three digits. Subprocesses too.
 
 import hypothesis
 import keras
@@ -14,8 +20,8 @@ import tf_keras
 
 pytest.register_assert_rewrite("support")
 
-from support import harness  # noqa: E402
-from tf_sparse_opt.tables import ledger, table  # noqa: E402
+from support import harness
+from tf_sparse_opt.tables import ledger, table
 
 # Two logical devices of each kind, so that mirrored tests run on any machine.
 tf.config.set_logical_device_configuration(
@@ -27,6 +33,7 @@ if len(_gpus) == 1:
         _gpus[0], [tf.config.LogicalDeviceConfiguration(memory_limit=2048)] * 2
     )
 tf.config.set_soft_device_placement(False)
+tf.config.experimental.enable_tensor_float_32_execution(False)
 
 hypothesis.settings.register_profile(
     "quick",
@@ -46,13 +53,23 @@ def pytest_collection_finish():
     tf.debugging.disable_traceback_filtering()  # It wraps every call.
 
 
-def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail if there is no GPU")
+def pytest_configure():
+    if ON_GPU and not _gpus:
+        raise pytest.UsageError("TSO_GPU is set, but TensorFlow finds no GPU.")
 
 
-def pytest_configure(config):
-    if config.getoption("--require-gpu") and not _gpus:
-        raise pytest.UsageError("--require-gpu was given, but TensorFlow finds no GPU.")
+def pytest_collection_modifyitems(config, items):
+    if ON_GPU:
+        wanted = {item: "GPU" in item.name or item.get_closest_marker("gpu") for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+        items[:] = filter(wanted.get, items)
+
+
+@pytest.fixture(autouse=True)
+def _xla_only_on_request(monkeypatch):
+    """Beside a GPU, Keras 3 would compile every model, and XLA raises on no bad index."""
+    if ON_GPU:
+        monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda _: False)
 
 
 @pytest.fixture(params=harness.FRONTS, ids=str)

@@ -9,7 +9,7 @@ from support import harness
 from support.clusters import multi_worker, parameter_server
 from support.clusters.launch import Cluster
 
-pytestmark = pytest.mark.xdist_group("clusters")
+pytestmark = [pytest.mark.xdist_group("clusters"), pytest.mark.gpu]
 SERVERS = [f"/job:ps/replica:0/task:{index}/device:CPU:0" for index in range(2)]
 ONE_DEVICE = tf.distribute.get_strategy()
 
@@ -88,7 +88,8 @@ def check_servers(result, expected):
 
 @pytest.mark.parametrize("case", parameter_server.CASES)
 def test_partitioned_table_equals_whole_table(servers, case):
-    expected = parameter_server.train(None, case)
+    with tf.device("CPU:0"):  # Where the servers keep variables, and `fused=True` needs them.
+        expected = parameter_server.train(None, case)
     (result,) = servers.results(case)
     check_servers(result, expected)
     fused, portable = (set(SERVERS), set()) if case == "fused" else (set(), set(SERVERS))

@@ -71,7 +71,8 @@ def test_models_serve_and_train_without_the_package(tmp_path, mirrored):
     expected["mirrored"] = model(IDS).numpy()
 
     for name, arguments in {"trainer": {"fused": True}, "deferred": {"idle_rows": "defer"}}.items():
-        module = trainer(trained(**arguments))
+        with tf.device("CPU:0"):  # The fused kernel is for CPUs.
+            module = trainer(trained(**arguments))
         tf.saved_model.save(module, tmp_path / name)
         module.train(IDS, TARGETS)
         expected[name] = module.serve(IDS).numpy()

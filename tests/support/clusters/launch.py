@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import pickle
 import socket
 import subprocess
@@ -9,6 +10,8 @@ import sys
 import time
 import traceback
 from pathlib import Path
+
+import tensorflow as tf
 
 from support import processes
 
@@ -24,6 +27,13 @@ def addresses(count):
         return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
 
 
+def gpu_for(index):
+    """One of the GPUs that this process sees, if any. Tasks share them when there are too few."""
+    count = len(tf.config.list_physical_devices("GPU"))
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    return names[index % count] if count else "-1"
+
+
 class Cluster:
     """Runs `script` once for each task. The tasks of the job `reporting` end; the others serve."""
 
@@ -37,7 +47,9 @@ class Cluster:
             for index in range(count):
                 task = {"cluster": spec, "task": {"type": job, "index": index}}
                 environment = processes.environment(
-                    TF_CONFIG=json.dumps(task), CUDA_VISIBLE_DEVICES="", no_grpc_proxy="127.0.0.1"
+                    TF_CONFIG=json.dumps(task),
+                    CUDA_VISIBLE_DEVICES="-1" if job == "ps" else gpu_for(index),
+                    no_grpc_proxy="127.0.0.1",
                 )
                 with open(folder / f"{job}{index}.log", "w") as log:
                     self.processes[f"{job}{index}"] = subprocess.Popen(
