@@ -8,8 +8,11 @@ KERNELS := tf_sparse_opt/kernels
 SANITIZED := build/sanitized
 # The release that the time to trace is compared with.
 BASELINE := build/c479090
+GPU_COMPILER := build/gpu/compile_for_a100
+GPU_BUNDLE := out/gpu_bundle
 
-.PHONY: demo test test-addons test-gpu test-install lint sanitize stress bench clean
+.PHONY: demo test test-addons test-gpu test-gpu-compile gpu-bundle test-gpu-bundle \
+	test-install lint sanitize stress bench clean
 
 demo: .venv/installed
 	$(BIN)/python examples/word_vectors.py
@@ -27,7 +30,17 @@ endif
 
 test-gpu: .venv/test-tools
 	$(BIN)/pip install --quiet 'tensorflow[and-cuda]'
-	$(BIN)/pytest -q --require-gpu $(ARGS)
+	TSO_GPU=1 $(BIN)/pytest -q $(ARGS)
+
+test-gpu-compile: $(GPU_COMPILER)
+	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python tools/gpu/check_compiled.py $(GPU_COMPILER) $(CASES)
+
+gpu-bundle: .venv/test-tools
+	rm -rf $(GPU_BUNDLE)
+	PYTHONPATH=tests $(BIN)/python tools/gpu/bundle.py $(GPU_BUNDLE)
+
+test-gpu-bundle: gpu-bundle .venv-jax/installed
+	.venv-jax/bin/python $(GPU_BUNDLE)/replay.py
 
 test-install: .venv/test-tools
 	$(BIN)/python tools/install_matrix.py
@@ -85,6 +98,20 @@ clean:
 $(BASELINE)/built: | .venv/installed
 	rm -rf $(@D) && mkdir -p $(@D)/source && git archive $(notdir $(@D)) | tar -x -C $(@D)/source
 	$(BIN)/pip install --quiet --no-deps --target $(@D)/package $(@D)/source
+	touch $@
+
+# It is built against the headers of TensorFlow 2.22, whose libraries hold XLA's compiler for GPUs.
+$(GPU_COMPILER): tools/gpu/compile_for_a100.cc .venv/test-tools
+	$(BIN)/pip install --quiet --no-compile nvidia-cuda-nvcc-cu12
+	mkdir -p $(@D) && T=$$(echo $(CURDIR)/.venv/lib/*/site-packages/tensorflow) && \
+	$(CXX) -std=c++17 -O0 -w -DNDEBUG -DEIGEN_MAX_ALIGN_BYTES=64 -I$$T/include $(foreach d, \
+		llvm-project/llvm/include llvm-project/mlir/include highwayhash com_googlesource_code_re2 \
+		farmhash_archive/src,-I$$T/include/external/$(d)) $< -o $@ -pthread -fuse-ld=gold -L$$T \
+		-l:libtensorflow_cc.so.2 -l:libtensorflow_framework.so.2 -Wl,-rpath,$$T,--allow-shlib-undefined
+
+.venv-jax/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile jax==0.10.2
 	touch $@
 
 .venv-torch/installed:

@@ -35,7 +35,11 @@ CHECKED = [
         Case(name, name, (_ADAM if "Adam" in name else {}) | sets[-1])
         for name, (_, sets) in RULES.items()
     ),
-    *(Case(name, arguments=_ADAM | o, mixed=True) for name, o in OPTIONS.items() if name != "update"),
+    *(
+        Case(name, arguments=_ADAM | o, mixed=True)
+        for name, o in OPTIONS.items()
+        if name != "update"
+    ),
     *(
         Case("decay", "Adam", _ADAM | {"weight_decay": 0.25}, {}, layer, mode, mixed)
         for layer in ("Embedding", "EmbeddingBag")
@@ -86,7 +90,10 @@ def first_rows(value: np.ndarray, rows: int) -> np.ndarray:
 def write(case: Case, rows: int, folder: Path, checked: bool) -> dict[str, Any]:
     """Writes the files of one model, and returns its entry in the list of contents."""
     arguments = {"learning_rate": RATE, **case.arguments}
-    model, rng = steps.compiled_model(replace(case, arguments=arguments), rows), np.random.default_rng(1)
+    model, rng = (
+        steps.compiled_model(replace(case, arguments=arguments), rows),
+        np.random.default_rng(1),
+    )
     table, kernel, bias = model.trainable_variables
     weights = [
         np.resize(rng.uniform(-0.5, 0.5, (PERIOD, v.shape[-1])).astype("float32"), v.shape)
@@ -141,7 +148,8 @@ def main(folder: Path) -> None:
 
     def entry(case: Case, rows: int, checked: bool = False) -> dict[str, Any]:
         gc.collect()
-        return write(case, rows, folder, checked)
+        with steps.as_on_gpu():
+            return write(case, rows, folder, checked)
 
     contents = {
         "tensorflow": tf.__version__,

@@ -61,7 +61,7 @@ def compile_for_gpu(compiler: Path, file: Path) -> Report:
 
 def write_step(case: steps.Case, folder: Path) -> Path | None:
     """None where `"defer"` is refused, or acts as `"update"`."""
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, steps.as_on_gpu():
         warnings.simplefilter("always")
         try:
             model = steps.compiled_model(case, ROWS)
@@ -90,10 +90,16 @@ def main(compiler: Path, patterns: list[str]) -> list[str]:
         return file and pool.submit(compile_for_gpu, compiler, file)
 
     jobs = [(c.name, job, start(in_stock_keras(c))) for c in cases if (job := start(c))]
-    print("| Step | Kernels | Temporary MB | Stock kernels | Stock temporary MB |\n" + "|---" * 5 + "|")
+    print(
+        "| Step | Kernels | Temporary MB | Stock kernels | Stock temporary MB |\n"
+        + "|---" * 5
+        + "|"
+    )
     for name, *pair in jobs:
         ours, stock = (job and job.result() for job in pair)
-        cells = [f"{r.kernels} | {r.temporary_bytes / 1e6:.1f}" if r else "|" for r in (ours, stock)]
+        cells = [
+            f"{r.kernels} | {r.temporary_bytes / 1e6:.1f}" if r else "|" for r in (ours, stock)
+        ]
         print(f"| {name} | {' | '.join(cells)} |")
         if ours.faults:
             failures.append(f"{name}: {', '.join(ours.faults)}")

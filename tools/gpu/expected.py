@@ -35,7 +35,10 @@ def run(
         flat = np.concatenate([np.ravel(each) for each in reference.weights])
         steps.append((probes[places], targets, scale, flat))
     names = "ids", "targets", "scales", "expected"
-    return {"probes": probes, **dict(zip(names, map(np.array, zip(*steps, strict=True)), strict=True))}
+    return {
+        "probes": probes,
+        **dict(zip(names, map(np.array, zip(*steps, strict=True)), strict=True)),
+    }
 
 
 def _gradients(table: Any, kernel: Any, bias: Any, ids: Any, targets: Any) -> list[Any]:

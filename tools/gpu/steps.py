@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -37,6 +40,12 @@ class Case:
     def name(self) -> str:
         parts = self.layer, self.label, "stock" if self.stock else self.idle_rows
         return "-".join([*parts, "float16" if self.mixed else "float32"])
+
+
+def as_on_gpu() -> AbstractContextManager[Any]:
+    """Within it, state and steps take the form that they have on a GPU."""
+    name = "tf_sparse_opt.core.variables"  # Commit c479090 has one form under XLA.
+    return mock.patch(f"{name}.is_on_gpu", lambda _: True) if name in sys.modules else nullcontext()
 
 
 def compiled_model(case: Case, rows: int) -> keras.Model:
