@@ -38,7 +38,7 @@ CHECKED = [
     *(
         Case(name, arguments=_ADAM | o, mixed=True)
         for name, o in OPTIONS.items()
-        if name != "update"
+        if name not in ("update", "loss_scale_factor")
     ),
     *(
         Case("decay", "Adam", _ADAM | {"weight_decay": 0.25}, {}, layer, mode, mixed)

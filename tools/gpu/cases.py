@@ -18,6 +18,8 @@ _RULES = [
     for name, (_, sets) in RULES.items()
     for number, arguments in enumerate(sets)
 ]
+#: Not all: XLA cannot compile the sparse step of stock Adadelta, for one.
+_IN_KERAS = ("SGD", "Adagrad", "RMSprop", "Adam", "AdamW")
 _OPTIONS = [
     *(Case(name, arguments=options) for name, options in OPTIONS.items() if name != "update"),
     Case("clipped_sum", arguments={**OPTIONS["accumulation"], **OPTIONS["clipnorm"]}),
@@ -43,6 +45,5 @@ def all_cases() -> Iterator[Case]:
 
 def in_stock_keras(case: Case) -> Case | None:
     """What a case is shown beside."""
-    comparable = case.layer in ("Embedding", "pooled") and case.label == case.rule
-    has_twin = comparable and case.idle_rows == "skip" and hasattr(keras.optimizers, case.rule)
-    return replace(case, stock=True) if has_twin else None
+    has_twin = case.label in _IN_KERAS and case.layer in ("Embedding", "pooled")
+    return replace(case, stock=True) if has_twin and case.idle_rows == "skip" else None

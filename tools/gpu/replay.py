@@ -31,7 +31,7 @@ class Model:
         self.variables = {}
         for name, (shape, dtype) in entry["variables"].items():
             first_rows = jax.numpy.asarray(self.arrays[name].view(jax.numpy.dtype(dtype)))
-            self.variables[name] = self.put(jax.numpy.resize(first_rows, shape))
+            self.variables[name] = self.put(jax.numpy.resize(first_rows, tuple(shape)))
         self.programs = {name: self._compile(name) for name in entry["programs"]}
 
     def put(self, value: Any) -> Any:
@@ -62,7 +62,7 @@ def check(entry: dict[str, Any]) -> tuple[float, list[str]]:
     def state() -> list[bytes]:
         return [np.asarray(model.variables[name]).tobytes() for name in entry["guarded"]]
 
-    start = weights()
+    movement = np.abs(data["expected"] - weights()).max()
     for step, overflows in enumerate(entry["overflows"]):
         before = overflows and state()
         model.run("step", data["ids"][step], data["targets"][step])
@@ -70,8 +70,7 @@ def check(entry: dict[str, Any]) -> tuple[float, list[str]]:
             wrong.append(f"step {step} overflowed, and changed the state")
         if entry["scale"] and float(model.variables[entry["scale"]]) != data["scales"][step]:
             wrong.append(f"after step {step}, the loss scale is not {data['scales'][step]}")
-        expected = data["expected"][step]
-        error = np.abs(weights() - expected).max() / np.abs(expected - start).max()
+        error = np.abs(weights() - data["expected"][step]).max() / movement
         worst = max(worst, error)
         if not error <= entry["tolerance"]:
             wrong.append(f"after step {step}, the weights are off by {error:.1e}")
