@@ -23,9 +23,9 @@ pytest.register_assert_rewrite("support")
 from support import harness
 from tf_sparse_opt.tables import ledger, table
 
-# Two logical devices of each kind, so that mirrored tests run on any machine.
+# Several logical devices of each kind, so that mirrored tests run on any machine.
 tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
 )
 _gpus = tf.config.list_physical_devices("GPU")
 if len(_gpus) == 1:

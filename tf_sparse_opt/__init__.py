@@ -37,6 +37,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         RowwiseAdam,
         SplitOptimizer,
     )
+    from tf_sparse_opt.resizing import resize
 
     __all__ += [
         "SGD",
@@ -59,6 +60,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         "convert",
         "layers",
         "optimizers",
+        "resize",
     ]
 
 # A Keras 2 that is absent or broken matters only to those who ask for `legacy`, and they get

@@ -53,10 +53,12 @@ NAMES = {
     "convert": lambda model, idle_rows=None: ...,
     "fused_available": lambda: ...,
     "gather": lambda variable, indices, axis=0: ...,
-    "layers.Embedding": lambda **kwargs: ...,
+    "resize": lambda model, rows, optimizer=None: ...,
+    "layers.Embedding": lambda *, placement="replicated", **kwargs: ...,
     "layers.EmbeddingBag": lambda *, combiner="mean", **kwargs: ...,
     "layers.PartialFC": lambda num_classes, sample_rate=0.1, *, logits="plain", scale=None,
-        margin=None, centers_initializer="random_normal", chunk_size=8192, seed=None, **kwargs: ...,
+        margin=None, centers_initializer="random_normal", chunk_size=8192, seed=None,
+        placement="replicated", **kwargs: ...,
     "layers.SampledSoftmax": lambda table, num_sampled, sampler="uniform", *, chunk_size=8192,
         seed=None, **kwargs: ...,
     **{f"legacy.{name}": signature for name, signature in OPTIMIZERS.items()},
@@ -74,6 +76,8 @@ KERAS_3_METHODS = {
     "apply_gradients": lambda self, grads_and_vars: ...,
     "finalize_variable_values": lambda self, var_list: ...,
     "flush": lambda self: ...,
+    "get_slot": lambda self, variable, name: ...,
+    "reset_rows": lambda self, variable, ids: ...,
     "get_config": lambda self: ...,
     "scale_loss": lambda self, loss: ...,
 }
@@ -86,6 +90,7 @@ KERAS_2_METHODS = {
     "scale_loss": lambda self, loss: ...,
 }
 EXCLUSION = {"exclude_from_weight_decay": lambda self, var_list=None, var_names=None: ...}
+ROWS = {"assign_rows": lambda self, ids, values=None: ...}
 SCALING = {
     "exclude_from_weight_decay": lambda self, **kwargs: ...,
     "get_scaled_loss": lambda self, loss: ...,
@@ -101,9 +106,10 @@ METHODS = {
     "LossScaleOptimizer": KERAS_3_METHODS | SCALING | {"build": lambda self, var_list: ...},
     "SplitOptimizer": KERAS_3_METHODS | EXCLUSION | {"build": lambda self, variables: ...},
     "legacy.LossScaleOptimizer": KERAS_2_METHODS | SCALING,
-    "layers.EmbeddingBag": {"call": lambda self, ids, weights=None: ...},
+    "layers.Embedding": ROWS,
+    "layers.EmbeddingBag": ROWS | {"call": lambda self, ids, weights=None: ...},
     "legacy.layers.EmbeddingBag": {"call": lambda self, indices, weights=None: ...},
-    "layers.PartialFC": {
+    "layers.PartialFC": ROWS | {
         "assign_kernel": lambda self, kernel: ...,
         "call": lambda self, features, labels, training=False: ...,
         "top_k": lambda self, features, k=1: ...,

@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import runpy
 
 import keras
 import numpy as np
@@ -40,7 +41,9 @@ PUBLIC = {
     for module in (tso, tso.layers, tso.legacy, tso.legacy.layers)
     for name in module.__all__
     if name not in ("layers", "legacy", "optimizers")
-} | {"flush": tso.SGD.flush}
+}
+PUBLIC |= {name: getattr(tso.SGD, name) for name in ("flush", "get_slot", "reset_rows")}
+PUBLIC["assign_rows"] = tso.layers.Embedding.assign_rows
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -49,3 +52,9 @@ def test_every_public_name_has_an_example_that_runs(name):
     example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
     result = doctest.DocTestRunner().run(example)
     assert result.attempted and not result.failed
+
+
+def test_the_api_reference_is_what_the_docstrings_say():
+    """If not, run tools/api_reference.py."""
+    tool = runpy.run_path(str(ROOT / "tools" / "api_reference.py"))
+    assert tool["PAGE"].read_text() == tool["text"]()

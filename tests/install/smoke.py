@@ -138,6 +138,12 @@ class Training:
 
     def test_xla(self):
         self.assert_fits("Adam", jit_compile=True)
+        options = {"gradient_accumulation_steps": 2, "idle_rows": "update", "l2": 0.125}
+        self.assert_fits("Adam", jit_compile=True, **options)
+
+    def test_the_form_for_gpus(self):
+        with mock.patch.object(tso.core.variables, "is_on_gpu", lambda _: True):
+            self.assert_fits("Adam", fused=False, use_ema=True, gradient_accumulation_steps=2)
 
     def test_two_replicas(self):
         with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
@@ -212,6 +218,7 @@ if keras.__version__.startswith("3."):
 
         def test_deferred_rows(self):
             self.assert_fits("SGD", momentum=0.75, idle_rows="defer")
+            self.assert_fits("SGD", momentum=0.75, idle_rows="defer", jit_compile=True)
 
         def test_deferred_rows_are_read_and_saved_in_mid_run(self):
             model = self.model(tso.AdamW(RATE, weight_decay=0.5, idle_rows="defer"))
@@ -231,6 +238,41 @@ if keras.__version__.startswith("3."):
                 self.assert_table(table, "AdamW", weight_decay=0.5, idle_rows="update")
             stored = tf.raw_ops.ReadVariableOp(resource=model.weights[0].handle, dtype=tf.float32)
             np.testing.assert_array_equal(stored[-1], TABLE[-1])
+
+        def test_placed_tables_move_between_devices_in_parts(self):
+            def placed(placement):
+                layer = tso.layers.Embedding(*TABLE.shape, placement=placement, weights=TABLE)
+                model = keras.Sequential([keras.Input((), dtype="int32"), layer])
+                model.compile(tso.AdamW(RATE, weight_decay=0.5, idle_rows="defer"), "mse")
+                return model
+
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                mock.patch.object(tso.core.rows, "PART", 8),
+            ):
+                with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+                    sharded = placed("sharded")
+                table, on_host = fit(sharded), placed("host")
+                sharded.save_weights(f"{folder}/run.weights.h5")
+                on_host.load_weights(f"{folder}/run.weights.h5")
+                with contextlib.redirect_stdout(io.StringIO()):
+                    sharded.export(f"{folder}/served")
+                exported = tf.saved_model.load(f"{folder}/served")
+            np.testing.assert_array_equal(exported.serve(IDS), table[IDS])
+            self.assert_table(fit(on_host), "AdamW", epochs=2, weight_decay=0.5, idle_rows="update")
+
+        def test_resize_and_single_rows(self):
+            model = self.model(tso.Adam(RATE, idle_rows="defer"))
+            fit(model)
+            layer, optimizer = model.layers[0], model.optimizer
+            with mock.patch.object(tso.core.rows, "PART", 8):
+                tso.resize(model, {layer: 20})
+            self.assert_table(fit(model)[: len(TABLE)], "Adam", epochs=2, idle_rows="update")
+            layer.assign_rows([1, 19], [7, 7, 7, 7])
+            optimizer.reset_rows(layer.embeddings, [1])
+            np.testing.assert_array_equal(model(np.array([1, 19])), 7)
+            touched = optimizer.get_slot(layer.embeddings, "m").numpy().any(axis=1)
+            self.assertEqual(touched[:3].tolist(), [True, False, True])
 
         def test_the_stock_scaler_on_two_replicas_writes_no_nan(self):
             with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():

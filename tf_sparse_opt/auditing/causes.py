@@ -21,11 +21,11 @@ from tf_sparse_opt.core.variables import copies
 from tf_sparse_opt.engine.features import constraints
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import is_zero
+from tf_sparse_opt.keras3.variables import ledgers
 from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
-from tf_sparse_opt.tables.table import Table
 
 _CONVERT = "Call tso.convert(model)."
 #: The options with which even Keras's plain SGD goes through every row.
@@ -202,8 +202,7 @@ def _in_our_optimizer(table: Weight, optimizer: Any, jit_compile: bool) -> Itera
             yield table.finding(
                 f'idle_rows="defer" visits every row {obstacle}', 'Use idle_rows="skip".'
             )
-        ledger = Table.of(keras_private.tf_variable(table.variable)).ledger
-        if ledger is not None and ledger.looked_up and ledger.obstacle:
+        if any(ledger.looked_up and ledger.obstacle for ledger in ledgers(table.variable)):
             yield table.finding(
                 'idle_rows="defer" visits every row after an earlier trace',
                 "Construct the optimizer before the first predict or fit, or reload the model.",

@@ -10,11 +10,10 @@ from tf_sparse_opt.converting import counterparts, modes, regularizers
 from tf_sparse_opt.converting.report import Report
 from tf_sparse_opt.frontend.optimizer import check_idle_rows
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import require_built_model
+from tf_sparse_opt.keras3.variables import ledgers, require_built_model
 from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers import LossScaleOptimizer, SplitOptimizer
 from tf_sparse_opt.optimizers.base import SparseOptimizer
-from tf_sparse_opt.tables.table import Table
 
 
 def convert(model: Any, idle_rows: str | None = None) -> Any:
@@ -168,9 +167,7 @@ class _Conversion:
         elif replaced:
             keras_private.replace_optimizer(self.model, inner)
         # Also if nothing changed: another model's conversion may have changed a shared layer.
-        for layer in keras_private.all_layers(self.model):
-            if isinstance(layer, keras.Model):
-                layer.train_function = layer.test_function = layer.predict_function = None
+        keras_private.forget_traces(self.model)
         self._report_earlier_traces()
 
     def _set_up(self, optimizer: SparseOptimizer) -> None:
@@ -197,6 +194,6 @@ class _Conversion:
     def _report_earlier_traces(self) -> None:
         for layer in self.layers if self.new is not None and self.mode == "defer" else ():
             table = keras_private.embedding_table(layer)
-            ledger = Table.of(keras_private.tf_variable(table)).ledger
-            if table.trainable and ledger is not None and ledger.obstacle:
-                self.report.left(f"deferral of {layer.name}", ledger.obstacle)
+            for ledger in ledgers(table)[:1]:
+                if table.trainable and ledger.obstacle:
+                    self.report.left(f"deferral of {layer.name}", ledger.obstacle)

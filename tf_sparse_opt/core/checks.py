@@ -36,6 +36,21 @@ def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
     return check_all(in_range(ids, size), ids, "Index", limit)
 
 
+def existing_rows(ids: Any, name: str, size: int) -> Tensor:
+    """A user's ids as an int64 vector, for a call that changes those rows outside any step."""
+    if not tf.executing_eagerly():
+        raise RuntimeError(f"Rows of variable '{name}' can be replaced only outside `tf.function`.")
+    ids = tf.convert_to_tensor(ids, dtype_hint=tf.int64)
+    if not ids.dtype.is_integer and ids.shape.num_elements():
+        raise TypeError(f"`ids` must be integers. Received: {ids.dtype.name}")
+    ids = tf.reshape(tf.cast(ids, tf.int64), [-1])
+    if tf.size(wrong := ids[~in_range(ids, size)]):
+        raise ValueError(
+            f"Index {int(wrong[0])} is out of range for variable '{name}', which has {size} rows."
+        )
+    return ids
+
+
 def check_equal(first: Tensor, second: Tensor, message: str) -> list[Any]:
     """The op that raises unless two integer tensors have the same size and elements."""
     if tf_private.in_xla():

@@ -14,12 +14,14 @@ import tensorflow as tf
 from tf_sparse_opt.core import tf_private, tf_views, variables
 from tf_sparse_opt.core.parameter import State
 from tf_sparse_opt.core.regions import WHOLE, Region
+from tf_sparse_opt.core.shards import parts_of
 from tf_sparse_opt.core.types import Tensor
 
 
 def adopt(variable: tf.Variable, spec: State) -> None:
     """Front ends call this on each state variable that they create."""
-    for copy in variables.copies(variable) if spec.scattered_integers else ():
+    stores = (copy for part in parts_of(variable) for copy in variables.copies(part))
+    for copy in stores if spec.scattered_integers else ():
         if variables.is_on_gpu(copy) and tf_views.can_view(copy) and not tf_views.guard_of(copy):
             with tf.init_scope(), tf.device(copy.device):
                 tf_views.view(copy, _Twin(copy))
@@ -62,6 +64,9 @@ class _Twin:
 
     def whole(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
         return stored() if tf_private.in_saved_model() else self.read(WHOLE)
+
+    def write_rows(self, ids: Tensor, values: Tensor) -> None:
+        Region(0, ids).write(self.floats, tf.cast(values, tf.float64))
 
     def before_write(self) -> None:
         if not tf_private.in_saved_model():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import tensorflow as tf
 
 from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.shards import Shard, parts_of, shards_of
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.core.variables import copies
 
@@ -27,6 +28,8 @@ class State:
     shape: tuple[int, ...]
     dtype: tf.DType
     initial: float = 0
+    #: Whether it has an entry for each row, and so is sharded and resized with the variable.
+    by_rows: bool = True
     #: Whether it is read and written through `integer_state`.
     scattered_integers: bool = False
 
@@ -50,6 +53,10 @@ class Parameter:
     deferred: bool = False
     #: Whether anything reads or writes it by rows. Then a dense update must not copy it.
     sparse_access: bool = False
+    #: Whether it has one copy by its layer's `placement`, however many replicas there are.
+    placed: bool = False
+    #: Its place, if it is a part of a sharded variable.
+    shard: Shard | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in _COMPUTE_DTYPES or not self.variable.shape.is_fully_defined():
@@ -81,8 +88,25 @@ class Parameter:
     @property
     def norm_group(self) -> Hashable:
         """The same for all shards of a partitioned variable, which share one norm."""
+        if self.shard:
+            return self.shard.owner
         owner = tf_private.sharded_owner(self.variable)
         return id(self.variable if owner is None else owner)
+
+    def shards(self) -> list[Parameter]:
+        """One parameter for each part of a sharded variable. They share state that has no rows."""
+        if (shards := shards_of(self.variable)) is None:
+            return [self]
+        state = {name: parts_of(variable) for name, variable in self.state.items()}
+        return [
+            replace(
+                self,
+                variable=part,
+                shard=shard,
+                state={name: parts[shard.number % len(parts)] for name, parts in state.items()},
+            )
+            for shard, part in shards
+        ]
 
     def copies(self) -> list[Parameter]:
         """One parameter for each device that holds the variable."""

@@ -46,7 +46,8 @@ def rounding_key(parameter: Parameter, calls: Tensor) -> Tensor | None:
     """The seed of one step's rounding: the same on every replica, on both paths and in reruns."""
     if not parameter.is_16_bit:
         return None
-    return _mix(tf.cast(calls, tf.uint32) + _mix(tf.constant(parameter.index + 1, tf.uint32)))
+    number = parameter.index + 1 + (parameter.shard.number << 20 if parameter.shard else 0)
+    return _mix(tf.cast(calls, tf.uint32) + _mix(tf.constant(number, tf.uint32)))
 
 
 def round_stochastically(value: Tensor, dtype: tf.DType, counter: Tensor) -> Tensor:

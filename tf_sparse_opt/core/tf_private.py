@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
-from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGraph
 from tensorflow.python.ops.parallel_for import pfor
@@ -92,10 +92,10 @@ def in_branch() -> bool:
 
 def local_replica() -> int | None:
     """The place of the current replica among several of this process; None outside of one."""
-    context = tf.distribute.get_replica_context()
-    if context is None or context.num_replicas_in_sync == 1:
+    replica = tf.distribute.get_replica_context()
+    if replica is None or replica.num_replicas_in_sync == 1:
         return None
-    return context._replica_id_in_sync_group % len(context.strategy.extended.worker_devices)
+    return replica._replica_id_in_sync_group % len(replica.strategy.extended.worker_devices)
 
 
 def has_tangent(value: Any) -> bool:
@@ -207,6 +207,21 @@ def without_second_trace() -> contextlib.AbstractContextManager[Any]:
     """
     graph = tf.compat.v1.get_default_graph()
     return graph._variable_creator_scope(lambda _, **kw: default_variable_creator_v2(**kw), 60)
+
+
+@contextlib.contextmanager
+def unoptimized() -> Iterator[None]:
+    """Functions that this thread calls run as they were traced, with no constant folded."""
+    config, eager = tf.compat.v1.ConfigProto(), context.context()
+    config.CopyFrom(eager.config)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    before = eager.function_call_options
+    eager.function_call_options = context.FunctionCallOptions(config_proto=config)
+    try:
+        yield
+    finally:
+        eager.function_call_options = before
 
 
 def before_each_call(key: Hashable, hook: Callable[[], None], conflict: str = "") -> None:

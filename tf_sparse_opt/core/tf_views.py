@@ -12,6 +12,7 @@ from tensorflow.python.ops.resource_variable_ops import (
     ResourceVariable,
     UninitializedVariable,
     VariableSpec,
+    variable_accessed,
 )
 
 from tf_sparse_opt.core.types import Tensor
@@ -28,6 +29,9 @@ class Guard(Protocol):
     def whole(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
         """The whole value, from the variable's own memory or put together from its `rows`."""
 
+    def write_rows(self, ids: Tensor, values: Tensor) -> None:
+        """Eagerly replaces some distinct rows, at their cost alone."""
+
     def before_write(self) -> tf.Variable | None:
         """Returns the variable to write to in its place, if any."""
 
@@ -42,6 +46,7 @@ class _View:
     _unviewed: Any
 
     def sparse_read(self, indices: Any, name: str | None = None) -> Tensor:
+        variable_accessed(self)
         return self._guard.rows(lambda ids: self._unviewed.sparse_read(self, ids, name), indices)
 
     def gather_nd(self, indices: Any, name: str | None = None) -> Tensor:
@@ -123,6 +128,16 @@ def view_eagerly(variable: tf.Variable) -> None:
 def bare(variable: tf.Variable) -> tf.Variable:
     """A second, unguarded name for the variable's memory."""
     return BaseResourceVariable(False, variable.shape, variable.dtype, variable.handle)
+
+
+def unmirrored(value: Tensor, name: str, trainable: bool) -> tf.Variable:
+    """A variable on the current device, whatever the strategy."""
+    return ResourceVariable(value, trainable, name=name)
+
+
+def without_value(shape: Any, dtype: tf.DType, name: str, trainable: bool) -> tf.Variable:
+    """As `unmirrored`, but it has no memory yet. Eager ops too use it through its view."""
+    return UninitializedVariable(trainable, name=name, shape=shape, dtype=dtype)
 
 
 class Private(ResourceVariable):

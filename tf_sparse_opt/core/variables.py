@@ -10,6 +10,8 @@ import tensorflow as tf
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.types import Tensor
 
+HOST = "/device:CPU:0"
+
 
 def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     """The per-device variables behind a mirrored one; otherwise the variable itself."""
@@ -40,6 +42,14 @@ def assign(variable: tf.Variable, value: Tensor) -> None:
     for copy in copies(variable):
         with beside(copy):
             tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
+
+
+def hand_over(source: tf.Variable, target: tf.Variable) -> None:
+    """Gives the target the source's memory, without a copy. No step may be using either."""
+    with beside(target):
+        for variable in (source, target):
+            tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+        assign(target, read(source))
 
 
 def increment(variable: tf.Variable, amount: Tensor) -> None:

@@ -1,15 +1,15 @@
 """One step, from top to bottom.
 
-Sum over replicas, find duplicates, check, collect, measure, write, count. Nothing is written until
-every gradient has passed its checks.
+Deal out to shards, sum over replicas, find duplicates, check, collect, measure, write, count.
+Nothing is written until every gradient has passed its checks.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -22,7 +22,7 @@ from tf_sparse_opt.core.regions import both, gated
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.core.variables import assign, beside, copies, increment, read
-from tf_sparse_opt.engine import norms, padding, replicas
+from tf_sparse_opt.engine import norms, padding, replicas, sharding
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import FEATURES
 from tf_sparse_opt.engine.loss_scale import DynamicScale
@@ -53,8 +53,8 @@ class Step:
     call_counters: Sequence[tf.Variable] = ()
     #: The loss scale to adjust afterwards, and its `dynamic_growth_steps`.
     scale: tuple[DynamicScale, int] | None = None
-    #: For an optimizer that has deferred or may: its side of each table, and if this step is to
-    #: defer, the closed form and the hyper-parameters that it rests on.
+    #: For an optimizer that has deferred or may: its side of each table or shard, and if this
+    #: step is to defer, the closed form and the hyper-parameters that it rests on.
     debtors: Sequence[Debtor] = ()
     deferring: tuple[Idle | None, Hashable] = (None, None)
     #: Other optimizers' parts of the same step. All share this one's sum, checks and gate, and
@@ -77,11 +77,15 @@ class Guest(NamedTuple):
     group: Callable[[Sequence[Total]], Grouped]
 
 
+_Part = TypeVar("_Part", bound=Step | Guest)
+
+
 def state(parameter: Parameter, rule: Rule, options: Options) -> list[State]:
     """All that the optimizer must keep for a variable: the rule's slots, then the options' own."""
     shapes = {"element": parameter.shape, "row": (parameter.rows,), "variable": ()}
+    dtype = parameter.compute_dtype
     slots = [
-        State(slot.name, shapes[slot.per], parameter.compute_dtype, slot.initial)
+        State(slot.name, shapes[slot.per], dtype, slot.initial, by_rows=slot.per != "variable")
         for slot in (() if parameter.overwrite else rule.slots)
     ]
     return slots + [spec for feature in FEATURES for spec in feature.state(parameter, options)]
@@ -89,6 +93,7 @@ def state(parameter: Parameter, rule: Rule, options: Options) -> list[State]:
 
 def take(step: Step) -> None:
     """Takes the step. Every replica calls this, and the work is done once for all local ones."""
+    step = replace(_by_shards(step), others=list(map(_by_shards, step.others)))
 
     def once(totals: Sequence[Total]) -> None:
         with tf_private.unrecorded():  # Forward mode has no derivative for a sparse read.
@@ -102,14 +107,19 @@ def take(step: Step) -> None:
 
     parts = [step, *step.others]
     parameters = [parameter for part in parts for parameter in part.parameters]
-    gradients = [gradient for part in parts for gradient in _unpadded(part)]
+    gradients = [gradient for part in parts for gradient in part.gradients]
     replicas.run_once(once, parameters, gradients, step.summed)
 
 
-def _unpadded(part: Step | Guest) -> Sequence[RawGradient | None]:
-    if isinstance(part, Step) and part.context.options.idle_rows == "skip":
-        return list(map(padding.remove, part.parameters, part.gradients))
-    return part.gradients
+def _by_shards(part: _Part) -> _Part:
+    """Without padding in the gradients, and with each shard as a variable of its own."""
+    if not isinstance(part, Step):
+        return part
+    gradients = part.gradients
+    if part.context.options.idle_rows == "skip":
+        gradients = list(map(padding.remove, part.parameters, gradients))
+    dealt = [pair for pairs in map(sharding.deal, part.parameters, gradients) for pair in pairs]
+    return replace(part, parameters=[p for p, _ in dealt], gradients=[g for _, g in dealt])
 
 
 def apply(step: Step, totals: Sequence[Total]) -> Tensor:
@@ -118,7 +128,10 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
     Returns whether the step was taken, as a tensor that exists only once all checks have passed.
     """
     parts = [step, *step.others]
-    if len({len(copies(p.variable)) for part in parts for p in part.parameters}) > 1:
+    if (
+        len({len(copies(p.variable)) for part in parts for p in part.parameters if not p.placed})
+        > 1
+    ):
         raise ValueError(
             "Some variables are mirrored and some are not. Create the whole model and the "
             "optimizer inside one `strategy.scope()`."
@@ -155,15 +168,18 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
         firsts.append(_grouped(context, by_copy[-1][0], backend, raw))
 
     def write(gate: Gate) -> None:
-        for device, parameters in enumerate(zip(*by_copy, strict=True)):
-            updates = []
-            for first, parameter, total in zip(firsts, parameters, totals, strict=True):
+        measured: dict[int, norms.Measured] = {}
+        for device in range(max(map(len, by_copy), default=0)):
+            updates = {}
+            for place, (first, each, total) in enumerate(zip(firsts, by_copy, totals, strict=True)):
+                if device >= len(each):  # It has one copy, which is done with the first device's.
+                    continue
                 # Duplicates are summed on one device, so that replicas get the very same sums.
                 if device and total and not isinstance(first.raw, Slices):
                     raw = total[min(device, len(total) - 1)]
-                    first = _grouped(context, parameter, first.backend, raw)
-                updates.append(replace(first, parameter=parameter, gate=gate))
-            _apply_on_device(step, updates)
+                    first = _grouped(context, each[device], first.backend, raw)
+                updates[place] = replace(first, parameter=each[device], gate=gate)
+            measured = _apply_on_device(context, updates, measured)
 
     return Grouped([(first.parameter, first.gradient) for first in firsts if first.gradient], write)
 
@@ -183,19 +199,26 @@ def _grouped(
     return Update(context, parameter, backend, raw, gradient, gate=None)
 
 
-def _apply_on_device(step: Step, updates: Sequence[Update]) -> None:
-    for update in updates:
+def _apply_on_device(
+    context: Context, updates: Mapping[int, Update], measured: dict[int, norms.Measured]
+) -> dict[int, norms.Measured]:
+    """Only the first device takes the norms, and returns them for the others."""
+    for update in updates.values():
         with beside(update.parameter.variable):
             _collect(update)
     # Every norm is taken before any weight moves: with `l2`, it depends on all shards' weights.
-    moving = [update for update in updates if update.source]
-    for update, measured in zip(moving, norms.measure(step.context, moving), strict=True):
+    moving = {place: update for place, update in updates.items() if update.source}
+    if not measured:
+        measured = dict(zip(moving, norms.measure(context, list(moving.values())), strict=True))
+    begun: dict[Hashable, Any] = {}
+    for place, update in moving.items():
         with beside(update.parameter.variable):
-            _write(update, measured)
-    for update in updates:
+            _write(update, measured[place], begun)
+    for update in updates.values():
         for feature in update.features:
             with beside(update.parameter.variable):
                 feature.close(update)
+    return measured
 
 
 def _collect(update: Update) -> None:
@@ -213,14 +236,18 @@ def _collect(update: Update) -> None:
         feature.collect(update)
 
 
-def _write(update: Update, measured: norms.Measured) -> None:
+def _write(update: Update, measured: norms.Measured, begun: dict[Hashable, Any]) -> None:
+    """`begun` has the coefficients of each variable so far, whose shards share them."""
     assert update.source is not None
     context, parameter, gate = update.context, update.parameter, update.source.gate
     coefficients, decay = context.coefficients(parameter.decays)
     transform = measured.transform._replace(decay=decay)
     if measured.norm is not None:
         square_sum, nonempty = measured.norm
-        coefficients = _begin_variable(update, coefficients, square_sum, both(gate, nonempty))
+        whole = parameter.shard.owner if parameter.shard else id(update)
+        if whole not in begun:
+            begun[whole] = _begin_variable(update, coefficients, square_sum, both(gate, nonempty))
+        coefficients = begun[whole]
     key = precision.rounding_key(parameter, context.calls)
 
     def write_part(part: Gradient) -> float:

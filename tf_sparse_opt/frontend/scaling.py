@@ -101,6 +101,12 @@ def guest(
     apply: Callable[[list[Any]], None],
 ) -> step.Guest:
     """What `step_foreign` does with these arguments, as a part of a larger step."""
+    for parameter in parameters:
+        if parameter.placed and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise ValueError(
+                f"A stock optimizer cannot train variable '{parameter.name}' on several replicas, "
+                "because of its layer's `placement`. Use one of this package's, such as `tso.Adam`."
+            )
     raw = [
         None if gradient is None else standardise(gradient, parameter)
         for gradient, parameter in zip(gradients, parameters, strict=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.variables import copies
 
 #: Whether Keras's LossScaleOptimizer sets its inner optimizer's `loss_scale_factor` to None.
 SCALER_TAKES_OVER = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 10)
@@ -22,6 +24,50 @@ def tf_variable(variable: Any) -> Any:
     None while the variable has no value yet, as during a symbolic build.
     """
     return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def made_by(add: Callable[[], Any], make: Callable[[dict[str, Any]], tf.Variable]) -> Any:
+    """The Keras variable that `add` creates, around what `make` makes of the arguments that Keras
+    has for `tf.Variable`. In a symbolic build, `make` is called only when that ends."""
+    pending = [make]
+
+    def creator(create: Callable[..., Any], **arguments: Any) -> Any:
+        return pending.pop()(arguments) if pending else create(**arguments)
+
+    def initialize(initializer: Any) -> None:
+        del variable._initialize_with_initializer
+        with tf.variable_creator_scope(creator):
+            variable._initialize_with_initializer(initializer)
+
+    with tf.variable_creator_scope(creator):
+        variable = add()
+    if pending:
+        variable._initialize_with_initializer = initialize
+    return variable
+
+
+def replace_value(variable: Any, new: tf.Variable) -> None:
+    """Puts another TensorFlow variable inside a Keras one. Optimizers take it for the same."""
+    copies(new)[0]._unique_id = variable._value._unique_id
+    variable._value, variable._shape = new, tuple(new.shape)
+
+
+def h5_group(store: Any) -> Any:
+    """The HDF5 group behind the store that Keras hands to a layer, if there is exactly one."""
+    name = {"H5IOStore": "_h5_entry_group", "H5Entry": "group"}.get(type(store).__name__)
+    return name and getattr(store, name)
+
+
+def h5_dataset(group: Any, key: str) -> Any:
+    """Unread, and with the checks that Keras makes of a file that it does not trust."""
+    from keras.src.saving import saving_lib
+
+    return getattr(saving_lib, "safe_get_h5_dataset", operator.getitem)(group, key)
+
+
+def layer_variables(layer: Any) -> list[Any]:
+    """Its own, in the order of files."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def stateless_value(variable: Any) -> Any:
@@ -55,6 +101,12 @@ def once_per_load(key: int, make: Callable[[], Any]) -> Any:
 def all_layers(model: Any) -> list[Any]:
     """The model and every layer within it, each once."""
     return list(model._flatten_layers())
+
+
+def forget_traces(model: Any) -> None:
+    for layer in all_layers(model):
+        if isinstance(layer, keras.Model):
+            layer.train_function = layer.test_function = layer.predict_function = None
 
 
 def change_class(layer: Any, kind: type) -> None:

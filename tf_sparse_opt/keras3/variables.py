@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.shards import parts_of
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.tables.ledger import Ledger
 from tf_sparse_opt.tables.table import Table
@@ -42,23 +43,30 @@ def describe(variable: Any) -> Parameter:
     """A variable as the engine sees it, without any optimizer's state."""
     if not isinstance(variable, keras.Variable | tf.Variable):
         raise TypeError(f"Optimizers update variables. Received: {type(variable).__name__}")
+    inner = keras_private.tf_variable(variable)
     return Parameter(
         name_of(variable),
-        keras_private.tf_variable(variable),
+        inner,
         constraint=variable.constraint,
         overwrite=getattr(variable, "overwrite_with_gradient", False),
+        placed=bool(inner is not None and Table.of(inner).devices),
     )
 
 
-def watch(variable: Any, looked_up: bool = False) -> Ledger | None:
+def watch(variable: Any, looked_up: bool = False) -> None:
     """From now on, every use of a Keras variable is ready for its idle steps being deferred."""
     inner = keras_private.tf_variable(variable)
-    if not isinstance(variable, keras.Variable) or inner is None:
-        return None
-    ledger = Table.watch(inner, variable.path)
-    if ledger is not None and looked_up:
-        ledger.looked_up = True
-    return ledger
+    if isinstance(variable, keras.Variable) and inner is not None:
+        for part in parts_of(inner):
+            if (ledger := Table.watch(part, variable.path)) is not None:
+                ledger.looked_up |= looked_up
+
+
+def ledgers(variable: Any) -> list[Ledger]:
+    """Those that the variable has so far: one, or one for each shard."""
+    inner = keras_private.tf_variable(variable)
+    found = (Table.of(part).ledger for part in (() if inner is None else parts_of(inner)))
+    return [ledger for ledger in found if ledger is not None]
 
 
 def is_table_of_layer(variable: Any) -> bool:

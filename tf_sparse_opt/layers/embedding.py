@@ -14,16 +14,23 @@ from tf_sparse_opt.keras3.regularizers import is_zero
 from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers import table_notes
 from tf_sparse_opt.layers.quantized import quantized_rows
-from tf_sparse_opt.layers.table_layer import TableLayer
+from tf_sparse_opt.layers.table_owner import TableOwner
+from tf_sparse_opt.tables.placement import check as check_placement
 from tf_sparse_opt.tables.table import Table
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
-class Embedding(TableLayer, keras.layers.Embedding):
+class Embedding(TableOwner, keras.layers.Embedding):
     """`keras.layers.Embedding` that never reads, copies or casts the whole table.
 
     It has the same arguments, masking and weight files. An id below zero is an error, as is one
     that is too large; the Keras layer counts those from the end of the table.
+
+    Args:
+        placement: Where the table and its optimizer's state lie. `"replicated"`: on every device
+            of the strategy. `"sharded"`: each device of a `MirroredStrategy` holds a share of the
+            rows. `"host"`: once, in the CPU's memory.
+        *args, **kwargs: As for `keras.layers.Embedding`.
 
     Example:
 
@@ -35,10 +42,13 @@ class Embedding(TableLayer, keras.layers.Embedding):
     #: Whether a softmax layer holds it too.
     _is_tied = False
     _l2_when_saved = 0.0
+    _table_names, _size_name = ("embeddings", "lora_embeddings_a"), "input_dim"
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, placement: str = "replicated", **kwargs: Any) -> None:
         require_tensorflow("Embedding")
+        self.placement = check_placement(placement)  # Given `weights`, Keras builds at once.
         super().__init__(*args, **kwargs)
+        self._place(placement)
         if not is_zero(self.embeddings_regularizer):
             warn_of_regularizer(self.name)
 
@@ -70,6 +80,14 @@ class Embedding(TableLayer, keras.layers.Embedding):
     def call(self, inputs: Any) -> Any:
         rows = rows_of(self, as_integers(inputs, self.name, self.input_dim))
         return tf.cast(rows, self.compute_dtype)
+
+    def _table(self) -> tuple[Any, Any]:
+        return keras_private.embedding_table(self), self.embeddings_initializer
+
+    def _why_not_plain(self) -> str | None:
+        if self.quantization_mode:
+            return "it is quantized"
+        return "it has LoRA enabled" if self.lora_enabled else None
 
     def _declare_table(self, variable: Any) -> None:
         super()._declare_table(variable)

@@ -13,6 +13,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.layers.class_sampling import sample_classes
 from tf_sparse_opt.layers.softmax_head import SoftmaxHead, check_integer
+from tf_sparse_opt.layers.table_owner import TableOwner
 
 #: For each kind of logits: the default scale, the default margin, and the margins allowed.
 _KINDS = {
@@ -24,7 +25,7 @@ _RATE = Range("a number in (0, 1]", lambda x: 0 < x <= 1)
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
-class PartialFC(SoftmaxHead):
+class PartialFC(TableOwner, SoftmaxHead):
     """A classifier and its softmax loss, for more classes than a step can afford to visit.
 
     `layer(features, labels)` returns the loss of each example and adds their mean to the model's
@@ -43,6 +44,7 @@ class PartialFC(SoftmaxHead):
         centers_initializer: The initializer of `centers`.
         chunk_size: How many classes are scored at once outside training. It bounds the memory.
         seed: Seeds the sampling. By default it follows `keras.utils.set_random_seed`.
+        placement: As for `Embedding`. Sharded classes are scored on the devices that hold them.
 
     Attributes:
         centers: The variable of shape `[num_classes, features]`, one row for each class.
@@ -58,6 +60,8 @@ class PartialFC(SoftmaxHead):
     ['loss']
     """
 
+    _table_names, _size_name = ("centers",), "num_classes"
+
     def __init__(
         self,
         num_classes: int,
@@ -69,9 +73,11 @@ class PartialFC(SoftmaxHead):
         centers_initializer: Any = "random_normal",
         chunk_size: int = 8192,
         seed: int | None = None,
+        placement: str = "replicated",
         **kwargs: Any,
     ) -> None:
         super().__init__(chunk_size, seed, **kwargs)
+        self._place(placement)
         if logits not in tuple(_KINDS):
             raise ValueError(
                 f"`logits` must be one of {tuple(_KINDS)}. Received: logits={logits!r}"
@@ -161,6 +167,9 @@ class PartialFC(SoftmaxHead):
                 f"Layer '{self.name}' needs features of shape [batch, {self.centers.shape[1]}]. "
                 f"Received shape {shape}"
             )
+
+    def _table(self) -> tuple[Any, Any]:
+        return self.centers, self.centers_initializer
 
     def _class_variable(self) -> Any:
         return self.centers

@@ -76,9 +76,13 @@ class SampledSoftmax(SoftmaxHead):
             )
         if sampler not in _SAMPLERS:
             raise ValueError(f"`sampler` must be one of {_SAMPLERS}. Received: sampler={sampler!r}")
-        self.table, self.sampler, self.num_classes = table, sampler, table.input_dim
+        self.table, self.sampler = table, sampler
         self.num_sampled = check_integer("num_sampled", num_sampled, 1)
         self.supports_masking = table._is_tied = True
+
+    @property
+    def num_classes(self) -> int:  # type: ignore[override]
+        return self.table.input_dim
 
     def build(self, features_shape: Any) -> None:
         self._check_features(features_shape)

@@ -16,7 +16,9 @@ from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.checks import check_all, in_range
 from tf_sparse_opt.core.origin import EVERY_ROW
 from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.shards import Shards, shards_of
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.variables import beside
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers.table_layer import TableLayer
@@ -38,6 +40,24 @@ def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> i
 def _nan_unless(healthy: Tensor, dtype: tf.DType) -> Tensor:
     """Zero or NaN. A constant NaN would make `enable_check_numerics` raise on every call."""
     return tf.sqrt(tf.cast(healthy, dtype) - 1)
+
+
+def _differentiated_on(device: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A tape would run the backward pass on its own device, and fetch all that it needs."""
+
+    @tf.custom_gradient
+    def placed(*inputs: Tensor) -> Any:
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(inputs)
+            result = function(*inputs)
+
+        def gradient(upstream: Tensor) -> Any:
+            with tf.device(device):
+                return tape.gradient(result, inputs, upstream)
+
+        return tf.identity(result), gradient
+
+    return placed
 
 
 class SoftmaxHead(TableLayer):
@@ -141,7 +161,7 @@ class SoftmaxHead(TableLayer):
             labels = tf.where(valid, labels, tf.zeros_like(labels))
         true = self._true_logits(features, labels, training)
         if training:
-            others = self._log_sum_of_others(features, labels, *self._sample(labels))
+            others = self._log_sum_of_sample(features, labels)
         else:
             others = self._log_sum_of_all_others(features, labels)
         # XLA cannot raise. There a label out of range shows in the loss, and has no gradient.
@@ -151,19 +171,48 @@ class SoftmaxHead(TableLayer):
         # A replica's share of the last batch may be empty.
         self.add_loss(tf.reduce_sum(losses) / tf.cast(tf.maximum(count, 1), losses.dtype))
 
-    def _logits(self, features: Tensor, classes: Tensor) -> Tensor:
-        left, right = (tf.cast(x, self.compute_dtype) for x in (features, self._vectors(classes)))
+    def _logits(self, features: Tensor, vectors: Tensor) -> Tensor:
+        left, right = (tf.cast(x, self.compute_dtype) for x in (features, vectors))
         return self.scale * tf.cast(tf.matmul(left, right, transpose_b=True), features.dtype)
 
+    def _shards(self) -> Shards | None:
+        return shards_of(keras_private.tf_variable(self._class_variable()))
+
+    def _log_sum_of_sample(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Each shard's classes are scored on its device, and only their sums leave it."""
+        classes, offsets = self._sample(labels)
+        if (shards := self._shards()) is None:
+            return self._log_sum_of_others(features, labels, classes, offsets)
+        sums = []
+        for shard, part in shards:
+            places = shard.own_ids(classes)[0]
+            own, added = (None if x is None else tf.gather(x, places) for x in (classes, offsets))
+            with beside(part):
+                sums.append(self._log_sum_of_others(features, labels, own, added, part.device))
+        return tf.reduce_logsumexp(sums, axis=0)
+
     def _log_sum_of_others(
-        self, features: Tensor, labels: Tensor, classes: Tensor, offsets: Tensor | None = None
+        self,
+        features: Tensor,
+        labels: Tensor,
+        classes: Tensor,
+        offsets: Tensor | None = None,
+        device: str | None = None,
     ) -> Tensor:
         """For each example, the log-sum-exp over those `classes` that exist and are not its own."""
-        logits = self._logits(features, tf.minimum(classes, self.num_classes - 1))
-        if offsets is not None:
-            logits += tf.cast(offsets, logits.dtype)
-        counted = tf.not_equal(classes, labels[:, None]) & (classes < self.num_classes)
-        return tf.reduce_logsumexp(tf.where(counted, logits, _ABSENT), axis=1)
+
+        def log_sum(features: Tensor, vectors: Tensor) -> Tensor:
+            logits = self._logits(features, vectors)
+            if offsets is not None:
+                logits += tf.cast(offsets, logits.dtype)
+            counted = tf.not_equal(classes, labels[:, None]) & (classes < self.num_classes)
+            logits = tf.where(counted, logits, _ABSENT)
+            if device:  # There may be no class at all.
+                logits = tf.pad(logits, [[0, 0], [0, 1]], constant_values=_ABSENT)
+            return tf.reduce_logsumexp(logits, axis=1)
+
+        vectors = self._vectors(tf.minimum(classes, self.num_classes - 1))
+        return (_differentiated_on(device, log_sum) if device else log_sum)(features, vectors)
 
     def _log_sum_of_all_others(self, features: Tensor, labels: Tensor) -> Tensor:
         def add(total: Tensor, classes: Tensor) -> Tensor:
@@ -179,7 +228,8 @@ class SoftmaxHead(TableLayer):
 
         def merge(best: tuple[Tensor, Tensor], classes: Tensor) -> tuple[Tensor, Tensor]:
             existing = tf.minimum(classes, self.num_classes - 1)
-            logits = tf.where(classes == existing, self._logits(features, existing), lowest)
+            logits = self._logits(features, self._vectors(existing))
+            logits = tf.where(classes == existing, logits, lowest)
             scores, places = tf.math.top_k(tf.concat([best[0], logits], axis=1), k)
             kept = tf.gather(best[1], tf.minimum(places, k - 1), batch_dims=1)
             new = tf.gather(existing, tf.maximum(places - k, 0))
@@ -197,22 +247,37 @@ class SoftmaxHead(TableLayer):
         self, features: Tensor, fold: Callable[[Any, Tensor], Any], initial: Any
     ) -> Any:
         """Folds over all classes, in chunks of one size: the last may run past the end."""
-        size = min(self.chunk_size, self.num_classes)
+        if (shards := self._shards()) is None:
+            return self._over_rows(features, fold, initial, self.num_classes)
+        for shard, part in shards:
+            with beside(part):
+                initial = self._over_rows(
+                    features,
+                    lambda done, own, shard=shard: fold(done, shard.whole_ids(own)),  # type: ignore[misc]
+                    initial,
+                    part.shape[0],
+                )
+        return initial
+
+    def _over_rows(
+        self, features: Tensor, fold: Callable[[Any, Tensor], Any], initial: Any, count: int
+    ) -> Any:
+        size = min(self.chunk_size, count)
         centers = keras_private.tf_variable(self._class_variable())  # None in a symbolic build.
         if tf_private.has_tangent(features) or (
             centers is not None and tf_private.has_tangent(tf_private.local_copy(centers))
         ):
             # Forward mode fails on a traced loop that reads a variable.
-            starts = range(0, self.num_classes, size)
+            starts = range(0, count, size)
             chunks = (tf.range(start, start + size, dtype=tf.int64) for start in starts)
             return functools.reduce(fold, chunks, initial)
         return tf.while_loop(
-            lambda start, _: start < self.num_classes,
+            lambda start, _: start < count,
             lambda start, done: (start + size, fold(done, start + tf.range(size, dtype=tf.int64))),
             (tf.zeros([], tf.int64), initial),
             name=EVERY_ROW,
             parallel_iterations=1,  # More would hold as many chunks in memory.
-            maximum_iterations=math.ceil(self.num_classes / size),
+            maximum_iterations=math.ceil(count / size),
         )[1]
 
 

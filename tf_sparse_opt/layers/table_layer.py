@@ -8,7 +8,7 @@ import keras
 
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import watch
+from tf_sparse_opt.keras3.variables import ledgers, watch
 from tf_sparse_opt.tables.table import Table
 
 
@@ -35,8 +35,7 @@ class TableLayer(keras.layers.Layer):
         if save_type == "savedmodel":
             # A concrete function that was traced before saving began reads these, and finds them
             # blank beside a table that is caught up.
-            tables = (Table.of(keras_private.tf_variable(weight)) for weight in self.weights)
-            backlogs = (b for table in tables if table.ledger for b in table.ledger.backlogs)
+            backlogs = (b for v in self.weights for ledger in ledgers(v) for b in ledger.backlogs)
             state = (variable for backlog in backlogs for variable in backlog.read_state)
             children |= {f"_backlog_{i}": variable for i, variable in enumerate(state)}
         return children

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -21,11 +22,13 @@ from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.features import averaging, deferral
 from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow, watch
+from tf_sparse_opt.keras3.variables import describe, ledgers, name_of, require_tensorflow, watch
 from tf_sparse_opt.optimizers import converted_tables
+from tf_sparse_opt.optimizers.registry import Registry
+from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.saving import SavedState
 from tf_sparse_opt.rules.idle import Idle
-from tf_sparse_opt.tables import ledger
+from tf_sparse_opt.tables import ledger, placement
 from tf_sparse_opt.tables.debtor import Debtor
 from tf_sparse_opt.tables.table import Table
 
@@ -50,7 +53,7 @@ def pair_up(optimizer: Any, grads: Sequence[Any], variables: Any) -> list[Any]:
     return variables
 
 
-class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
+class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimizer):
     """Base class of the Keras 3 optimizers."""
 
     _keras_2 = False
@@ -86,7 +89,7 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
             rate = float(rate) if isinstance(rate, tf.Tensor) else (lambda: learning_rate)
         super().__init__(learning_rate=rate, **kwargs)
         self._set_keywords(keywords)
-        self._registry = _Registry(converted)
+        self._registry = Registry(converted)
 
     def _ready(self) -> None:
         if self._deferring()[0]:
@@ -164,7 +167,8 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
 
         states: list[dict[str, Any]] = [{} for _ in variables]
         for i, spec in self._state_in_keras_order(parameters):
-            states[i][spec.name] = self._add_state(parameters[i], spec)
+            states[i][spec.name] = slot = self._add_state(parameters[i], spec)
+            self._registry.state.setdefault(i, {})[spec.name] = spec, slot
         for i, (variable, state) in enumerate(zip(variables, states, strict=True)):
             self._registry.entries[self._var_key(variable)] = (
                 variable,
@@ -186,7 +190,7 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
     def _take_over_all(self) -> None:
         """Also serves for a change to `idle_rows="defer"` after the build."""
         if not any(debtor.ledger for debtor in self._registry.debtors):
-            self._registry.debtors.clear()
+            self._registry.debtors_of.clear()
             idle = self._deferring()[0]
             for variable, parameter in self._registry.entries.values():
                 self._take_over(variable, parameter, idle)
@@ -194,17 +198,22 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
     def _take_over(self, variable: Any, parameter: Parameter, idle: Idle | None) -> None:
         Table.of(parameter.variable).note_optimizer(self.fused)
         # Whoever deferred the variable so far gets its slots back, so that they are freed with it.
-        if earlier := Table.of(parameter.variable).ledger:
-            with tf.init_scope():
+        with tf.init_scope():
+            for earlier in ledgers(variable):
                 earlier.give_seat(None)
-        if idle is not None:
-            obstacle = "it is not a float32 or float64 table on this machine. Make it one"
-            if not isinstance(variable, keras.Variable):
-                obstacle = "it is not a `keras.Variable`. Make it one"
-            kept = None if parameter.overwrite else watch(variable)
-            if kept is not None:
+        if idle is None:
+            return
+        obstacle = "it is not a float32 or float64 table on this machine. Make it one"
+        if not isinstance(variable, keras.Variable):
+            obstacle = "it is not a `keras.Variable`. Make it one"
+        if not parameter.overwrite:
+            watch(variable)
+        self._registry.debtors_of[parameter.index] = debtors = []
+        for shard in parameter.shards():
+            is_watched = isinstance(variable, keras.Variable) and not parameter.overwrite
+            if kept := Table.of(shard.variable).ledger if is_watched else None:
                 kept.convertible |= parameter.index in self._registry.converted
-            self._registry.debtors.append(Debtor(parameter, idle, kept, self.fused, obstacle))
+            debtors.append(Debtor(shard, idle, kept, self.fused, obstacle))
 
     def _state_in_keras_order(self, parameters: list[Parameter]) -> list[tuple[int, State]]:
         """Files name an optimizer's variables by position, so this order is part of the format."""
@@ -216,19 +225,41 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         return sorted(specs, key=lambda item: rounds.get(item[1].name, len(rule.slots)))
 
     def _add_state(self, parameter: Parameter, spec: State) -> Any:
-        with keras_private.creating_variables(self, beside=parameter.variable):
-            variable = self.add_variable(
-                spec.shape,
-                lambda shape, dtype: tf.fill(shape, tf.constant(spec.initial, dtype)),
-                dtype=spec.dtype.name,
-                name=f"{parameter.name.replace('/', '_')}_{spec.name}",
-            )
-        integer_state.adopt(keras_private.tf_variable(variable), spec)
         self._registry.roles.append(spec.name)
+        return self._new_state(parameter, spec, self.add_variable)
+
+    def _new_state(self, parameter: Parameter, spec: State, create: Callable[..., Any]) -> Any:
+        """`create` makes a Keras variable."""
+        name = f"{parameter.name.replace('/', '_')}_{spec.name}"
+        add = functools.partial(
+            create,
+            shape=spec.shape,
+            initializer=lambda shape, dtype: tf.fill(shape, tf.constant(spec.initial, dtype)),
+            dtype=spec.dtype.name,
+            name=name,
+        )
+        with keras_private.creating_variables(
+            self, None if parameter.placed else parameter.variable
+        ):
+            if parameter.placed:
+                variable = keras_private.made_by(
+                    add, lambda _: placement.state_for(parameter, spec, name)
+                )
+            else:
+                variable = add()
+        integer_state.adopt(keras_private.tf_variable(variable), spec)
         return variable
 
     def _roles(self) -> list[str]:
         return self._registry.roles
+
+    def _by_rows(self) -> set[int]:
+        tables = (Table.of(p.variable) for _, p in self._registry.entries.values())
+        places = [
+            i for i, table in enumerate(tables) if table.owned_by_layer or table.sparse_access
+        ]
+        slots = (each for i in places for each in self._registry.state.get(i, {}).values())
+        return {id(slot) for _, slot in slots}
 
     def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
         values, roles = super()._from_stock(values)
@@ -266,17 +297,20 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
         parameters, gradients = self._match(grads, variables)
         self._registry.converted.warn_of_stock_layers(keras_private.built_variables(self))
         counter = keras_private.tf_variable(keras_private.call_counter(self))
-        deferring, debtors = self._deferring(), self._registry.debtors
-        if deferring[0] and not debtors:
+        deferring = self._deferring()
+        if deferring[0] and not self._registry.debtors:
             obstacle = "`idle_rows` was set after the optimizer was built. Pass it to a new one"
-            debtors += [Debtor(p, deferring[0], None, self.fused, obstacle) for p in parameters]
+            for p in parameters:
+                self._registry.debtors_of[p.index] = [
+                    Debtor(shard, deferring[0], None, self.fused, obstacle) for shard in p.shards()
+                ]
         return step.Step(
             self._context(unscale),
             parameters,
             gradients,
             guard=guard,
             counters=[counter],
-            debtors=debtors,
+            debtors=self._registry.debtors,
             deferring=deferring,
         )
 
@@ -355,33 +389,6 @@ class SparseOptimizer(FrontEnd, SavedState, keras.optimizers.Optimizer):
 
     def _rate(self) -> Number:
         return as_number(self.learning_rate)
-
-
-class _Registry:
-    """The optimizer's parameters, kept where Keras's attribute tracking does not wrap them."""
-
-    def __init__(self, converted: converted_tables.ConvertedTables) -> None:
-        self.converted = converted
-        self.entries: dict[Hashable, tuple[Any, Parameter]] = {}
-        #: With `idle_rows="defer"`, one for each entry.
-        self.debtors: list[Debtor] = []
-        #: Stands for the optimizer among those that are expected to defer.
-        self.token = object()
-        #: What each state variable is for, in the order of creation.
-        self.roles: list[str] = []
-        #: Whether `loss_scale_factor` was set to None from outside, as wrappers do.
-        self.scaling_taken_over = False
-        self.in_our_scaler = False
-
-    def current(self) -> dict[Hashable, Parameter]:
-        return {
-            key: replace(
-                parameter,
-                constraint=variable.constraint,
-                l2=self.converted.l2(parameter.index, variable),
-            )
-            for key, (variable, parameter) in self.entries.items()
-        }
 
 
 class _Averages:

@@ -32,6 +32,10 @@ class ConvertedTables:
         shape = list(variables[place].shape)
         self._entries[place] = {"place": place, "of": len(variables), "shape": shape, "l2": l2}
 
+    def resize(self, place: int, shape: Sequence[int]) -> None:
+        if place in self:
+            self._entries[place]["shape"] = list(shape)
+
     def largest_l2(self) -> float:
         return max((entry["l2"] for entry in self._entries.values()), default=0.0)
 

@@ -16,6 +16,7 @@ from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, require_tensorflow
 from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
+from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.saving import SavedState, saved_roles
 from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
 
@@ -24,7 +25,7 @@ STATE = ("step_counter", "dynamic_scale", "skipped_steps", "skips_at_floor")
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
-class LossScaleOptimizer(SavedState, keras.optimizers.LossScaleOptimizer):
+class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimizer):
     """Dynamic loss scaling that keeps gradients sparse and replicas identical.
 
     Whether a step is finite is decided once, on the gradients summed over replicas and

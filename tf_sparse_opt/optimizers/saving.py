@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3 import weight_files
 
 FORMAT_VERSION = 1
 _LAYOUT = "layout"
@@ -71,13 +72,18 @@ class SavedState:
         """The optimizer whose variables these are."""
         return self
 
+    def _by_rows(self) -> set[int]:
+        """The `id` of each variable that belongs to a table, and so may be moved in parts."""
+        return set()
+
     def save_own_variables(self, store: Any) -> None:
+        store, by_rows = weight_files.Store(store), self._by_rows()
         if self._waiting is not None:
             for key, value in self._waiting.entries.items():
                 store[key] = value
             return
         for i, variable in enumerate(keras_private.own_variables(self._owner())):
-            store[str(i)] = variable.numpy()
+            store[str(i)] = variable if id(variable) in by_rows else variable.numpy()
         save_roles(store, self._roles())
 
     def load_own_variables(self, store: Any) -> None:
@@ -87,7 +93,7 @@ class SavedState:
         if self.built:
             self._restore(store)
             return
-        entries = {key: np.array(store[key]) for key in store.keys()}  # noqa: SIM118
+        entries = weight_files.Store(store).kept()
         self._waiting = _Waiting(entries, [v.numpy() for v in self._counters()])
         # The step count and the rate exist already, and callbacks may read or set them at once.
         for i, variable in enumerate(keras_private.own_variables(self._owner())):
@@ -109,6 +115,7 @@ class SavedState:
 
     def _restore(self, store: Any, first: int = 0) -> bool:
         """Loads the variables from number `first` on. Returns whether the state fitted."""
+        store, by_rows = weight_files.Store(store), self._by_rows()
         values = [store[str(i)] for i in range(sum(map(str.isdigit, store.keys())))]
         roles = saved_roles(store)
         if roles is None:
@@ -123,7 +130,7 @@ class SavedState:
             warn_not_loaded(self.name, misfit)
             return False
         for variable, value in list(zip(variables, values, strict=True))[first:]:
-            variable.assign(value)
+            weight_files.assign(variable, value if id(variable) in by_rows else np.asarray(value))
         return True
 
     def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:

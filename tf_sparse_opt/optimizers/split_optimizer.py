@@ -20,6 +20,7 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow
 from tf_sparse_opt.optimizers import split_rates
 from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
+from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.split_choice import DENSE, TABLES, Choice
 from tf_sparse_opt.optimizers.split_saving import SplitState
 
@@ -37,7 +38,7 @@ _OF_THE_PARTS = (
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
-class SplitOptimizer(keras.optimizers.Optimizer):
+class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
     """One optimizer for the tables and another for everything else, in one step.
 
     Every gradient is checked before either part writes, and inside `tso.LossScaleOptimizer` the
@@ -109,12 +110,16 @@ class SplitOptimizer(keras.optimizers.Optimizer):
 
     def __dir__(self) -> list[str]:
         """Keras saves every optimizer that it finds here. `SplitState` saves the parts."""
-        return [name for name in super().__dir__() if name not in ("tables", "dense")]
+        return [name for name in super().__dir__() if name not in ("tables", "dense", "_parts")]
 
     @property
     def _registry(self) -> Any:
         """Where loss scalers leave their signs. `tables` reads them for both parts."""
         return self.tables._registry
+
+    @property
+    def _parts(self) -> list[Any]:
+        return [self.tables, self.dense]
 
     @property
     def select(self) -> list[str] | None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.weight_files import Store
 from tf_sparse_opt.optimizers import saving
 from tf_sparse_opt.optimizers.saving import SavedState
 from tf_sparse_opt.optimizers.split_choice import Choice, difference
@@ -37,7 +38,7 @@ class SplitState:
         # The full stop keeps the entry from being empty.
         store["split"] = np.frombuffer(f"{self._choice.split or self._waiting}.".encode(), np.uint8)
         for prefix, section in self._sections.items():
-            section.save_own_variables(_Section(store, prefix))
+            section.save_own_variables(Store(store, f"{prefix}_"))
 
     def load(self, store: Any) -> None:
         roles = saving.saved_roles(store)
@@ -49,7 +50,7 @@ class SplitState:
         if self._fits(saved):
             self._waiting = "" if self._optimizer.built else saved
             for prefix, section in self._sections.items():
-                section.load_own_variables(_Section(store, prefix))
+                section.load_own_variables(Store(store, f"{prefix}_"))
 
     def build(self, builds: Sequence[Callable[[], None]]) -> None:
         """Builds `tables`, `dense` and the optimizer itself, and restores what was waiting."""
@@ -85,20 +86,3 @@ class _Borrowed(SavedState):
 
     def _roles(self) -> list[str]:
         return [type(self._optimizer).__name__] * self._slots
-
-
-class _Section:
-    """The entries of a store that have one prefix."""
-
-    def __init__(self, store: Any, prefix: str) -> None:
-        self._store, self._prefix = store, f"{prefix}_"
-
-    def keys(self) -> list[str]:
-        own = (key for key in self._store.keys() if key.startswith(self._prefix))  # noqa: SIM118
-        return [key.removeprefix(self._prefix) for key in own]
-
-    def __getitem__(self, key: str) -> Any:
-        return self._store[self._prefix + key]
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self._store[self._prefix + key] = value

@@ -9,7 +9,6 @@ None of this is saved. To a checkpoint or an export, the table is caught up and 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,11 +19,12 @@ from tf_sparse_opt.backends.protocol import Backend, CatchUp, Owed
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region, gated
+from tf_sparse_opt.core.rows import in_parts
 from tf_sparse_opt.core.scalars import identities
 from tf_sparse_opt.core.tf_views import Private
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.core.variables import assign, read
+from tf_sparse_opt.core.variables import assign, hand_over, read
 from tf_sparse_opt.rules.idle import HORIZON, MOVING_ROLES, ROLES, Factors, Idle
 
 #: The entries of the header, which then says for the stamps and each role if it is in use.
@@ -32,8 +32,6 @@ from tf_sparse_opt.rules.idle import HORIZON, MOVING_ROLES, ROLES, Factors, Idle
 _CLOCK, _PENDING, _DEBTOR, _IN_USE = range(4)
 #: The steps in which every row is swept once. Two histories are always those of no steps.
 _PERIOD = HORIZON - 2
-#: The elements that an eager pass over the table handles at once, which bounds its temporaries.
-_CHUNK = 1 << 22
 
 
 class Backlog:
@@ -61,7 +59,7 @@ class Backlog:
         """Starts afresh with the values of these slots. Nothing may be owed."""
         assign(self._header, self._header.blank)
         for role, variable in self.slots.items():
-            assign(variable, read(slots[role]) if role in slots else variable.blank)
+            hand_over(slots[role], variable) if role in slots else assign(variable, variable.blank)
         assign(self._stamps, tf.zeros([self.table.rows], tf.float32))
         assign(self._factors, self._factors.blank)
         assign(self._histories, tf.tile(tf.constant(idle.start, tf.float64)[:, None], [1, HORIZON]))
@@ -78,9 +76,7 @@ class Backlog:
 
     def chunks(self) -> Iterator[Tensor]:
         """All ids, a few at a time."""
-        rows, size = self.table.rows, 1 + _CHUNK // math.prod(self.table.shape[1:])
-        for first in range(0, rows, size):
-            yield tf.range(first, min(first + size, rows), dtype=tf.int64)
+        return (ids for _, ids in in_parts(self.table.shape))
 
     # Reads.
 
@@ -115,11 +111,15 @@ class Backlog:
                 shape = tf.raw_ops.VariableShape(input=self._stamps.handle, out_type=tf.int64)
                 chunks = iter([tf.range(shape[0])])
             for ids in chunks:
-                self._catch_up(backend, self._owed(), ids, _stamp(header[_CLOCK]), None)
+                self.settle(backend, ids)
             # The sweeps start over, as they do in a run that is resumed from this state.
             assign(self._header, header * (1 - _mask(_PENDING)))
 
         flush() if tf_private.in_xla() else tf.cond(header[_PENDING] > 0, flush, lambda: None)
+
+    def settle(self, backend: Backend, ids: Tensor) -> None:
+        """Catches up some distinct rows, whoever owes the steps."""
+        self._catch_up(backend, self._owed(), ids, _stamp(self._read_header()[_CLOCK]), None)
 
     def begin_step(self, backend: Backend, idle: Idle, gate: Gate) -> CatchUp:
         """Catches up this step's share of the rows. Returns what the rows that it moves need."""

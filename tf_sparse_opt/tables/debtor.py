@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core import tf_private, tf_views
 from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.core.variables import beside
@@ -177,6 +178,14 @@ class _SlotGuard:
                 return rows(tf.range(self.home.shape[0], dtype=tf.int64))
             with beside(self.home):
                 return tf.concat(list(map(rows, self.ledger.backlogs[self.index].chunks())), 0)
+
+    def write_rows(self, ids: Tensor, values: Tensor) -> None:
+        with self.ledger.lock:
+            holder = self.home
+            if self._may_have_moved():
+                self.ledger.settle(self.index, ids)
+                holder = self.ledger.backlogs[self.index].slots[self.role]
+            Region(0, ids).write(holder, values)
 
     def before_write(self) -> tf.Variable | None:
         if not (self._may_have_moved() and self._is_own(self.debtor.claim(self.ledger, None))):

@@ -22,8 +22,9 @@ from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.protocol import Backend, Owed
 from tf_sparse_opt.core import tf_private, tf_views
 from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.core.variables import assign, beside, copies, read
+from tf_sparse_opt.core.variables import assign, beside, copies, hand_over
 from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.tables.backlog import Backlog
 
@@ -59,6 +60,7 @@ class Ledger:
         #: One for each copy, from the first time that one may be needed.
         self.backlogs: list[Backlog] = []
         self.seat: Seat | None = None
+        self._replaced = False
         if tf_private.in_lasting_function():
             was_traced |= any(map(tf_private.is_captured, copies(variable)))
         #: Why the table can never be deferred, if so.
@@ -112,16 +114,31 @@ class Ledger:
 
     def flush(self, index: int | None = None) -> None:
         """Catches up every row of one copy, or of all."""
-        for i in range(len(self._tables)) if index is None else [index]:
+        for i in range(len(self._tables)) if index is None else [index % len(self._tables)]:
             if self.may_be_owed(i):
                 with beside(self._tables[i].variable):
                     self.backlogs[i].flush(self.backend(i))
+
+    def settle(self, index: int, ids: Tensor) -> None:
+        """Eagerly catches up some distinct rows of one copy."""
+        if self.may_be_owed(index):
+            self.backlogs[index].settle(self.backend(index), ids)
+
+    def retire(self) -> None:
+        """Another variable is about to take the table's place."""
+        self.give_seat(None)
+        self._replaced = True
 
     def give_seat(self, seat: Seat | None) -> None:
         """Eagerly moves one optimizer's slots out of the backlogs, and another's in.
 
         At every point, the slots are whole in the place that `self.seat` names.
         """
+        if self._replaced:
+            raise ValueError(
+                f"This function was traced before variable '{self._tables[0].name}' was resized. "
+                "Make a new `tf.function`."
+            )
         if seat == self.seat:
             return
         with self.lock, tf_private.unrecorded():
@@ -129,7 +146,7 @@ class Ledger:
                 self.flush()
                 for backlog, homes in zip(self.backlogs, self.seat.homes, strict=True):
                     for role, home in homes.items():
-                        assign(home, read(backlog.slots[role]))
+                        hand_over(backlog.slots[role], home)
                 self.seat = None
                 for backlog in self.backlogs:
                     backlog.close()
@@ -168,6 +185,10 @@ class _TableGuard:
             return tf.concat([rows(ids) for ids in ledger.backlogs[self.index].chunks()], 0)
         value = stored()
         return self._current(value, lambda: tf.range(value.shape[0], dtype=tf.int64))
+
+    def write_rows(self, ids: Tensor, values: Tensor) -> None:
+        self.ledger.settle(self.index, ids)
+        Region(0, ids).write(self.ledger._tables[self.index].variable, values)
 
     def before_write(self) -> None:
         self.ledger.flush(self.index)

@@ -55,4 +55,5 @@ def _read(variable: Any, indices: Tensor, axis: int, name: str) -> Tensor:
         return tf.nn.embedding_lookup(variable, indices)
     Table.of(variable).note_lookup()
     local = tf_private.local_copy(variable)
-    return choose(local, name).lookup(local, indices, axis)
+    with Table.of(local).reading():
+        return choose(local, name).lookup(local, indices, axis)

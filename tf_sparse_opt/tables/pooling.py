@@ -13,6 +13,7 @@ from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.checks import after, check_equal
 from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.shards import shards_of
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tables.lookup import lookup
 from tf_sparse_opt.tables.table import Table
@@ -45,7 +46,7 @@ class Pooler:
     def of(cls, table: Any, name: str, combiner: str, mask_zero: bool) -> Pooler:
         """For a variable, or a tensor that stands in for one."""
         dtype = tf.float64 if table.dtype == tf.float64 else tf.float32
-        variable = table if isinstance(table, tf.Variable) else None
+        variable = table if isinstance(table, tf.Variable) and not shards_of(table) else None
         return cls(
             name,
             table.shape[0],
@@ -152,8 +153,9 @@ class Pooler:
             backend = choose(local, self.name, fused=table.fused_reads())
             if backend.can_pool(local, bags):
                 table.note_lookup()
-                owed = table.ledger.owed_to(local) if table.ledger else None
-                return backend.pool(Parameter(self.name, local), bags, owed)
+                with table.reading():
+                    owed = table.ledger.owed_to(local) if table.ledger else None
+                    return backend.pool(Parameter(self.name, local), bags, owed)
         if bags.mask_zero and not tf_private.in_xla():
             return self._sums_of_kept(bags)
         ids = bags.ids

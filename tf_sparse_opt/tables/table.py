@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
+import tensorflow as tf
+
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.origin import open_control_flow
+from tf_sparse_opt.core.variables import HOST
 from tf_sparse_opt.tables.ledger import Ledger
 
 
@@ -29,6 +33,8 @@ class Table:
         self.warned_of_padding = False
         #: Whether a Keras 3 layer of this package owns it as its table.
         self.owned_by_layer = False
+        #: The devices that share out its rows, by its layer's `placement`. Empty if it has none.
+        self.devices: tuple[str, ...] = ()
         #: The `l2` that took the place of its regularizer.
         self.l2 = 0.0
         #: Whether Keras 2 has loaded it from a file since its optimizer's last step.
@@ -50,6 +56,11 @@ class Table:
             weakref.finalize(variable, cls._by_variable.pop, key, None)
         return cls._by_variable[key]
 
+    def reading(self) -> contextlib.AbstractContextManager[Any]:
+        """The scope of a lookup's ops. A table on the host is read there, whoever asks."""
+        on_host = self.devices == (HOST,) and not tf_private.in_saved_model()
+        return tf.device(HOST) if on_host else contextlib.nullcontext()
+
     def note_lookup(self) -> None:
         self.note_use(by_rows=True)
         self.control_flow |= open_control_flow()
@@ -64,6 +75,11 @@ class Table:
 
     def note_use(self, by_rows: bool) -> None:
         """A lookup or a step is about to use the variable."""
+        if self.devices and tf_private.in_xla() and not tf_private.in_saved_model():
+            raise ValueError(
+                'XLA cannot reach a table with `placement="host"` or `"sharded"`. Compile with '
+                "`jit_compile=False`, or compile only the part of the model after the lookups."
+            )
         self.sparse_access |= by_rows
         self._traced_without_ledger |= self.ledger is None and tf_private.in_lasting_function()
 

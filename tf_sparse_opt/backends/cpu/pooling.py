@@ -53,6 +53,12 @@ def _listed(tensor: Tensor | None) -> list[Tensor]:
 
 @tf.RegisterGradient("TsoPool")
 def _gradient(op: Any, gradient: Tensor) -> list[Any]:
+    # A tape would place these ops where it is itself, which may be on a GPU.
+    with tf.device("CPU"):
+        return _of_inputs(op, gradient)
+
+
+def _of_inputs(op: Any, gradient: Tensor) -> list[Any]:
     inputs, lists = iter(op.inputs), ("Tsplits", "Tweights", "Tfactors")
     handles, ids = [next(inputs) for _ in range(op.get_attr("N"))], next(inputs)
     splits, weights, factors = ([next(inputs) for _ in op.get_attr(name)] for name in lists)

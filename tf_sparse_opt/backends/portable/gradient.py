@@ -112,7 +112,8 @@ class PortableGradient(Gradient):
         old_w = precision.load(parameter, region)
         old = {name: region.read(state[name]) for name in elements}
         old |= {name: along(rows.read(state[name]), 0, len(parameter.shape)) for name in per_row}
-        w, slots, writes = old_w, dict(old), []
+        w, slots = old_w, old
+        writes: list[Write] = []
         if catch_up is not None:
             w, slots, writes = idle.within_update(catch_up, region, w, slots, gate)
 

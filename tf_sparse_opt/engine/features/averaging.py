@@ -37,7 +37,10 @@ class Averaging(Feature):
         stamps = zip(STAMPS, sizes, strict=False)
         return [
             State(AVERAGE, parameter.shape, parameter.compute_dtype),
-            *(State(name, (size,), tf.int64, scattered_integers=True) for name, size in stamps),
+            *(
+                State(name, (size,), tf.int64, 0, name == STAMPS[0], scattered_integers=True)
+                for name, size in stamps
+            ),
             *(RowSet.state(parameter, CHANGED) if options.ema_overwrite_frequency else []),
         ]
 
@@ -79,12 +82,13 @@ def start_from(parameter: Parameter, average: Tensor, calls: int) -> None:
 
 def finish(parameter: Parameter, context: Context, overwrite: bool) -> None:
     """Brings every copy's average up to date and, with `overwrite`, into the weights."""
-    backend = choose(parameter.variable, parameter.name)
-    if ledger := Table.of(parameter.variable).ledger:
-        ledger.flush()
-    for copy in parameter.copies():
-        with beside(copy.variable):
-            catch_up(copy, backend, WHOLE, context.options, context.calls, None, overwrite)
+    for shard in parameter.shards():
+        backend = choose(shard.variable, shard.name)
+        if ledger := Table.of(shard.variable).ledger:
+            ledger.flush()
+        for copy in shard.copies():
+            with beside(copy.variable):
+                catch_up(copy, backend, WHOLE, context.options, context.calls, None, overwrite)
 
 
 def catch_up(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -27,11 +28,12 @@ class RowSet:
 
     Id `i` is a member if `places[i] < count` and `members[places[i]] == i`. The header holds the
     count, the axis of the members, and whether the set stands for the whole variable: it does
-    after a dense gradient, or after gradients along both axes.
+    after a dense gradient, or after gradients along both axes. The shards of a table share one.
     """
 
     def __init__(self, parameter: Parameter, name: str) -> None:
-        self.shape = parameter.shape
+        self.shard = parameter.shard
+        self.shape = self.shard.shape if self.shard else parameter.shape
         self.header, self.places, self.members = (
             parameter.state[spec.name] for spec in self.state(parameter, name)
         )
@@ -41,10 +43,10 @@ class RowSet:
         # One more entry than there are ids takes the writes that must have no effect.
         size = 1 + (max(parameter.shape) if len(parameter.shape) == 2 else parameter.rows)
         places, members = (
-            State(f"{name}_{part}", (size,), tf.int64, scattered_integers=True)
+            State(f"{name}_{part}", (size,), tf.int64, by_rows=False, scattered_integers=True)
             for part in ("places", "members")
         )
-        return [State(f"{name}_header", (3,), tf.int64), places, members]
+        return [State(f"{name}_header", (3,), tf.int64, by_rows=False), places, members]
 
     def add(self, region: Region, gate: Gate) -> None:
         header = read(self.header)
@@ -52,6 +54,8 @@ class RowSet:
         if region.axis is None:
             assign(self.header, gated(gate, tf.constant([0, 0, 1], tf.int64), header))
             return
+        if self.shard:
+            region = replace(region, ids=self.shard.whole_ids(region.ids))
         place = integer_state.read(self.places, Region(0, region.ids))
         present = (place < count) & tf.equal(self._members_at(place), region.ids)
         crossing = both(gate, (count > 0) & tf.not_equal(axis, region.axis))
@@ -74,7 +78,17 @@ class RowSet:
         return integer_state.read(self.members, Region(0, places))
 
     def clear(self, gate: Gate) -> None:
-        assign(self.header, gated(gate, tf.zeros([3], tf.int64), read(self.header)))
+        if self.shard is None or self.shard.number == self.shard.of - 1:
+            assign(self.header, gated(gate, tf.zeros([3], tf.int64), read(self.header)))
+
+    def take_from(self, source: RowSet, keeps: Callable[[Tensor], Tensor]) -> None:
+        """Eagerly becomes that set, or stays itself, but only with the rows that `keeps` picks."""
+        count, axis, whole = read(source.header).numpy()
+        members = source._members_at(tf.range(count, dtype=tf.int64))
+        self.clear(None)
+        self.add(Region(int(axis), members if axis else members[keeps(members)]), None)
+        if whole:
+            self.add(WHOLE, None)
 
     def is_nonempty(self) -> Tensor:
         count, _, whole = tf.unstack(read(self.header))
@@ -99,7 +113,8 @@ class RowSet:
             return tf.where(whole, places, self._members_at(places))
 
         if not tf_private.in_xla():
-            region = Region(axis, ids_at(tf.range(count)))
+            ids = ids_at(tf.range(count))
+            region = Region(axis, self.shard.own_ids(ids)[1] if self.shard else ids)
             return lambda visit: visit(region)
 
         def chunk_at(start: Number) -> Region:

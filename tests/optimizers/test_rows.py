@@ -1,0 +1,145 @@
+"""`get_slot`, `reset_rows` and `assign_rows`."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_sparse_opt as tso
+from support import harness
+from support.harness import assert_close, assert_identical
+from support.options import OPTIONS
+from support.placed import ROWS, WIDTH, Loop, fit, model_on
+from tf_sparse_opt.core import tf_private
+
+each_place = pytest.mark.parametrize(
+    "count, placement", [(1, "replicated"), (2, "replicated"), (3, "sharded")]
+)
+
+
+@each_place
+@pytest.mark.parametrize("idle_rows", ["skip", "defer"])
+def test_get_slot(count, placement, idle_rows):
+    loop = Loop(count, placement, "RowwiseAdam", {"idle_rows": idle_rows})
+    for ids in ([1, 2, 1], [2, 5], [7]):
+        loop.step(ids)
+    m, v = (loop.optimizer.get_slot(loop.variables[0], name) for name in ("m", "v"))
+    expected = loop.reference.state[0]
+    assert_close([m.numpy(), v.numpy()], [expected["m"], expected["row_v"][:, 0]])
+    assert_close([tso.gather(m, [5, 1]).numpy()], [expected["m"][[5, 1]]])
+    loop.step([1, 3])
+
+
+def test_the_average_is_up_to_date():
+    loop = Loop(2, "sharded", "SGD", OPTIONS["ema"])
+    for ids in ([1], [1, 2], [3], [3]):
+        loop.step(ids)
+    average = loop.optimizer.get_slot(loop.variables[0], "average")
+    assert_close([average.numpy()], loop.reference.averages[:1])
+
+
+@each_place
+@pytest.mark.parametrize(
+    "name, arguments",
+    [
+        ("Adagrad", {}),
+        ("RowwiseAdam", {"idle_rows": "defer", "weight_decay": 0.25}),
+        ("Adam", {**OPTIONS["ema"], **OPTIONS["accumulation"], "weight_decay": 0.25}),
+    ],
+    ids=["skip", "defer", "options"],
+)
+def test_an_id_is_given_to_a_new_item(count, placement, name, arguments):
+    loop, ids = Loop(count, placement, name, arguments), [1, 6]
+    for batch in ([1, 2, 1], [6, 5], [7], [1, 2]):
+        loop.step(batch)
+    loop.optimizer.reset_rows(loop.variables[0], [[1, 6], [6, 6]])
+    loop.check()
+    loop.layer.assign_rows(ids, [[1, 2, 3], [4, 5, 6]])
+
+    expected = loop.reference
+    expected.weights[0][ids] = expected.averages[0][ids] = [[1, 2, 3], [4, 5, 6]]
+    for slot in expected.state[0].values():
+        slot[ids] = 0.1 if name == "Adagrad" else 0
+    for waiting in expected.waiting.get(0, ()):
+        waiting[ids] = 0
+    loop.step([2, 6])
+    loop.run()
+
+
+def test_both_cost_only_their_rows():
+    model = model_on(1, "replicated", lambda: tso.Adam(idle_rows="defer"), rows=50_001)
+    model.train_on_batch(*harness.table_data())
+    model.train_on_batch(*harness.table_data(seed=1))
+    table, sizes = model.layers[0].embeddings, [0]
+    stored = harness.stored(table)
+
+    def note(kind, inputs):
+        sizes.extend(x.shape.num_elements() for x in inputs if isinstance(x, tf.Tensor))
+
+    with tf_private.watching_ops(note):
+        model.layers[0].assign_rows([3])
+        model.optimizer.reset_rows(table, [4])
+    assert 0 < max(sizes) < 50_001
+    assert_identical([harness.stored(table)[5:]], [stored[5:]])
+
+
+@pytest.mark.parametrize("name", ["uniform", "glorot_normal", "he_uniform"])
+def test_fresh_rows_are_like_the_others_and_differ_each_time(name):
+    keras.utils.set_random_seed(0)
+    layer = tso.layers.Embedding(5000, 64, name)
+    layer.build()
+    tables = [layer.get_weights()[0]]
+    for _ in range(2):
+        layer.assign_rows(np.arange(50))
+        tables.append(layer.get_weights()[0])
+        assert (tables[-1][:50] != tables[-2][:50]).mean() > 0.99
+        assert tables[-1][:50].std() == pytest.approx(tables[0].std(), rel=0.05)
+        assert_identical([tables[-1][50:]], [tables[0][50:]])
+
+
+def test_rows_from_a_constant_and_one_row_for_all():
+    start = np.arange(8.0).reshape(4, 2)
+    head = tso.layers.PartialFC(4, centers_initializer=keras.initializers.Constant(start))
+    head.build((None, 2))
+    head.assign_rows([0, 2, 3, 2], [9, 9])
+    head.assign_rows(2)
+    head.assign_rows([])
+    assert head.centers.numpy().tolist() == [[9, 9], [2, 3], [4, 5], [9, 9]]
+
+
+def test_wrappers_pass_the_calls_on():
+    split = tso.SplitOptimizer(tso.Adagrad(), keras.optimizers.SGD())
+    model = fit(model_on(1, "replicated", lambda: tso.LossScaleOptimizer(split)))
+    table, kernel, _ = model.trainable_variables
+    (name,) = (slot.name for slot in split.tables._make_rule().slots)
+    assert (model.optimizer.get_slot(table, name).numpy() > 0.1).any()
+    model.optimizer.reset_rows(table, range(ROWS))
+    assert_close([split.get_slot(table, name).numpy()], [np.full((ROWS, WIDTH), 0.1)])
+    with pytest.raises(ValueError, match="trained by a stock SGD"):
+        split.get_slot(kernel, name)
+
+
+def test_bad_input_changes_nothing():
+    model = model_on(1, "replicated", tso.Adam)
+    layer, optimizer = model.layers[0], model.optimizer
+    with pytest.raises(ValueError, match="Take a step first"):
+        optimizer.get_slot(layer.embeddings, "m")
+    before = fit(model).get_weights() + list(map(harness.as_array, optimizer.variables))
+    for error, message, call in [
+        (ValueError, r"slots \['m', 'v'\]", lambda: optimizer.get_slot(layer.embeddings, "x")),
+        (ValueError, "Index 13 is out", lambda: optimizer.reset_rows(layer.embeddings, [1, 13])),
+        (TypeError, "Optimizers update variables", lambda: optimizer.reset_rows(layer, [1])),
+        (ValueError, "Index -1 is out", lambda: layer.assign_rows([1, -1])),
+        (TypeError, "must be integers", lambda: layer.assign_rows([1.5])),
+        (
+            ValueError,
+            r"shape \[2, 3\] or \[3\]",
+            lambda: layer.assign_rows([1, 2], np.ones((3, 2))),
+        ),
+        (ValueError, "Id 1 has several", lambda: layer.assign_rows([1, 1], np.ones((2, 3)))),
+        (RuntimeError, "outside `tf.function`", tf.function(lambda: layer.assign_rows([1]))),
+        (ValueError, "not built", lambda: tso.layers.Embedding(2, 2).assign_rows([0])),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    assert_identical(model.get_weights() + list(map(harness.as_array, optimizer.variables)), before)

@@ -1,0 +1,44 @@
+"""Eager reads and writes of some rows of any variable, at the cost of just those rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private, tf_views
+from tf_sparse_opt.core.regions import Region
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.variables import beside, copies
+
+#: The elements in one part of a pass over a table, which bounds its temporaries.
+PART = 1 << 20
+
+
+def in_parts(shape: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
+    """All rows of that shape, a few at a time: as a slice, and as ids."""
+    size = 1 + PART // max(math.prod(shape[1:]), 1)
+    for first in range(0, shape[0], size):
+        end = min(first + size, shape[0])
+        yield slice(first, end), tf.range(first, end, dtype=tf.int64)
+
+
+def is_large(shape: Sequence[int]) -> bool:
+    return math.prod(shape) > PART
+
+
+def read(variable: tf.Variable, ids: Tensor) -> Tensor:
+    with tf_private.unrecorded():
+        return copies(variable)[0].sparse_read(ids)
+
+
+def write(variable: tf.Variable, ids: Tensor, values: Tensor) -> None:
+    """`ids` is an int64 vector of distinct rows that exist."""
+    values = tf.cast(values, variable.dtype)
+    for copy in copies(variable):
+        with beside(copy):
+            if (guard := tf_views.guard_of(copy)) is not None:
+                guard.write_rows(ids, values)
+            else:
+                Region(0, ids).write(copy, values)

@@ -1,0 +1,158 @@
+"""A variable whose rows lie on several devices: of n shards, row i is row i // n of shard i % n.
+
+It stores nothing itself. To files, exports and gradient tapes it is one ordinary variable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import rows, tf_private, tf_views
+from tf_sparse_opt.core.regions import Region
+from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.variables import HOST, assign, beside, read
+
+
+class Shard(NamedTuple):
+    """One shard's place in the whole."""
+
+    number: int
+    of: int
+    #: The shape of the whole, and what tells it from other variables.
+    shape: tuple[int, ...]
+    owner: int
+
+    def whole_ids(self, own: Tensor) -> Tensor:
+        return own * integer(self.of) + integer(self.number)
+
+    def own_ids(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Which entries of an int64 vector of ids lie in this shard, and in which of its rows."""
+        count = integer(self.of)
+        places = tf.reshape(tf.where(tf.equal(ids % count, integer(self.number))), [-1])
+        return places, tf.gather(ids, places) // count
+
+
+def create(parts: Sequence[tf.Variable], name: str, trainable: bool) -> tf.Variable:
+    """The variable that consists of these."""
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    with tf.device(HOST):
+        whole = tf_views.without_value(shape, parts[0].dtype, name, trainable)
+    tf_views.view(whole, Shards(whole, parts))
+    return whole
+
+
+def shards_of(variable: Any) -> Shards | None:
+    """None unless the variable is sharded, as none is within a SavedModel."""
+    guard = None if tf_private.in_saved_model() else tf_views.guard_of(variable)
+    return guard if isinstance(guard, Shards) else None
+
+
+def parts_of(variable: tf.Variable) -> Sequence[tf.Variable]:
+    """The variables that store its rows."""
+    guard = tf_views.guard_of(variable)
+    return guard.parts if isinstance(guard, Shards) else [variable]
+
+
+class Shards:
+    """The guard of a sharded variable."""
+
+    def __init__(self, whole: tf.Variable, parts: Sequence[tf.Variable]) -> None:
+        self.parts, self._own = tuple(parts), tf_views.bare(whole)
+        self._empty()
+
+    def __iter__(self) -> Iterator[tuple[Shard, tf.Variable]]:
+        for number, part in enumerate(self.parts):
+            yield Shard(number, len(self.parts), tuple(self._own.shape), id(self)), part
+
+    def rows(self, stored: Callable[[Tensor], Tensor], ids: Any) -> Tensor:
+        if tf_private.in_saved_model():
+            return stored(ids)
+        ids = tf.cast(ids, tf.int64)
+        flat, row_shape = tf.reshape(ids, [-1]), self._own.shape[1:]
+        places, found = [], []
+        for shard, part in self:
+            among, own = shard.own_ids(flat)
+            places.append(tf.cast(among, tf.int32))
+            with beside(part):
+                found.append(_rows_of(part, own))
+        joined = self._with_gradient(tf.dynamic_stitch(places, found), flat)
+        result = tf.reshape(
+            joined, tf.concat([tf.shape(ids), integer(list(row_shape), tf.int32)], 0)
+        )
+        result.set_shape(ids.shape.concatenate(row_shape))
+        return result
+
+    def _with_gradient(self, values: Tensor, ids: Tensor) -> Tensor:
+        """Makes the values depend on the whole, by a scalar: they must not visit the host."""
+        shape, graph = integer(list(self._own.shape)), next(tf_private.traced_graphs(), None)
+
+        @tf.custom_gradient
+        def token(handle: Tensor) -> Any:
+            return tf.zeros([], values.dtype), lambda slices: slices
+
+        @tf.custom_gradient
+        def depending(values: Tensor, ids: Tensor, _: Tensor) -> Any:
+            def gradient(upstream: Any) -> Any:
+                if (
+                    graph
+                    and graph.is_control_flow_graph
+                    and graph not in tf_private.traced_graphs()
+                ):
+                    raise ValueError(
+                        "A sharded table that is looked up in a branch or a loop has no gradient. "
+                        "Look the rows up before the `tf.cond` or the loop, and use them inside it."
+                    )
+                return None, None, tf.IndexedSlices(tf.convert_to_tensor(upstream), ids, shape)
+
+            return tf.identity(values), gradient
+
+        if not values.dtype.is_floating:
+            return values
+        with tf.device(HOST):
+            scalar = token(self._own.handle)
+        return depending(values, ids, scalar)
+
+    def whole(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
+        return stored() if tf_private.in_saved_model() else self._joined()
+
+    def _joined(self) -> Tensor:
+        with tf.device(HOST):
+            return self.rows(tf.identity, tf.range(self._own.shape[0], dtype=tf.int64))
+
+    def write_rows(self, ids: Tensor, values: Tensor) -> None:
+        for shard, part in self:
+            places, own = shard.own_ids(ids)
+            rows.write(part, own, tf.gather(values, places))
+
+    def before_write(self) -> None:
+        """Any other kind of write works on a whole value, which is then dealt out again."""
+        if not tf_private.in_saved_model():
+            assign(self._own, self._joined())
+
+    def after_write(self) -> None:
+        if not tf_private.in_saved_model():
+            with tf.device(HOST):
+                value = read(self._own)
+                for shard, part in self:
+                    part.assign(value[shard.number :: shard.of])
+            self._empty()
+
+    def may_ever_differ(self) -> bool:
+        return True
+
+    def _empty(self) -> None:
+        assign(self._own, tf.zeros([0, *self._own.shape[1:]], self._own.dtype))
+
+
+def _rows_of(part: tf.Variable, ids: Tensor) -> Tensor:
+    """By its handle, or an export would hold the part as well as the whole."""
+
+    def stored(ids: Tensor) -> Tensor:
+        return Region(0, ids).read(part)
+
+    guard = tf_views.guard_of(part)
+    return stored(ids) if guard is None else guard.rows(stored, ids)

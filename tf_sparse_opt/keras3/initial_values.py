@@ -1,0 +1,66 @@
+"""What a table starts from: all of it without a second copy, or some rows afresh."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from keras import initializers
+
+from tf_sparse_opt.core import rows, tf_private
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tables import placement
+
+_DRAWN = (initializers.RandomUniform, initializers.RandomNormal, initializers.TruncatedNormal)
+
+
+def new_table(
+    initializer: Any, shape: tuple[int, ...], devices: Sequence[str], like: Mapping[str, Any]
+) -> tf.Variable:
+    """`like` has the `dtype`, `name` and `aggregation` of a `tf.Variable`."""
+    dtype, name = tf.as_dtype(like["dtype"]), like["name"]
+
+    def initial() -> Tensor:
+        return tf.ensure_shape(tf.cast(_whole(initializer, shape, dtype.name), dtype), shape)
+
+    with tf.init_scope(), tf_private.without_second_trace():
+        if devices:
+            return placement.table_on(devices, initial, name)
+        return tf.Variable(initial, name=name, aggregation=like["aggregation"])
+
+
+def _whole(initializer: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    """Eager ops would each make a copy. In a function, they work in one block of memory."""
+
+    def make() -> Any:
+        return initializer(shape, dtype=dtype)
+
+    if not (rows.is_large(shape) and _is_stock(initializer, *_DRAWN, initializers.VarianceScaling)):
+        return make()
+    with tf_private.unoptimized():
+        return tf.function(make, autograph=False).get_concrete_function()()
+
+
+def _is_stock(initializer: Any, *kinds: type) -> bool:
+    return isinstance(initializer, kinds) and type(initializer).__module__.startswith("keras.")
+
+
+def fresh_rows(initializer: Any, variable: tf.Variable, ids: Tensor, seed: int) -> Tensor:
+    """Rows with the distribution that they had in the new table. `seed` joins the initializer's."""
+    shape, dtype = (len(ids), *variable.shape[1:]), variable.dtype.name
+    if isinstance(initializer, initializers.Constant):
+        value = tf.convert_to_tensor(initializer.value)
+        if value.shape.rank == len(shape) and len(value) > 1:
+            return tf.gather(value, ids)
+    if _is_stock(initializer, initializers.VarianceScaling):  # It scales by the shape that it gets.
+        axes = {"fan_in": [0], "fan_out": [1], "fan_avg": [0, 1]}[initializer.mode]
+        share = sum(shape[i] for i in axes) / sum(variable.shape[i] for i in axes)
+        how = initializer.mode, initializer.distribution, initializer.get_config()["seed"]
+        initializer = initializers.VarianceScaling(initializer.scale * share, *how)
+    if isinstance(initializer, initializers.Initializer) and "seed" in (
+        config := initializer.get_config()
+    ):  # With its own seed it would give the same rows every time.
+        own = config["seed"] if isinstance(config["seed"], int) else 0
+        initializer = type(initializer).from_config({**config, "seed": (own + seed) % 2**31})
+    return initializer(shape, dtype=dtype)

@@ -1,0 +1,96 @@
+"""Large tables go to and from Keras's HDF5 files in parts, so that no second copy is made."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import Any
+
+import h5py
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.core import rows
+from tf_sparse_opt.core.variables import HOST
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import ledgers
+
+
+class Store:
+    """Keras's store for one layer or optimizer, or the entries in it that have a prefix.
+
+    A large entry is got as an `h5py.Dataset` that has not been read, for `assign`.
+    """
+
+    def __init__(self, store: Any, prefix: str = "") -> None:
+        if isinstance(store, Store):
+            store, prefix = store._store, store._prefix + prefix
+        self._store: Any = store
+        self._prefix: str = prefix
+
+    def keys(self) -> list[str]:
+        own = (key for key in self._store.keys() if key.startswith(self._prefix))  # noqa: SIM118
+        return [key.removeprefix(self._prefix) for key in own]
+
+    def __getitem__(self, key: str) -> Any:
+        if (group := keras_private.h5_group(self._store)) is not None:
+            dataset = keras_private.h5_dataset(group, self._prefix + key)
+            if rows.is_large(dataset.shape):
+                return dataset
+        value = self._store[self._prefix + key]
+        return value if _is_unread(value) else np.asarray(value)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        """Takes arrays, what `__getitem__` gave, and Keras variables that are used by rows."""
+        key, is_variable = self._prefix + key, isinstance(value, keras.Variable)
+        by_parts = _is_unread(value) or (is_variable and rows.is_large(value.shape))
+        if not by_parts or keras_private.h5_group(self._store) is None:
+            self._store[key] = _rows_at(value, slice(None)) if _is_unread(value) else value
+            return
+        self._store[key] = _rows_at(value, slice(0, 1))  # Keras makes the group, and picks a dtype.
+        group = keras_private.h5_group(self._store)
+        dtype, attributes = group[key].dtype, dict(group[key].attrs)
+        del group[key]
+        dataset = group.create_dataset(key, tuple(value.shape), dtype)
+        dataset.attrs.update(attributes)
+        for part, _ in rows.in_parts(value.shape):
+            dataset[part] = _rows_at(value, part).view(dtype)
+
+    def kept(self) -> dict[str, Any]:
+        """The entries, for after the file is closed. Large ones wait in a temporary file."""
+        entries = {key: self[key] for key in self.keys()}
+        if large := [key for key, value in entries.items() if _is_unread(value)]:
+            spool = h5py.File(tempfile.TemporaryFile(), "w")  # noqa: SIM115
+            for key in large:
+                spool.copy(entries[key], key)
+                entries[key] = spool[key]
+        return entries
+
+
+def assign(variable: Any, entry: Any) -> None:
+    """Gives a Keras variable that is used by rows the value of an entry."""
+    if not _is_unread(entry):
+        variable.assign(entry)
+        return
+    if entry.shape != tuple(variable.shape):
+        raise ValueError(
+            f"Variable '{variable.path}' has shape {tuple(variable.shape)}, and {entry.shape} in "
+            "the file."
+        )
+    for ledger in ledgers(variable):  # So that the run goes on as one in a new process would.
+        ledger.flush()
+    for part, ids in rows.in_parts(entry.shape):
+        rows.write(keras_private.tf_variable(variable), ids, _rows_at(entry, part))
+
+
+def _is_unread(value: Any) -> bool:
+    return isinstance(value, h5py.Dataset) and rows.is_large(value.shape)
+
+
+def _rows_at(value: Any, part: slice) -> np.ndarray[Any, Any]:
+    if isinstance(value, keras.Variable):
+        with tf.device(HOST):
+            ids = tf.range(part.start, part.stop, dtype=tf.int64)
+            return rows.read(keras_private.tf_variable(value), ids).numpy()
+    is_bfloat16 = value.attrs.get("dtype") == "bfloat16"  # HDF5 holds it as two bytes.
+    return value[part].view(tf.bfloat16.as_numpy_dtype) if is_bfloat16 else value[part]

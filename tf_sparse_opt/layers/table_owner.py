@@ -1,0 +1,116 @@
+"""A layer's own table: where it lies, how it is saved, and how its rows are replaced."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.core import rows
+from tf_sparse_opt.core.checks import existing_rows
+from tf_sparse_opt.keras3 import initial_values, weight_files
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.layers.table_layer import TableLayer
+from tf_sparse_opt.tables import placement
+
+
+class TableOwner(TableLayer):
+    placement = "replicated"
+    #: The names of the weights that are tables, and of the attribute that counts their rows.
+    _table_names: tuple[str, ...]
+    _size_name: str
+
+    def _table(self) -> tuple[Any, Any]:
+        """The variable that holds the rows, and its initializer."""
+        raise NotImplementedError
+
+    def _why_not_plain(self) -> str | None:
+        """Why the rows are not simply those of that variable, if so."""
+        return None
+
+    def _place(self, where: Any) -> None:
+        self.placement = placement.check(where)
+        if where == "host":
+            self.supports_jit = False
+
+    def get_config(self) -> dict[str, Any]:
+        where = {} if self.placement == "replicated" else {"placement": self.placement}
+        return {**super().get_config(), **where}
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> Any:
+        add = functools.partial(super().add_weight, *args, **kwargs)
+        is_float = tf.as_dtype(kwargs.get("dtype") or self.variable_dtype).is_floating
+        if kwargs.get("name") not in self._table_names or not is_float or "shape" not in kwargs:
+            return add()
+        devices, shape = placement.devices_for(self.placement, self.name), kwargs["shape"]
+        if not devices and (not rows.is_large(shape) or self._may_be_partitioned()):
+            return add()
+        initializer = keras.initializers.get(kwargs.get("initializer") or "glorot_uniform")
+        make = functools.partial(initial_values.new_table, initializer, tuple(shape), devices)
+        return keras_private.made_by(add, make)
+
+    def _may_be_partitioned(self) -> bool:
+        return isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy)
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(weight_files.Store(store) if self._goes_in_parts() else store)
+
+    def load_own_variables(self, store: Any) -> None:
+        variables = keras_private.layer_variables(self)
+        if not self._goes_in_parts() or len(store.keys()) != len(variables):
+            super().load_own_variables(store)
+            return
+        for place, variable in enumerate(variables):
+            weight_files.assign(variable, weight_files.Store(store)[str(place)])
+
+    def _goes_in_parts(self) -> bool:
+        """Whether the table is all that is large, and comes first in a file."""
+        if not self.built or self._why_not_plain():
+            return False
+        large = [v for v in keras_private.layer_variables(self) if rows.is_large(v.shape)]
+        return list(map(id, large)) == [id(self._table()[0])]
+
+    def _plain_table(self, action: str) -> tuple[Any, Any]:
+        if reason := "it is not built yet" if not self.built else self._why_not_plain():
+            raise ValueError(f"Cannot {action} layer '{self.name}': {reason}.")
+        return self._table()
+
+    def assign_rows(self, ids: Any, values: Any = None) -> None:
+        """Writes some rows of the table, at their cost alone. See also `optimizer.reset_rows`.
+
+        Args:
+            ids: The rows, as integers of any shape.
+            values: A row for each id, or one for all. By default, fresh draws from the initializer.
+
+        Example:
+
+        >>> layer = tso.layers.Embedding(3, 2, "zeros")
+        >>> layer.build()
+        >>> layer.assign_rows([2], [[1.0, 2.0]])
+        >>> print(layer(tf.constant([1, 2])).numpy())
+        [[0. 0.]
+         [1. 2.]]
+        """
+        variable, initializer = self._plain_table("assign rows of")
+        table, (size, width) = keras_private.tf_variable(variable), variable.shape
+        given = existing_rows(ids, variable.path, size)
+        distinct, _, counts = tf.unique_with_counts(given)
+        if values is None and len(distinct):
+            # Every worker draws the same, and a second call draws anew.
+            before = distinct.numpy().tobytes() + rows.read(table, distinct).numpy().tobytes()
+            values = initial_values.fresh_rows(initializer, table, distinct, zlib.crc32(before))
+        elif values is not None:
+            values = tf.convert_to_tensor(values, dtype_hint=table.dtype)
+            if values.shape == [width]:
+                values = tf.broadcast_to(values, [len(distinct), width])
+            elif values.shape != (expected := [*tf.shape(ids).numpy().tolist(), width]):
+                raise ValueError(
+                    f"`values` must have shape {expected} or [{width}]. Received: {values.shape}"
+                )
+            elif len(distinct) < len(given):
+                raise ValueError(f"Id {int(distinct[counts > 1][0])} has several rows in `values`.")
+        if len(distinct):
+            rows.write(table, distinct, tf.reshape(values, [-1, width]))
