@@ -73,6 +73,7 @@ bench: .venv/test-tools .venv-addons/installed .venv-torch/installed $(BASELINE)
 	$(BIN)/python benchmarks/peers.py --addons .venv-addons/bin/python --torch .venv-torch/bin/python
 	$(BIN)/python benchmarks/fit_steps.py
 	$(BIN)/python benchmarks/updates.py
+	$(BIN)/python benchmarks/large_tables.py
 
 clean:
 	rm -rf .venv* build dist out *.egg-info $(KERNELS)/*.so

@@ -74,8 +74,11 @@ def interleave(
     return {key: np.array(values) for key, values in times.items()}
 
 
-def extra_memory(action: Callable[[], Any]) -> int:
-    """The most bytes by which `action` raises the memory of this process. Linux only."""
+def extra_memory(action: Callable[[], Any], rehearsal: Callable[[], Any] | None = None) -> int:
+    """The most bytes by which `action` raises the memory of this process. Linux only.
+
+    It runs twice; or once, after `rehearsal` has run in its place.
+    """
 
     def status(field: str) -> int:
         return 1024 * int(
@@ -85,7 +88,7 @@ def extra_memory(action: Callable[[], Any]) -> int:
     # Memory that is free but kept would hide the peak. Each thread gives its share back only when
     # it next frees something, hence the first run.
     _let_malloc_keep(64 << 10)
-    action()
+    (rehearsal or action)()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
