@@ -197,7 +197,7 @@ def test_sums_for_a_stock_optimizer_have_a_fixed_order():
 @harness.each_layout
 def test_the_mixed_precision_train_step_compiles_under_xla(front, device, name, arguments):
     front.keras.mixed_precision.set_global_policy("mixed_float16")
-    with tf.device(device):
+    with harness.fitting_on(device):
         model = harness.table_model(front)
         inner = getattr(front.ours, name)(**arguments)
         model.compile(

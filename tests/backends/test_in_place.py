@@ -40,20 +40,30 @@ def test_a_train_step_copies_nothing(idle_rows, options):
     assert copies(step, tuple(map(tf.constant, harness.table_data()))) == []
 
 
-def test_nor_if_the_gradient_does_not_depend_on_the_lookup():
+LOOKUPS = {
+    "plain": lambda read, ids: read(ids),
+    "function": lambda read, ids: tf.function(read)(ids),
+    "branches": lambda read, ids: tf.cond(ids[0] > 0, lambda: read(ids), lambda: read(ids + 1)),
+}
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_nor_if_the_gradient_does_not_depend_on_the_lookup(lookup):
     table, optimizer = keras.Variable(tf.ones([ROWS, 4])), tso.SGD(0.5, 0.5, idle_rows="defer")
     optimizer.build([table])
 
     @tf.function(jit_compile=True)
     def step(ids):
+        untaped = tso.gather(table, ids + 2)
         with tf.GradientTape() as tape:
-            rows = tso.gather(table, ids)
+            rows = LOOKUPS[lookup](lambda ids: tso.gather(table, ids), ids)
         optimizer.apply(tape.gradient(rows, [table]))
-        return rows
+        return tf.reduce_sum(rows, axis=1) / 4, untaped[:, 0]
 
     ids = tf.constant([3, 5, 3])
     assert copies(step, ids) == []
-    assert [step(ids)[:, 0].numpy().tolist() for _ in range(2)] == [[1, 1, 1], [0, 0.5, 0]]
+    results = [[rows.numpy().tolist() for rows in step(ids)] for _ in range(2)]
+    assert results == [[[1, 1, 1], [1, 1, 1]], [[0, 0.5, 0], [0.5, 1, 0.5]]]
 
 
 def test_the_check_sees_a_copy():

@@ -13,35 +13,52 @@ from collections.abc import Hashable, Iterator, Sequence
 import tensorflow as tf
 
 from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 
 _EVERY_VARIABLE = None
+_CALLS = ("StatefulPartitionedCall", "If", "Case", "While")
 
 
 def finish_read(variable: tf.Variable, values: Tensor) -> Tensor:
     """The values, which were just taken from the variable. Use only the result."""
-    if not tf_private.in_xla():
-        return values
-    (values,) = tf_private.barrier([values])
-    _pending().setdefault(id(variable.handle), []).append(values)
+    if tf_private.in_xla() and not tf_private.in_vectorized_map():  # It cannot convert a barrier.
+        (values,) = tf_private.barrier([values])
+        _pending().setdefault(id(variable.handle), []).append(values)
     return values
 
 
+def begin_step(gradients: Sequence[Tensor]) -> None:
+    """Reads inside other functions, branches and loops show only in the results of those."""
+    operations = tf.compat.v1.get_default_graph().get_operations()
+    calls = (op for op in operations if op.type in _CALLS)
+    readers = (op for op in calls if any(x.dtype == tf.resource for x in op.inputs))
+    results = [x for op in readers for x in op.outputs if x.dtype.is_floating]
+    write_only_after([*gradients, *results])
+
+
 def write_only_after(tensors: Sequence[Tensor]) -> None:
-    """No variable is written before these exist. That covers reads in other functions."""
-    if tf_private.in_xla() and tensors:
-        earlier = _pending().get(_EVERY_VARIABLE, [tf.constant(0)])
-        _pending()[_EVERY_VARIABLE] = tf_private.barrier([*earlier, *tensors])[:1]
+    """No variable is written before these exist."""
+    if not tf_private.in_xla() or not tensors:
+        return
+    # XLA drops from a barrier what nothing else uses, so a zero is computed from them.
+    firsts = (x[(slice(1),) * (x.shape.rank or 0)] for x in tf_private.barrier(tensors))
+    any_zero = tf.reduce_any([tf.reduce_any(tf.equal(x, tf.zeros([], x.dtype))) for x in firsts])
+    zero = tf.minimum(tf.cast(any_zero, tf.int64), integer(0))
+    _pending()[_EVERY_VARIABLE] = [sum(_pending().get(_EVERY_VARIABLE, ()), zero)]
 
 
-def after_reads(variable: tf.Variable, tensor: Tensor) -> Tensor:
-    """The tensor, for a write that depends on it."""
+def after_reads(variable: tf.Variable, integers: Tensor) -> Tensor:
+    """The same int64 values, for a write that depends on them."""
     if not tf_private.in_xla():
-        return tensor
-    keys = _EVERY_VARIABLE, id(variable.handle)
-    reads = [read for pending in _in_reach() for key in keys for read in pending.get(key, ())]
-    _pending().pop(keys[1], None)  # Later writes follow this one.
-    return tf_private.barrier([tensor, *reads])[0] if reads else tensor
+        return integers
+    zeros, reads = (
+        [each for pending in _in_reach() for each in pending.get(key, ())]
+        for key in (_EVERY_VARIABLE, id(variable.handle))
+    )
+    _pending().pop(id(variable.handle), None)  # Later writes follow this one.
+    integers = sum(zeros, integers)
+    return tf_private.barrier([integers, *reads])[0] if reads else integers
 
 
 def unclustered() -> contextlib.AbstractContextManager[object]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,9 @@ from tensorflow.python.ops.resource_variable_ops import (
     variable_accessed,
 )
 from tensorflow.python.saved_model import save_context
+
+#: The name scope in which `tf.vectorized_map` traces its function.
+_VECTORIZED = re.compile(r"(^|/)loop_body(_\d+)?(/|$)")
 
 
 def in_xla() -> bool:
@@ -108,6 +112,10 @@ def has_tangent(value: Any) -> bool:
 def unrecorded() -> contextlib.AbstractContextManager[None]:
     """Hides the ops within from every tape and forward accumulator."""
     return record.stop_recording()
+
+
+def in_vectorized_map() -> bool:
+    return any(_VECTORIZED.search(graph.get_name_scope()) for graph in traced_graphs())
 
 
 def vectorizes_sparse_reads() -> bool:

@@ -138,7 +138,7 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
         )
     if tf_private.in_xla():
         raw = (total[0] for total in totals if total)
-        ordering.write_only_after([g.values if isinstance(g, Slices) else g for g in raw])
+        ordering.begin_step([g.values if isinstance(g, Slices) else g for g in raw])
     grouped, remaining = [], iter(totals)
     for part in parts:
         own = list(itertools.islice(remaining, len(part.parameters)))

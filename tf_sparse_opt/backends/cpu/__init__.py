@@ -12,7 +12,6 @@ from tf_sparse_opt import kernels
 from tf_sparse_opt.backends.cpu import pooling
 from tf_sparse_opt.backends.cpu.gradient import FusedGradient, attributes
 from tf_sparse_opt.backends.portable import Portable
-from tf_sparse_opt.backends.portable.rows import in_vectorized_map
 from tf_sparse_opt.backends.protocol import Gradient, Owed
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.bags import Bags
@@ -47,7 +46,7 @@ class Cpu(Portable):
     def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
         # The op has neither a forward-mode derivative nor a vectorised form.
         inputs = [variable] if bags.weights is None else [variable, bags.weights]
-        transformed = any(map(tf_private.has_tangent, inputs)) or in_vectorized_map()
+        transformed = any(map(tf_private.has_tangent, inputs)) or tf_private.in_vectorized_map()
         return _reads_may_be_fused() and not transformed
 
     def pool(self, table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:

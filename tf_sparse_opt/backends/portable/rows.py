@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 import tensorflow as tf
 
 from tf_sparse_opt.core import ordering, tf_private
 from tf_sparse_opt.core.types import Tensor
-
-#: The name scope in which `tf.vectorized_map` traces its function.
-_VECTORIZED = re.compile(r"(^|/)loop_body(_\d+)?(/|$)")
 
 
 def read_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
@@ -19,16 +14,10 @@ def read_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
     if tf_private.has_tangent(variable) or _would_become_a_loop():
         return tf.gather(variable.read_value(), ids)
     rows = variable.sparse_read(ids)
-    # The barrier has no vectorised form, and is of use only where a step follows.
-    if tf_private.in_xla() and tf_private.under_tape() and not in_vectorized_map():
-        return ordering.finish_read(variable, rows)
-    return rows
+    is_served = tf_private.in_saved_model() and not tf_private.under_tape()
+    return rows if is_served else ordering.finish_read(variable, rows)
 
 
 def _would_become_a_loop() -> bool:
     """Whether `tf.vectorized_map` would fall back on a loop, whose gradient is dense."""
-    return not tf_private.vectorizes_sparse_reads() and in_vectorized_map()
-
-
-def in_vectorized_map() -> bool:
-    return any(_VECTORIZED.search(graph.get_name_scope()) for graph in tf_private.traced_graphs())
+    return not tf_private.vectorizes_sparse_reads() and tf_private.in_vectorized_map()
