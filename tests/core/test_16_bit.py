@@ -90,7 +90,7 @@ def test_stochastic_rounding_picks_a_neighbour_without_bias(path, dtype, start):
 
 @each_dtype
 def test_fit_with_a_16_bit_table(front, device, dtype):
-    with tf.device(device):
+    with harness.fitting_on(device):
         model = harness.table_model(front, 7001, dtype=dtype)
         model.compile(front.ours.Adam(0.05, use_ema=True, gradient_accumulation_steps=2), "mse")
         losses = model.fit(*harness.table_data(), epochs=20, verbose=0).history["loss"]

@@ -165,7 +165,7 @@ def fit_mixed(front, policy, optimizer, **compile_arguments):
 
 @functools.cache
 def weights_in_float32(front, device):
-    with tf.device(device):
+    with harness.fitting_on(device):
         return fit_mixed(front, "float32", front.ours.SGD(0.1)).get_weights()
 
 
@@ -173,7 +173,7 @@ def weights_in_float32(front, device):
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_mixed_precision_end_to_end(front, device, policy, jit_compile):
     expected = weights_in_float32(front, device)
-    with tf.device(device):
+    with harness.fitting_on(device):
         optimizer = front.ours.LossScaleOptimizer(front.ours.SGD(0.1), initial_scale=256.0)
         model = fit_mixed(front, policy, optimizer, jit_compile=jit_compile)
         graph = harness.train_step_graph(model, jit_compile)

@@ -54,8 +54,8 @@ def check_passes(path, form, bags, table, combiner, mask_zero, weighted, dtype="
         of_weights = tf.reshape(of_weights, [-1]) if weighted else None
         return pooled, of_table.values, of_table.indices, of_weights
 
+    inputs = in_form(form, bags, "int32"), in_form(form, weights, dtype)
     with tf.device(path.device):
-        inputs = in_form(form, bags, "int32"), in_form(form, weights, dtype)
         pooled, values, indices, of_weights = path.compile(passes)(*inputs)
     expected = reference.pool(table, bags, weights, combiner, mask_zero, gradient)
     real = indices.numpy() < len(table)  # XLA gives masked ids an index past the end.
@@ -201,6 +201,7 @@ def test_16_bit_tables(path, dtype, slack, master_weights):
 
 
 @pytest.mark.parametrize("mode", ["skip", "defer"])
+@pytest.mark.parametrize("device", ["CPU"])  # The fused kernel is for CPUs.
 def test_two_replicas(mirrored, mode):
     with mirrored.scope():
         steps = Steps(KERAS_3, harness.FUSED, "Adam", scaled=True, idle_rows=mode)

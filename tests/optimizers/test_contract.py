@@ -127,7 +127,7 @@ def test_a_schedule(front, path):
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_fit_learns(front, device, jit_compile):
-    with tf.device(device):
+    with harness.fitting_on(device):
         model = harness.table_model(front)
         model.compile(front.ours.NovoGrad(0.05), "mse", jit_compile=jit_compile)
         before = model.get_weights()[0]

@@ -108,6 +108,11 @@ LAYOUTS = [name for name in OPTIMIZERS if name not in ("Adadelta", "Adamax", "Li
 each_layout = _each([(name, dict(CASES)[name]) for name in LAYOUTS])
 
 
+def fitting_on(device):
+    """A GPU is the default where there is one. Its scope would also hold the datasets of `fit`."""
+    return contextlib.nullcontext() if device == "GPU" else tf.device(device)
+
+
 def sparse(values, indices, axis=0):
     return np.asarray(values, np.float64), np.asarray(indices, np.int64), axis
 
