@@ -157,12 +157,36 @@ def test_an_earlier_trace_raises(jit_compile, idle_rows):
     assert_identical(model.get_weights(), before)
 
 
-def test_an_optimizer_that_was_left_out_says_so():
-    model, other = model_on(1, "replicated"), tso.Adam()
-    other.build(model.weights)
-    tso.resize(model, {model.layers[0]: 20})
+@pytest.mark.parametrize("kind", MAKERS)
+def test_an_optimizer_that_was_left_out_says_so_and_can_follow(kind):
+    unbroken, model = (steps(built(1, "replicated", MAKERS[kind]), 0) for _ in range(2))
+    tower = keras.Sequential([keras.Input((2,), dtype="int32"), model.layers[0]])
+    tso.resize(tower, {model.layers[0]: 20})
     with pytest.raises(ValueError, match="resized without this optimizer"):
-        other.apply([tf.ones(variable.shape) for variable in model.weights])
+        steps(model, 1)
+    tso.resize(model, {model.layers[0]: 20})
+    assert_close(first(steps(model, 1).get_weights(), ROWS), steps(unbroken, 1).get_weights())
+
+
+def test_from_a_callback():
+    unbroken, model = (model_on(1, "replicated", tso.Adam) for _ in range(2))
+    grow = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, _: tso.resize(model, {model.layers[0]: 20 + epoch})
+    )
+    data = harness.table_data(6, ROWS)
+    for each, callbacks in ((unbroken, []), (model, [grow])):
+        each.fit(*data, epochs=2, validation_data=data, callbacks=callbacks, verbose=0)
+    assert model.layers[0].input_dim == 21
+    assert_close(first(model.get_weights(), ROWS), unbroken.get_weights())
+
+
+def test_a_table_from_a_matrix_shrinks_and_grows_with_another_initializer():
+    layer = tso.layers.Embedding(3, 1, keras.initializers.Constant(np.c_[[5.0, 6.0, 7.0]]))
+    model = keras.Sequential([keras.Input((), dtype="int64"), layer])
+    tso.resize(model, {layer: 2})
+    layer.embeddings_initializer = "ones"
+    tso.resize(model, {layer: 4})
+    assert layer.get_weights()[0].ravel().tolist() == [5, 6, 1, 1]
 
 
 def test_on_any_error_the_model_is_as_it_was():

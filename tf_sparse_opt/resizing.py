@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.shards import parts_of
 from tf_sparse_opt.core.variables import assign
 from tf_sparse_opt.engine import row_state, step
@@ -62,7 +62,6 @@ def resize(model: Any, rows: Mapping[Any, int], optimizer: Any = None) -> None:
 
 
 def _by_layer(model: Any, rows: Any) -> dict[Any, int]:
-    """Without those that have their size already."""
     if not isinstance(rows, Mapping):
         raise TypeError(f"`rows` must map layers or their names to numbers. Received: {rows!r}")
     layers, wanted = keras_private.all_layers(model), {}
@@ -82,69 +81,65 @@ def _by_layer(model: Any, rows: Any) -> dict[Any, int]:
         if layer in wanted:
             raise ValueError(f"Layer '{layer.name}' was given twice.")
         wanted[layer] = check_integer("rows", size, 1 + isinstance(layer, PartialFC), 2**63 - 1)
-    return {
-        layer: size
-        for layer, size in wanted.items()
-        if size != layer._plain_table("resize")[0].shape[0]
-    }
+    return wanted
 
 
 class _Resized:
     """The constructor may raise, and changes no value."""
 
     def __init__(self, layer: Any, size: int, optimizer: Any) -> None:
-        self.layer, (self.variable, initializer) = layer, layer._table()
-        self.old = keras_private.tf_variable(self.variable)
+        self.layer, (self.variable, initializer) = layer, layer._plain_table("resize")
+        self.new = self.old = keras_private.tf_variable(self.variable)
         trainers = list(trainers_of(optimizer, self.variable)) if optimizer else []
         if stock := [each for each in trainers if not isinstance(each, SparseOptimizer)]:
             raise ValueError(
                 f"Layer '{layer.name}' is trained by a stock {type(stock[0]).__name__}, whose "
                 "state cannot be resized. Call `tso.convert(model)` first."
             )
-        strategy = getattr(self.old, "distribute_strategy", None)
-        with (
-            strategy.scope() if strategy else contextlib.nullcontext(),
-            tf.device(None if strategy else self.old.device),
-        ):
-            self.new = self._new_table(initializer, size)
-        row_state.copy_rows(self.old, self.new)
-        self.states = [(each, *self._new_state(each)) for each in trainers]
+        if size != self.old.shape[0]:
+            grows = size > self.old.shape[0]
+            self.new = self._new_table(initializer if grows else keras.initializers.Zeros(), size)
+            row_state.copy_rows(self.old, self.new)
+        # Also at the same size, one may have been left out of an earlier call.
+        behind = (each for each in trainers if self._parameter(each).variable is not self.new)
+        self.states = [(each, *self._new_state(each)) for each in behind]
+
+    def _parameter(self, optimizer: Any) -> Parameter:
+        return optimizer._registry.entries[optimizer._var_key(self.variable)][1]
 
     def _new_table(self, initializer: Any, size: int) -> tf.Variable:
-        devices = Table.of(self.old).devices
-        like = {
-            "dtype": self.old.dtype,
-            "name": self.variable.name,
-            "aggregation": self.old.aggregation,
-        }
+        old, strategy = self.old, getattr(self.old, "distribute_strategy", None)
+        like = {"dtype": old.dtype, "name": self.variable.name, "aggregation": old.aggregation}
         try:
-            return initial_values.new_table(initializer, (size, *self.old.shape[1:]), devices, like)
+            with strategy.scope() if strategy else tf.device(old.device):
+                shape = size, *old.shape[1:]
+                return initial_values.new_table(initializer, shape, Table.of(old).devices, like)
         except (ValueError, tf.errors.InvalidArgumentError) as error:
             raise ValueError(
-                f"The initializer of layer '{self.layer.name}' cannot make {size} rows. Assign the "
-                "layer one that can, such as `keras.initializers.RandomUniform()`."
+                f"The initializer of layer '{self.layer.name}' cannot make {size} rows. Set its "
+                "`embeddings_initializer` or `centers_initializer` to one that can."
             ) from error
 
-    def _new_state(self, optimizer: Any) -> tuple[Any, dict[str, Any]]:
+    def _new_state(self, optimizer: Any) -> tuple[Parameter, dict[str, Any]]:
         """The resized parameter, and its specs."""
         optimizer._deferring()  # It may raise, which `carry_out` must not.
-        old = optimizer._registry.current()[optimizer._var_key(self.variable)]
+        old = self._parameter(optimizer)
         new = replace(old, variable=self.new)
         specs = step.state(new, optimizer._make_rule(), optimizer._options())
         create = functools.partial(keras.Variable, trainable=False)
-        made = (optimizer._new_state(new, spec, create) for spec in specs)
-        inner = map(keras_private.tf_variable, made)
-        new = replace(new, state={spec.name: slot for spec, slot in zip(specs, inner, strict=True)})
+        made = {spec.name: optimizer._new_state(new, spec, create) for spec in specs}
+        new = replace(new, state={name: keras_private.tf_variable(made[name]) for name in made})
         row_state.carry_over(old, new, specs)
         return new, {spec.name: spec for spec in specs}
 
     def carry_out(self) -> None:
-        for ledger in ledgers(self.variable):
-            ledger.retire()
-        Table.of(self.new).l2 = Table.of(self.old).l2
-        _replace(self.variable, self.new)
-        setattr(self.layer, self.layer._size_name, self.new.shape[0])
-        self.layer._declare_table(self.variable)
+        if self.new is not self.old:
+            for ledger in ledgers(self.variable):
+                ledger.retire()
+            Table.of(self.new).l2 = Table.of(self.old).l2
+            _replace(self.variable, self.new)
+            setattr(self.layer, self.layer._size_name, self.new.shape[0])
+            self.layer._declare_table(self.variable)
         for optimizer, parameter, specs in self.states:
             registry = optimizer._registry
             state = registry.state.get(parameter.index, {})

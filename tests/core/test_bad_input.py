@@ -139,3 +139,9 @@ def test_another_backend(monkeypatch, make):
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
     with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):
         make()
+
+
+@pytest.mark.parametrize("indices", [np.array([True, False]), [True], np.array([0.5])], ids=str)
+def test_a_mask_or_a_fraction_is_not_taken_for_an_index(indices):
+    with pytest.raises(TypeError, match="must be integers"):
+        tso.gather(tf.Variable([1.0, 2.0]), indices)

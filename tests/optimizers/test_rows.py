@@ -122,15 +122,20 @@ def test_wrappers_pass_the_calls_on():
 def test_bad_input_changes_nothing():
     model = model_on(1, "replicated", tso.Adam)
     layer, optimizer = model.layers[0], model.optimizer
+    whole = tso.layers.Embedding(2, 2, "orthogonal")
+    whole.build()
     with pytest.raises(ValueError, match="Take a step first"):
         optimizer.get_slot(layer.embeddings, "m")
     before = fit(model).get_weights() + list(map(harness.as_array, optimizer.variables))
     for error, message, call in [
         (ValueError, r"slots \['m', 'v'\]", lambda: optimizer.get_slot(layer.embeddings, "x")),
         (ValueError, "Index 13 is out", lambda: optimizer.reset_rows(layer.embeddings, [1, 13])),
-        (TypeError, "Optimizers update variables", lambda: optimizer.reset_rows(layer, [1])),
+        (TypeError, "not a layer", lambda: optimizer.reset_rows(layer, [1])),
         (ValueError, "Index -1 is out", lambda: layer.assign_rows([1, -1])),
-        (TypeError, "must be integers", lambda: layer.assign_rows([1.5])),
+        (TypeError, "must be integers", lambda: layer.assign_rows(np.array([1.5]))),
+        (TypeError, "must be integers", lambda: layer.assign_rows(np.arange(ROWS) > 9)),
+        (TypeError, "must be integers", lambda: optimizer.reset_rows(layer.embeddings, [True])),
+        (ValueError, "only whole tables", lambda: whole.assign_rows([0])),
         (
             ValueError,
             r"shape \[2, 3\] or \[3\]",

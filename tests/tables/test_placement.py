@@ -271,3 +271,7 @@ def test_what_cannot_serve_a_placement_says_what_to_use():
         placed.fit(model_on(2, "sharded", tso.SGD, embeddings_constraint=mixing))
     with pytest.raises(ValueError, match="A stock optimizer cannot train"):
         placed.fit(model_on(2, "host", lambda: tso.LossScaleOptimizer(keras.optimizers.SGD())))
+    model = model_on(2, "host", lambda: tso.SGD(use_ema=True))
+    data, swap = harness.table_data(6, ROWS), keras.callbacks.SwapEMAWeights()
+    with pytest.raises(ValueError, match="Leave the callback out"):
+        model.fit(*data, validation_data=data, callbacks=[swap], verbose=0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core import tf_private
@@ -36,14 +37,24 @@ def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
     return check_all(in_range(ids, size), ids, "Index", limit)
 
 
+def as_indices(indices: Any, name: str) -> Tensor:
+    """As int64. TensorFlow would take a NumPy mask or fraction for an index, without a word."""
+    problem = f"The indices into variable '{name}' must be integers. Received:"
+    if not any(map(tf.is_tensor, tf.nest.flatten(indices))):
+        given = np.asarray(indices)
+        if given.dtype == bool or (given.dtype.kind == "f" and (given % 1).any()):
+            raise TypeError(f"{problem} {given.dtype}")
+    indices = tf.convert_to_tensor(indices, dtype_hint=tf.int64)
+    if not indices.dtype.is_integer:
+        raise TypeError(f"{problem} {indices.dtype.name}")
+    return tf.cast(indices, tf.int64)
+
+
 def existing_rows(ids: Any, name: str, size: int) -> Tensor:
     """A user's ids as an int64 vector, for a call that changes those rows outside any step."""
     if not tf.executing_eagerly():
         raise RuntimeError(f"Rows of variable '{name}' can be replaced only outside `tf.function`.")
-    ids = tf.convert_to_tensor(ids, dtype_hint=tf.int64)
-    if not ids.dtype.is_integer and ids.shape.num_elements():
-        raise TypeError(f"`ids` must be integers. Received: {ids.dtype.name}")
-    ids = tf.reshape(tf.cast(ids, tf.int64), [-1])
+    ids = tf.reshape(as_indices(ids, name), [-1])
     if tf.size(wrong := ids[~in_range(ids, size)]):
         raise ValueError(
             f"Index {int(wrong[0])} is out of range for variable '{name}', which has {size} rows."

@@ -49,6 +49,8 @@ def _is_stock(initializer: Any, *kinds: type) -> bool:
 def fresh_rows(initializer: Any, variable: tf.Variable, ids: Tensor, seed: int) -> Tensor:
     """Rows with the distribution that they had in the new table. `seed` joins the initializer's."""
     shape, dtype = (len(ids), *variable.shape[1:]), variable.dtype.name
+    if _is_stock(initializer, initializers.Orthogonal, initializers.Identity):
+        raise ValueError(f"{type(initializer).__name__} makes only whole tables. Pass `values`.")
     if isinstance(initializer, initializers.Constant):
         value = tf.convert_to_tensor(initializer.value)
         if value.shape.rank == len(shape) and len(value) > 1:

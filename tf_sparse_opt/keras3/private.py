@@ -104,9 +104,11 @@ def all_layers(model: Any) -> list[Any]:
 
 
 def forget_traces(model: Any) -> None:
+    """The functions are made anew at once, since a `fit` may be under way."""
     for layer in all_layers(model):
-        if isinstance(layer, keras.Model):
-            layer.train_function = layer.test_function = layer.predict_function = None
+        for kind in ("train", "test", "predict") if isinstance(layer, keras.Model) else ():
+            if getattr(layer, f"{kind}_function", None) is not None:
+                getattr(layer, f"make_{kind}_function")(force=True)
 
 
 def change_class(layer: Any, kind: type) -> None:

@@ -76,7 +76,8 @@ class TableOwner(TableLayer):
     def _plain_table(self, action: str) -> tuple[Any, Any]:
         if reason := "it is not built yet" if not self.built else self._why_not_plain():
             raise ValueError(f"Cannot {action} layer '{self.name}': {reason}.")
-        return self._table()
+        variable, initializer = self._table()
+        return variable, keras.initializers.get(initializer)
 
     def assign_rows(self, ids: Any, values: Any = None) -> None:
         """Writes some rows of the table, at their cost alone. See also `optimizer.reset_rows`.

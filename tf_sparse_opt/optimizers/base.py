@@ -398,8 +398,14 @@ class _Averages:
         self._optimizer, self._averages = optimizer, averages
 
     def _current(self) -> list[Any]:
-        optimizer = self._optimizer
-        optimizer._finish_average(optimizer._registry.current().values(), overwrite=False)
+        optimizer, parameters = self._optimizer, self._optimizer._registry.current().values()
+        mirrors = isinstance(keras_private.strategy(optimizer), tf.distribute.MirroredStrategy)
+        if placed := [p.name for p in parameters if p.placed and mirrors]:
+            raise ValueError(
+                f"Under MirroredStrategy, `SwapEMAWeights` cannot swap {placed}, because of their "
+                '`placement`. Leave the callback out, or use `optimizer.get_slot(w, "average")`.'
+            )
+        optimizer._finish_average(parameters, overwrite=False)
         return self._averages
 
     def __len__(self) -> int:

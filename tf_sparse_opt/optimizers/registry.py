@@ -38,8 +38,8 @@ class Registry:
         for variable, parameter in self.entries.values():
             if keras_private.tf_variable(variable) is not parameter.variable:
                 raise ValueError(
-                    f"Variable '{parameter.name}' was resized without this optimizer. Pass it to "
-                    "`tso.resize` as `optimizer`, or go on with a new one."
+                    f"Variable '{parameter.name}' was resized without this optimizer. Call "
+                    "`tso.resize` again with the same size, and pass it as `optimizer`."
                 )
         return {
             key: replace(

@@ -89,6 +89,8 @@ class RowAccess:
         row_state.reset(parameter, [spec for spec, _ in state if spec.name != MASTER], ids)
 
     def _state_of(self, variable: Any) -> tuple[Any, Parameter]:
+        if isinstance(variable, keras.Layer):
+            raise TypeError("`variable` must be a weight, such as `layer.embeddings`, not a layer.")
         describe(variable)  # Raises if it is none.
         optimizer = next(trainers_of(self, variable), None)
         if optimizer is None:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.checks import check_range, in_range
+from tf_sparse_opt.core.checks import as_indices, check_range, in_range
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tables.table import Table
 
@@ -28,12 +28,7 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
             f"Received: axis={axis!r}"
         )
     axis %= rank
-    indices = tf.convert_to_tensor(indices, dtype_hint=tf.int64)
-    if not indices.dtype.is_integer:
-        raise TypeError(
-            f"The indices into variable '{name}' must be integers. Received: {indices.dtype.name}"
-        )
-    indices, size = tf.cast(indices, tf.int64), variable.shape[axis]
+    indices, size = as_indices(indices, name), variable.shape[axis]
     if not tf_private.in_xla():
         with tf.control_dependencies(check_range(indices, name, size, min(axis, 1))):
             indices = tf.identity(indices)
