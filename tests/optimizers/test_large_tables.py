@@ -10,7 +10,8 @@ import tf_sparse_opt as tso
 from support import harness, placed
 from support.harness import assert_close, assert_identical
 from support.options import OPTIONS
-from support.placed import ROWS, fit, model_on, strategy_of
+from support.placed import ROWS, model_on, strategy_of, train
+from support.replicas import assert_replicas_identical
 from tf_sparse_opt.core import rows, tf_private
 
 MAKERS = {
@@ -51,11 +52,11 @@ def load(file, form, count, placement, make):
 def test_train_on_two_and_resume_on_one_or_three(form, kind, tmp_path, monkeypatch):
     """Three steps end in the middle of an accumulation."""
     monkeypatch.setattr(rows, "PART", 10)
-    unbroken = fit(model_on(2, "sharded", MAKERS[kind]))
+    unbroken = train(model_on(2, "sharded", MAKERS[kind]))
     file = save(unbroken, form, tmp_path)
-    fit(unbroken, seed=1)
+    train(unbroken, seed=1)
     for place in [(1, "replicated"), (3, "sharded")]:
-        resumed = fit(load(file, form, *place, MAKERS[kind]), seed=1)
+        resumed = train(load(file, form, *place, MAKERS[kind]), seed=1)
         assert_close(resumed.get_weights(), unbroken.get_weights())
         assert_close(placed.state(resumed.optimizer), placed.state(unbroken.optimizer))
         assert len(placed.parts_of(resumed.layers[0].embeddings.value)) == place[0]
@@ -63,12 +64,12 @@ def test_train_on_two_and_resume_on_one_or_three(form, kind, tmp_path, monkeypat
 
 @pytest.mark.parametrize("count, placement", [(1, "replicated"), (2, "replicated"), (2, "host")])
 def test_loading_into_a_run_that_is_under_way(count, placement, in_parts, tmp_path):
-    model = fit(model_on(count, placement, MAKERS["defer"]))
+    model = train(model_on(count, placement, MAKERS["defer"]))
     file = save(model, "weights.h5", tmp_path)
-    expected = fit(model, seed=1).get_weights()
+    expected = train(model, seed=1).get_weights()
     model.train_on_batch(*harness.table_data(6, ROWS, seed=2))  # Rows are owed steps.
     model.load_weights(file)
-    assert_identical(fit(model, seed=1).get_weights(), expected)
+    assert_identical(train(model, seed=1).get_weights(), expected)
 
 
 def contents(file):
@@ -88,7 +89,7 @@ def contents(file):
 def test_a_file_is_the_same_in_parts_also_if_its_state_is_still_waiting(
     dtype, tmp_path, monkeypatch
 ):
-    model = fit(model_on(1, "replicated", MAKERS["options"], dtype=dtype))
+    model = train(model_on(1, "replicated", MAKERS["options"], dtype=dtype))
     file = save(model, "weights.h5", tmp_path)
     whole = contents(file)
     monkeypatch.setattr(rows, "PART", 10)
@@ -96,12 +97,12 @@ def test_a_file_is_the_same_in_parts_also_if_its_state_is_still_waiting(
     waiting = model_on(1, "replicated", MAKERS["options"], dtype=dtype, seed=5)
     waiting.load_weights(file)
     assert contents(save(waiting, "weights.h5", tmp_path)) == whole  # It writes over the file.
-    assert_identical(fit(waiting).get_weights(), fit(model).get_weights())
+    assert_identical(train(waiting).get_weights(), train(model).get_weights())
 
 
 def test_no_tensor_has_the_size_of_the_table_while_saving_and_loading(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "PART", 20_000)
-    model = fit(model_on(1, "replicated", lambda: tso.Adam(idle_rows="defer"), rows=50_001))
+    model = train(model_on(1, "replicated", lambda: tso.Adam(idle_rows="defer"), rows=50_001))
     sizes = [0]
 
     def note(kind, inputs):
@@ -157,3 +158,11 @@ def test_a_checkpoint_is_read_before_the_layer_is_built(placement, tmp_path, mon
         )
         layer.build()
     assert_identical(layer.get_weights(), saved.get_weights())
+
+
+@pytest.mark.parametrize("form", ["weights.h5", "checkpoint"])
+def test_state_reaches_every_replica_when_an_eager_step_builds_the_optimizer(form, tmp_path):
+    unbroken = train(model_on(1, "replicated", tso.Adam))
+    resumed = train(load(save(unbroken, form, tmp_path), form, 2, "replicated", tso.Adam), seed=1)
+    assert_replicas_identical(strategy_of(2), resumed.weights + resumed.optimizer.variables)
+    assert_close(resumed.get_weights(), train(unbroken, seed=1).get_weights())

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGraph
@@ -100,6 +101,17 @@ def local_replica() -> int | None:
     if replica is None or replica.num_replicas_in_sync == 1:
         return None
     return replica._replica_id_in_sync_group % len(replica.strategy.extended.worker_devices)
+
+
+@contextlib.contextmanager
+def across_replicas() -> Iterator[None]:
+    """Within it, an assignment in one replica's thread reaches every copy of a variable."""
+    mode = distribute_lib._CrossReplicaThreadMode(tf.distribute.get_strategy())
+    distribute_lib._push_per_thread_mode(mode)
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
 
 
 def has_tangent(value: Any) -> bool:

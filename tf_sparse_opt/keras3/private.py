@@ -198,6 +198,8 @@ def creating_variables(optimizer: Any, beside: Any = None) -> Iterator[None]:
         scopes.enter_context(tf_private.without_second_trace())
         if not tf.distribute.has_strategy():
             scopes.enter_context(strategy(optimizer).scope())
+        elif not tf.distribute.in_cross_replica_context():  # Loaded state is assigned here.
+            scopes.enter_context(tf_private.across_replicas())
         if beside is not None:
             scopes.enter_context(tf.distribute.get_strategy().extended.colocate_vars_with(beside))
         yield
