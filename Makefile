@@ -4,6 +4,8 @@ PYTHON ?= python3
 ADDONS_PYTHON ?= $(firstword $(foreach p,$(PYTHON) python3.11 python3.10,$(shell \
 	$(p) -c 'import sys; sys.version_info < (3, 12) and print(sys.executable)' 2>/dev/null)))
 BIN := .venv/bin
+# pip compiles nothing, so each module is compiled on its first import, and must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 KERNELS := tf_sparse_opt/kernels
 SANITIZED := build/sanitized
 # The release that the time to trace is compared with.

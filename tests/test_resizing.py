@@ -9,7 +9,7 @@ import tf_sparse_opt as tso
 from support import harness, placed
 from support.harness import assert_close, assert_identical
 from support.options import OPTIONS
-from support.placed import ROWS, WIDTH, fit, model_on
+from support.placed import ROWS, WIDTH, fit, model_on, steps
 from tf_sparse_opt.core import rows
 
 MAKERS = {
@@ -21,15 +21,6 @@ MAKERS = {
         8,
     ),
 }
-
-
-def steps(model, seed, among=9):
-    """Three, with no end of training after them: rows stay owed, and a sum waits."""
-    ids, targets = harness.table_data(18, among, seed)
-    run = model.distribute_strategy.run
-    for batch in zip(np.split(ids, 3), np.split(targets, 3), strict=True):
-        run(model.train_step, (tuple(map(tf.constant, batch)),))
-    return model
 
 
 def built(*args, **kwargs):
@@ -51,11 +42,11 @@ def test_a_resized_run_equals_an_unbroken_one_on_its_old_rows(
     count, placement, size, kind, monkeypatch
 ):
     monkeypatch.setattr(rows, "PART", 10)
-    unbroken, model = (steps(built(count, placement, MAKERS[kind]), 0) for _ in range(2))
+    unbroken, model = (steps(built(count, placement, MAKERS[kind]), 0, 9) for _ in range(2))
     tso.resize(model, {model.layers[0]: size})
     assert model.layers[0].embeddings.shape == (size, WIDTH)
     for each in (unbroken, model):
-        steps(each, 1).optimizer.finalize_variable_values(each.trainable_variables)
+        steps(each, 1, 9).optimizer.finalize_variable_values(each.trainable_variables)
     for part in (lambda m: m.get_weights(), lambda m: placed.state(m.optimizer)):
         assert_close(first(part(model), 9), first(part(unbroken), 9))
 
@@ -159,13 +150,13 @@ def test_an_earlier_trace_raises(jit_compile, idle_rows):
 
 @pytest.mark.parametrize("kind", MAKERS)
 def test_an_optimizer_that_was_left_out_says_so_and_can_follow(kind):
-    unbroken, model = (steps(built(1, "replicated", MAKERS[kind]), 0) for _ in range(2))
+    unbroken, model = (steps(built(1, "replicated", MAKERS[kind]), 0, 9) for _ in range(2))
     tower = keras.Sequential([keras.Input((2,), dtype="int32"), model.layers[0]])
     tso.resize(tower, {model.layers[0]: 20})
     with pytest.raises(ValueError, match="resized without this optimizer"):
-        steps(model, 1)
+        steps(model, 1, 9)
     tso.resize(model, {model.layers[0]: 20})
-    assert_close(first(steps(model, 1).get_weights(), ROWS), steps(unbroken, 1).get_weights())
+    assert_close(first(steps(model, 1, 9).get_weights(), ROWS), steps(unbroken, 1, 9).get_weights())
 
 
 def test_from_a_callback():

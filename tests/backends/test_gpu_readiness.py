@@ -43,7 +43,8 @@ def portable_ops(front, name, dtype="float32", axis=0, **arguments):
     gradients = run.tensors([random_sparse(np.random.default_rng(0), (9, 4), axis=axis), [1, 1, 1]])
 
     def step(gradients):
-        tso.gather(run.variables[0], gradients[0].indices, axis)
+        with tf.GradientTape():
+            tso.gather(run.variables[0], gradients[0].indices, axis)
         run.optimizer.scale_loss(1.0)
         run.apply(gradients)
 

@@ -164,6 +164,7 @@ class Steps:
 
 
 @harness.each_layout
+@harness.each_route
 def test_whole_steps_of_every_rule(front, path, name, arguments):
     Steps(front, path, name, **arguments).check()
 

@@ -9,7 +9,7 @@ import tf_sparse_opt as tso
 from support import harness
 from support.harness import assert_close, assert_identical
 from support.options import OPTIONS
-from support.placed import ROWS, WIDTH, Loop, fit, model_on
+from support.placed import ROWS, WIDTH, Loop, model_on, train
 from tf_sparse_opt.core import tf_private
 
 each_place = pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_rows_from_a_constant_and_one_row_for_all():
 
 def test_wrappers_pass_the_calls_on():
     split = tso.SplitOptimizer(tso.Adagrad(), keras.optimizers.SGD())
-    model = fit(model_on(1, "replicated", lambda: tso.LossScaleOptimizer(split)))
+    model = train(model_on(1, "replicated", lambda: tso.LossScaleOptimizer(split)))
     table, kernel, _ = model.trainable_variables
     (name,) = (slot.name for slot in split.tables._make_rule().slots)
     assert (model.optimizer.get_slot(table, name).numpy() > 0.1).any()
@@ -126,7 +126,7 @@ def test_bad_input_changes_nothing():
     whole.build()
     with pytest.raises(ValueError, match="Take a step first"):
         optimizer.get_slot(layer.embeddings, "m")
-    before = fit(model).get_weights() + list(map(harness.as_array, optimizer.variables))
+    before = train(model).get_weights() + list(map(harness.as_array, optimizer.variables))
     for error, message, call in [
         (ValueError, r"slots \['m', 'v'\]", lambda: optimizer.get_slot(layer.embeddings, "x")),
         (ValueError, "Index 13 is out", lambda: optimizer.reset_rows(layer.embeddings, [1, 13])),

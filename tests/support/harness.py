@@ -86,6 +86,10 @@ FUSED_EAGER, PORTABLE_EAGER = Path("fused", traced=False), Path("portable", trac
 PATHS = [FUSED, *(Path(name, device) for device in DEVICES for name in ("portable", "xla"))]
 EAGER_PATHS = [FUSED_EAGER, Path("static", traced=False)]
 EAGER_PATHS += [Path("portable", device, traced=False) for device in DEVICES]
+#: For sweeps of the engine, which both front ends share. The contract tests have every pair.
+each_route = pytest.mark.parametrize(
+    "front, path", [*((KERAS_3, path) for path in PATHS), (LEGACY, FUSED)], ids=str
+)
 
 OPTIMIZERS = [
     name

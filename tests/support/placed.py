@@ -35,9 +35,29 @@ def model_on(count, placement, make=None, rows=ROWS, width=WIDTH, layer=None, **
     return model
 
 
-def fit(model, seed=0, among=ROWS - 2, steps=3):
-    data = harness.table_data(6 * steps, among, seed)
+def fit(model, seed=0, among=ROWS - 2):
+    data = harness.table_data(18, among, seed)
     model.fit(*data, batch_size=6, shuffle=False, verbose=0)
+    return model
+
+
+def steps(model, seed=0, among=ROWS - 2):
+    """Those of `fit`, eagerly, and with no end of training: rows stay owed, and a sum may wait."""
+    strategy = model.distribute_strategy
+    ids, targets = (np.split(array, 3) for array in harness.table_data(18, among, seed))
+    for batch in zip(ids, targets, strict=True):
+        shares = [np.split(array, strategy.num_replicas_in_sync) for array in batch]
+        by_replica = [tuple(map(tf.constant, share)) for share in zip(*shares, strict=True)]
+        data = strategy.experimental_distribute_values_from_function(
+            lambda context, own=by_replica: own[context.replica_id_in_sync_group]
+        )
+        strategy.run(model.train_step, (data,))
+    return model
+
+
+def train(model, seed=0, among=ROWS - 2):
+    """What `fit` does, without tracing anything."""
+    steps(model, seed, among).optimizer.finalize_variable_values(model.trainable_variables)
     return model
 
 

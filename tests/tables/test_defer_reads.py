@@ -14,6 +14,7 @@ from support import harness, reference
 from support.harness import assert_close, assert_identical
 from tf_sparse_opt.backends.cpu import Cpu
 from tf_sparse_opt.backends.portable import Portable
+from tf_sparse_opt.core import rows
 from tf_sparse_opt.tables import backlog
 
 pytestmark = pytest.mark.filterwarnings("error:.*defer")
@@ -358,7 +359,7 @@ def test_a_reader_thread_does_not_change_a_run():
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize("done", [0, 1, 4])
 def test_an_interrupted_flush_is_run_again(fused, done, monkeypatch):
-    monkeypatch.setattr(backlog, "_CHUNK", 27)  # Four chunks.
+    monkeypatch.setattr(rows, "PART", 27)  # Four chunks.
     model, catch_up, calls = train(make(fused=fused)), backlog.Backlog._catch_up, []
 
     def interrupted(*arguments):

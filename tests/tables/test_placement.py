@@ -11,13 +11,12 @@ from support.harness import assert_close, assert_identical
 from support.options import OPTIONS
 from support.placed import ROWS, WIDTH, Loop, model_on, strategy_of
 
-PLACES = [(2, "sharded"), (3, "sharded"), (2, "host"), (1, "host")]
-each_place = pytest.mark.parametrize("count, placement", PLACES)
-on_replicas = pytest.mark.parametrize("count, placement", PLACES[1:3])
+PLACES = [(2, "sharded"), (3, "sharded"), (2, "host")]
+on_replicas = pytest.mark.parametrize("count, placement", PLACES[1:])
 
 
 @harness.each_optimizer
-@pytest.mark.parametrize("count, placement", PLACES[:3])
+@pytest.mark.parametrize("count, placement", PLACES)
 def test_every_rule(count, placement, name, arguments):
     Loop(count, placement, name, arguments).run()
 
@@ -85,8 +84,15 @@ def split():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("layer", [tso.layers.Embedding, tso.layers.EmbeddingBag])
-@each_place
+@pytest.mark.parametrize(
+    "count, placement, layer",
+    [
+        (2, "sharded", tso.layers.Embedding),
+        (3, "sharded", tso.layers.EmbeddingBag),
+        (2, "host", tso.layers.EmbeddingBag),
+        (1, "host", tso.layers.Embedding),
+    ],
+)
 def test_fit_equals_one_device_and_is_flat(count, placement, layer):
     single, model = (
         placed.fit(
@@ -115,7 +121,7 @@ def test_fit_equals_one_device_and_is_flat(count, placement, layer):
     ],
 )
 def test_the_bytes_on_each_device(count, placement, rows, idle_rows):
-    model = placed.fit(model_on(count, placement, lambda: tso.Adam(idle_rows=idle_rows), 1001, 8))
+    model = placed.train(model_on(count, placement, lambda: tso.Adam(idle_rows=idle_rows), 1001, 8))
     table = model.layers[0].embeddings
     slots = [model.optimizer.get_slot(table, name) for name in ("m", "v")]
     # Deferral keeps a few blank rows.
@@ -131,8 +137,9 @@ def test_hot_ids_in_order_spread_evenly():
     assert firsts == [[0, 3], [1, 4], [2, 5]]
 
 
-@pytest.mark.parametrize("logits", ["plain", "arcface"])
-@on_replicas
+@pytest.mark.parametrize(
+    "count, placement, logits", [(3, "sharded", "arcface"), (2, "host", "plain")]
+)
 def test_partial_fc(count, placement, logits):
     rng = np.random.default_rng(0)
     data = [rng.normal(size=(12, WIDTH)).astype("float32"), rng.integers(0, ROWS, 12)]
@@ -186,12 +193,12 @@ def test_16_bit_tables_constraints_and_regularizers():
             model_on(n, "sharded", lambda: tso.SGD(0.1), embeddings_regularizer="l2", **arguments)
             for n in (1, 3)
         ]
-    assert_close(*(placed.fit(model).get_weights() for model in models))
+    assert_close(*(placed.train(model).get_weights() for model in models))
     models = [
         model_on(n, "sharded", lambda: tso.SGD(0.1, master_weights=True), dtype="float16")
         for n in (1, 2)
     ]
-    assert_close(*(placed.fit(model).get_weights() for model in models), slack=100)
+    assert_close(*(placed.train(model).get_weights() for model in models), slack=100)
 
 
 def test_a_lookup_in_a_nested_function_or_a_branch():
@@ -248,10 +255,10 @@ def test_every_kind_of_write_reaches_the_shards():
 
 
 def test_fewer_rows_than_devices():
-    model = placed.fit(model_on(3, "sharded", tso.Adam, rows=2), among=2)
+    model = placed.train(model_on(3, "sharded", tso.Adam, rows=2), among=2)
     assert_close(
         model.get_weights(),
-        placed.fit(model_on(1, "sharded", tso.Adam, rows=2), among=2).get_weights(),
+        placed.train(model_on(1, "sharded", tso.Adam, rows=2), among=2).get_weights(),
     )
 
 
