@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -27,6 +27,7 @@ from tf_sparse_opt.optimizers import converted_tables
 from tf_sparse_opt.optimizers.registry import Registry
 from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.saving import SavedState
+from tf_sparse_opt.optimizers.swapped_averages import Averages
 from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.tables import ledger, placement
 from tf_sparse_opt.tables.debtor import Debtor
@@ -184,7 +185,7 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         if self.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
             averages = [state.get(averaging.AVERAGE) for state in states]
-            self._model_variables_moving_average = _Averages(self, averages)
+            self._model_variables_moving_average = Averages(self, averages)
         self._load_waiting_state()
 
     def _take_over_all(self) -> None:
@@ -389,30 +390,3 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
 
     def _rate(self) -> Number:
         return as_number(self.learning_rate)
-
-
-class _Averages:
-    """The moving averages, brought up to date whenever someone goes through them."""
-
-    def __init__(self, optimizer: SparseOptimizer, averages: list[Any]) -> None:
-        self._optimizer, self._averages = optimizer, averages
-
-    def _current(self) -> list[Any]:
-        optimizer, parameters = self._optimizer, self._optimizer._registry.current().values()
-        mirrors = isinstance(keras_private.strategy(optimizer), tf.distribute.MirroredStrategy)
-        if placed := [p.name for p in parameters if p.placed and mirrors]:
-            raise ValueError(
-                f"Under MirroredStrategy, `SwapEMAWeights` cannot swap {placed}, because of their "
-                '`placement`. Leave the callback out, or use `optimizer.get_slot(w, "average")`.'
-            )
-        optimizer._finish_average(parameters, overwrite=False)
-        return self._averages
-
-    def __len__(self) -> int:
-        return len(self._averages)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._current())
-
-    def __getitem__(self, index: int) -> Any:
-        return self._current()[index]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
 from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.split_choice import DENSE, TABLES, Choice
 from tf_sparse_opt.optimizers.split_saving import SplitState
+from tf_sparse_opt.optimizers.swapped_averages import SplitAverages
 
 #: Every Keras optimizer has these attributes. Here they would do nothing.
 _OF_THE_PARTS = (
@@ -169,7 +170,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
         )
         if self.tables.use_ema or self.dense.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
-            self._model_variables_moving_average = _Averages(self)
+            self._model_variables_moving_average = SplitAverages(self)
 
     def _owners(self) -> dict[Hashable, Any]:
         """The part that trains each variable that the optimizer was built with."""
@@ -343,25 +344,3 @@ def _as_guest(
         stock.apply(scaling.shares(sums, parameters), variables)
 
     return [scaling.guest(parameters, grads, unscale, apply)]
-
-
-class _Averages:
-    """The moving average of each variable, in order. One that has none gets a copy of itself."""
-
-    def __init__(self, optimizer: SplitOptimizer) -> None:
-        self._optimizer = optimizer
-
-    def __iter__(self) -> Iterator[Any]:
-        optimizer = self._optimizer
-        averages: dict[Hashable, Any] = {}
-        for part in (optimizer.tables, optimizer.dense):
-            if part.use_ema:
-                keys = map(optimizer._var_key, keras_private.built_variables(part))
-                averages.update(zip(keys, keras_private.averages(part), strict=True))
-        for variable in keras_private.built_variables(optimizer):
-            average = averages.get(optimizer._var_key(variable))
-            if average is None:
-                inner = keras_private.tf_variable(variable)
-                with keras_private.creating_variables(optimizer, beside=inner):
-                    average = tf.Variable(tf.convert_to_tensor(inner), trainable=False)
-            yield average

@@ -6,6 +6,7 @@ of the bags. `spread_of` finds what they are gathered from, and TensorFlow then 
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +18,7 @@ from tf_sparse_opt.core.bags import SCALED, Bags, Spread, SpreadSlices
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.slices import PooledSlices, Slices
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.variables import HOST
 from tf_sparse_opt.rules.idle import MOVING_ROLES
 
 
@@ -53,8 +55,8 @@ def _listed(tensor: Tensor | None) -> list[Tensor]:
 
 @tf.RegisterGradient("TsoPool")
 def _gradient(op: Any, gradient: Tensor) -> list[Any]:
-    # A tape would place these ops where it is itself, which may be on a GPU.
-    with tf.device("CPU"):
+    # A tape places these ops where it is itself, also if only the table is on the host.
+    with tf.device(HOST) if "GPU" in gradient.device else contextlib.nullcontext():
         return _of_inputs(op, gradient)
 
 

@@ -11,7 +11,7 @@ from tf_sparse_opt.backends.portable import idle, summation
 from tf_sparse_opt.backends.portable.gradient import PortableGradient, Waiting
 from tf_sparse_opt.backends.portable.rows import read_rows
 from tf_sparse_opt.backends.protocol import Backend, Gradient, Owed
-from tf_sparse_opt.core import ordering, precision, tf_private
+from tf_sparse_opt.core import ordering, precision, tf_private, variables
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region, gated, store
 from tf_sparse_opt.core.slices import RawGradient
@@ -57,7 +57,8 @@ class Portable(Backend):
         weights = precision.load(parameter, region)
         new = kept * region.read(average) + (1 - kept) * weights
         region.write(average, new)
-        if region.axis is None:  # It has read all the weights, which are about to change.
+        # It has read all the weights, which are about to change. For a GPU, XLA fuses both passes.
+        if region.axis is None and not variables.is_on_gpu(average):
             ordering.write_only_after([new])
         if overwrite:
             store(precision.writes(parameter, region, new, weights, gate, key=None))
