@@ -3,6 +3,8 @@
 import doctest
 import re
 import runpy
+import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import tf_sparse_opt as tso
-from support import ROOT
+from support import ROOT, processes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,11 +21,21 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def chooses_keras_2(block):
+    """Such a block needs a process of its own."""
+    return "TF_USE_LEGACY_KERAS" in block
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = tmp_path / "page.py"  # AutoGraph reads functions from their file.
-    source.write_text("\n".join(blocks(page)))
+    for program in filter(chooses_keras_2, blocks(page)):
+        source.write_text(program)
+        processes.python(source)
+    # On import, DeepCTR would ask PyPI for its newest version.
+    monkeypatch.setitem(sys.modules, "deepctr.utils", mock.Mock())
+    source.write_text("\n".join(block for block in blocks(page) if not chooses_keras_2(block)))
     namespace = {"__name__": "page"}
     exec(compile(source.read_text(), source, "exec"), namespace)
     assert namespace["tso"] is tso
