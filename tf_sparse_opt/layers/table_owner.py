@@ -67,7 +67,7 @@ class TableOwner(TableLayer):
             weight_files.assign(variable, weight_files.Store(store)[str(place)])
 
     def _goes_in_parts(self) -> bool:
-        """Whether the table is all that is large, and comes first in a file."""
+        """Whether the table is large, and no other weight of the layer is."""
         if not self.built or self._why_not_plain():
             return False
         large = [v for v in keras_private.layer_variables(self) if rows.is_large(v.shape)]

@@ -207,11 +207,11 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         obstacle = "it is not a float32 or float64 table on this machine. Make it one"
         if not isinstance(variable, keras.Variable):
             obstacle = "it is not a `keras.Variable`. Make it one"
-        if not parameter.overwrite:
+        is_watched = isinstance(variable, keras.Variable) and not parameter.overwrite
+        if is_watched:
             watch(variable)
         self._registry.debtors_of[parameter.index] = debtors = []
         for shard in parameter.shards():
-            is_watched = isinstance(variable, keras.Variable) and not parameter.overwrite
             if kept := Table.of(shard.variable).ledger if is_watched else None:
                 kept.convertible |= parameter.index in self._registry.converted
             debtors.append(Debtor(shard, idle, kept, self.fused, obstacle))

@@ -38,7 +38,7 @@ def sum_duplicates(
         add_up = _sum_compactly if tf_private.in_xla() else _sum_for_each
         ids, counted, sums = add_up(*_sorted(ids, size), values, size)
     else:
-        ids, groups = tf.unique(ids, tf.int64) if not static else (ids, ids)
+        ids, groups = tf.unique(ids) if not static else (ids, ids)
         counted, sums = None, sum_groups(values, groups, tf.size(ids), parameter)
     return Region(axis, ids, counted), swap_axis(sums, axis), checks
 

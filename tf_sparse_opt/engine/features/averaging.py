@@ -38,7 +38,7 @@ class Averaging(Feature):
         return [
             State(AVERAGE, parameter.shape, parameter.compute_dtype),
             *(
-                State(name, (size,), tf.int64, 0, name == STAMPS[0], scattered_integers=True)
+                State(name, (size,), tf.int64, by_rows=name == STAMPS[0], scattered_integers=True)
                 for name, size in stamps
             ),
             *(RowSet.state(parameter, CHANGED) if options.ema_overwrite_frequency else []),
