@@ -1,5 +1,6 @@
 import functools
 import gc
+import itertools
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -46,6 +47,22 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+class _FreshKeys:
+    """Gives each `MirroredStrategy` of the process its own numbers for its collectives.
+
+    TensorFlow starts them all at 1, and then holds a later strategy to the number of devices and
+    the shapes of an earlier one. Which tests fail would depend on their order.
+    """
+
+    _bases = itertools.count(0, 1000)
+
+    def __get__(self, strategy, kind):
+        return next(self._bases)
+
+
+tf.distribute.MirroredStrategy._collective_key_base = _FreshKeys()
+
+
 def pytest_collection_finish():
     # Tracing makes many small objects, and each full collection would walk all of TensorFlow.
     gc.freeze()
@@ -90,7 +107,6 @@ def device(request):
 
 @functools.cache
 def _mirrored_on(device):
-    # One for the whole run: the collectives of two strategies in one process get mixed up.
     return tf.distribute.MirroredStrategy([f"{device}:0", f"{device}:1"])
 
 

@@ -18,14 +18,6 @@ X[4] = 0.05 - CENTERS[7]  # Far enough from its center for ArcFace's angle to pa
 KINDS = {"plain": (1.0, 0.0), "cosface": (64.0, 0.35), "arcface": (64.0, 0.5)}
 
 
-@pytest.fixture
-def mirrored(device):
-    # Not the default collectives: each strategy numbers those from the start, and TensorFlow then
-    # expects the shapes that an earlier strategy of the process sent.
-    devices = [f"{device}:0", f"{device}:1"]
-    return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
-
-
 def all_logits(kind, x, centers):
     if kind != "plain":
         x, centers = (a / np.linalg.norm(a, axis=1, keepdims=True) for a in (x, centers))

@@ -18,7 +18,7 @@ ROWS, WIDTH = 13, 3
 
 @functools.cache
 def strategy_of(count):
-    """Without collectives: those of two strategies in one process get mixed up."""
+    """Without collectives, which are slow in eager steps."""
     if count == 1:
         return tf.distribute.get_strategy()
     devices = [f"CPU:{i}" for i in range(count)]

@@ -43,6 +43,15 @@ def test_traced(count, placement, name, arguments):
     Loop(count, placement, name, arguments, traced=True).run()
 
 
+def test_with_the_default_collectives_of_one_strategy_after_another(monkeypatch):
+    def default(count):
+        return tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(count)])
+
+    monkeypatch.setattr(placed, "strategy_of", default)
+    for count in (3, 2):
+        Loop(count, "sharded", "Adam", {"clipnorm": 1.0}, traced=True).run()
+
+
 def test_in_the_form_for_gpus():
     with harness.STATIC.scope():
         Loop(3, "sharded", "Adam", {**OPTIONS["together"], "fused": False}).run()
