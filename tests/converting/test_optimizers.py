@@ -137,6 +137,42 @@ def test_a_later_optimizer_is_told_of_the_l2_and_can_have_it():
 
 
 @pytest.mark.parametrize(
+    "later",
+    [
+        lambda: tso.SplitOptimizer(tso.SGD(0.5), tso.SGD(0.25)),
+        lambda: keras.optimizers.SGD(0.5, clipnorm=4.0),
+        lambda: keras.optimizers.Lamb(0.5),
+    ],
+    ids=["split", "clipping", "no_counterpart"],
+)
+def test_an_l2_that_a_later_optimizer_cannot_have_is_a_regularizer_again(later, capsys, tmp_path):
+    model = tso.convert(make("sgd", embeddings_regularizer=L2(0.25)))
+    model.compile(later(), "mse")
+    train(tso.convert(model), [0]).save(tmp_path / "model.keras")
+    assert "back in the loss" in " ".join(capsys.readouterr().out.split())
+    twin = tso.convert(make(later(), embeddings_regularizer=L2(0.25)))
+    expected = train(twin, range(2)).get_weights()
+    with pytest.warns(UserWarning, match="`embeddings_regularizer` makes every step"):
+        loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for each in (model, loaded):
+        assert_close(train(each, [1]).get_weights(), expected)
+
+
+def test_an_l2_of_a_shared_table_acts_once_in_each_model():
+    def run(convert):
+        first = convert(make(keras.optimizers.SGD(0.5), embeddings_regularizer=L2(0.25)))
+        train(first, [0], summed=False)
+        second = convert(keras.Model(first.inputs[0], first.outputs[0]))
+        assert bool(first.losses) == (convert is not tso.convert)  # `second` trains nothing yet.
+        second.compile(keras.optimizers.Lamb(0.1), "mse")
+        train(convert(second), [1])
+        return train(first, [2, 3]).get_weights()
+
+    with pytest.warns(UserWarning, match="its gradient is dense"):
+        assert_close(run(tso.convert), run(lambda model: model))
+
+
+@pytest.mark.parametrize(
     "optimizer, regularizer, why",
     [
         (lambda: keras.optimizers.SGD(clipnorm=0.1), L2(0.25), "clipped"),

@@ -110,8 +110,11 @@ class _Conversion:
     def _choose_regularizers(self) -> None:
         #: For each layer whose regularizer moves, its `l2`.
         self.l2: dict[Any, float] = {}
+        #: Those whose regularizer moved into an earlier optimizer, and cannot move into this one.
+        self.restored = []
         taken = self.new._registry.current().values() if self.new else ()
         served = {id(parameter.variable) for parameter in taken if parameter.l2}
+        optimizer = self.old if isinstance(self.old, SplitOptimizer) else self.new
         for layer in self.layers:
             table, name = keras_private.embedding_table(layer), f"regularizer of {layer.name}"
             l2 = regularizers.wanted_l2(table)
@@ -124,8 +127,13 @@ class _Conversion:
                 )
             elif id(keras_private.tf_variable(table)) in served:
                 self.l2[layer] = l2
-            elif obstacle := regularizers.obstacle(self.model, self.new, self.variables, table):
-                self.report.left(name, obstacle)
+            elif obstacle := regularizers.obstacle(self.model, optimizer, self.variables, table):
+                trains = self.old is not None and any(table is each for each in self.variables)
+                if trains and table.regularizer is None:
+                    self.restored.append(layer)
+                    self.report.changed(name, f"is back in the loss, since {obstacle}")
+                else:
+                    self.report.left(name, obstacle)
             else:
                 self.l2[layer] = l2
                 self.report.changed(
@@ -156,6 +164,8 @@ class _Conversion:
     def carry_out(self) -> None:
         for layer in self.stock_layers:
             converted.convert(layer)
+        for layer in self.restored:
+            regularizers.restore(layer)
         inner = self.old
         if self.new is not None:
             self._set_up(inner := self.new)

@@ -14,6 +14,7 @@ from tf_sparse_opt.engine.features import accumulation
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import as_l2
 from tf_sparse_opt.layers import Embedding, converted
+from tf_sparse_opt.optimizers import SplitOptimizer
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.tables.table import Table
 
@@ -28,7 +29,9 @@ def wanted_l2(table: Any) -> float | None:
 def obstacle(model: Any, optimizer: Any, variables: Sequence[Any], table: Any) -> str | None:
     """Why an `l2` of `optimizer`, which is None unless it is one of ours, would not do the same."""
     if optimizer is None:
-        return "it needs a single optimizer that has a counterpart. Compile, and convert again"
+        return "it needs an optimizer that has a counterpart. Compile, and convert again"
+    if isinstance(optimizer, SplitOptimizer):
+        return "a SplitOptimizer has no `l2` for one table. Give `tables` an `l2` in its place"
     if not any(table is variable for variable in variables):
         return "the optimizer does not train this table"
     if optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm:
@@ -66,3 +69,11 @@ def move(layer: Any, optimizer: SparseOptimizer, place: int, l2: float) -> None:
         assign(total, read(total) - waiting * l2 * tf.cast(table, total.dtype))
     table.regularizer = layer.embeddings_regularizer = None
     Table.of(parameter.variable).l2 = l2
+
+
+def restore(layer: Any) -> None:
+    """Undoes `move`. An optimizer that has the `l2` leaves it out of the steps traced from now."""
+    table = keras_private.embedding_table(layer)
+    owner = Table.of(keras_private.tf_variable(table))
+    table.regularizer = layer.embeddings_regularizer = keras.regularizers.L2(owner.l2 / 2)
+    owner.l2 = 0.0
