@@ -127,6 +127,12 @@ def test_variables_that_do_not_match():
     assert (float(w[0]), int(optimizer.iterations)) == (1, 0)
 
 
+@pytest.mark.parametrize("wrap", [lambda inner: inner, tso.legacy.LossScaleOptimizer])
+def test_a_keras_3_variable_in_a_keras_2_optimizer(wrap):
+    with pytest.raises(TypeError, match=r"tso\.legacy\.layers"):
+        wrap(tso.legacy.Adagrad()).apply_gradients([(tf.ones(2), keras.Variable([1.0, 1.0]))])
+
+
 def test_a_variable_of_integers(front):
     with pytest.raises(ValueError, match=r"'w'.*int32"):
         front.ours.SGD().apply_gradients([(tf.ones(1), front.variable([1], "int32", "w"))])

@@ -225,7 +225,7 @@ class SparseOptimizer(Hooks):
     def _enrol(self, var_list: Sequence[tf.Variable]) -> None:
         """Gives each variable a parameter, with the state that the rule and the options need."""
         self._follow(var_list)
-        parameters = {keras_private.variable_key(v): describe(v) for v in var_list}
+        parameters = {keras_private.variable_key(p.variable): p for p in map(describe, var_list)}
         parameters = {key: p for key, p in parameters.items() if key not in self._parameters}
         if not parameters:
             return

@@ -33,7 +33,8 @@ def describe(variable: tf.Variable) -> Parameter:
     if not isinstance(variable, tf.Variable):
         raise TypeError(
             "The optimizers in `legacy` update TensorFlow and Keras 2 variables; those of Keras 3 "
-            f"need the top-level classes. Received: {type(variable).__name__}"
+            "need the top-level classes. In a Keras 2 model, take the layers from `tf_keras` and "
+            f"`tso.legacy.layers`. Received: {type(variable).__name__}"
         )
     return Parameter(variable.name.removesuffix(":0"), variable, constraint=variable.constraint)
 
