@@ -116,6 +116,30 @@ def test_softmax_layers_follow():
         assert_close([losses.numpy()], [np.log(np.exp(logits).sum()) - logits[:, 7]])
 
 
+def test_a_model_that_builds_its_table_resumes_when_made_at_the_new_size(tmp_path):
+    class Own(keras.Model):
+        def __init__(self, size):
+            super().__init__()
+            self.items = tso.layers.Embedding(size, 1)
+            self(np.arange(2))
+            self.compile(tso.Adam(0.1), "mse")
+
+        def call(self, ids):
+            return self.items(ids)
+
+        def get_config(self):
+            return {"size": 5}
+
+    model, resumed = Own(5), Own(8)
+    model.train_on_batch(np.array([1, 1, 3]), np.ones(3))
+    tso.resize(model, {model.items: 8})
+    model.save(tmp_path / "model.keras")
+    resumed.load_weights(tmp_path / "model.keras")
+    for each in (model, resumed):
+        each.train_on_batch(np.array([1, 7, 7]), np.ones(3))
+    assert_identical(resumed.get_weights(), model.get_weights())
+
+
 def test_a_converted_model_keeps_its_l2(tmp_path):
     models = []
     for size in (ROWS, 20):
