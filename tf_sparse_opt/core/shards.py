@@ -29,11 +29,13 @@ class Shard(NamedTuple):
     def whole_ids(self, own: Tensor) -> Tensor:
         return own * integer(self.of) + integer(self.number)
 
-    def own_ids(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Which entries of an int64 vector of ids lie in this shard, and in which of its rows."""
-        count = integer(self.of)
-        places = tf.reshape(tf.where(tf.equal(ids % count, integer(self.number))), [-1])
-        return places, tf.gather(ids, places) // count
+
+def route(ids: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
+    """For each shard: which entries of an int64 vector of ids lie in it, and in which rows."""
+    own = ids // integer(count)  # The slowest op here, so there is only one.
+    owners = ids - own * integer(count)
+    places = [tf.reshape(tf.where(tf.equal(owners, integer(i))), [-1]) for i in range(count)]
+    return [(among, tf.gather(own, among)) for among in places]
 
 
 def create(parts: Sequence[tf.Variable], name: str, trainable: bool) -> tf.Variable:
@@ -74,8 +76,7 @@ class Shards:
         ids = tf.cast(ids, tf.int64)
         flat, row_shape = tf.reshape(ids, [-1]), self._own.shape[1:]
         places, found = [], []
-        for shard, part in self:
-            among, own = shard.own_ids(flat)
+        for part, (among, own) in zip(self.parts, route(flat, len(self.parts)), strict=True):
             places.append(tf.cast(among, tf.int32))
             with beside(part):
                 found.append(_rows_of(part, own))
@@ -124,8 +125,7 @@ class Shards:
             return self.rows(tf.identity, tf.range(self._own.shape[0], dtype=tf.int64))
 
     def write_rows(self, ids: Tensor, values: Tensor) -> None:
-        for shard, part in self:
-            places, own = shard.own_ids(ids)
+        for part, (places, own) in zip(self.parts, route(ids, len(self.parts)), strict=True):
             rows.write(part, own, tf.gather(values, places))
 
     def before_write(self) -> None:

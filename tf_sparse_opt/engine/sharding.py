@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.checks import after, check_range, check_shape
 from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.shards import route
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.engine.features.constraints import acts_on_slices
 
@@ -26,7 +27,7 @@ def deal(
     ids = tf.cast(gradient.indices, tf.int64)
     checks = check_shape(gradient.values, parameter, gradient)
     with after(checks + check_range(ids, parameter.name, parameter.rows, 0)):
-        owned = [shard.own_ids(tf.identity(ids)) for shard in shards]
+        owned = route(tf.identity(ids), len(shards))
     slices = [Slices(tf.gather(gradient.values, places), own, 0) for places, own in owned]
     return list(zip(parts, slices, strict=True))
 

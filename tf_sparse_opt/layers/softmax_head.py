@@ -16,7 +16,7 @@ from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.checks import check_all, in_range
 from tf_sparse_opt.core.origin import EVERY_ROW
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.shards import Shards, shards_of
+from tf_sparse_opt.core.shards import Shards, route, shards_of
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.core.variables import beside
 from tf_sparse_opt.keras3 import private as keras_private
@@ -184,8 +184,7 @@ class SoftmaxHead(TableLayer):
         if (shards := self._shards()) is None:
             return self._log_sum_of_others(features, labels, classes, offsets)
         sums = []
-        for shard, part in shards:
-            places = shard.own_ids(classes)[0]
+        for part, (places, _) in zip(shards.parts, route(classes, len(shards.parts)), strict=True):
             own, added = (None if x is None else tf.gather(x, places) for x in (classes, offsets))
             with beside(part):
                 sums.append(self._log_sum_of_others(features, labels, own, added, part.device))

@@ -12,6 +12,7 @@ from tf_sparse_opt.backends.protocol import Gradient
 from tf_sparse_opt.core import integer_state, tf_private
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.regions import WHOLE, Region, both, gated
+from tf_sparse_opt.core.shards import route
 from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.core.variables import assign, read
 
@@ -114,7 +115,9 @@ class RowSet:
 
         if not tf_private.in_xla():
             ids = ids_at(tf.range(count))
-            region = Region(axis, self.shard.own_ids(ids)[1] if self.shard else ids)
+            if self.shard:
+                _, ids = route(ids, self.shard.of)[self.shard.number]
+            region = Region(axis, ids)
             return lambda visit: visit(region)
 
         def chunk_at(start: Number) -> Region:
