@@ -46,7 +46,7 @@ def test_a_resized_run_equals_an_unbroken_one_on_its_old_rows(
     tso.resize(model, {model.layers[0]: size})
     assert model.layers[0].embeddings.shape == (size, WIDTH)
     for each in (unbroken, model):
-        steps(each, 1, 9).optimizer.finalize_variable_values(each.trainable_variables)
+        placed.train(each, 1, 9)
     for part in (lambda m: m.get_weights(), lambda m: placed.state(m.optimizer)):
         assert_close(first(part(model), 9), first(part(unbroken), 9))
 

@@ -1,7 +1,6 @@
 """Every way to read a deferred table gives its rows as they would be by now, and writes nothing."""
 
 import threading
-from unittest import mock
 
 import keras
 import numpy as np
@@ -10,50 +9,13 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import tf_sparse_opt as tso
-from support import harness, reference
+from support import harness
+from support.deferred import BATCHES, INITIAL, ROWS, compile_, expected, make, train
 from support.harness import assert_close, assert_identical
-from tf_sparse_opt.backends.cpu import Cpu
-from tf_sparse_opt.backends.portable import Portable
-from tf_sparse_opt.core import rows
-from tf_sparse_opt.tables import backlog
 
 pytestmark = pytest.mark.filterwarnings("error:.*defer")
 
-ROWS = 40
 ALL, SPEC = tf.range(ROWS, dtype=tf.int64), tf.TensorSpec([ROWS], tf.int64)
-INITIAL = np.random.default_rng(0).uniform(-1, 1, (ROWS, 3)).astype(np.float32)
-BATCHES = np.array([[20, 20, 31], [22, 23, 20], [25, 25, 25], [31, 26, 27], [28, 29, 29]])
-ADAM = {"beta_1": 0.75, "weight_decay": 0.5}
-
-
-def make(mode="defer", **arguments):
-    model = keras.Sequential([keras.Input((), dtype="int64"), tso.layers.Embedding(ROWS, 3)])
-    model.set_weights([INITIAL])
-    if mode:
-        compile_(model, mode, **arguments)
-    return model
-
-
-def compile_(model, mode="defer", **arguments):
-    model.compile(tso.Adam(harness.RATE, idle_rows=mode, **ADAM | arguments), "mse")
-
-
-def train(model):
-    """Unlike `fit`, this leaves steps owed."""
-    for ids in BATCHES:
-        model.train_on_batch(ids, np.ones((3, 3), np.float32))
-    return model
-
-
-def expected(runs=1):
-    """The table after `train`, by the float64 reference. Each run has a new optimizer."""
-    weights = [INITIAL]
-    for _ in range(runs):
-        run = reference.Reference("Adam", weights, harness.RATE, idle_rows="update", **ADAM)
-        for ids in BATCHES:
-            run.step([(2 * (run.weights[0][ids] - 1) / 9, ids, 0)])
-        weights = run.weights
-    return weights
 
 
 def is_owed(model):
@@ -354,71 +316,3 @@ def test_a_reader_thread_does_not_change_a_run():
         return model.get_weights()
 
     assert_identical(fit(reads=True), fit(reads=False))
-
-
-@pytest.mark.parametrize("fused", [None, False])
-@pytest.mark.parametrize("done", [0, 1, 4])
-def test_an_interrupted_flush_is_run_again(fused, done, monkeypatch):
-    monkeypatch.setattr(rows, "PART", 27)  # Four chunks.
-    model, catch_up, calls = train(make(fused=fused)), backlog.Backlog._catch_up, []
-
-    def interrupted(*arguments):
-        if len(calls) < done:
-            calls.append(catch_up(*arguments))
-        if len(calls) == done:
-            raise KeyboardInterrupt
-
-    with mock.patch.object(backlog.Backlog, "_catch_up", interrupted):  # noqa: SIM117
-        with pytest.raises(KeyboardInterrupt):
-            model.optimizer.flush()
-    assert_close(model.get_weights(), expected())
-    model.optimizer.flush()
-    assert_close([harness.stored(model.weights[0])], expected())
-
-
-def test_an_eager_catch_up_is_one_call_on_each_path():
-    for backend, fused in ((Cpu, True), (Portable, False)):
-        model, eager, catch_up = train(make(fused=fused)), [], backend.catch_up
-
-        def watched(*arguments, eager=eager, catch_up=catch_up):
-            eager.append(tf.executing_eagerly())
-            catch_up(*arguments)
-
-        with mock.patch.object(backend, "catch_up", watched):
-            model.optimizer.flush()
-        assert eager == [fused]  # One op, or one traced function.
-
-
-@pytest.mark.parametrize("name, value", [("epsilon", 0.1), ("beta_1", 0.5), ("idle_rows", "skip")])
-def test_a_setting_that_changes_in_mid_run(name, value):
-    models = [train(make(mode)) for mode in ("defer", "update")]
-    for model in models:
-        setattr(model.optimizer, name, value)
-        model.make_train_function(force=True)
-    assert_close(*(train(model).get_weights() for model in models))
-
-
-@pytest.mark.parametrize(
-    "name, value", [("l2", 0.1), ("beta_2", 0.5), ("use_ema", True), ("epsilon", lambda: 0.1)]
-)
-def test_a_setting_without_a_closed_form_is_refused_in_mid_run(name, value):
-    model = train(make())
-    setattr(model.optimizer, name, value)
-    model.make_train_function(force=True)
-    with pytest.raises(ValueError, match='`idle_rows="update"`'):
-        train(model)
-    assert_close(model.get_weights(), expected())
-
-
-@pytest.mark.parametrize("other", ["defer", "skip"])
-def test_two_models_take_turns_on_one_table(other):
-    def run(mode):
-        first = make(mode)
-        second = keras.Sequential([keras.Input((), dtype="int64"), first.layers[0]])
-        compile_(second, mode if other == "defer" else other, beta_1=0.5)
-        for model in (first, second, first, second):
-            train(model)
-        return first.get_weights()
-
-    with pytest.warns(UserWarning, match="another optimizer trains it"):
-        assert_close(run("defer"), run("update"))
