@@ -80,7 +80,7 @@ bench: .venv/test-tools .venv-addons/installed .venv-torch/installed $(BASELINE)
 clean:
 	rm -rf .venv* build dist out *.egg-info $(KERNELS)/*.so
 
-.venv/installed: pyproject.toml setup.py $(wildcard $(addprefix $(KERNELS)/,*/*.cc */*.h *.txt))
+.venv/installed: pyproject.toml setup.py $(wildcard $(addprefix $(KERNELS)/,cpu/* math/* tf/* *.txt))
 	test -d .venv || $(PYTHON) -m venv .venv
 	rm -f $(KERNELS)/*.so
 	$(BIN)/pip install --quiet --no-compile --editable .

@@ -25,11 +25,8 @@ void CatchUpRows(const IdleRows<T> rows, int64_t begin, int64_t end,
       (Prefetch(rows.slots[kSlot] + ahead * width, bytes), ...);
     }
     const int64_t id = rows.ids[i];
-    int64_t history = i;
-    if (rows.stamps != nullptr) {  // Only these loops write stamps, but none may lead astray.
-      const float stamp = rows.stamps[id];
-      history = stamp > 0 && stamp < rows.histories ? static_cast<int64_t>(stamp) : 0;
-    }
+    const int64_t history =
+        rows.stamps == nullptr ? i : idle::HistoryOf(rows.stamps[id], rows.histories);
     Rule rule = FromCoefficients<Rule>(rows.factors + history * (sizeof(Rule) / sizeof(T)));
     bool is_owed = true;
     if constexpr (std::is_base_of_v<idle::Factors<T>, Rule>) {

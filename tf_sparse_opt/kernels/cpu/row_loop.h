@@ -133,11 +133,9 @@ class RowLoop {
           for (int i = 0; i < tile.size; ++i) w_[i] = static_cast<T>(stored[i]);
           return w_;
         }
-        // A weight that is not its master's rounding was assigned from outside, and wins.
         const T* master = Open(table_.master, tile, w_);
         for (int i = 0; i < tile.size; ++i) {
-          const T exact = master[i], rounded = static_cast<T>(stored[i]);
-          w_[i] = static_cast<T>(Stored::Nearest(exact)) == rounded ? exact : rounded;
+          w_[i] = WithMaster<Stored>(static_cast<T>(stored[i]), master[i]);
         }
         return w_;
       }

@@ -54,6 +54,12 @@ struct Float16 {
   }
 };
 
+// A weight that is not its master's rounding was assigned from outside, and wins.
+template <class Half>
+float WithMaster(float weight, float master) {
+  return static_cast<float>(Half::Nearest(master)) == weight ? master : weight;
+}
+
 inline uint32_t Mix(uint32_t x) {
   x = (x ^ x >> 16) * 0x85ebca6b;
   x = (x ^ x >> 13) * 0xc2b2ae35;

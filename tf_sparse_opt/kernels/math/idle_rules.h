@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
 namespace tso::idle {
 
@@ -46,6 +47,11 @@ struct Factors {
     mean *= u_kept;
   }
 };
+
+// The history that a row's stamp names. Only the kernels write stamps, but none may lead astray.
+inline int64_t HistoryOf(float stamp, int64_t histories) {
+  return stamp > 0 && stamp < histories ? static_cast<int64_t>(stamp) : 0;
+}
 
 template <class... T>
 struct Slots {};
