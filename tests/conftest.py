@@ -8,6 +8,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # `make test-gpu` runs the cases that name a GPU. All others are about CPUs, and must see none.
 ON_GPU = bool(os.environ.get("TSO_GPU"))
+# `make test-cuda` runs those that name the CUDA kernels, on the host.
+ON_STAND_IN = bool(os.environ.get("TSO_CUDA"))
 if not ON_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # The tasks of a cluster share them.
@@ -21,7 +23,7 @@ import tf_keras
 
 pytest.register_assert_rewrite("support")
 
-from support import harness
+from support import cuda, harness
 from tf_sparse_opt.tables import ledger, table
 
 # Several logical devices of each kind, so that mirrored tests run on any machine.
@@ -80,6 +82,12 @@ def pytest_collection_modifyitems(config, items):
         wanted = {item: "GPU" in item.name or item.get_closest_marker("gpu") for item in items}
         config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
         items[:] = filter(wanted.get, items)
+
+
+@pytest.fixture(autouse=ON_STAND_IN, scope="session")
+def _stand_in_for_a_gpu():
+    with cuda.on_host():
+        yield
 
 
 @pytest.fixture(autouse=True)

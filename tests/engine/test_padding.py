@@ -130,7 +130,7 @@ def test_unseen_rows_stay_idle(name):
 def test_every_path_and_front_end(name, front, path):
     form, seen = FORMS[name]
     with tf.device(path.device):
-        trainer = Trainer(form, front, fused=None if path.name == "fused" else False)
+        trainer = Trainer(form, front, fused=path.fused)
         trainer.check(path.compile(trainer.step), seen)
 
 

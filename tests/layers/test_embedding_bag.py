@@ -41,7 +41,7 @@ def check_passes(path, form, bags, table, combiner, mask_zero, weighted, dtype="
     gradient = rng.normal(size=(len(bags), table.shape[1]))
     with tf.device(path.device):
         layer = make(table, dtype=dtype, combiner=combiner, mask_zero=mask_zero)
-        tso.SGD(fused=None if path.name in ("fused", "xla") else False).build(layer.weights)
+        tso.SGD(fused=path.fused).build(layer.weights)
 
     def passes(ids, scales):
         leaf = getattr(scales, "values", scales)
@@ -116,8 +116,7 @@ class Steps:
         self.front, self.also_rows, self.rng = front, also_rows, np.random.default_rng(2)
         with tf.device(path.device):
             self.layer = make(TABLE, front, dtype, combiner="mean", mask_zero=True)
-            fused = {"fused": True, "xla": None}.get(path.name, False)
-            self.optimizer = getattr(front.ours, name)(harness.RATE, fused=fused, **arguments)
+            self.optimizer = getattr(front.ours, name)(harness.RATE, fused=path.fused, **arguments)
             if scaled:
                 self.optimizer = front.ours.LossScaleOptimizer(self.optimizer, initial_scale=8.0)
             front.build(self.optimizer, self.layer.weights)

@@ -66,7 +66,7 @@ def embedding(front, path):
     layer = front.ours.layers.Embedding(*SHAPE)
     layer.build((None,))
     layer.set_weights([table])
-    optimizer = front.ours.SGD(0.5, weight_decay=0.5, fused=None if path.name == "fused" else False)
+    optimizer = front.ours.SGD(0.5, weight_decay=0.5, fused=path.fused)
     front.build(optimizer, layer.weights)
 
     def step(ids):
@@ -93,7 +93,7 @@ def bags(path):
     layer = tso.layers.EmbeddingBag(*SHAPE, mask_zero=True, combiner="sqrtn", dtype="float64")
     layer.build()
     layer.set_weights([table])
-    optimizer = tso.SGD(0.5, fused=None if path.name == "fused" else False)
+    optimizer = tso.SGD(0.5, fused=path.fused)
     optimizer.build(layer.weights)
 
     def step(ids, weights):

@@ -4,6 +4,7 @@ A gradient here is an array, None, or a tuple `(values, indices, axis)`.
 """
 
 import contextlib
+import os
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -66,9 +67,15 @@ class Path:
     name: str
     device: str = "CPU"
     traced: bool = True
+    #: Whether it asks for the CUDA kernels.
+    cuda: bool = False
 
     def __str__(self):
-        return f"{self.name}{'' if self.traced else '_eager'}_{self.device}"
+        return f"{'cuda_' * self.cuda}{self.name}{'' if self.traced else '_eager'}_{self.device}"
+
+    @property
+    def fused(self):
+        return self.cuda or self.name == "fused"
 
     def compile(self, function):
         if not self.traced:
@@ -86,6 +93,10 @@ FUSED_EAGER, PORTABLE_EAGER = Path("fused", traced=False), Path("portable", trac
 PATHS = [FUSED, *(Path(name, device) for device in DEVICES for name in ("portable", "xla"))]
 EAGER_PATHS = [FUSED_EAGER, Path("static", traced=False)]
 EAGER_PATHS += [Path("portable", device, traced=False) for device in DEVICES]
+#: Where the CUDA kernels run, if anywhere: `make test-cuda` has a stand-in for a GPU.
+CUDA_DEVICES = ["CPU"] if os.environ.get("TSO_CUDA") else DEVICES[1:]
+PATHS += [Path(name, device, cuda=True) for device in CUDA_DEVICES for name in ("xla", "fused")]
+EAGER_PATHS += [Path("fused", device, traced=False, cuda=True) for device in CUDA_DEVICES]
 #: For sweeps of the engine, which both front ends share. The contract tests have every pair.
 each_route = pytest.mark.parametrize(
     "front, path", [*((KERAS_3, path) for path in PATHS), (LEGACY, FUSED)], ids=str
@@ -165,9 +176,8 @@ class Run:
             self.variables = [
                 front.variable(w, dtype, f"w{i}", constraint) for i, w in enumerate(weights)
             ]
-            fused = {"fused": True, "xla": None}.get(path.name, False)
             self.optimizer = wrap(
-                getattr(front.ours, name)(learning_rate, fused=fused, **arguments)
+                getattr(front.ours, name)(learning_rate, fused=path.fused, **arguments)
             )
         self.function = path.compile(self.apply)
         self._builds = path.traced and not build_in_trace

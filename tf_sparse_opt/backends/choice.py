@@ -25,7 +25,10 @@ def _by_rank() -> list[Backend]:
 def choose(
     variable: tf.Variable, name: str, rule: Rule | None = None, fused: bool | None = None
 ) -> Backend:
-    """The best back end that can serve every copy of the variable. `fused` is the user's wish."""
+    """The best back end that can serve every copy of the variable. `fused` is the user's wish.
+
+    `rule` is None for a read, which takes the portable path where `fused=True` cannot be met.
+    """
     *own_kernels, stock_ops = _by_rank()
     # A custom op in a saved function would make the SavedModel unloadable without this package.
     if fused is False or tf_private.in_saved_model():
@@ -37,7 +40,7 @@ def choose(
         if reason is None:
             return backend
         reasons.append(reason)
-    if fused:
+    if fused and rule is not None:
         raise ValueError(
             f"`fused=True`, but the fused kernel cannot update variable '{name}'. "
             f"{' '.join(reasons)} With `fused=None`, the portable path takes over where needed."

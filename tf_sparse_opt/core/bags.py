@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
 
-#: The name of the op that multiplies picked rows by their scales.
-SCALED = "tso_scaled_picks"
+#: The names of the ops that pick the rows of a `Spread`, and that multiply them by their scales.
+PICKED, SCALED = "tso_picks", "tso_scaled_picks"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Spread:
 
     @functools.cached_property
     def values(self) -> Tensor:
-        picked = tf.gather(self.rows, self.picks)
+        picked = tf.gather(self.rows, self.picks, name=PICKED)
         if self.scales is None:
             return picked
         return tf.multiply(picked, tf.expand_dims(self.scales, 1), name=SCALED)

@@ -8,7 +8,7 @@ barrier, which it cannot move a gather past, and the next write takes its indice
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -48,17 +48,27 @@ def write_only_after(tensors: Sequence[Tensor]) -> None:
     _pending()[_EVERY_VARIABLE] = [sum(_pending().get(_EVERY_VARIABLE, ()), zero)]
 
 
-def after_reads(variable: tf.Variable, integers: Tensor) -> Tensor:
-    """The same int64 values, for a write that depends on them."""
+def after_reads(variables: Iterable[tf.Variable], numbers: Tensor) -> Tensor:
+    """The same numbers, for a write to the variables that depends on them."""
     if not tf_private.in_xla():
-        return integers
+        return numbers
+    keys = [id(variable.handle) for variable in variables]
     zeros, reads = (
-        [each for pending in _in_reach() for each in pending.get(key, ())]
-        for key in (_EVERY_VARIABLE, id(variable.handle))
+        [each for pending in _in_reach() for key in wanted for each in pending.get(key, ())]
+        for wanted in ([_EVERY_VARIABLE], keys)
     )
-    _pending().pop(id(variable.handle), None)  # Later writes follow this one.
-    integers = sum(zeros, integers)
-    return tf_private.barrier([integers, *reads])[0] if reads else integers
+    for key in keys:
+        _pending().pop(key, None)  # Later writes follow this one.
+    numbers = sum((tf.cast(zero, numbers.dtype) for zero in zeros), numbers)
+    return tf_private.barrier([numbers, *reads])[0] if reads else numbers
+
+
+def in_one_kernel(gate: Tensor) -> Tensor:
+    """The same scalar. Under XLA, the small updates that it gates then share a kernel.
+
+    XLA merges the users of a vector, but gives each user of a scalar a kernel of its own.
+    """
+    return tf_private.barrier([tf.stack([gate, gate])])[0][0] if tf_private.in_xla() else gate
 
 
 def unclustered() -> contextlib.AbstractContextManager[object]:

@@ -66,7 +66,7 @@ class Region:
             return
         if variable.shape[self.axis] == 0:
             return  # There are only spare entries, and XLA refuses an empty axis.
-        ids = ordering.after_reads(variable, self.ids)
+        ids = ordering.after_reads([variable], self.ids)
         with ordering.unclustered():
             if self.axis == 0:
                 tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)

@@ -23,6 +23,7 @@ from tensorflow.python.saved_model import save_context
 
 #: The name scope in which `tf.vectorized_map` traces its function.
 _VECTORIZED = re.compile(r"(^|/)loop_body(_\d+)?(/|$)")
+_ABOUT = "_tso_about"
 
 
 def in_xla() -> bool:
@@ -45,6 +46,58 @@ def barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 # TensorFlow gives the op no gradient, though another library may have.
 with contextlib.suppress(KeyError):
     tf.RegisterGradient("XlaOptimizationBarrier")(lambda op, *gradients: gradients)
+
+
+def sort_by_key(keys: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Under XLA: two vectors, in the order of rising keys."""
+    return tuple(gen_xla_ops.xla_key_value_sort(keys, values))
+
+
+def call_stablehlo(
+    module: str, inputs: Sequence[tf.Tensor], like: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Under XLA: the results of the module's `main`, which have the shapes and dtypes of `like`."""
+    return list(
+        gen_xla_ops.xla_call_module(
+            inputs,
+            version=9,
+            module=module,
+            Sout=[tensor.shape for tensor in like],
+            Tout=[tensor.dtype for tensor in like],
+            platforms=["CUDA"],
+            disabled_checks=["platform"],
+        )
+    )
+
+
+def with_gradient(
+    name: str, about: str, result: tf.Tensor, inputs: Sequence[tf.Tensor]
+) -> tf.Tensor:
+    """The result, as that of an op with these inputs and the gradient of `register_gradient`.
+
+    `tf.custom_gradient` registers a function for each call, which keeps its variables for ever.
+    """
+    inputs = list(map(tf.convert_to_tensor, inputs))  # Tapes must see a handle being captured.
+    with unrecorded():
+        inputs.insert(0, tf.stop_gradient(result))
+        if tf.executing_eagerly():
+            result = tf.identity(result)
+        else:
+            with result.graph.gradient_override_map({"IdentityN": name}):
+                result = tf.identity_n(inputs)[0]
+            result.op._set_attr(_ABOUT, tf.compat.v1.AttrValue(s=about.encode()))
+    tf.__internal__.record_gradient(name, inputs, (_ABOUT, about), [result])
+    return result
+
+
+def register_gradient(name: str, function: Callable[..., Sequence[Any]]) -> None:
+    """`function` takes `about`, the inputs, which gradients are wanted, and that of the result."""
+
+    @tf.RegisterGradient(name)
+    def gradient(op: Any, upstream: tf.Tensor, *_: Any) -> list[Any]:
+        about = op.get_attr(_ABOUT).decode() if isinstance(op, tf.Operation) else op.attrs[1]
+        wanted = [is_gradient_wanted(op, i) for i in range(1, len(op.inputs))]
+        return [None, *function(about, op.inputs[1:], wanted, upstream)]
 
 
 def in_saved_model() -> bool:

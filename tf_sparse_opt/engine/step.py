@@ -18,6 +18,7 @@ from tf_sparse_opt.backends.protocol import Backend, Gradient
 from tf_sparse_opt.core import ordering, precision, tf_private
 from tf_sparse_opt.core.checks import after
 from tf_sparse_opt.core.parameter import Parameter, State
+from tf_sparse_opt.core.pooled_gradients import stored_values
 from tf_sparse_opt.core.regions import both, gated
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Gate, Tensor
@@ -137,8 +138,7 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
             "optimizer inside one `strategy.scope()`."
         )
     if tf_private.in_xla():
-        raw = (total[0] for total in totals if total)
-        ordering.begin_step([g.values if isinstance(g, Slices) else g for g in raw])
+        ordering.begin_step([stored_values(total[0]) for total in totals if total])
     grouped, remaining = [], iter(totals)
     for part in parts:
         own = list(itertools.islice(remaining, len(part.parameters)))
@@ -146,7 +146,7 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
 
     present = [pair for each in grouped for pair in each.gradients]
     with after([check for _, gradient in present for check in gradient.checks]):
-        gate = norms.all_finite(present) if step.guard else None
+        gate = ordering.in_one_kernel(norms.all_finite(present)) if step.guard else None
         for each in grouped:
             each.write(gate)
         return tf.identity(True) if gate is None else gate

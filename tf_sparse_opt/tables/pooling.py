@@ -8,15 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.checks import after, check_equal
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.shards import shards_of
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tables.lookup import lookup
-from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tables.lookup import fused_sums, lookup
 
 COMBINERS = ("sum", "mean", "sqrtn")
 
@@ -148,14 +145,8 @@ class Pooler:
         return tf.math.unsorted_segment_sum(each, _bag_of(bags, places), tf.size(bags.splits) - 1)
 
     def _sums(self, bags: Bags) -> Tensor:
-        if self.variable is not None:
-            table, local = Table.of(self.variable), tf_private.local_copy(self.variable)
-            backend = choose(local, self.name, fused=table.fused_reads())
-            if backend.can_pool(local, bags):
-                table.note_lookup()
-                with table.reading():
-                    owed = table.ledger.owed_to(local) if table.ledger else None
-                    return backend.pool(Parameter(self.name, local), bags, owed)
+        if (sums := fused_sums(self.variable, bags, self.name)) is not None:
+            return sums
         if bags.mask_zero and not tf_private.in_xla():
             return self._sums_of_kept(bags)
         ids = bags.ids

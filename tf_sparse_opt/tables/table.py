@@ -70,8 +70,9 @@ class Table:
         self.upcoming_wishes.clear()
 
     def fused_reads(self) -> bool | None:
-        """False if its optimizer has `fused=False`, and so has each that may become its next."""
-        return False if self._wishes | self.upcoming_wishes == {False} else None
+        """The `fused` that its optimizer shares with each that may become its next, else None."""
+        wishes = self._wishes | self.upcoming_wishes
+        return wishes.pop() if len(wishes) == 1 else None
 
     def note_use(self, by_rows: bool) -> None:
         """A lookup or a step is about to use the variable."""

@@ -13,7 +13,8 @@ from tf_sparse_opt.backends.cpu import pooling
 from tf_sparse_opt.backends.cpu.gradient import FusedGradient, attributes
 from tf_sparse_opt.backends.portable import Portable
 from tf_sparse_opt.backends.protocol import Gradient, Owed
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.backends.fused import pooling_may_be_fused, reads_may_be_fused
+from tf_sparse_opt.core import tf_private, variables
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region
@@ -31,10 +32,10 @@ class Cpu(Portable):
 
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
         device = tf.DeviceSpec.from_string(variable.device)
+        if device.device_type not in (None, "CPU") or variables.is_on_gpu(variable):
+            return f"The C++ kernels run on CPUs, and the variable is on {variable.device}."
         if tf_private.in_xla():
             return "XLA cannot run it; compile with `jit_compile=False`."
-        if device.device_type not in (None, "CPU"):
-            return f"It runs on CPUs, and the variable is on {variable.device}."
         if rule is not None and rule.kernel is None:
             return f"{type(rule).__name__} has none."
         if device.job == "ps" and not insisted:
@@ -44,10 +45,7 @@ class Cpu(Portable):
         return kernels.absence()
 
     def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
-        # The op has neither a forward-mode derivative nor a vectorised form.
-        inputs = [variable] if bags.weights is None else [variable, bags.weights]
-        transformed = any(map(tf_private.has_tangent, inputs)) or tf_private.in_vectorized_map()
-        return _reads_may_be_fused() and not transformed
+        return pooling_may_be_fused(variable, bags)
 
     def pool(self, table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
         return pooling.pool(table, bags, owed)
@@ -94,9 +92,9 @@ class Cpu(Portable):
             tf.cond(tf.reduce_any(shares[1] > 0), lambda: by_elements(), by_rows)
 
     def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
-        variables = [owed.stamps, *(owed.slots[role] for role in ROLES), owed.table.variable]
+        changed = [owed.stamps, *(owed.slots[role] for role in ROLES), owed.table.variable]
         kernels.ops().tso_catch_up(
-            *(variable.handle for variable in variables),
+            *(variable.handle for variable in changed),
             ids,
             owed.factors,
             True if gate is None else gate,
@@ -105,16 +103,11 @@ class Cpu(Portable):
         )
 
     def caught_up(self, owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
-        if not _reads_may_be_fused() or tf_private.has_tangent(stored):
+        if not reads_may_be_fused(stored):
             return super().caught_up(owed, ids, stored)
         return _caught_up(
             *pooling.handles_to_read(owed), ids, owed.factors, stored, **attributes(owed.table)
         )
-
-
-def _reads_may_be_fused() -> bool:
-    """A function that does not train may be frozen or converted, so it gets only stock ops."""
-    return bool(tf.executing_eagerly()) or tf_private.under_tape()
 
 
 def _caught_up(*inputs: Tensor, **attributes: Any) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,13 +10,14 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt import kernels
-from tf_sparse_opt.backends.cpu.pooling import spread_of
-from tf_sparse_opt.backends.protocol import CatchUp, Gradient
+from tf_sparse_opt.backends.protocol import CatchUp
+from tf_sparse_opt.backends.fused import UnsummedGradient
 from tf_sparse_opt.core import precision, tf_private
 from tf_sparse_opt.core.checks import check_shape
 from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.pooled_gradients import spread_of
 from tf_sparse_opt.core.regions import WHOLE, Region
-from tf_sparse_opt.core.scalars import identities, times
+from tf_sparse_opt.core.scalars import identities
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
@@ -28,10 +28,7 @@ from tf_sparse_opt.rules.idle import ROLES
 _ROLE_LETTERS = dict(zip(ROLES, "mvrun", strict=True))
 
 
-class FusedGradient(Gradient):
-    """The sums are never stored: the kernel forms each as it reaches the row."""
-
-    _plain_square_sum: Tensor | None = None
+class FusedGradient(UnsummedGradient):
     #: The state that holds the gradient in place of `values`, if any.
     _source: tuple[str, ...] = ()
     #: Whether `values` has a row for each bag, and then perhaps a list of one factor for each id.
@@ -50,7 +47,7 @@ class FusedGradient(Gradient):
             "variable_shape": parameter.shape,
             "axis": raw.axis,
         }
-        if spread := spread_of(raw) if raw.axis == 0 else None:
+        if spread := spread_of(raw):
             self.values, self._bagged = spread.rows, True
             scales = (
                 [] if spread.scales is None else [tf.cast(spread.scales, parameter.compute_dtype)]
@@ -86,21 +83,6 @@ class FusedGradient(Gradient):
         swept = copy.copy(self)
         swept.layout, swept.region = f"all_{self.layout}", WHOLE
         return swept
-
-    def is_finite(self, parameter: Parameter) -> Tensor:
-        # Squares of finite float64 values can overflow. Zero times them cannot, and keeps a NaN.
-        if self.values.dtype == tf.float64:
-            return tf.math.is_finite(self._measure(parameter, Transform(scale=0.0)))
-        return tf.math.is_finite(self.square_sum(parameter, Transform()))
-
-    def square_sum(self, parameter: Parameter, transform: Transform) -> Tensor:
-        if transform.limit != math.inf or transform.l2:
-            return self._measure(parameter, transform)
-        # One pass serves the finite check, the clipping and the rule's norm.
-        if self._plain_square_sum is None:
-            self._plain_square_sum = self._measure(parameter, Transform())
-        factor = times(transform.scale, transform.shrink)
-        return times(times(factor, factor), self._plain_square_sum)
 
     def update(
         self,

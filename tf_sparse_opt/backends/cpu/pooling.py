@@ -1,8 +1,4 @@
-"""A pooled lookup in the C++ ops, and its gradient, with no tensor that has a row for each id.
-
-The table's gradient is an ordinary `tf.IndexedSlices`, whose values are gathered from the gradient
-of the bags. `spread_of` finds what they are gathered from, and TensorFlow then prunes the gather.
-"""
+"""A pooled lookup in the C++ ops, and its gradient, with no tensor that has a row for each id."""
 
 from __future__ import annotations
 
@@ -14,9 +10,9 @@ import tensorflow as tf
 from tf_sparse_opt import kernels
 from tf_sparse_opt.backends.protocol import Owed
 from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.bags import SCALED, Bags, Spread, SpreadSlices
+from tf_sparse_opt.core.bags import Bags, Spread
 from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.slices import PooledSlices, Slices
+from tf_sparse_opt.core.pooled_gradients import as_slices
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.core.variables import HOST
 from tf_sparse_opt.rules.idle import MOVING_ROLES
@@ -79,13 +75,9 @@ def _of_inputs(op: Any, gradient: Tensor) -> list[Any]:
     if weights:
         scales = tf.cast(tf.reshape(weights[0], [-1]), dtype)
         scales = tf.gather(scales, places) if mask_zero else scales
-    spread, dense_shape = Spread(tf.cast(rows, dtype), bags, scales), tf.constant(shape, tf.int64)
 
     results: list[Any] = [None] * len(op.inputs)
-    if tf.executing_eagerly() and not tf_private.under_tape():
-        results[len(handles) - 1] = SpreadSlices(spread, kept, dense_shape)
-    else:
-        results[len(handles) - 1] = tf.IndexedSlices(spread.values, kept, dense_shape)
+    results[len(handles) - 1] = as_slices(Spread(tf.cast(rows, dtype), bags, scales), kept, shape)
     place = len(handles) + 1 + len(splits)
     if weights and tf_private.is_gradient_wanted(op, place):
         names = ("stored_as", "mask_zero", "variable_name", "variable_shape", "threads")
@@ -95,45 +87,3 @@ def _of_inputs(op: Any, gradient: Tensor) -> list[Any]:
         )
         results[place].set_shape(weights[0].shape)
     return results
-
-
-def spread_of(slices: Slices) -> Spread | None:
-    """What the values are picked from, if any of them come straight from a pooled lookup."""
-    return slices.spread if isinstance(slices, PooledSlices) else _recognised(slices.values)
-
-
-def _recognised(values: Tensor) -> Spread | None:
-    if not tf.is_symbolic_tensor(values):
-        return None
-    kind, inputs = values.op.type, values.op.inputs
-    if kind == "GatherV2" and inputs[1].op.type == "TsoEntries" and inputs[0].shape.rank == 2:
-        return Spread(inputs[0], inputs[1], None)
-    if (
-        kind == "Mul"
-        and values.op.name.rpartition("/")[2].startswith(SCALED)
-        and (picked := _recognised(inputs[0]))
-    ):
-        return Spread(picked.rows, picked.picks, inputs[1].op.inputs[0])
-    if kind == "ConcatV2" and tf.get_static_value(inputs[-1]) == 0:
-        # Several lookups of one table, or those of several replicas.
-        parts = [_recognised(part) for part in inputs[:-1]]
-        if any(parts):
-            return _joined([p or _as_is(x) for p, x in zip(parts, inputs[:-1], strict=True)])
-    return None
-
-
-def _as_is(values: Tensor) -> Spread:
-    return Spread(values, tf.range(tf.shape(values)[0]), None)
-
-
-def _joined(parts: list[Spread]) -> Spread:
-    picks, offset = [], tf.zeros([], tf.int32)
-    for part in parts:
-        picks.append(part.picks + offset)
-        offset += tf.shape(part.rows)[0]
-    scales = None
-    if any(part.scales is not None for part in parts):
-        ones = (tf.ones_like(part.picks, part.rows.dtype) for part in parts)
-        pairs = zip(parts, ones, strict=True)
-        scales = tf.concat([one if p.scales is None else p.scales for p, one in pairs], 0)
-    return Spread(tf.concat([part.rows for part in parts], 0), tf.concat(picks, 0), scales)

@@ -97,7 +97,7 @@ class PortableGradient(Gradient):
             store(self._part(Region(0, ids))._writes(parameter, numbers))
             return [start + size]
 
-        first = ordering.after_reads(parameter.variable, integer(0))
+        first = ordering.after_reads([parameter.variable], integer(0))
         ordering.write_only_after(tf.while_loop(lambda at: at < parameter.rows, visit, [first]))
 
     def _part(self, rows: Region) -> PortableGradient:

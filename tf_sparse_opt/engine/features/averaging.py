@@ -112,7 +112,7 @@ def catch_up(
     backend.average(parameter, parameter.state[AVERAGE], region, shares, gate, overwrite)
     axis = region.axis or 0
     stamps = parameter.state[STAMPS[axis]]
-    new = tf.zeros_like(old[axis]) + ordering.after_reads(stamps, calls)
+    new = tf.zeros_like(old[axis]) + ordering.after_reads([stamps], calls)
     integer_state.write(stamps, region.of_axis(axis), gated(gate, new, old[axis]))
 
 

@@ -1,0 +1,69 @@
+"""The fused path on a GPU: this package's CUDA kernels, which XLA launches."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.cuda import arguments, pooling, support
+from tf_sparse_opt.backends.cuda.arguments import Layout
+from tf_sparse_opt.backends.cuda.compiling import padded
+from tf_sparse_opt.backends.cuda.gradient import CudaGradient
+from tf_sparse_opt.backends.portable import Portable
+from tf_sparse_opt.backends.protocol import Gradient, Owed
+from tf_sparse_opt.backends.fused import pooling_may_be_fused
+from tf_sparse_opt.core import tf_private, variables
+from tf_sparse_opt.core.bags import Bags
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.slices import RawGradient, Slices
+from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.rules.idle import ROLES
+
+
+class Cuda(Portable):
+    """It serves gradients of rows. Dense ones, columns and whole-table passes are XLA's."""
+
+    rank = 1
+
+    def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
+        if not variables.is_on_gpu(variable):
+            return "The CUDA kernels need the variable on a GPU."
+        if rule is not None and rule.kernel is None:
+            return f"{type(rule).__name__} has no CUDA kernel."
+        if not insisted:
+            return "Only `fused=True` chooses the CUDA kernels."
+        if tf.DeviceSpec.from_string(variable.device).job == "ps":
+            return "The CUDA kernels do not serve a parameter server."
+        return support.absence(variable.device)
+
+    def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
+        has_work = bags.ids.shape.rank is not None and bags.ids.shape.num_elements() != 0
+        return has_work and Layout.fits(variable.shape) and pooling_may_be_fused(variable, bags)
+
+    def pool(self, table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
+        return pooling.pool(table, bags, owed)
+
+    def group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
+        by_rows = isinstance(raw, Slices) and raw.axis == 0 and not sweeps
+        if by_rows and raw.indices.shape.num_elements() != 0 and Layout.fits(parameter.shape):
+            return CudaGradient(raw, parameter)
+        return super().group(raw, parameter, sweeps)
+
+    def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
+        is_known = all(isinstance(in_use, bool) for in_use in owed.in_use.values())
+        if not (is_known and ids.shape[0] != 0 and Layout.fits(owed.table.shape)):
+            return super().catch_up(owed, ids, stamp, gate)
+        roles = [role for role in ROLES if owed.in_use[role] and role != "row_v"]
+        layout = Layout.of(owed.table, roles, owed.in_use["row_v"])
+        changed = {arguments.WEIGHTS: owed.table.variable, arguments.STAMPS: owed.stamps}
+        changed |= {arguments.slot_field(i): owed.slots[role] for i, role in enumerate(roles)}
+        if layout.has_row_v:
+            changed[arguments.ROW_SLOT] = owed.slots["row_v"]
+        tensors = {"ids": padded(ids, -1), **arguments.factors_of(owed)}
+        tensors["numbers"] = arguments.numbers(layout.compute_dtype, gate, stamp)
+        blocks = layout.blocks(None if tf.executing_eagerly() else ids.shape[0])
+        kernel = f"CatchUp<{layout.table}>"
+        arguments.update_in_place(kernel, blocks, layout, changed, tensors, "sizes", "ids")
+
+
+BACKEND = Cuda()

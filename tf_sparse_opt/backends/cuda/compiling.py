@@ -1,0 +1,62 @@
+"""Running the kernels outside XLA too, and on tensors whose length varies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import ordering, tf_private
+from tf_sparse_opt.core.types import Tensor
+
+_LENGTHS = [1 << bits for bits in range(6, 31)]
+
+
+def under_xla(function: Callable[..., Any], fixed: Hashable, tensors: Mapping[str, Tensor]) -> Any:
+    """`function(fixed, tensors)`, compiled on its own unless it is part of a compiled step."""
+    if tf_private.in_xla():
+        return function(fixed, dict(tensors))
+    specs = tuple((name, _spec(tensor)) for name, tensor in tensors.items())
+    with ordering.unclustered():
+        return _traced(function, fixed, specs)(*tensors.values())
+
+
+def padded(tensor: Tensor, fill: int | None = None) -> Tensor:
+    """The tensor with rows of `fill` added, up to a length that XLA can compile for.
+
+    Outside XLA that is a power of two, so that few lengths are ever compiled. Under it, a length
+    that depends on values becomes its bound. Without `fill`, the added rows may hold anything.
+    """
+    if tensor.shape[0] is not None and not tf.executing_eagerly():
+        return tensor
+    length, value = tf.shape(tensor, tf.int32)[0], tf.constant(fill or 0, tensor.dtype)
+    if tf_private.in_xla():
+        full = tf_private.at_full_length(tensor)
+        if fill is not None:
+            full = tf.where(tf.range(tf.size(full, tf.int32)) < length, full, value)
+    else:
+        lengths = tf.constant([*_LENGTHS, tf.int32.max])
+        added = tf.reduce_min(tf.where(lengths >= length, lengths, tf.int32.max)) - length
+        full = tf.pad(tensor, [[0, added], *[[0, 0]] * (tensor.shape.rank - 1)], "CONSTANT", value)
+    full.set_shape([None, *tensor.shape[1:]])
+    return full
+
+
+def _spec(tensor: Tensor) -> tf.TensorSpec:
+    """Eager calls share one trace for all lengths."""
+    is_open = tf.executing_eagerly() and tensor.shape.rank
+    return tf.TensorSpec([None, *tensor.shape[1:]] if is_open else tensor.shape, tensor.dtype)
+
+
+@functools.cache
+def _traced(
+    function: Callable[..., Any], fixed: Hashable, specs: tuple[tuple[str, tf.TensorSpec], ...]
+) -> Any:
+    def tso_kernels(*tensors: Tensor) -> Any:
+        return function(fixed, {name: x for (name, _), x in zip(specs, tensors, strict=True)})
+
+    with tf.init_scope():
+        compiled = tf.function(tso_kernels, jit_compile=True, autograph=False)
+        return compiled.get_concrete_function(*(spec for _, spec in specs))

@@ -1,0 +1,160 @@
+"""A gradient of rows in the hands of the CUDA kernels. See kernels/cuda/runs.h."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.cuda import arguments, launch, nvrtc
+from tf_sparse_opt.backends.cuda.arguments import Layout, length, numbers, sizes
+from tf_sparse_opt.backends.cuda.compiling import padded, under_xla
+from tf_sparse_opt.backends.protocol import CatchUp, Gradient
+from tf_sparse_opt.backends.fused import UnsummedGradient
+from tf_sparse_opt.core import ordering, precision, tf_private
+from tf_sparse_opt.core.checks import after, check_range, check_shape, in_range
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.pooled_gradients import spread_of
+from tf_sparse_opt.core.regions import Region
+from tf_sparse_opt.core.slices import Slices
+from tf_sparse_opt.core.transform import Transform
+from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.rules.base import Rule
+
+#: The entries in a short span, and the short spans in a long one.
+FAN = 32
+#: The fields of `Runs`.
+_KEYS, _PICKS, _VALUES, _SCALES, _SPANS, _SIZES = (
+    f"gradient.{name}" for name in ("keys", "picks", "values", "scales", "spans", "sizes")
+)
+
+
+class CudaGradient(UnsummedGradient):
+    def __init__(self, slices: Slices, parameter: Parameter) -> None:
+        layout, spread = Layout.of(parameter), spread_of(slices)
+        self.values = slices.values if spread is None else spread.rows
+        self.checks = [] if spread else check_shape(self.values, parameter, slices)
+        ids = tf.reshape(tf.cast(slices.indices, tf.int64), [-1])
+        with after(self.checks):
+            values = tf.ensure_shape(self.values, [None, *parameter.shape[1:]])
+        self.checks += check_range(ids, parameter.name, layout.rows, 0)
+
+        entries = {"ids": padded(ids, -1), _VALUES: padded(values)}
+        if spread is not None:
+            entries[_PICKS] = padded(spread.picks)
+            if spread.scales is not None:
+                entries[_SCALES] = padded(tf.cast(spread.scales, layout.compute_dtype))
+        runs, rows, is_first = under_xla(_grouped, layout, entries)
+        self._runs = {_VALUES: entries[_VALUES], **runs}
+        if tf_private.in_xla():
+            rows = tf.where(is_first, rows, tf.constant(layout.rows, tf.int64))
+        else:
+            rows, is_first = rows[: length(ids)], is_first[: length(ids)]
+        self.region, self.length = Region(0, rows, is_first), rows.shape[0]
+
+    def with_idle_rows(self, parameter: Parameter) -> Gradient:
+        raise NotImplementedError("A step that visits idle rows takes the portable path.")
+
+    def update(
+        self,
+        parameter: Parameter,
+        rule: Rule,
+        coefficients: Any,
+        transform: Transform,
+        gate: Gate,
+        rounding_key: Tensor | None = None,
+        catch_up: CatchUp | None = None,
+    ) -> None:
+        slots, state = rule.slot_names("element"), parameter.state
+        roles = {name: role for role, name in catch_up.idle.roles.items()} if catch_up else {}
+        layout = Layout.of(parameter, map(roles.get, slots), "row_v" in roles.values())
+        variables = _weights_of(parameter)
+        variables |= {arguments.slot_field(i): state[name] for i, name in enumerate(slots)}
+        variables |= {arguments.ROW_SLOT: state[name] for name in rule.slot_names("row")}
+        stamp = catch_up.stamp if catch_up else 0.0
+        scalars = numbers(layout.compute_dtype, gate, stamp, transform, coefficients)
+        tensors = {**self._runs, "numbers": scalars}
+        if catch_up is not None:
+            variables[arguments.STAMPS] = catch_up.owed.stamps
+            tensors |= arguments.factors_of(catch_up.owed)
+        if rounding_key is not None and arguments.MASTER not in variables:
+            tensors["table.rounding_key"] = rounding_key
+        functor = _functors()[rule.kernel].replace("<T", f"<{layout.number}")
+        kernel = f"Update<{_runs_type(layout, tensors)}, {layout.table}, {functor}>"
+        blocks = layout.blocks(None if tf.executing_eagerly() else _tasks(layout, tensors))
+        arguments.update_in_place(kernel, blocks, layout, variables, tensors, _SIZES, _KEYS)
+
+    def _measure(self, parameter: Parameter, transform: Transform) -> Tensor:
+        variables = _weights_of(parameter) if transform.l2 else {}
+        tensors = {field: variable.handle for field, variable in variables.items()}
+        tensors |= {**self._runs, "numbers": numbers(parameter.compute_dtype, transform=transform)}
+        total = under_xla(_square_sum, Layout.of(parameter), tensors)
+        for variable in variables.values():
+            total = ordering.finish_read(variable, total)
+        return total
+
+
+def _weights_of(parameter: Parameter) -> dict[str, tf.Variable]:
+    variables = {arguments.WEIGHTS: parameter.variable}
+    if precision.MASTER in parameter.state:
+        variables[arguments.MASTER] = parameter.state[precision.MASTER]
+    return variables
+
+
+@functools.cache
+def _functors() -> dict[str | None, str]:
+    """The C++ type for each `Rule.kernel`."""
+    source = (nvrtc.SOURCES / "math/rules.h").read_text()
+    return dict(re.findall(r'visit\("(\w+)", (.+)\(\)\);', source))
+
+
+def _task_size(layout: Layout) -> int:
+    """The entries in which a team looks for the beginnings of runs."""
+    return 4
+
+
+def _tasks(layout: Layout, runs: dict[str, Tensor]) -> Any:
+    entries = runs[_KEYS].shape[0]
+    return entries and -(-entries // _task_size(layout))
+
+
+def _runs_type(layout: Layout, runs: dict[str, Tensor]) -> str:
+    value = launch.TYPES[runs[_VALUES].dtype].cpp
+    return f"Runs<{layout.team}, {value}, {FAN}, {_task_size(layout)}>"
+
+
+def _grouped(
+    layout: Layout, entries: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    """The fields of `Runs`, but for the values; the sorted ids; and which of them begin a run."""
+    ids, values, scales = entries["ids"], entries[_VALUES], entries.get(_SCALES)
+    count = length(ids)
+    places = tf.range(tf.cast(count, tf.int32))
+    picks = entries.get(_PICKS, places)
+    # XLA cannot raise. An entry without a row of the table, or of the values, is left out.
+    exists = in_range(ids, layout.rows) & (picks < tf.cast(length(values), tf.int32))
+    keys = tf.cast(tf.where(exists, ids, tf.constant(layout.rows, tf.int64)), tf.uint32)
+    keys, order = tf_private.sort_by_key(keys, picks if scales is None else places)
+    runs = {_KEYS: keys, _PICKS: order}
+    if scales is not None:
+        runs |= {_PICKS: tf.gather(picks, order), _SCALES: tf.gather(scales, order)}
+
+    inputs = {**runs, _VALUES: values, _SIZES: sizes(count, layout.rows)}
+    spans = tf.zeros([count // FAN + count // FAN**2 + 1, layout.width], layout.compute_dtype)
+    kernel, blocks = f"SumSpans<{_runs_type(layout, inputs)}>", launch.blocks_for(ids.shape[0], FAN**2)
+    runs[_SPANS] = launch.compute(kernel, blocks, inputs, _SPANS, spans)
+
+    rows = tf.cast(keys, tf.int64)
+    previous = tf.concat([tf.constant([-1], tf.int64), rows], 0)[:-1]
+    return runs, rows, tf.not_equal(rows, previous) & (rows < layout.rows)
+
+
+def _square_sum(layout: Layout, tensors: dict[str, Tensor]) -> Tensor:
+    count, size = length(tensors[_KEYS]), _task_size(layout)
+    inputs = tensors | layout.read(tensors) | {_SIZES: sizes(count, layout.rows)}
+    kernel = f"Measure<{_runs_type(layout, inputs)}, {layout.table}>"
+    like = tf.zeros([(count + size - 1) // size], tf.float64)
+    blocks = layout.blocks(_tasks(layout, inputs))
+    return tf.reduce_sum(launch.compute(kernel, blocks, inputs, "squares", like))

@@ -1,0 +1,208 @@
+"""A pooled lookup in the CUDA kernels, and its gradients. See kernels/cuda/pooling.h.
+
+With a weight for each id, there are two products: the sum of each bag's weighted rows, and the
+dot product of each id's row with a vector of its bag. Each gives the gradient of the other.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.cuda import arguments, launch
+from tf_sparse_opt.backends.cuda.arguments import WEIGHTS, Layout, length, sizes
+from tf_sparse_opt.backends.cuda.compiling import padded, under_xla
+from tf_sparse_opt.backends.protocol import Owed
+from tf_sparse_opt.core import ordering, tf_private
+from tf_sparse_opt.core.bags import Bags, Spread
+from tf_sparse_opt.core.checks import after, check_range
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.pooled_gradients import as_slices
+from tf_sparse_opt.core.types import Tensor
+
+#: The variables of a table's pending steps, in the order of `lengths` in kernels/cuda/pooling.h.
+_STATE = {
+    "stamps": arguments.STAMPS,
+    "m": arguments.slot_field(0),
+    "v": arguments.slot_field(1),
+    "row_v": arguments.ROW_SLOT,
+}
+_GRADIENT = "TsoCudaPool"
+
+
+@dataclass(frozen=True)
+class _Read:
+    """What is fixed about a lookup. It travels to the gradient as text."""
+
+    rows: int
+    width: int
+    dtype: str
+    mask_zero: bool
+    #: The ids in each bag, if known.
+    length: int | None
+    is_deferred: bool
+
+    @property
+    def layout(self) -> Layout:
+        dtype = tf.as_dtype(self.dtype)
+        compute_dtype = tf.float64 if dtype == tf.float64 else tf.float32
+        slots = ("m", "v") if self.is_deferred else ()
+        return Layout((self.rows, self.width), dtype, compute_dtype, slots, self.is_deferred)
+
+
+def pool(table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
+    tf_private.note_access(table.variable)
+    variables, ids = {WEIGHTS: table.variable}, tf.reshape(bags.ids, [-1])
+    with after(check_range(ids, table.name, table.rows, 0)):
+        tensors = {"ids": tf.identity(ids)}
+    if owed is not None:
+        state = {"stamps": owed.stamps, **owed.slots}
+        variables |= {field: state[role] for role, field in _STATE.items()}
+        tensors |= arguments.factors_of(owed)
+    tensors |= {field: variable.handle for field, variable in variables.items()}
+    if bags.weights is not None:
+        tensors["weights"] = tf.reshape(bags.weights, [-1])
+    shape = tf.shape(bags.ids, tf.int64)
+    if bags.splits is None:
+        tensors |= {"bags": tf.reduce_prod(shape[:-1]), "length": shape[-1]}
+    else:
+        tensors["splits"] = bags.splits
+
+    size = bags.ids.shape[-1] if bags.splits is None else None
+    read = _Read(table.rows, table.shape[1], table.dtype.name, bags.mask_zero, size, bool(owed))
+    sums = _sums(read, tensors)
+    for variable in variables.values():
+        sums = ordering.finish_read(variable, sums)
+    if bags.splits is None:
+        sums = tf.reshape(sums, tf.concat([shape[:-1], [read.width]], 0))
+        sums.set_shape(bags.ids.shape[:-1].concatenate([read.width]))
+    return sums
+
+
+def _sums(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
+    """A row for each bag."""
+
+    def run() -> Tensor:
+        inputs = _padded(tensors)
+        if "splits" in tensors:
+            bags = length(tensors["splits"]) - 1
+        else:
+            bags = tf.get_static_value(tensors["bags"])
+            bags = tensors["bags"] if bags is None else int(bags)
+            if not tf_private.in_xla():
+                inputs["splits"] = tf.range(bags + 1, dtype=tf.int64) * inputs.pop("length")
+        if "splits" in inputs:
+            inputs["splits"] = padded(inputs["splits"], 0)
+        else:  # Only its length counts.
+            inputs["bags"] = padded(tf.zeros([bags]))
+        return under_xla(_launch_pool, read, inputs)[:bags]
+
+    return _differentiable(run, read, tensors)
+
+
+def _dots(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
+    """For each id, the product of its row with its bag's row of `tensors["gradient"]`."""
+
+    def run() -> Tensor:
+        inputs = _padded(tensors) | {"picks": padded(_bag_of(read, tensors), 0)}
+        for name in ("splits", "length"):
+            inputs.pop(name, None)
+        dots = under_xla(_launch_dots, read, inputs)[: length(tensors["ids"])]
+        ordering.write_only_after([dots])
+        return dots
+
+    return _differentiable(run, read, tensors)
+
+
+def _padded(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    fills = {"ids": -1, "weights": None, "gradient": None}
+    kept = {name: x for name, x in tensors.items() if name != "bags"}
+    return {name: padded(x, fills[name]) if name in fills else x for name, x in kept.items()}
+
+
+def _launch_pool(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
+    layout = read.layout
+    bags = length(tensors["splits"]) - 1 if "splits" in tensors else length(tensors.pop("bags"))
+    sums = tf.zeros([bags, read.width], layout.compute_dtype)
+    # Each row in flight takes registers, and with pending steps its slots do too.
+    at_once = min(read.length or 8, 4 if read.is_deferred else 8)
+    kernel, blocks = f"Pool<{layout.table}, {at_once}>", layout.blocks(sums.shape[0])
+    return launch.compute(kernel, blocks, _inputs(read, tensors, bags), "sums", sums)
+
+
+def _launch_dots(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
+    layout, bags = read.layout, length(tensors["gradient"])
+    dots = tf.zeros([length(tensors["ids"])], layout.compute_dtype)
+    kernel, blocks = f"PoolDots<{layout.table}>", layout.blocks(dots.shape[0])
+    return launch.compute(kernel, blocks, _inputs(read, tensors, bags), "dots", dots)
+
+
+def _inputs(read: _Read, tensors: dict[str, Tensor], bags: int | Tensor) -> dict[str, Tensor]:
+    """The fields of `Bags`, and those of its kernel."""
+    inputs = tensors | read.layout.read(tensors, all_in_use=False)
+    counts = length(inputs["ids"]), bags, inputs.pop("length", 0), int(read.mask_zero), read.rows
+    inputs["sizes"] = sizes(*counts)
+    if read.is_deferred:
+        inputs["lengths"] = sizes(*(length(inputs[field]) for field in _STATE.values()))
+    return inputs
+
+
+def _bag_of(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
+    """The bag of each id, as int32."""
+    count = tf.cast(length(tensors["ids"]), tf.int32)
+    if "splits" not in tensors:
+        size = read.length or tf.maximum(tf.cast(tensors["length"], tf.int32), 1)
+        return tf.range(count) // size
+    inner = tensors["splits"][1:-1]
+    if not tf_private.in_xla():
+        return tf.searchsorted(inner, tf.range(count, dtype=tf.int64), side="right")
+    # XLA's search compares each id with each bag.
+    starts = tf.math.unsorted_segment_sum(tf.ones_like(inner, tf.int32), inner, count)
+    return tf.cumsum(starts)
+
+
+def _differentiable(run: Callable[[], Tensor], read: _Read, tensors: dict[str, Tensor]) -> Tensor:
+    with tf_private.unrecorded():
+        result = run()
+    about = json.dumps([vars(read), list(tensors)])
+    return tf_private.with_gradient(_GRADIENT, about, result, list(tensors.values()))
+
+
+def _gradient(
+    about: str, inputs: Sequence[Tensor], wanted: Sequence[bool], upstream: Tensor
+) -> list[Tensor | tf.IndexedSlices | None]:
+    fields, names = json.loads(about)
+    read, tensors = _Read(**fields), dict(zip(names, inputs, strict=True))
+    results = dict.fromkeys(names)
+    needed = {name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted}
+    upstream = tf.convert_to_tensor(upstream)
+    if "gradient" in tensors:
+        by_bag, by_id = tensors.pop("gradient"), tf.reshape(upstream, [-1])
+        if "gradient" in needed:
+            results["gradient"] = _sums(read, tensors | {"weights": by_id})
+    else:
+        by_bag, by_id = tf.ensure_shape(upstream, [None, read.width]), tensors.pop("weights", None)
+        if "weights" in needed:
+            results["weights"] = _dots(read, tensors | {"gradient": by_bag})
+    results[WEIGHTS] = _of_table(read, tensors, by_bag, by_id)
+    return list(results.values())
+
+
+def _of_table(
+    read: _Read, tensors: dict[str, Tensor], by_bag: Tensor, by_id: Tensor | None
+) -> tf.IndexedSlices:
+    ids, picks, dtype = tensors["ids"], _bag_of(read, tensors), read.layout.dtype
+    scales = None if by_id is None else tf.cast(by_id, dtype)
+    if read.mask_zero and tf_private.in_xla():  # An index past the end is left out.
+        ids = tf.where(tf.equal(ids, 0), tf.constant(read.rows, tf.int64), ids)
+    elif read.mask_zero:
+        kept = tf.where(tf.not_equal(ids, 0))[:, 0]
+        ids, picks = tf.gather(ids, kept), tf.gather(picks, kept)
+        scales = None if scales is None else tf.gather(scales, kept)
+    return as_slices(Spread(tf.cast(by_bag, dtype), picks, scales), ids, read.layout.shape)
+
+
+tf_private.register_gradient(_GRADIENT, _gradient)

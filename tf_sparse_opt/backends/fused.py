@@ -1,0 +1,56 @@
+"""What the back ends with kernels of their own have in common."""
+
+from __future__ import annotations
+
+import abc
+import math
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.bags import Bags
+from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.core.scalars import times
+from tf_sparse_opt.core.transform import Transform
+from tf_sparse_opt.core.types import Tensor
+
+
+def reads_may_be_fused(*inputs: tf.Variable | Tensor | None) -> bool:
+    """A function that does not train may be frozen or converted, so it gets only stock ops.
+
+    Nor have the kernels a forward-mode derivative for these inputs.
+    """
+    trains = bool(tf.executing_eagerly()) or tf_private.under_tape()
+    return trains and not any(tf_private.has_tangent(x) for x in inputs if x is not None)
+
+
+def pooling_may_be_fused(variable: tf.Variable, bags: Bags) -> bool:
+    """The kernels that pool have no vectorised form."""
+    return reads_may_be_fused(variable, bags.weights) and not tf_private.in_vectorized_map()
+
+
+class UnsummedGradient(Gradient):
+    """The sums are never stored: a kernel forms each as it reaches the row."""
+
+    values: Tensor
+    _plain_square_sum: Tensor | None = None
+
+    def is_finite(self, parameter: Parameter) -> Tensor:
+        # Squares of finite float64 values can overflow. Zero times them cannot, and keeps a NaN.
+        if self.values.dtype == tf.float64:
+            return tf.math.is_finite(self._measure(parameter, Transform(scale=0.0)))
+        return tf.math.is_finite(self.square_sum(parameter, Transform()))
+
+    def square_sum(self, parameter: Parameter, transform: Transform) -> Tensor:
+        if transform.limit != math.inf or transform.l2:
+            return self._measure(parameter, transform)
+        # One pass serves the finite check, the clipping and the rule's norm.
+        if self._plain_square_sum is None:
+            self._plain_square_sum = self._measure(parameter, Transform())
+        factor = times(transform.scale, transform.shrink)
+        return times(times(factor, factor), self._plain_square_sum)
+
+    @abc.abstractmethod
+    def _measure(self, parameter: Parameter, transform: Transform) -> Tensor:
+        """`square_sum`, by a pass over the gradient."""

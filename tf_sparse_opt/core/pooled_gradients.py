@@ -1,0 +1,72 @@
+"""The gradient of a pooled lookup's table, with no tensor that has a row for each id.
+
+It is an ordinary `tf.IndexedSlices`, whose values are gathered from the gradient of the bags.
+`spread_of` finds what they are gathered from, and TensorFlow then prunes the gather.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.bags import PICKED, SCALED, Spread, SpreadSlices
+from tf_sparse_opt.core.slices import PooledSlices, RawGradient, Slices
+from tf_sparse_opt.core.types import Tensor
+
+
+def as_slices(spread: Spread, ids: Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
+    dense_shape = tf.constant(shape, tf.int64)
+    if tf.executing_eagerly() and not tf_private.under_tape():
+        return SpreadSlices(spread, ids, dense_shape)
+    return tf.IndexedSlices(spread.values, ids, dense_shape)
+
+
+def stored_values(gradient: RawGradient) -> Tensor:
+    """The tensor that holds a gradient's numbers: for pooled ids, a row for each bag."""
+    if not isinstance(gradient, Slices):
+        return gradient
+    spread = spread_of(gradient)
+    return gradient.values if spread is None else spread.rows
+
+
+def spread_of(slices: Slices) -> Spread | None:
+    """What the values are picked from, if any of them come straight from a pooled lookup."""
+    if isinstance(slices, PooledSlices):
+        return slices.spread
+    return _recognised(slices.values) if slices.axis == 0 else None
+
+
+def _recognised(values: Tensor) -> Spread | None:
+    if not tf.is_symbolic_tensor(values):
+        return None
+    kind, inputs = values.op.type, values.op.inputs
+    name = values.op.name.rpartition("/")[2]
+    if kind == "GatherV2" and name.startswith(PICKED) and inputs[0].shape.rank == 2:
+        return Spread(inputs[0], inputs[1], None)
+    if kind == "Mul" and name.startswith(SCALED) and (picked := _recognised(inputs[0])):
+        return Spread(picked.rows, picked.picks, inputs[1].op.inputs[0])
+    if kind == "ConcatV2" and tf.get_static_value(inputs[-1]) == 0:
+        # Several lookups of one table, or those of several replicas.
+        parts = [_recognised(part) for part in inputs[:-1]]
+        if any(parts):
+            return _joined([p or _as_is(x) for p, x in zip(parts, inputs[:-1], strict=True)])
+    return None
+
+
+def _as_is(values: Tensor) -> Spread:
+    return Spread(values, tf.range(tf.shape(values)[0]), None)
+
+
+def _joined(parts: list[Spread]) -> Spread:
+    picks, offset = [], tf.zeros([], tf.int32)
+    for part in parts:
+        picks.append(part.picks + offset)
+        offset += tf.shape(part.rows)[0]
+    scales = None
+    if any(part.scales is not None for part in parts):
+        ones = (tf.ones_like(part.picks, part.rows.dtype) for part in parts)
+        pairs = zip(parts, ones, strict=True)
+        scales = tf.concat([one if p.scales is None else p.scales for p, one in pairs], 0)
+    return Spread(tf.concat([part.rows for part in parts], 0), tf.concat(picks, 0), scales)
