@@ -22,7 +22,8 @@ def adopt(variable: tf.Variable, spec: State) -> None:
     """Front ends call this on each state variable that they create."""
     stores = (copy for part in parts_of(variable) for copy in variables.copies(part))
     for copy in stores if spec.scattered_integers else ():
-        if variables.is_on_gpu(copy) and tf_views.can_view(copy) and not tf_views.guard_of(copy):
+        needs_twin = variables.is_on_gpu(copy) and copy.shape[0] > 0
+        if needs_twin and tf_views.can_view(copy) and not tf_views.guard_of(copy):
             with tf.init_scope(), tf.device(copy.device):
                 tf_views.view(copy, _Twin(copy))
                 tf_views.view_eagerly(copy)

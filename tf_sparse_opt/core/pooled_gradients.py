@@ -17,7 +17,8 @@ from tf_sparse_opt.core.types import Tensor
 
 
 def as_slices(spread: Spread, ids: Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
-    dense_shape = tf.constant(shape, tf.int64)
+    # As TensorFlow's own, or the gradient of a `tf.cond` would find its branches to differ.
+    dense_shape = tf.constant(shape, tf.int32 if shape[0] <= tf.int32.max else tf.int64)
     if tf.executing_eagerly() and not tf_private.under_tape():
         return SpreadSlices(spread, ids, dense_shape)
     return tf.IndexedSlices(spread.values, ids, dense_shape)

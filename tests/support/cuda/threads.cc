@@ -123,9 +123,10 @@ ffi::Error Launch(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::
   return ffi::Error::Success();
 }
 
-XLA_FFI_DEFINE_HANDLER(kLaunch, Launch, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
-
 }  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Handler, Launch,
+                              ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
 
 uint64_t Exchange(uint32_t mask, uint64_t value, int distance) {
   Fiber& own = block.fibers[threadIdx.x];
@@ -152,7 +153,7 @@ void __syncthreads() {
 }
 
 extern "C" bool Register(const XLA_FFI_Api* api, const char* target) {
-  return ffi::Ffi::RegisterStaticHandler(api, target, "Host", kLaunch) == nullptr;
+  return ffi::Ffi::RegisterStaticHandler(api, target, "Host", Handler) == nullptr;
 }
 
 extern "C" void SetMostBlocks(int blocks) { most_blocks = blocks; }

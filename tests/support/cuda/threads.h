@@ -1,5 +1,4 @@
 // What CUDA gives a kernel, on the host. threads.cc runs each thread of a block as a fiber.
-#pragma once
 
 #include <algorithm>
 #include <cmath>
