@@ -3,24 +3,34 @@ PYTHON ?= python3
 # TensorFlow Addons needs TensorFlow 2.15, which needs Python 3.11 or older.
 ADDONS_PYTHON ?= $(firstword $(foreach p,$(PYTHON) python3.11 python3.10,$(shell \
 	$(p) -c 'import sys; sys.version_info < (3, 12) and print(sys.executable)' 2>/dev/null)))
+# JAX 0.11.2, which runs the bundle, needs Python 3.12 or newer.
+JAX_PYTHON ?= python3.12
 BIN := .venv/bin
 # pip compiles nothing, so each module is compiled on its first import, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 KERNELS := tf_sparse_opt/kernels
 SANITIZED := build/sanitized
+SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED_PYTEST = cd $(SANITIZED) && PYTHONPATH=$$PWD TSO_EXAMPLES=$${TSO_EXAMPLES:-200} \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0 \
+	$(CURDIR)/$(BIN)/python -m pytest -q --capture=sys
 # The release that the time to trace is compared with.
 BASELINE := build/c479090
 GPU_COMPILER := build/gpu/compile_for_a100
 GPU_BUNDLE := out/gpu_bundle
 
-.PHONY: demo test test-addons test-gpu test-gpu-compile gpu-bundle test-gpu-bundle \
+.PHONY: demo test test-addons test-cuda test-gpu test-gpu-compile gpu-bundle test-gpu-bundle \
 	test-install lint sanitize stress bench clean
 
 demo: .venv/installed
 	$(BIN)/python examples/word_vectors.py
 
-test: .venv/test-tools $(if $(ARGS),,test-addons)
+test: .venv/test-tools $(if $(ARGS),,test-addons test-cuda)
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+
+test-cuda: .venv/test-tools
+	TSO_CUDA=1 $(BIN)/pytest -q -n 2 -k cuda $(ARGS)
 
 ifneq ($(ADDONS_PYTHON)$(CI),)
 test-addons: .venv/installed .venv-addons/installed
@@ -56,15 +66,15 @@ lint: .venv/test-tools
 # Runs in a copy of the package, so that the everyday library stays as it is.
 sanitize: .venv/test-tools
 	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r tf_sparse_opt tests pyproject.toml $(SANITIZED)
-	$(CXX) $$(cat $(KERNELS)/compile_flags.txt) -O1 -g1 -fsanitize=address,undefined \
-		-fno-sanitize-recover=all -fPIC -shared -I. $(KERNELS)/*/*.cc \
+	$(CXX) $$(cat $(KERNELS)/compile_flags.txt) $(SANITIZERS) -fPIC -shared -I. $(KERNELS)/*/*.cc \
 		-o $(SANITIZED)/$(KERNELS)/libtso_kernels.so
-	cd $(SANITIZED) && PYTHONPATH=$$PWD TSO_EXAMPLES=$${TSO_EXAMPLES:-200} \
-		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0 \
-		$(CURDIR)/$(BIN)/python -m pytest -q --capture=sys tests/kernels tests/tables \
+	$(SANITIZED_PYTEST) tests/kernels tests/tables \
 		tests/layers/test_embedding_bag.py -k "test_kernels or test_bag_ops or empty or prepared \
 		or every_kernel or (fused and (dense_optimizer or drawn_bags or 16_bit))"
+	export TSO_CUDA=1 TSO_CUDA_FLAGS="$(SANITIZERS)" TSO_EXAMPLES=$${TSO_EXAMPLES:-25} && \
+		$(SANITIZED_PYTEST) tests/cuda/test_runs.py tests/cuda/test_lookups.py \
+		tests/optimizers/test_contract.py tests/core/test_16_bit.py tests/core/test_bad_input.py \
+		tests/layers/test_embedding_bag.py -k "cuda and not legacy"
 
 stress: .venv/test-tools
 	$(BIN)/pytest -q tests/stress
@@ -105,7 +115,6 @@ $(BASELINE)/built: | .venv/installed
 
 # It is built against the headers of TensorFlow 2.22, whose libraries hold XLA's compiler for GPUs.
 $(GPU_COMPILER): tools/gpu/compile_for_a100.cc .venv/test-tools
-	$(BIN)/pip install --quiet --no-compile nvidia-cuda-nvcc-cu12
 	mkdir -p $(@D) && T=$$(echo $(CURDIR)/.venv/lib/*/site-packages/tensorflow) && \
 	$(CXX) -std=c++17 -O0 -w -DNDEBUG -DEIGEN_MAX_ALIGN_BYTES=64 -I$$T/include $(foreach d, \
 		llvm-project/llvm/include llvm-project/mlir/include highwayhash com_googlesource_code_re2 \
@@ -113,8 +122,8 @@ $(GPU_COMPILER): tools/gpu/compile_for_a100.cc .venv/test-tools
 		-l:libtensorflow_cc.so.2 -l:libtensorflow_framework.so.2 -Wl,-rpath,$$T,--allow-shlib-undefined
 
 .venv-jax/installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile jax==0.10.2
+	$(JAX_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile jax==0.11.2
 	touch $@
 
 .venv-torch/installed:

@@ -34,16 +34,26 @@ _LAYERS = [
     for layer in LAYERS[1:]
     for case in (Case("Adam"), Case("accumulation", arguments=OPTIONS["accumulation"]))
 ]
+_ANY_BATCH = [
+    Case("any_batch", layer=layer, any_batch=True) for layer in ("Embedding", "EmbeddingBag")
+]
+_BAGS = Case("2048x32", layer="EmbeddingBag", ids=2048 * 32, bag=32)
 
 
 def all_cases() -> Iterator[Case]:
     for case, mode, mixed in itertools.product(
-        [*_RULES, *_OPTIONS, *_LAYERS], ("skip", "defer", "update"), (False, True)
+        [*_RULES, *_OPTIONS, *_LAYERS, *_ANY_BATCH, _BAGS],
+        ("skip", "defer", "update"),
+        (False, True),
     ):
         yield replace(case, idle_rows=mode, mixed=mixed)
 
 
+def with_cuda(case: Case) -> Case | None:
+    """A pass over the whole table takes the portable path anyway."""
+    return None if case.idle_rows == "update" else replace(case, cuda=True)
+
+
 def in_stock_keras(case: Case) -> Case | None:
-    """What a case is shown beside."""
     has_twin = case.label in _IN_KERAS and case.layer in ("Embedding", "pooled")
     return replace(case, stock=True) if has_twin and case.idle_rows == "skip" else None

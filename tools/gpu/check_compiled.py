@@ -21,12 +21,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import steps
-from cases import all_cases, in_stock_keras
+from cases import all_cases, in_stock_keras, with_cuda
+from tf_sparse_opt.backends.cuda import launch
 
 #: A prime, so that no other size is a multiple of it.
 ROWS = 200_003
 #: The step that may need at most this share of the temporary memory of stock Keras.
 HEADLINE, SHARE = "Embedding-Adam-skip-float16", 0.1
+#: The steps whose CUDA form may have at most these shares of the kernels and of the temporary
+#: memory of the portable one.
+POOLED, KERNEL_SHARE, MEMORY_SHARE = "EmbeddingBag-2048x32-*-float16", 2 / 3, 1 / 2
 _KERNEL = re.compile(r" (?:fusion|custom-call|sort|copy)\(")
 _COPY = re.compile(r"(\S+) = (\w+\[[\d,]*\])\S* copy\(")
 
@@ -69,12 +73,27 @@ def write_step(case: steps.Case, folder: Path) -> Path | None:
             if 'cannot use `idle_rows="defer"`' in str(error):
                 return None
             raise
-        text = steps.train_step(model).experimental_get_compiler_ir(steps.batch_for(model))("hlo")
+        step, batch = steps.train_step(case, model), steps.batch_for(case, model)
+        text = step.experimental_get_compiler_ir(batch)("hlo")
+    if case.cuda != (launch.TARGET in text):
+        raise RuntimeError(f"{case.name} took the wrong back end.")
     if case.table and any("brings all of" in str(warning.message) for warning in caught):
         return None
     file = folder / f"{case.name}.hlo"
     file.write_text(text)
     return file
+
+
+def _faults(name: str, cuda: Report | None, portable: Report, stock: Report | None) -> list[str]:
+    faults = portable.faults + [f"with CUDA, {fault}" for fault in (cuda.faults if cuda else ())]
+    if name == HEADLINE and portable.temporary_bytes > SHARE * stock.temporary_bytes:
+        faults.append(f"needs over {SHARE} of the temporary memory of stock Keras")
+    if cuda and fnmatch.fnmatchcase(name, POOLED):
+        if cuda.kernels > KERNEL_SHARE * portable.kernels:
+            faults.append(f"with CUDA, has over {KERNEL_SHARE:.2f} of the portable kernels")
+        if cuda.temporary_bytes > MEMORY_SHARE * portable.temporary_bytes:
+            faults.append(f"with CUDA, needs over {MEMORY_SHARE} of the portable temporary memory")
+    return faults
 
 
 def main(compiler: Path, patterns: list[str]) -> list[str]:
@@ -89,23 +108,22 @@ def main(compiler: Path, patterns: list[str]) -> list[str]:
         gc.collect()
         return file and pool.submit(compile_for_gpu, compiler, file)
 
-    jobs = [(c.name, job, start(in_stock_keras(c))) for c in cases if (job := start(c))]
+    jobs = [
+        (case.name, start(with_cuda(case)), job, start(in_stock_keras(case)))
+        for case in cases
+        if (job := start(case))
+    ]
     print(
-        "| Step | Kernels | Temporary MB | Stock kernels | Stock temporary MB |\n"
-        + "|---" * 5
-        + "|"
+        "Kernels, and temporary MB.\n\n| Step | CUDA | Portable | Stock Keras |\n|---|---|---|---|"
     )
-    for name, *pair in jobs:
-        ours, stock = (job and job.result() for job in pair)
-        cells = [
-            f"{r.kernels} | {r.temporary_bytes / 1e6:.1f}" if r else "|" for r in (ours, stock)
-        ]
+    count = 0
+    for name, *forms in jobs:
+        cuda, portable, stock = reports = [job and job.result() for job in forms]
+        cells = [f"{r.kernels}, {r.temporary_bytes / 1e6:.1f}" if r else "" for r in reports]
         print(f"| {name} | {' | '.join(cells)} |")
-        if ours.faults:
-            failures.append(f"{name}: {', '.join(ours.faults)}")
-        if name == HEADLINE and ours.temporary_bytes > SHARE * stock.temporary_bytes:
-            failures.append(f"{name}: needs over {SHARE} of the temporary memory of stock Keras")
-    print(f"\n{len(jobs)} steps compiled, {len(failures)} with a fault.")
+        failures += [f"{name}: {fault}" for fault in _faults(name, cuda, portable, stock)]
+        count += 1 + bool(cuda)
+    print(f"\n{count} steps compiled, with {len(failures)} faults.")
     return failures if jobs else [f"No case matches {patterns}."]
 
 

@@ -13,16 +13,15 @@ from support.reference import Reference
 PROBES, STEPS, OVERFLOWING = 96, 7, 2
 
 
-def run(
-    case: Case, weights: list[np.ndarray], rows: int, shape: list[int], rate: float
-) -> dict[str, Any]:
+def run(case: Case, weights: list[np.ndarray], rows: int, shape: list[int]) -> dict[str, Any]:
     """`weights` are the table, the kernel and the bias. The reference holds only probed rows."""
     rng = np.random.default_rng(0)
     probes = np.append(rng.choice(np.arange(1, rows - 1), PROBES - 1, replace=False), 0)
     probes[0] = rows - 1  # Where XLA reads when an index is past the end.
     mode = "skip" if case.idle_rows == "skip" else "update"
     start = [weights[0][probes], *weights[1:]]
-    reference = Reference(case.rule, start, rate, idle_rows=mode, **case.arguments)
+    arguments = {name: x for name, x in case.arguments.items() if name != "master_weights"}
+    reference = Reference(case.rule, start, idle_rows=mode, **arguments)
     steps, scale = [], INITIAL_SCALE
     for step in range(STEPS):
         # Each step leaves out some rows that an earlier one touched.

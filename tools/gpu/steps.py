@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -14,7 +15,6 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 
-IDS, BAG, WIDTH = 4096, 8, 64
 INITIAL_SCALE = 1024.0
 #: The models. In the last, the table's gradient does not depend on what was looked up.
 LAYERS = ("Embedding", "pooled", "EmbeddingBag", "PartialFC", "SampledSoftmax", "twice", "linear")
@@ -35,17 +35,33 @@ class Case:
     split: bool = False
     #: Whether layers and optimizers are Keras's own.
     stock: bool = False
+    #: Whether it takes the CUDA kernels, and not the portable path.
+    cuda: bool = False
+    #: The ids in a batch and in a bag, and the table's width.
+    ids: int = 4096
+    bag: int = 8
+    width: int = 64
+    #: Whether the step is traced for batches of any size, as `fit` does when they differ.
+    any_batch: bool = False
 
     @property
     def name(self) -> str:
         parts = self.layer, self.label, "stock" if self.stock else self.idle_rows
-        return "-".join([*parts, "float16" if self.mixed else "float32"])
+        return "-".join([*parts, "float16" if self.mixed else "float32", *["cuda"] * self.cuda])
 
 
-def as_on_gpu() -> AbstractContextManager[Any]:
+@contextlib.contextmanager
+def as_on_gpu() -> Iterator[None]:
     """Within it, state and steps take the form that they have on a GPU."""
-    name = "tf_sparse_opt.core.variables"  # Commit c479090 has one form under XLA.
-    return mock.patch(f"{name}.is_on_gpu", lambda _: True) if name in sys.modules else nullcontext()
+    stand_ins = {
+        "tf_sparse_opt.core.variables.is_on_gpu": lambda _: True,
+        "tf_sparse_opt.backends.cuda.support.trial": lambda _: None,
+    }
+    with contextlib.ExitStack() as stack:
+        if "tf_sparse_opt.core.variables" in sys.modules:  # Commit c479090 has one form under XLA.
+            for name, stand_in in stand_ins.items():
+                stack.enter_context(mock.patch(name, stand_in))
+        yield
 
 
 def compiled_model(case: Case, rows: int) -> keras.Model:
@@ -61,20 +77,24 @@ def compiled_model(case: Case, rows: int) -> keras.Model:
     return model
 
 
-def batch_for(model: keras.Model) -> Any:
-    """Zeros in the shapes of one batch of 4,096 ids."""
-    count = IDS // int(np.prod(model.inputs[0].shape[1:]))
+def batch_for(case: Case, model: keras.Model) -> Any:
+    """Zeros in the shapes of one batch."""
+    count = case.ids // int(np.prod(model.inputs[0].shape[1:]))
     inputs = [tf.zeros([count, *x.shape[1:]], x.dtype) for x in model.inputs]
     return (tuple(inputs),) if len(inputs) == 2 else (inputs[0], tf.zeros([count, 1]))
 
 
-def train_step(model: keras.Model) -> Any:
-    return tf.function(model.train_step, jit_compile=True, autograph=False)
+def train_step(case: Case, model: keras.Model) -> Any:
+    def any_size(tensor: tf.Tensor) -> tf.TensorSpec:
+        return tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype)
+
+    specs = [tf.nest.map_structure(any_size, batch_for(case, model))] if case.any_batch else None
+    return tf.function(model.train_step, specs, jit_compile=True, autograph=False)
 
 
 def _optimizer(case: Case) -> Any:
     source: Any = keras.optimizers if case.stock else tso
-    mode = {} if case.stock else {"idle_rows": case.idle_rows}
+    mode = {} if case.stock else {"idle_rows": case.idle_rows, "fused": case.cuda}
     optimizer = getattr(source, case.rule)(**case.arguments, **mode)
     if case.split:
         optimizer = tso.SplitOptimizer(optimizer, keras.optimizers.Adam())
@@ -85,15 +105,17 @@ def _model(case: Case, rows: int) -> keras.Model:
     layers, arguments = keras.layers if case.stock else tso.layers, dict(case.table)
     labels = keras.Input((), dtype="int64")
     if case.layer == "PartialFC":
-        features = keras.Input((BAG,))
+        features = keras.Input((case.bag,))
         head = layers.PartialFC(rows, 0.02, logits="arcface", centers_initializer="zeros")
-        return keras.Model([features, labels], head(keras.layers.Dense(WIDTH)(features), labels))
+        return keras.Model(
+            [features, labels], head(keras.layers.Dense(case.width)(features), labels)
+        )
 
     kind = layers.Embedding
     if case.layer == "EmbeddingBag":
         kind, arguments["mask_zero"] = layers.EmbeddingBag, True
-    table = kind(rows, WIDTH, "zeros", name="table", **arguments)
-    ids = keras.Input(() if case.layer in ("Embedding", "linear") else (BAG,), dtype="int64")
+    table = kind(rows, case.width, "zeros", name="table", **arguments)
+    ids = keras.Input(() if case.layer in ("Embedding", "linear") else (case.bag,), dtype="int64")
     if case.layer == "linear":
         return keras.Model(ids, table(ids))
     x = table(ids[:, 1:]) * table(ids[:, :1]) if case.layer == "twice" else table(ids)

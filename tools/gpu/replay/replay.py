@@ -1,62 +1,34 @@
 """Runs train steps that TensorFlow compiled: checks their results, then times them.
 
-Usage: python replay.py [--seconds S]
-
-It needs only JAX and NumPy, and uses JAX's default device. S is the time for each timed step.
+It needs only JAX and NumPy, and uses JAX's default device. Steps with the CUDA kernels need that
+to be a GPU. PyTorch, if it is installed, is timed beside them.
 """
 
 from __future__ import annotations
 
 import argparse
+import fnmatch
 import json
+import os
 import sys
-import time
-from pathlib import Path
 from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too.
 
 import jax
 import numpy as np
-from jax._src.compiler import get_compile_options
-from jax._src.lib import xla_client
 
-HERE = Path(__file__).parent
-
-
-class Model:
-    """The variables of one model on the device, and the programs that work on them."""
-
-    def __init__(self, entry: dict[str, Any]) -> None:
-        self.entry, self.device = entry, jax.devices()[0]
-        self.arrays = np.load(HERE / f"{entry['file']}.npz")
-        self.variables = {}
-        for name, (shape, dtype) in entry["variables"].items():
-            first_rows = jax.numpy.asarray(self.arrays[name].view(jax.numpy.dtype(dtype)))
-            self.variables[name] = self.put(jax.numpy.resize(first_rows, tuple(shape)))
-        self.programs = {name: self._compile(name) for name in entry["programs"]}
-
-    def put(self, value: Any) -> Any:
-        return jax.device_put(value, self.device)
-
-    def _compile(self, name: str) -> Any:
-        text = (HERE / f"{self.entry['file']}.{name}.mlir").read_text()
-        devices = xla_client.DeviceList((self.device,))
-        return self.device.client.compile_and_load(text, devices, get_compile_options(1, 1))
-
-    def run(self, name: str, *batch: Any) -> list[Any]:
-        about = self.entry["programs"][name]
-        arguments = [*map(self.put, batch), *(self.variables[v] for v in about["arguments"])]
-        results = self.programs[name].execute(arguments)
-        self.variables |= {variable: results[place] for place, variable in about["results"]}
-        return results
+import timing
+from model import HERE, Model, compile_all
 
 
-def check(entry: dict[str, Any]) -> tuple[float, list[str]]:
+def check_steps(entry: dict[str, Any]) -> tuple[float, list[str]]:
     """The largest error as a share of the largest movement, and what is wrong."""
     model, worst, wrong = Model(entry), 0.0, []
     data = model.arrays
 
     def weights() -> np.ndarray:
-        parts = model.run("read", data["probes"])[:3]
+        parts = model.run("read", jax.device_put(data["probes"]))[:3]
         return np.concatenate([np.asarray(part, np.float64).ravel() for part in parts])
 
     def state() -> list[bytes]:
@@ -65,7 +37,7 @@ def check(entry: dict[str, Any]) -> tuple[float, list[str]]:
     movement = np.abs(data["expected"] - weights()).max()
     for step, overflows in enumerate(entry["overflows"]):
         before = overflows and state()
-        model.run("step", data["ids"][step], data["targets"][step])
+        model.run("step", *jax.device_put((data["ids"][step], data["targets"][step])))
         if overflows and state() != before:
             wrong.append(f"step {step} overflowed, and changed the state")
         if entry["scale"] and float(model.variables[entry["scale"]]) != data["scales"][step]:
@@ -77,41 +49,43 @@ def check(entry: dict[str, Any]) -> tuple[float, list[str]]:
     return worst, wrong
 
 
-def milliseconds(entry: dict[str, Any], seconds: float) -> float:
-    """The median time of a step on uniform ids. Steps are queued four at a time."""
-    model, rng = Model(entry), np.random.default_rng(0)
-    shape, times = entry["ids_shape"], []
-    targets = model.put(rng.normal(size=(shape[0], 1)).astype(np.float32))
-    batches = [model.put(rng.integers(0, entry["rows"], shape)) for _ in range(16)]
-    while len(times) < 3 or sum(times[1:]) < seconds:
-        start = time.perf_counter()
-        for ids in batches[len(times) % 4 :: 4]:
-            model.run("step", ids, targets)
-        jax.block_until_ready(model.variables)
-        times.append(time.perf_counter() - start)
-    return 250 * float(np.median(times[1:]))
+def check_passes(entry: dict[str, Any]) -> tuple[float, list[str]]:
+    """The largest error as a share of the largest result, and what is wrong."""
+    model = Model(entry)
+    inputs, outputs = (
+        [array for name, array in model.arrays.items() if name.startswith(kind)]
+        for kind in ("input", "output")
+    )
+    pairs = zip(model.run("passes", *jax.device_put(inputs)), outputs, strict=True)
+    worst = np.max([np.abs(ours - right).max() / np.abs(right).max() for ours, right in pairs])
+    return worst, [] if worst <= entry["tolerance"] else [f"off by {worst:.1e}"]
 
 
-def main(seconds: float) -> list[str]:
+def main(options: argparse.Namespace) -> list[str]:
     jax.config.update("jax_enable_x64", True)
     contents, failures = json.loads((HERE / "contents.json").read_text()), []
-    device = jax.devices()[0].device_kind
-    print(f"Steps from TensorFlow {contents['tensorflow']}, on {device} by JAX {jax.__version__}.")
+    device = jax.devices()[0]
+    print(f"TensorFlow {contents['tensorflow']}, on {device.device_kind} by JAX {jax.__version__}.")
+    on_gpu = device.platform == "gpu"
+    if not on_gpu:
+        print("That is no GPU, so the CUDA kernels and the large workloads are left out.")
+
+    checked = [entry for entry in contents["checked"] if on_gpu or not entry["cuda"]]
+    checked = [entry for entry in checked if fnmatch.fnmatchcase(entry["name"], options.check)]
+    compile_all(checked)
     print("\n| Step | Error / movement | Result |\n|---|---|---|")
-    for entry in contents["checked"]:
-        worst, wrong = check(entry)
+    for entry in checked:
+        worst, wrong = (check_steps if "step" in entry["programs"] else check_passes)(entry)
         print(f"| {entry['name']} | {worst:.0e} | {'WRONG' if wrong else 'right'} |", flush=True)
         failures += [f"{entry['name']}: {problem}" for problem in wrong]
-
-    sizes = [f"{entry['rows']:,} rows, ms" for entry in contents["timed"][0]]
-    print(f"\n| Step on {device} | {' | '.join(sizes)} |\n|---|{'---|' * len(sizes)}")
-    for entries in contents["timed"]:
-        times = (f"{milliseconds(entry, seconds):.3g}" for entry in entries)
-        print(f"| {entries[0]['name']} | {' | '.join(times)} |", flush=True)
+    if options.seconds:
+        failures += timing.report(contents, on_gpu, options.seconds, options.profile)
     return failures
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1.0)
-    sys.exit("\n".join(main(parser.parse_args().seconds)) or None)
+    parser.add_argument("--check", default="*", help="a pattern for the names of checked steps")
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each timing; 0 for none")
+    parser.add_argument("--profile", action="store_true", help="list each timed step's kernels")
+    sys.exit("\n".join(main(parser.parse_args())) or None)
