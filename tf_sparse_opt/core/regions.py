@@ -9,6 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse_opt.core import ordering, tf_private
+from tf_sparse_opt.core.host_variables import scatter_all, stays_in_place
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.core.variables import read
 
@@ -61,6 +62,9 @@ class Region:
 
     def write(self, variable: tf.Variable, values: Tensor) -> None:
         handle = variable.handle
+        if self.axis is None and stays_in_place(variable):
+            scatter_all(variable, values)
+            return
         if self.axis is None:
             tf.raw_ops.AssignVariableOp(resource=handle, value=values)
             return

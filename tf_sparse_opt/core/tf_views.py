@@ -15,6 +15,7 @@ from tensorflow.python.ops.resource_variable_ops import (
     variable_accessed,
 )
 
+from tf_sparse_opt.core.host_variables import HostVariable, InPlace
 from tf_sparse_opt.core.types import Tensor
 
 _WRITES = ("assign", "scatter_", "batch_scatter_", "_strided_slice_assign", "_restore_from_tensors")
@@ -102,7 +103,8 @@ def _view_class(base: type) -> type:
 
 def can_view(variable: Any) -> bool:
     """Whether it is an ordinary variable of TensorFlow 2, and not one of a parameter server."""
-    is_plain = type(variable) is ResourceVariable or isinstance(variable, UninitializedVariable)
+    is_plain = type(variable) in (ResourceVariable, HostVariable)
+    is_plain |= isinstance(variable, UninitializedVariable)
     return is_plain and not variable._in_graph_mode and "/job:ps" not in variable.device
 
 
@@ -122,12 +124,16 @@ def view_eagerly(variable: tf.Variable) -> None:
     if isinstance(variable, ResourceVariable):
         if hasattr(variable.handle, "_distributed_container"):
             variable._distributed_container = variable.handle._distributed_container
-        variable.__class__ = _view_class(BaseResourceVariable)
+        variable.__class__ = _view_class(_base_of(variable))
 
 
 def bare(variable: tf.Variable) -> tf.Variable:
     """A second, unguarded name for the variable's memory."""
-    return BaseResourceVariable(False, variable.shape, variable.dtype, variable.handle)
+    return _base_of(variable)(False, variable.shape, variable.dtype, variable.handle)
+
+
+def _base_of(variable: tf.Variable) -> type:
+    return InPlace if isinstance(variable, InPlace) else BaseResourceVariable
 
 
 def unmirrored(value: Tensor, name: str, trainable: bool) -> tf.Variable:
@@ -146,9 +152,10 @@ class Private(ResourceVariable):
     No strategy mirrors it. Its first axis may change in size.
     """
 
-    def __init__(self, blank: Tensor, name: str) -> None:
+    def __init__(self, blank: Tensor, name: str, stays_in_place: bool = False) -> None:
         super().__init__(blank, trainable=False, name=name, shape=[None, *blank.shape[1:]])
         self.blank, self._stand_in = blank, _StandIn(self.handle, blank)
+        self.stays_in_place = stays_in_place
 
     def _read_variable_op(self, no_copy: bool = False) -> Tensor:
         return self.blank

@@ -17,6 +17,7 @@ import tensorflow as tf
 from tf_sparse_opt.backends.portable import idle as stock_ops
 from tf_sparse_opt.backends.protocol import Backend, CatchUp, Owed
 from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core.host_variables import stays_in_place
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.regions import Region, gated
 from tf_sparse_opt.core.rows import in_parts
@@ -47,7 +48,10 @@ class Backlog:
         self._factors = Private(identity, "factors")
         self._histories = Private(tf.zeros([1, HORIZON], tf.float64), "histories")
         #: While an optimizer defers, those of its slots that idle steps touch live here.
-        self.slots = {role: Private(number if role == "row_v" else row, role) for role in ROLES}
+        self.slots = {
+            role: Private(number if role == "row_v" else row, role, stays_in_place(table.variable))
+            for role in ROLES
+        }
         #: What a traced read of the table uses.
         moving = (self.slots[role] for role in MOVING_ROLES)
         self.read_state = (self._header, self._stamps, self._factors, *moving)

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.core import shards, tf_views
+from tf_sparse_opt.core.host_variables import HostVariable, InPlace
 from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.core.variables import HOST
@@ -52,7 +53,7 @@ def table_on(devices: Sequence[str], initial: Callable[[], Tensor], name: str) -
         with tf.device(HOST):
             return value if len(used) == 1 else value[number :: len(used)]
 
-    table = _on(used, part, name, trainable=True)
+    table = _on(used, part, name, trainable=True, on_host=tuple(devices) == (HOST,))
     for variable in (table, *shards.parts_of(table)):
         Table.of(variable).devices = tuple(devices)
     return table
@@ -66,12 +67,16 @@ def state_for(parameter: Parameter, spec: State, name: str) -> tf.Variable:
         shape = (parts[number].shape[0], *spec.shape[1:]) if spec.by_rows else spec.shape
         return tf.fill(shape, tf.constant(spec.initial, spec.dtype))
 
-    return _on([each.device for each in parts], part, name, trainable=False)
+    on_host = spec.by_rows and isinstance(parameter.variable, InPlace)
+    return _on([each.device for each in parts], part, name, trainable=False, on_host=on_host)
 
 
 def _on(
-    devices: Sequence[str], part: Callable[[int], Tensor], name: str, trainable: bool
+    devices: Sequence[str], part: Callable[[int], Tensor], name: str, trainable: bool, on_host: bool
 ) -> tf.Variable:
+    if on_host:
+        with tf.device(HOST):
+            return HostVariable(part(0), trainable, name=name)
     parts = []
     for number, device in enumerate(devices):
         with tf.device(device):
