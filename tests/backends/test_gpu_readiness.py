@@ -208,3 +208,19 @@ def test_the_mixed_precision_train_step_compiles_under_xla(front, device, name, 
         model.train_on_batch(*harness.table_data())
     assert model.jit_compile
     assert (model.get_weights()[0] != before).any()
+
+
+@pytest.mark.parametrize("count", [255, 256, 257, 3000])
+def test_no_sum_without_xla_adds_more_than_256_entries_in_turn(monkeypatch, count):
+    longest, segment_sum = [], tf.sparse.segment_sum
+
+    def watched(values, order, segments, num_segments):
+        longest.append(np.bincount(segments).max())
+        return segment_sum(values, order, segments, num_segments=num_segments)
+
+    monkeypatch.setattr(tf.sparse, "segment_sum", watched)
+    rng = np.random.default_rng(0)
+    ids = rng.choice([0, 3, 4, 7], count, p=[0.6, 0.3, 0.09, 0.01])
+    steps, path = [[harness.sparse(rng.normal(size=(count, 3)), ids)]], harness.EAGER_PATHS[1]
+    harness.check_against_reference(KERAS_3, path, "SGD", [np.ones((9, 3))], steps, "float64")
+    assert 0 < max(longest) <= 256

@@ -14,6 +14,9 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import Slices, swap_axis
 from tf_sparse_opt.core.types import Tensor
 
+#: The most entries in a piece of a sum.
+_CHUNK = 256
+
 
 def needs_static_shapes(parameter: Parameter) -> bool:
     """XLA is faster with them, and a GPU would have to tell the host how many ids are distinct."""
@@ -54,12 +57,20 @@ def sum_groups(values: Tensor, groups: Tensor, count: Tensor, parameter: Paramet
 def _sum_runs(values: Tensor, order: Tensor, groups: Tensor, count: Tensor) -> Tensor:
     """The sums of `values[order]` by rising groups, which a GPU forms without atomics.
 
-    It refuses to have nothing to do, so there is one more group, of a row of zeros.
+    It refuses to have nothing to do, so there is one more group, of a row of zeros. And it adds a
+    group's entries one after another, so a long group is first summed in pieces.
     """
     values = tf.concat([values, tf.zeros([1, *values.shape[1:]], values.dtype)], 0)
     order = tf.concat([tf.cast(order, tf.int64), [tf.size(order, tf.int64)]], 0)
     groups = tf.concat([groups, [tf.cast(count, tf.int64)]], 0)
-    return tf.sparse.segment_sum(values, order, groups, num_segments=count + 1)
+    # A piece is a group's entries within one chunk. Its number is the sum of theirs.
+    pieces = groups + tf.range(tf.size(groups, tf.int64)) // _CHUNK
+    firsts = pieces[_CHUNK::_CHUNK]
+    total = count + 1 + tf.size(firsts)
+    sums = tf.sparse.segment_sum(values, order, pieces, num_segments=total)
+    numbers = tf.range(tf.cast(total, tf.int64))
+    owners = numbers - tf.searchsorted(firsts, numbers, side="right", out_type=tf.int64)
+    return tf.sparse.segment_sum(sums, numbers, owners, num_segments=count + 1)
 
 
 def _sorted(ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
