@@ -25,7 +25,11 @@ alias(
 py_library(
     name = "package",
     srcs = glob(["tf_sparse_opt/**/*.py"]),
-    data = [":kernels"],
+    # NVRTC compiles these at run time.
+    data = [":kernels"] + glob([
+        "tf_sparse_opt/kernels/math/*.h",
+        "tf_sparse_opt/kernels/cuda/*.h",
+    ]),
     visibility = ["//visibility:public"],
 )
 

@@ -38,6 +38,8 @@ if len(_gpus) == 1:
 tf.config.set_soft_device_placement(False)
 tf.config.experimental.enable_tensor_float_32_execution(False)
 
+collect_ignore = [] if harness.CUDA_DEVICES else ["cuda"]
+
 hypothesis.settings.register_profile(
     "quick",
     max_examples=int(os.environ.get("TSO_EXAMPLES", "25")),

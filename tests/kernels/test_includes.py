@@ -1,4 +1,4 @@
-"""The layers of the C++ core: tf/ may use cpu/, and both may use math/."""
+"""The layers of the C++ core: tf/ may use cpu/, and those and cuda/ may use math/."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 KERNELS = Path(__file__).parents[2] / "tf_sparse_opt" / "kernels"
-LAYERS = ["math", "cpu", "tf"]
+LAYERS = {"math": [], "cpu": ["math"], "tf": ["math", "cpu"], "cuda": ["math"]}
 #: Headers that a compiler for any device has. None brings threads or an instruction set.
 MATH_HEADERS = {"algorithm", "cmath", "cstdint", "cstring", "type_traits"}
 
@@ -27,7 +27,7 @@ def test_every_source_lies_in_a_layer():
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_includes_point_one_way(layer):
-    allowed = tuple(f"tf_sparse_opt/kernels/{name}/" for name in LAYERS[: LAYERS.index(layer) + 1])
+    allowed = tuple(f"tf_sparse_opt/kernels/{name}/" for name in [layer, *LAYERS[layer]])
     for path in sources(KERNELS / layer):
         for name in includes(path, '"'):
             assert name.startswith(allowed) and ".." not in name, f"{path.name} includes {name}"
@@ -35,7 +35,7 @@ def test_includes_point_one_way(layer):
             assert not name.startswith("tf_sparse_opt/"), f"{path.name} includes <{name}>"
 
 
-@pytest.mark.parametrize("layer", ["math", "cpu"])
+@pytest.mark.parametrize("layer", ["math", "cpu", "cuda"])
 def test_only_the_ops_name_tensorflow(layer):
     for path in sources(KERNELS / layer):
         # TF_SPARSE_OPT_ starts the package's own environment variables.

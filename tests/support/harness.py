@@ -97,6 +97,8 @@ EAGER_PATHS += [Path("portable", device, traced=False) for device in DEVICES]
 CUDA_DEVICES = ["CPU"] if os.environ.get("TSO_CUDA") else DEVICES[1:]
 PATHS += [Path(name, device, cuda=True) for device in CUDA_DEVICES for name in ("xla", "fused")]
 EAGER_PATHS += [Path("fused", device, traced=False, cuda=True) for device in CUDA_DEVICES]
+CUDA_PATHS = [path for path in PATHS + EAGER_PATHS if path.cuda]
+each_cuda_path = pytest.mark.parametrize("path", CUDA_PATHS, ids=str)
 #: For sweeps of the engine, which both front ends share. The contract tests have every pair.
 each_route = pytest.mark.parametrize(
     "front, path", [*((KERAS_3, path) for path in PATHS), (LEGACY, FUSED)], ids=str

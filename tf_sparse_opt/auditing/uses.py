@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.backends.cuda import launch
 from tf_sparse_opt.tables.ledger import CORRECTION
 
 _SPARSE_READS = frozenset({"ResourceGather", "ResourceGatherNd", "TsoPool", "TsoPoolDots"})
@@ -86,6 +87,8 @@ class GraphUses:
             elif is_handle:
                 uses.sparse |= node.op in _SPARSE_READS
                 uses.whole |= {node.op} & _ASSIGNMENTS
+            elif node.op == "XlaCallModule" and launch.TARGET.encode() in node.attr["module"].s:
+                uses.sparse = True
             elif node.op in _GATHERS and place == 0:
                 uses.axes.add(body.axis(node))
             elif not inner:

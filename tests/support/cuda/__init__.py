@@ -33,7 +33,7 @@ def _built(suffix, parts, *arguments, source=None):
         partial = file.with_name(f"{file.name}.{os.getpid()}")  # Other workers may build it too.
         command = [os.environ.get("CXX", "g++"), *FLAGS, *arguments, "-o", partial]
         clean = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-        subprocess.run(command, input=source, text=True, check=True, env=clean)
+        subprocess.run(command, input=source, text=True, check=True, env=clean, cwd=BUILD)
         partial.rename(file)
     return file
 
@@ -80,3 +80,18 @@ def most_blocks(count):
         yield
     finally:
         _threads()[0].SetMostBlocks(3)
+
+
+def kernels_in(graph):
+    """The names of the kernels that a graph, or a function that it calls, launches."""
+    definition = graph.as_graph_def()
+    nodes = [*definition.node, *(n for f in definition.library.function for n in f.node_def)]
+    modules = (node.attr["module"].s.decode() for node in nodes if node.op == "XlaCallModule")
+    return {re.search(r'name = "tso_([A-Za-z]+)', module)[1] for module in modules}
+
+
+def address_of(variable):
+    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+    capsule = tf.experimental.dlpack.to_dlpack(variables.read(variable))
+    pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+    return pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")[0]

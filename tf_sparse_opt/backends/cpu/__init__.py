@@ -11,9 +11,9 @@ import tensorflow as tf
 from tf_sparse_opt import kernels
 from tf_sparse_opt.backends.cpu import pooling
 from tf_sparse_opt.backends.cpu.gradient import FusedGradient, attributes
+from tf_sparse_opt.backends.fused import pooling_may_be_fused, reads_may_be_fused
 from tf_sparse_opt.backends.portable import Portable
 from tf_sparse_opt.backends.protocol import Gradient, Owed
-from tf_sparse_opt.backends.fused import pooling_may_be_fused, reads_may_be_fused
 from tf_sparse_opt.core import tf_private, variables
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.parameter import Parameter

@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt import kernels
-from tf_sparse_opt.backends.protocol import CatchUp
 from tf_sparse_opt.backends.fused import UnsummedGradient
+from tf_sparse_opt.backends.protocol import CatchUp
 from tf_sparse_opt.core import precision, tf_private
 from tf_sparse_opt.core.checks import check_shape
 from tf_sparse_opt.core.parameter import Parameter

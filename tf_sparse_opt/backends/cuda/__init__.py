@@ -8,10 +8,10 @@ from tf_sparse_opt.backends.cuda import arguments, pooling, support
 from tf_sparse_opt.backends.cuda.arguments import Layout
 from tf_sparse_opt.backends.cuda.compiling import padded
 from tf_sparse_opt.backends.cuda.gradient import CudaGradient
+from tf_sparse_opt.backends.fused import pooling_may_be_fused
 from tf_sparse_opt.backends.portable import Portable
 from tf_sparse_opt.backends.protocol import Gradient, Owed
-from tf_sparse_opt.backends.fused import pooling_may_be_fused
-from tf_sparse_opt.core import tf_private, variables
+from tf_sparse_opt.core import variables
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.slices import RawGradient, Slices

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_sparse_opt.backends.cuda import launch
 from tf_sparse_opt.backends.cuda.compiling import under_xla
 from tf_sparse_opt.backends.protocol import Owed
-from tf_sparse_opt.core import ordering, tf_private
+from tf_sparse_opt.core import ordering
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
@@ -118,7 +118,9 @@ def numbers(
         # `enable_check_numerics` would raise on an infinity. The kernels read 0 as no limit.
         limit = 0.0 if transform.limit == math.inf else transform.limit
         scalars += [*transform._replace(limit=limit), *coefficients]
-    return tf.stack([tf.cast(x, dtype) if tf.is_tensor(x) else tf.constant(x, dtype) for x in scalars])
+    return tf.stack(
+        [tf.cast(x, dtype) if tf.is_tensor(x) else tf.constant(x, dtype) for x in scalars]
+    )
 
 
 def sizes(*counts: int | Tensor) -> Tensor:
@@ -126,7 +128,7 @@ def sizes(*counts: int | Tensor) -> Tensor:
 
 
 def length(tensor: Tensor) -> int | Tensor:
-    return tf.shape(tensor, tf.int64)[0] if tensor.shape[0] is None else tensor.shape[0]
+    return tf.shape(tensor, tf.int32)[0] if tensor.shape[0] is None else tensor.shape[0]
 
 
 def update_in_place(

@@ -11,8 +11,9 @@ import tensorflow as tf
 from tf_sparse_opt.backends.cuda import arguments, launch, nvrtc
 from tf_sparse_opt.backends.cuda.arguments import Layout, length, numbers, sizes
 from tf_sparse_opt.backends.cuda.compiling import padded, under_xla
-from tf_sparse_opt.backends.protocol import CatchUp, Gradient
 from tf_sparse_opt.backends.fused import UnsummedGradient
+from tf_sparse_opt.backends.portable.gradient import PortableGradient
+from tf_sparse_opt.backends.protocol import CatchUp, Gradient
 from tf_sparse_opt.core import ordering, precision, tf_private
 from tf_sparse_opt.core.checks import after, check_range, check_shape, in_range
 from tf_sparse_opt.core.parameter import Parameter
@@ -25,6 +26,8 @@ from tf_sparse_opt.rules.base import Rule
 
 #: The entries in a short span, and the short spans in a long one.
 FAN = 32
+#: The entries in which a team looks for the beginnings of runs.
+TASK = 4
 #: The fields of `Runs`.
 _KEYS, _PICKS, _VALUES, _SCALES, _SPANS, _SIZES = (
     f"gradient.{name}" for name in ("keys", "picks", "values", "scales", "spans", "sizes")
@@ -33,7 +36,7 @@ _KEYS, _PICKS, _VALUES, _SCALES, _SPANS, _SIZES = (
 
 class CudaGradient(UnsummedGradient):
     def __init__(self, slices: Slices, parameter: Parameter) -> None:
-        layout, spread = Layout.of(parameter), spread_of(slices)
+        self._slices, layout, spread = slices, Layout.of(parameter), spread_of(slices)
         self.values = slices.values if spread is None else spread.rows
         self.checks = [] if spread else check_shape(self.values, parameter, slices)
         ids = tf.reshape(tf.cast(slices.indices, tf.int64), [-1])
@@ -55,7 +58,7 @@ class CudaGradient(UnsummedGradient):
         self.region, self.length = Region(0, rows, is_first), rows.shape[0]
 
     def with_idle_rows(self, parameter: Parameter) -> Gradient:
-        raise NotImplementedError("A step that visits idle rows takes the portable path.")
+        return PortableGradient.of(self._slices, parameter, static=True).with_idle_rows(parameter)
 
     def update(
         self,
@@ -72,7 +75,8 @@ class CudaGradient(UnsummedGradient):
         layout = Layout.of(parameter, map(roles.get, slots), "row_v" in roles.values())
         variables = _weights_of(parameter)
         variables |= {arguments.slot_field(i): state[name] for i, name in enumerate(slots)}
-        variables |= {arguments.ROW_SLOT: state[name] for name in rule.slot_names("row")}
+        for name in rule.slot_names("row"):
+            variables[arguments.ROW_SLOT] = state[name]
         stamp = catch_up.stamp if catch_up else 0.0
         scalars = numbers(layout.compute_dtype, gate, stamp, transform, coefficients)
         tensors = {**self._runs, "numbers": scalars}
@@ -83,7 +87,7 @@ class CudaGradient(UnsummedGradient):
             tensors["table.rounding_key"] = rounding_key
         functor = _functors()[rule.kernel].replace("<T", f"<{layout.number}")
         kernel = f"Update<{_runs_type(layout, tensors)}, {layout.table}, {functor}>"
-        blocks = layout.blocks(None if tf.executing_eagerly() else _tasks(layout, tensors))
+        blocks = layout.blocks(None if tf.executing_eagerly() else _tasks(tensors))
         arguments.update_in_place(kernel, blocks, layout, variables, tensors, _SIZES, _KEYS)
 
     def _measure(self, parameter: Parameter, transform: Transform) -> Tensor:
@@ -110,19 +114,14 @@ def _functors() -> dict[str | None, str]:
     return dict(re.findall(r'visit\("(\w+)", (.+)\(\)\);', source))
 
 
-def _task_size(layout: Layout) -> int:
-    """The entries in which a team looks for the beginnings of runs."""
-    return 4
-
-
-def _tasks(layout: Layout, runs: dict[str, Tensor]) -> Any:
+def _tasks(runs: dict[str, Tensor]) -> int | None:
     entries = runs[_KEYS].shape[0]
-    return entries and -(-entries // _task_size(layout))
+    return entries and -(-entries // TASK)
 
 
 def _runs_type(layout: Layout, runs: dict[str, Tensor]) -> str:
     value = launch.TYPES[runs[_VALUES].dtype].cpp
-    return f"Runs<{layout.team}, {value}, {FAN}, {_task_size(layout)}>"
+    return f"Runs<{layout.team}, {value}, {FAN}, {TASK}>"
 
 
 def _grouped(
@@ -143,7 +142,10 @@ def _grouped(
 
     inputs = {**runs, _VALUES: values, _SIZES: sizes(count, layout.rows)}
     spans = tf.zeros([count // FAN + count // FAN**2 + 1, layout.width], layout.compute_dtype)
-    kernel, blocks = f"SumSpans<{_runs_type(layout, inputs)}>", launch.blocks_for(ids.shape[0], FAN**2)
+    kernel, blocks = (
+        f"SumSpans<{_runs_type(layout, inputs)}>",
+        launch.blocks_for(ids.shape[0], FAN**2),
+    )
     runs[_SPANS] = launch.compute(kernel, blocks, inputs, _SPANS, spans)
 
     rows = tf.cast(keys, tf.int64)
@@ -152,9 +154,9 @@ def _grouped(
 
 
 def _square_sum(layout: Layout, tensors: dict[str, Tensor]) -> Tensor:
-    count, size = length(tensors[_KEYS]), _task_size(layout)
+    count = length(tensors[_KEYS])
     inputs = tensors | layout.read(tensors) | {_SIZES: sizes(count, layout.rows)}
     kernel = f"Measure<{_runs_type(layout, inputs)}, {layout.table}>"
-    like = tf.zeros([(count + size - 1) // size], tf.float64)
-    blocks = layout.blocks(_tasks(layout, inputs))
+    like = tf.zeros([(count + TASK - 1) // TASK], tf.float64)
+    blocks = layout.blocks(_tasks(inputs))
     return tf.reduce_sum(launch.compute(kernel, blocks, inputs, "squares", like))

@@ -65,9 +65,9 @@ def pool(table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
     tensors |= {field: variable.handle for field, variable in variables.items()}
     if bags.weights is not None:
         tensors["weights"] = tf.reshape(bags.weights, [-1])
-    shape = tf.shape(bags.ids, tf.int64)
+    shape = tf.shape(bags.ids, tf.int32)  # XLA takes sizes that depend on values only as int32.
     if bags.splits is None:
-        tensors |= {"bags": tf.reduce_prod(shape[:-1]), "length": shape[-1]}
+        tensors |= {"bags": tf.reduce_prod(shape[:-1]), "length": tf.cast(shape[-1], tf.int64)}
     else:
         tensors["splits"] = bags.splits
 
@@ -93,7 +93,7 @@ def _sums(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
             bags = tf.get_static_value(tensors["bags"])
             bags = tensors["bags"] if bags is None else int(bags)
             if not tf_private.in_xla():
-                inputs["splits"] = tf.range(bags + 1, dtype=tf.int64) * inputs.pop("length")
+                inputs["splits"] = tf.range(tf.cast(bags + 1, tf.int64)) * inputs.pop("length")
         if "splits" in inputs:
             inputs["splits"] = padded(inputs["splits"], 0)
         else:  # Only its length counts.

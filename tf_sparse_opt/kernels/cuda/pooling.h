@@ -15,11 +15,14 @@ struct Bags {
   int64_t* sizes;  // By the indices of `Size`.
   int64_t* ids;    // One that is not in [kFirstRow, kRows) counts as a row of zeros.
   int64_t* splits;
-  int64_t* lengths;  // The rows of the stamps, m, v and the row's v. One that is not in use has one.
+  int64_t*
+      lengths;  // The rows of the stamps, m, v and the row's v. One that is not in use has one.
 
   void DropUnusedState() {
     if (lengths == nullptr) return;
-    const auto in_use = [&](int i) { return lengths[0] == sizes[kRows] && lengths[i] == sizes[kRows]; };
+    const auto in_use = [&](int i) {
+      return lengths[0] == sizes[kRows] && lengths[i] == sizes[kRows];
+    };
     if (!in_use(0)) table.stamps = nullptr;
     if (!in_use(1)) table.slots[0] = nullptr;
     if (!in_use(2)) table.slots[1] = nullptr;

@@ -92,7 +92,8 @@ struct Update : Numbers<typename Team::T> {
     const auto prepare = [&](int column) {
       if constexpr (!kOnePass) fetch(column);
       table.CatchUp(pending, parts);
-      Team::ForEachElement([&](int i) { g.at[i] = Transformed(transform, g.at[i], parts.w.at[i]); });
+      Team::ForEachElement(
+          [&](int i) { g.at[i] = Transformed(transform, g.at[i], parts.w.at[i]); });
     };
 
     if constexpr (kHasRowSlot<Rule>) {

@@ -77,7 +77,9 @@ struct Team {
   static void Wait() { __syncwarp(Mask()); }
 
  private:
-  static uint32_t Mask() { return ~0u >> (kWarp - kLanes) << threadIdx.x % kWarp / kLanes * kLanes; }
+  static uint32_t Mask() {
+    return ~0u >> (kWarp - kLanes) << threadIdx.x % kWarp / kLanes * kLanes;
+  }
 };
 
 // Calls `use(load(i))` in order, with the loads of a batch in flight together.

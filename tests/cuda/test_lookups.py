@@ -1,0 +1,157 @@
+"""Lookups by the CUDA kernels, beside the portable path, in all that a user may do with them."""
+
+import gc
+import re
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_sparse_opt as tso
+from support import cuda, harness
+from support.harness import assert_close, each_cuda_path
+
+TABLE = np.random.default_rng(0).normal(size=(11, 6)).astype("float32")
+IDS = np.array([[1, 0, 4], [4, 4, 9], [0, 0, 0], [2, 1, 0]])
+WEIGHTS = np.random.default_rng(1).uniform(0.5, 2, IDS.shape).astype("float32")
+traced_paths = pytest.mark.parametrize("path", [p for p in harness.CUDA_PATHS if p.traced], ids=str)
+
+
+def on_both_paths(path, function, *inputs, specs=None):
+    """`function` takes a bag's layer and the inputs. Its results are the same on both paths."""
+    results = []
+    for fused in (True, False):
+        with tf.device(path.device):
+            layer = tso.layers.EmbeddingBag(11, 6, mask_zero=True, weights=TABLE)
+            tso.SGD(fused=fused).build(layer.weights)
+            bound = lambda *inputs, layer=layer: function(layer, *inputs)  # noqa: E731
+            if path.traced:
+                bound = tf.function(bound, specs, jit_compile=path.name == "xla", autograph=False)
+            results.append([dense(x) for x in bound(*map(tf.constant, inputs))])
+            if path.traced:
+                graph = bound._list_all_concrete_functions()[0].graph
+                assert ("Pool" in cuda.kernels_in(graph)) == fused
+    assert_close(*results)
+
+
+def dense(result):
+    if not isinstance(result, tf.IndexedSlices):
+        return result.numpy()
+    real = result.indices.numpy() < len(TABLE)  # XLA gives masked ids an index past the end.
+    slices = result.values.numpy()[real], result.indices.numpy()[real], 0
+    return harness.reference.densify(slices, TABLE.shape)[0]
+
+
+def passes(layer, ids, weights, read=lambda layer, *inputs: layer(*inputs)):
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        loss = tf.reduce_sum(tf.sin(sums := read(layer, ids, weights)))
+    return sums, *tape.gradient(loss, [layer.weights[0], weights])
+
+
+@each_cuda_path
+def test_a_gradient_of_a_gradient(path):
+    def second(layer, ids, weights):
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            penalty = tf.reduce_sum(tf.square(passes(layer, ids, weights)[2]))
+        return tape.gradient(penalty, [layer.weights[0], weights])
+
+    on_both_paths(path, second, IDS, WEIGHTS)
+
+
+READS = {
+    "function": lambda layer, *inputs: tf.function(layer)(*inputs),
+    "branch": lambda layer, ids, w: tf.cond(
+        ids[0, 0] > 0, lambda: layer(ids, w), lambda: layer(ids[::-1], w)
+    ),
+    "ragged": lambda layer, *inputs: layer(
+        *(
+            tf.RaggedTensor.from_row_splits(tf.reshape(x, [-1]), [0, 0, 5, 5, 12, 12])
+            for x in inputs
+        )
+    ),
+    "three_axes": lambda layer, *inputs: layer(*(tf.reshape(x, [2, 3, 2]) for x in inputs)),
+    "one_bag": lambda layer, ids, weights: layer(ids[0], weights[0]),
+}
+
+
+@traced_paths
+@pytest.mark.parametrize("read", READS)
+def test_every_way_to_read(path, read):
+    on_both_paths(path, lambda *inputs: passes(*inputs, READS[read]), IDS, WEIGHTS)
+
+
+@traced_paths
+@pytest.mark.parametrize("shape", [(4, 3), (0, 3), (4, 0)], ids=str)
+def test_a_trace_for_bags_of_any_number_and_length(path, shape):
+    specs = tf.TensorSpec([None, None], tf.int64), tf.TensorSpec([None, None])
+    on_both_paths(path, passes, *(x[: shape[0], : shape[1]] for x in (IDS, WEIGHTS)), specs=specs)
+
+
+@traced_paths
+def test_a_number_of_bags_that_depends_on_values(path):
+    def read(layer, ids, weights):
+        kept = tf.where(ids[:, 0] > 1)[:, 0]
+        return layer(tf.gather(ids, kept), tf.gather(weights, kept))
+
+    def sums_and_gradients(*inputs):
+        sums, of_table, of_weights = passes(*inputs, read)
+        return sums, of_table, tf.convert_to_tensor(of_weights)
+
+    on_both_paths(path, sums_and_gradients, IDS, WEIGHTS)
+
+
+def test_under_xla_an_id_out_of_range_gives_zeros():
+    def rows(layer, ids):
+        with tf.GradientTape():
+            return [tso.gather(layer.weights[0], ids), layer(ids)]
+
+    on_both_paths(harness.CUDA_PATHS[0], rows, [[-1, 3], [11, 2**40]])
+
+
+def bag_model(fused, jit_compile):
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    ids, seeded = keras.Input((3,), dtype="int64"), keras.initializers.GlorotUniform(0)
+    bags = tso.layers.EmbeddingBag(11, 6, mask_zero=True, weights=TABLE)(ids)
+    first = tso.layers.Embedding(11, 6, weights=TABLE)(ids[:, 0])
+    model = keras.Model(ids, keras.layers.Dense(1, kernel_initializer=seeded)(bags * first))
+    inner = tso.AdamW(0.01, epsilon=0.01, idle_rows="defer", fused=fused)
+    model.compile(tso.LossScaleOptimizer(inner, 64.0), "mse", jit_compile=jit_compile)
+    return model
+
+
+@traced_paths
+def test_fit_then_export_in_stock_ops(path, tmp_path):
+    results = []
+    for fused in (False, True):
+        with harness.fitting_on(path.device):
+            model = bag_model(fused, path.name == "xla")
+            model.fit(IDS, IDS[:, :1] / 4, batch_size=3, epochs=3, shuffle=False, verbose=0)
+        results.append(model.get_weights())
+    assert_close(*results, slack=10)
+    model.export(tmp_path, verbose=False)
+    assert not re.search(b"XlaCallModule|Tso[A-Z]", (tmp_path / "saved_model.pb").read_bytes())
+    loaded = tf.saved_model.load(tmp_path)
+    assert_close([loaded.serve(IDS).numpy()], [model.predict(IDS, verbose=0)], slack=100)
+
+
+def test_audit_finds_the_kernels_flat():
+    assert tso.audit(bag_model(True, False), IDS, IDS[:, :1]) == []
+
+
+@each_cuda_path
+def test_a_table_is_freed_after_its_steps(path):
+    def train():
+        with tf.device(path.device):
+            layer, optimizer = tso.layers.EmbeddingBag(11, 6, weights=TABLE), tso.Adam(fused=True)
+            optimizer.build(layer.weights)
+            path.compile(lambda: optimizer.apply([passes(layer, IDS, tf.constant(WEIGHTS))[1]]))()
+        return weakref.ref(layer.weights[0].value.handle)
+
+    handle = train()
+    for _ in range(3):
+        gc.collect()
+    assert handle() is None
