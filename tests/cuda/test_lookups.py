@@ -104,6 +104,29 @@ def test_a_number_of_bags_that_depends_on_values(path):
     on_both_paths(path, sums_and_gradients, IDS, WEIGHTS)
 
 
+def late_gradient(read):
+    def function(layer, ids, weights):
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            sums = read(layer, ids, weights)
+        layer.weights[0].assign(2 * TABLE)
+        return [tape.gradient(sums, weights)]
+
+    return function
+
+
+@each_cuda_path
+def test_the_weights_get_no_gradient_from_a_table_that_has_changed(path):
+    function = late_gradient(lambda layer, *inputs: layer(*inputs))
+    if path.name == "xla":
+        on_both_paths(path, function, IDS, WEIGHTS)
+        with pytest.raises(AssertionError, match="nan"):
+            on_both_paths(path, late_gradient(READS["function"]), IDS, WEIGHTS)
+    else:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="before you apply any"):
+            on_both_paths(path, function, IDS, WEIGHTS)
+
+
 def test_under_xla_an_id_out_of_range_gives_zeros():
     def rows(layer, ids):
         with tf.GradientTape():

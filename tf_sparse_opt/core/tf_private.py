@@ -91,13 +91,13 @@ def with_gradient(
 
 
 def register_gradient(name: str, function: Callable[..., Sequence[Any]]) -> None:
-    """`function` takes `about`, the inputs, which gradients are wanted, and that of the result."""
+    """`function` takes `about`, the inputs, which are wanted, the result and its gradient."""
 
     @tf.RegisterGradient(name)
     def gradient(op: Any, upstream: tf.Tensor, *_: Any) -> list[Any]:
         about = op.get_attr(_ABOUT).decode() if isinstance(op, tf.Operation) else op.attrs[1]
         wanted = [is_gradient_wanted(op, i) for i in range(1, len(op.inputs))]
-        return [None, *function(about, op.inputs[1:], wanted, upstream)]
+        return [None, *function(about, op.inputs[1:], wanted, op.inputs[0], upstream)]
 
 
 def in_saved_model() -> bool:

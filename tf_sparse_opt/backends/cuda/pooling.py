@@ -7,7 +7,8 @@ dot product of each id's row with a vector of its bag. Each gives the gradient o
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -18,7 +19,7 @@ from tf_sparse_opt.backends.cuda.compiling import padded, under_xla
 from tf_sparse_opt.backends.protocol import Owed
 from tf_sparse_opt.core import ordering, tf_private
 from tf_sparse_opt.core.bags import Bags, Spread
-from tf_sparse_opt.core.checks import after, check_range
+from tf_sparse_opt.core.checks import after, check_equal, check_range
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.pooled_gradients import as_slices
 from tf_sparse_opt.core.types import Tensor
@@ -37,6 +38,7 @@ _GRADIENT = "TsoCudaPool"
 class _Read:
     """What is fixed about a lookup. It travels to the gradient as text."""
 
+    name: str
     rows: int
     width: int
     dtype: str
@@ -67,12 +69,17 @@ def pool(table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
         tensors["weights"] = tf.reshape(bags.weights, [-1])
     shape = tf.shape(bags.ids, tf.int32)  # XLA takes sizes that depend on values only as int32.
     if bags.splits is None:
-        tensors |= {"bags": tf.reduce_prod(shape[:-1]), "length": tf.cast(shape[-1], tf.int64)}
+        count = bags.ids.shape[:-1].num_elements()
+        tensors["bags"] = tf.reduce_prod(shape[:-1]) if count is None else tf.constant(count)
+        tensors["length"] = tf.cast(shape[-1], tf.int64)
     else:
         tensors["splits"] = bags.splits
 
     size = bags.ids.shape[-1] if bags.splits is None else None
-    read = _Read(table.rows, table.shape[1], table.dtype.name, bags.mask_zero, size, bool(owed))
+    rows, width = table.shape
+    read = _Read(table.name, rows, width, table.dtype.name, bags.mask_zero, size, bool(owed))
+    if tf_private.in_xla():  # A gradient that is taken in this function sees the table of now.
+        _tables_at_lookup()[tensors["ids"].ref()] = read.layout.read(tensors, all_in_use=False)
     sums = _sums(read, tensors)
     for variable in variables.values():
         sums = ordering.finish_read(variable, sums)
@@ -90,8 +97,7 @@ def _sums(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
         if "splits" in tensors:
             bags = length(tensors["splits"]) - 1
         else:
-            bags = tf.get_static_value(tensors["bags"])
-            bags = tensors["bags"] if bags is None else int(bags)
+            bags = tensors["bags"]
             if not tf_private.in_xla():
                 inputs["splits"] = tf.range(tf.cast(bags + 1, tf.int64)) * inputs.pop("length")
         if "splits" in inputs:
@@ -117,7 +123,13 @@ def _dots(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
     return _differentiable(run, read, tensors)
 
 
+def _tables_at_lookup() -> dict[Hashable, dict[str, Tensor]]:
+    """The values of the variables, by the ids of each lookup in the function being traced."""
+    return tf_private.once_per_graph(__name__, dict)
+
+
 def _padded(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    tensors = tensors | _tables_at_lookup().get(tensors["ids"].ref(), {})
     fills = {"ids": -1, "weights": None, "gradient": None}
     kept = {name: x for name, x in tensors.items() if name != "bags"}
     return {name: padded(x, fills[name]) if name in fills else x for name, x in kept.items()}
@@ -172,7 +184,7 @@ def _differentiable(run: Callable[[], Tensor], read: _Read, tensors: dict[str, T
 
 
 def _gradient(
-    about: str, inputs: Sequence[Tensor], wanted: Sequence[bool], upstream: Tensor
+    about: str, inputs: Sequence[Tensor], wanted: Sequence[bool], result: Tensor, upstream: Tensor
 ) -> list[Tensor | tf.IndexedSlices | None]:
     fields, names = json.loads(about)
     read, tensors = _Read(**fields), dict(zip(names, inputs, strict=True))
@@ -186,9 +198,27 @@ def _gradient(
     else:
         by_bag, by_id = tf.ensure_shape(upstream, [None, read.width]), tensors.pop("weights", None)
         if "weights" in needed:
-            results["weights"] = _dots(read, tensors | {"gradient": by_bag})
+            dots = _dots(read, tensors | {"gradient": by_bag})
+            results["weights"] = _if_unchanged(read, tensors | {"weights": by_id}, result, dots)
     results[WEIGHTS] = _of_table(read, tensors, by_bag, by_id)
     return list(results.values())
+
+
+def _if_unchanged(read: _Read, tensors: dict[str, Tensor], sums: Tensor, dots: Tensor) -> Tensor:
+    """The dots, unless they come from other rows than the sums did. XLA cannot raise: NaN."""
+    if tensors["ids"].ref() in _tables_at_lookup():
+        return dots
+    with tf_private.unrecorded():  # A catch-up in between may round otherwise.
+        slack = 1e-5 * tf.reduce_max(tf.abs(sums))
+        changed = tf.reduce_any(tf.abs(_sums(read, tensors) - sums) > slack)
+    if tf_private.in_xla():
+        return tf.where(changed, tf.constant(math.nan, dots.dtype), dots)
+    message = (
+        f"Variable '{read.name}' has changed since it was pooled, so the gradient of the ids' "
+        "weights is lost. Take all gradients before you apply any."
+    )
+    with after(check_equal(changed, False, message)):
+        return tf.identity(dots)
 
 
 def _of_table(
