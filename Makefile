@@ -69,7 +69,7 @@ sanitize: .venv/test-tools
 	$(CXX) $$(cat $(KERNELS)/compile_flags.txt) $(SANITIZERS) -fPIC -shared -I. $(KERNELS)/*/*.cc \
 		-o $(SANITIZED)/$(KERNELS)/libtso_kernels.so
 	$(SANITIZED_PYTEST) tests/kernels tests/tables \
-		tests/layers/test_embedding_bag.py -k "test_kernels or test_bag_ops or empty or prepared \
+		tests/layers/test_embedding_bag.py -k "test_kernels or test_threads or test_bag_ops or empty or prepared \
 		or every_kernel or (fused and (dense_optimizer or drawn_bags or 16_bit))"
 	export TSO_CUDA=1 TSO_CUDA_FLAGS="$(SANITIZERS)" TSO_EXAMPLES=$${TSO_EXAMPLES:-25} && \
 		$(SANITIZED_PYTEST) tests/cuda/test_runs.py tests/cuda/test_lookups.py \

@@ -103,7 +103,7 @@ class PoolOp : BagOp {
 
   template <class T>
   PooledTable<T> CheckedTable(Call& call, int& next) {
-    const std::vector<Tensor>& variables = call.Variables(variables_, variables_, false);
+    const std::vector<Tensor>& variables = call.Variables(variables_);
     const Tensor& variable = variables.back();
     const std::optional<Dtype> dtype = ToDtype(variable.dtype());
     Require(variable.shape() == shape_ && dtype && ComputesIn<T>(*dtype) &&

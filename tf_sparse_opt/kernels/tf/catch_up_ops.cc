@@ -46,8 +46,8 @@ class IdleOp {
     CatchUp(rule, rows, threads_);
   }
 
-  const std::vector<Tensor>& Variables(Call& call, bool exclusive) {
-    const std::vector<Tensor>& variables = call.Variables(kVariables, kVariables, exclusive);
+  const std::vector<Tensor>& Variables(Call& call) {
+    const std::vector<Tensor>& variables = call.Variables(kVariables);
     for (int i = 0; i < kVariables; ++i) {
       huge_pages_.Notice(i, variables[i].data(), variables[i].bytes());
     }
@@ -68,7 +68,7 @@ struct CatchUpOp : IdleOp<CatchUpOp, 7> {
   template <class T>
   void Run(Call& call) {
     if (!Input(call, kEnabled).scalar<bool>()) return;
-    const std::vector<Tensor>& variables = Variables(call, /*exclusive=*/true);
+    const std::vector<Tensor>& variables = Variables(call);
     IdleRows<T> rows{};
     const auto rule = TakeOwed(variables, 0, "mvrun", Input(call, kFactors), shape_, name_, rows);
     rows.weights = Buffer<T>(variables.back(), shape_, true, name_);
@@ -90,7 +90,7 @@ struct CaughtUpOp : IdleOp<CaughtUpOp, 4> {
     rows.weights = call.Output(0, stored.dtype(), expected).data<T>();
     rows.stored = stored.data<T>();
     if (stored.size() == 0) return;
-    const std::vector<Tensor>& variables = Variables(call, /*exclusive=*/false);
+    const std::vector<Tensor>& variables = Variables(call);
     const auto rule = TakeOwed(variables, 0, "mvr", Input(call, kFactors), shape_, name_, rows);
     if (rows.stamps != nullptr) return CheckAndRun(call, rule, rows);
     std::copy_n(rows.stored, stored.size(), rows.weights);
@@ -104,7 +104,7 @@ struct AverageOp : IdleOp<AverageOp, 2> {
   template <class T>
   void Run(Call& call) {
     if (!Input(call, kEnabled).scalar<bool>()) return;
-    const std::vector<Tensor>& variables = Variables(call, /*exclusive=*/true);
+    const std::vector<Tensor>& variables = Variables(call);
     const Tensor factors = Input(call, kFactors);
     Require(factors.size() == Input(call, kIds).size(), "Expected one factor for each id.");
     IdleRows<T> rows{};

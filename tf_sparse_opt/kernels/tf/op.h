@@ -151,13 +151,15 @@ class Call {
   }
 
   // The buffers of the variables that are the first `count` inputs, locked and shared with no
-  // reader. The first `sparse` of them enter the mode in which dense reads copy a variable. The
-  // rest are copied here if they are in that mode.
-  const std::vector<Tensor>& Variables(int count, int sparse, bool exclusive = true) {
-    // Entering that mode takes the variable's mutex even if told that it is held, so it goes first.
-    for (int i = 0; i < sparse; ++i) buffers_.push_back(Variable(i, true));
-    Lock(count, exclusive);
-    for (int i = sparse; i < count; ++i) buffers_.push_back(Variable(i, false));
+  // reader. If `sparse`, they enter the mode in which dense reads copy a variable. If not, those
+  // that are in that mode are copied here.
+  //
+  // An assignment frees a buffer, and a checkpoint leaves that mode, whenever the lock is free. So
+  // the mode is entered by the call that locks; fetching a buffer would lock again to enter it.
+  // Entering it may replace the buffer, so even an op that only reads takes the lock alone.
+  const std::vector<Tensor>& Variables(int count, bool sparse = true) {
+    Lock(count, sparse);
+    for (int i = 0; i < count; ++i) buffers_.push_back(Variable(i, sparse));
     return buffers_;
   }
 
@@ -166,11 +168,11 @@ class Call {
  private:
   // TensorFlow mistakes positions in this list for input numbers, so variables must come first
   // in every op.
-  void Lock(int count, bool exclusive) {
+  void Lock(int count, bool sparse) {
     std::vector<int> inputs(count);
     std::iota(inputs.begin(), inputs.end(), 0);
     TF_VariableInputLockHolder* lock = nullptr;
-    tf.MaybeLockVariableInputMutexesInOrder(context_, exclusive, false, inputs.data(), count, Copy,
+    tf.MaybeLockVariableInputMutexesInOrder(context_, true, sparse, inputs.data(), count, Copy,
                                             &lock, status_.get());
     lock_.reset(lock);
     status_.Check();
@@ -178,7 +180,7 @@ class Call {
 
   Tensor Variable(int index, bool sparse) const {
     TF_Tensor* tensor = nullptr;
-    tf.GetInputTensorFromVariable(context_, index, !sparse, false, sparse, Copy, &tensor,
+    tf.GetInputTensorFromVariable(context_, index, true, false, sparse, Copy, &tensor,
                                   status_.get());
     status_.Check();
     Require(tensor != nullptr, "Input ", index, " is not a live variable.");

@@ -47,7 +47,7 @@ class StepOp {
         scaled_(attributes.Bool("scaled")),
         master_(attributes.Bool("master")),
         accumulated_(attributes.Bool("accumulated")),
-        sparse_weights_(attributes.Bool("gathered") || layout_ != Layout::kDense),
+        sparse_(attributes.Bool("gathered") || layout_ != Layout::kDense),
         threads_(std::min<int64_t>(attributes.Int("threads"), kMostThreads)) {
     Require(layout_ == Layout::kDense || (axis_ == 0 ? !shape_.empty() : shape_.size() == 2),
             "Variable '", name_, "' of shape ", shape_, " cannot take this sparse gradient.");
@@ -101,8 +101,7 @@ class StepOp {
     const int expected = stamps + accumulated_ + slots + row_slot + master_ + 1;
     Require(variables_ == expected, "Expected ", expected, " variables for '", name_,
             "'. Received: ", variables_);
-    const std::vector<Tensor>& variables =
-        call.Variables(variables_, variables_ - !sparse_weights_);
+    const std::vector<Tensor>& variables = call.Variables(variables_, sparse_);
     std::vector<void*> buffers;
     const auto next = [&](const Shape& shape, Dtype* any_dtype = nullptr) {
       const int input = stamps + buffers.size();
@@ -149,7 +148,7 @@ class StepOp {
   const Shape shape_;
   const Layout layout_;
   const int axis_, variables_, extras_;
-  const bool bagged_, scaled_, master_, accumulated_, sparse_weights_;
+  const bool bagged_, scaled_, master_, accumulated_, sparse_;
   const int threads_;
 
  private:
