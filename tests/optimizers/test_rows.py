@@ -97,6 +97,17 @@ def test_fresh_rows_are_like_the_others_and_differ_each_time(name):
         assert_identical([tables[-1][50:]], [tables[0][50:]])
 
 
+@pytest.mark.parametrize("mode", ["fan_in", "fan_out", "fan_avg"])
+@pytest.mark.parametrize("axes", [([1], [0]), ([0, 1], []), ([-1], None)], ids=str)
+def test_fresh_rows_follow_the_axes_of_the_fans(mode, axes):
+    initializer = keras.initializers.VarianceScaling(2.0, mode, "uniform", 0, *axes)
+    layer = tso.layers.Embedding(5000, 64, initializer)
+    layer.build()
+    layer.assign_rows(np.arange(50))
+    (table,) = layer.get_weights()
+    assert table[:50].std() == pytest.approx(table[50:].std(), rel=0.05)
+
+
 def test_rows_from_a_constant_and_one_row_for_all():
     start = np.arange(8.0).reshape(4, 2)
     head = tso.layers.PartialFC(4, centers_initializer=keras.initializers.Constant(start))

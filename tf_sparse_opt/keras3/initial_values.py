@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -56,13 +57,19 @@ def fresh_rows(initializer: Any, variable: tf.Variable, ids: Tensor, seed: int) 
         if value.shape.rank == len(shape) and len(value) > 1:
             return tf.gather(value, ids)
     if _is_stock(initializer, initializers.VarianceScaling):  # It scales by the shape that it gets.
-        axes = {"fan_in": [0], "fan_out": [1], "fan_avg": [0, 1]}[initializer.mode]
-        share = sum(shape[i] for i in axes) / sum(variable.shape[i] for i in axes)
-        how = initializer.mode, initializer.distribution, initializer.get_config()["seed"]
-        initializer = initializers.VarianceScaling(initializer.scale * share, *how)
+        scale = initializer.scale * len(ids) / _fan(initializer, tuple(variable.shape))
+        how = "fan_in", initializer.distribution, initializer.get_config()["seed"]
+        initializer = initializers.VarianceScaling(scale, *how)
     if isinstance(initializer, initializers.Initializer) and "seed" in (
         config := initializer.get_config()
     ):  # With its own seed it would give the same rows every time.
         own = config["seed"] if isinstance(config["seed"], int) else 0
         initializer = type(initializer).from_config({**config, "seed": (own + seed) % 2**31})
     return initializer(shape, dtype=dtype)
+
+
+def _fan(initializer: Any, shape: tuple[int, ...]) -> float:
+    """What a `VarianceScaling` divides by for a matrix of that shape."""
+    axes: list[Any] = [getattr(initializer, name, None) for name in ("input_axes", "output_axes")]
+    fans = shape if None in axes else [math.prod(shape[i] for i in each) for each in axes]
+    return {"fan_in": fans[0], "fan_out": fans[1], "fan_avg": sum(fans) / 2}[initializer.mode]
