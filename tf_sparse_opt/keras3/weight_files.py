@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -14,6 +16,9 @@ from tf_sparse_opt.core import rows
 from tf_sparse_opt.core.variables import HOST
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import ledgers
+
+#: The entry that is there only while the others are being written.
+_UNFINISHED = "unfinished"
 
 
 class Store:
@@ -31,6 +36,23 @@ class Store:
     def keys(self) -> list[str]:
         own = (key for key in self._store.keys() if key.startswith(self._prefix))  # noqa: SIM118
         return [key.removeprefix(self._prefix) for key in own]
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Store]:
+        """Unless the block runs to its end, `check_whole` raises for these entries."""
+        if keras_private.h5_group(self._store) is None:  # Then no entry is written in parts.
+            yield self
+            return
+        self[_UNFINISHED] = np.zeros([], np.uint8)
+        yield self
+        del keras_private.h5_group(self._store)[self._prefix + _UNFINISHED]
+
+    def check_whole(self) -> None:
+        if _UNFINISHED in self.keys():
+            raise ValueError(
+                "The file lacks part of a table or of an optimizer's state, because its save was "
+                "cut short. Load an earlier file."
+            )
 
     def __getitem__(self, key: str) -> Any:
         if (group := keras_private.h5_group(self._store)) is not None:

@@ -56,10 +56,15 @@ class TableOwner(TableLayer):
         return isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy)
 
     def save_own_variables(self, store: Any) -> None:
-        super().save_own_variables(weight_files.Store(store) if self._goes_in_parts() else store)
+        if not self._goes_in_parts():
+            super().save_own_variables(store)
+            return
+        with weight_files.Store(store).writing() as in_parts:
+            super().save_own_variables(in_parts)
 
     def load_own_variables(self, store: Any) -> None:
         variables = keras_private.layer_variables(self)
+        weight_files.Store(store).check_whole()
         if not self._goes_in_parts() or len(store.keys()) != len(variables):
             super().load_own_variables(store)
             return

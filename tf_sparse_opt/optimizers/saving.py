@@ -22,6 +22,7 @@ _LAYOUT = "layout"
 
 def saved_roles(store: Any) -> list[str] | None:
     """What each saved state variable is for; None if this package did not write the state."""
+    weight_files.Store(store).check_whole()
     if _LAYOUT not in store.keys():  # noqa: SIM118
         return None
     layout = json.loads(np.asarray(store[_LAYOUT]).tobytes())
@@ -77,14 +78,15 @@ class SavedState:
         return set()
 
     def save_own_variables(self, store: Any) -> None:
-        store, by_rows = weight_files.Store(store), self._by_rows()
-        if self._waiting is not None:
-            for key, value in self._waiting.entries.items():
-                store[key] = value
-            return
-        for i, variable in enumerate(keras_private.own_variables(self._owner())):
-            store[str(i)] = variable if id(variable) in by_rows else variable.numpy()
-        save_roles(store, self._roles())
+        by_rows = self._by_rows()
+        with weight_files.Store(store).writing() as store:
+            if self._waiting is not None:
+                for key, value in self._waiting.entries.items():
+                    store[key] = value
+                return
+            for i, variable in enumerate(keras_private.own_variables(self._owner())):
+                store[str(i)] = variable if id(variable) in by_rows else variable.numpy()
+            save_roles(store, self._roles())
 
     def load_own_variables(self, store: Any) -> None:
         if self._state_is_elsewhere:
@@ -93,6 +95,7 @@ class SavedState:
         if self.built:
             self._restore(store)
             return
+        weight_files.Store(store).check_whole()
         entries = weight_files.Store(store).kept()
         self._waiting = _Waiting(entries, [v.numpy() for v in self._counters()])
         # The step count and the rate exist already, and callbacks may read or set them at once.

@@ -34,11 +34,14 @@ class SplitState:
         self._waiting = ""
 
     def save(self, store: Any) -> None:
-        saving.save_roles(store, _ROLES)
-        # The full stop keeps the entry from being empty.
-        store["split"] = np.frombuffer(f"{self._choice.split or self._waiting}.".encode(), np.uint8)
-        for prefix, section in self._sections.items():
-            section.save_own_variables(Store(store, f"{prefix}_"))
+        with Store(store).writing():
+            saving.save_roles(store, _ROLES)
+            # The full stop keeps the entry from being empty.
+            store["split"] = np.frombuffer(
+                f"{self._choice.split or self._waiting}.".encode(), np.uint8
+            )
+            for prefix, section in self._sections.items():
+                section.save_own_variables(Store(store, f"{prefix}_"))
 
     def load(self, store: Any) -> None:
         roles = saving.saved_roles(store)
