@@ -161,6 +161,64 @@ def test_fit_then_export_in_stock_ops(path, tmp_path):
     assert_close([loaded.serve(IDS).numpy()], [model.predict(IDS, verbose=0)], slack=100)
 
 
+OPTIMIZERS = {
+    "stateless": lambda: tso.SGD(fused=True),
+    "split": lambda: tso.SplitOptimizer(tso.Adam(fused=True), tso.Adam()),
+    "scaled": lambda: tso.LossScaleOptimizer(tso.Adam(fused=True, idle_rows="defer")),
+    "legacy": lambda: tso.legacy.SGD(fused=True),
+}
+
+
+def kernels_of_fit(model):
+    graphs, train_step = [], model.train_step
+
+    def watched(data):
+        graphs.append(tf.compat.v1.get_default_graph())
+        return train_step(data)
+
+    model.train_step = watched
+    model.fit(IDS, IDS[:, :1], verbose=0)
+    del model.train_step
+    return cuda.kernels_in(graphs[-1])
+
+
+def small_model(front=harness.KERAS_3):
+    layers = front.ours.layers.EmbeddingBag(11, 6), front.keras.layers.Dense(1)
+    return front.keras.Sequential([front.keras.Input((3,), dtype="int64"), *layers])
+
+
+@traced_paths
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_fit_pools_in_the_kernel_whatever_other_optimizers_there_are(path, kind):
+    model = small_model(harness.LEGACY if kind == "legacy" else harness.KERAS_3)
+    model.compile(OPTIMIZERS[kind](), "mse", jit_compile=path.name == "xla")
+    tso.SGD(fused=False).build([tf.Variable(0.0)])
+    assert {"Pool", "Update"} <= kernels_of_fit(model)
+
+
+def test_a_loaded_optimizer_can_be_told_to_use_the_kernels(tmp_path):
+    model = small_model()
+    model.compile(tso.Adam(), "mse", jit_compile=True)
+    assert kernels_of_fit(model) == set()
+    model.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    loaded.optimizer.fused = True
+    assert {"Pool", "Update"} <= kernels_of_fit(loaded)
+
+
+def test_replicas_that_build_their_optimizer_pool_in_the_kernel(mirrored):
+    with mirrored.scope():
+        layer, optimizer = tso.layers.EmbeddingBag(11, 6, weights=TABLE), tso.SGD(fused=True)
+
+    def step():
+        optimizer.apply([passes(layer, IDS, tf.constant(WEIGHTS))[1]], layer.weights)
+
+    on_both = tf.function(lambda: mirrored.run(step), autograph=False).get_concrete_function()
+    on_both()
+    assert {"Pool", "Update"} <= cuda.kernels_in(on_both.graph)
+    assert int(optimizer.iterations.numpy()) == 1
+
+
 def test_audit_finds_the_kernels_flat():
     assert tso.audit(bag_model(True, False), IDS, IDS[:, :1]) == []
 

@@ -23,7 +23,7 @@ from tensorflow.python.saved_model import save_context
 
 #: The name scope in which `tf.vectorized_map` traces its function.
 _VECTORIZED = re.compile(r"(^|/)loop_body(_\d+)?(/|$)")
-_ABOUT = "_tso_about"
+_ABOUT, _TRACE_AGAIN = "_tso_about", "tso_trace_again"
 
 
 def in_xla() -> bool:
@@ -278,8 +278,17 @@ def without_second_trace() -> contextlib.AbstractContextManager[Any]:
 
     They must be made eagerly. Every other variable creator, such as a strategy's, still runs.
     """
-    graph = tf.compat.v1.get_default_graph()
-    return graph._variable_creator_scope(lambda _, **kw: default_variable_creator_v2(**kw), 60)
+
+    def create(seen: Callable[..., Any], **arguments: Any) -> Any:
+        is_seen = arguments.get("name") == _TRACE_AGAIN
+        return (seen if is_seen else default_variable_creator_v2)(**arguments)
+
+    return tf.compat.v1.get_default_graph()._variable_creator_scope(create, 60)
+
+
+def trace_again() -> None:
+    """Shows a new variable to the `tf.function` in its first trace, which then makes a second."""
+    tf.Variable(0.0, trainable=False, name=_TRACE_AGAIN)
 
 
 @contextlib.contextmanager

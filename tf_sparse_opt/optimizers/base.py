@@ -31,6 +31,7 @@ from tf_sparse_opt.optimizers.swapped_averages import Averages
 from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.tables import ledger, placement
 from tf_sparse_opt.tables.debtor import Debtor
+from tf_sparse_opt.tables.lookup import missed_kernels
 from tf_sparse_opt.tables.table import Table
 
 
@@ -125,6 +126,9 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         super().__setattr__(name, value)
         if name == "loss_scale_factor" and hasattr(self, "_registry"):
             self._registry.scaling_taken_over = value is None
+        if name == "fused" and hasattr(self, "_registry"):
+            for _, parameter in self._registry.entries.values():
+                Table.of(parameter.variable).note_optimizer(value)
 
     def _may_be_in_stock_scaler(self) -> bool:
         """Whether Keras's own LossScaleOptimizer may be the caller. Raises where that is unsafe.
@@ -180,6 +184,10 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
                     decays=keras_private.decays(self, variable),
                 ),
             )
+        # A step that builds its optimizer has traced its lookups without knowing of `fused`.
+        if self.fused and tf.inside_function() and any(map(missed_kernels, parameters)):
+            with keras_private.creating_variables(self):
+                tf_private.trace_again()
         self._take_over_all()
         ledger.expected.pop(self._registry.token, None)
         if self.use_ema:

@@ -61,6 +61,12 @@ def fused_sums(variable: Any, bags: Bags, name: str) -> Tensor | None:
         return backend.pool(Parameter(name, local), bags, owed)
 
 
+def missed_kernels(table: Parameter) -> bool:
+    """Whether it has been looked up, and only `fused=True` gives its lookups kernels."""
+    insisted, default = (choose(table.variable, table.name, fused=f) for f in (True, None))
+    return Table.of(table.variable).sparse_access and insisted.rank > default.rank
+
+
 def _read(variable: Any, indices: Tensor, axis: int, name: str) -> Tensor:
     if isinstance(variable, tf.Tensor):  # What stands in for a variable in a stateless call.
         return tf.gather(variable, indices, axis=axis)

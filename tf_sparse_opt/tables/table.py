@@ -70,9 +70,10 @@ class Table:
         self.upcoming_wishes.clear()
 
     def fused_reads(self) -> bool | None:
-        """The `fused` that its optimizer shares with each that may become its next, else None."""
-        wishes = self._wishes | self.upcoming_wishes
-        return wishes.pop() if len(wishes) == 1 else None
+        """The `fused` of its optimizer. False only if each that may become its next has it too."""
+        if self._wishes == {True}:
+            return True
+        return False if self._wishes | self.upcoming_wishes == {False} else None
 
     def note_use(self, by_rows: bool) -> None:
         """A lookup or a step is about to use the variable."""

@@ -209,7 +209,7 @@ def _if_unchanged(read: _Read, tensors: dict[str, Tensor], sums: Tensor, dots: T
     if tensors["ids"].ref() in _tables_at_lookup():
         return dots
     with tf_private.unrecorded():  # A catch-up in between may round otherwise.
-        slack = 1e-5 * tf.reduce_max(tf.abs(sums))
+        slack = 1e-5 * tf.reduce_max(tf.abs(sums), axis=1, keepdims=True)
         changed = tf.reduce_any(tf.abs(_sums(read, tensors) - sums) > slack)
     if tf_private.in_xla():
         return tf.where(changed, tf.constant(math.nan, dots.dtype), dots)
