@@ -4,6 +4,7 @@ An assignment frees a variable's buffer, and a checkpoint makes it leave copy-on
 """
 
 import faulthandler
+import sys
 import threading
 
 import numpy as np
@@ -50,7 +51,8 @@ def beside(disturb, variables, step):
     )
     assert b"Tso" in steps.graph.as_graph_def().SerializeToString()
     thread, count = threading.Thread(target=disturbances, daemon=True), 0
-    faulthandler.dump_traceback_later(300, exit=True)  # No exception gets out of a deadlock.
+    # No exception gets out of a deadlock.
+    faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
     thread.start()
     try:
         while not count or thread.is_alive():
