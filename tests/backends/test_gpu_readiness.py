@@ -1,15 +1,13 @@
 """What can be known about GPUs on a machine without one."""
 
-import functools
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
 import tf_sparse_opt as tso
 from support import harness
+from support.gpu_kernels import missing
 from support.harness import KERAS_3, Run, random_sparse
 from support.options import OPTIONS
 from tf_sparse_opt.core.parameter import Parameter
@@ -21,19 +19,6 @@ ROWS = 5003
 WAITS = {"If", "StatelessIf", "While", "StatelessWhile", "Unique", "Where", "PrintV2"}
 #: On a GPU they add with atomics, in no fixed order.
 UNORDERED = {"UnsortedSegmentSum", "ScatterNd", "TensorScatterAdd", "ResourceScatterAdd"}
-
-kernels_of = functools.cache(kernels.get_registered_kernels_for_op)
-
-
-def has_gpu_kernel(op):
-    def allows(constraint):
-        value = op.get_attr(constraint.name)
-        return value.as_datatype_enum in constraint.allowed_values.list.type
-
-    return any(
-        kernel.device_type in ("GPU", "DEFAULT") and all(map(allows, kernel.constraint))
-        for kernel in kernels_of(op.type).kernel
-    )
 
 
 def portable_ops(front, name, dtype="float32", axis=0, **arguments):
@@ -54,17 +39,6 @@ def portable_ops(front, name, dtype="float32", axis=0, **arguments):
                 tf.function(step, autograph=False).get_concrete_function(gradients).graph
             )
         )
-
-
-def is_error_message(op):
-    """The text of an index check, which is pinned to the host."""
-    return op.type == "Const" and op.outputs[0].dtype == tf.string and "CPU" in op.device
-
-
-def missing(ops):
-    ops = [op for op in ops if not is_error_message(op)]
-    types = lambda op: [tensor.dtype.name for tensor in op.inputs]  # noqa: E731
-    return {f"{op.type} {types(op)}" for op in ops if not has_gpu_kernel(op)}
 
 
 def scatters_on_host(ops):

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tf_sparse_opt as tso
-from support import cuda, harness
+from support import cuda, gpu_kernels, harness
 from support.harness import assert_close, each_cuda_path
 
 TABLE = np.random.default_rng(0).normal(size=(11, 6)).astype("float32")
@@ -69,7 +69,9 @@ READS = {
     ),
     "ragged": lambda layer, *inputs: layer(
         *(
-            tf.RaggedTensor.from_row_splits(tf.reshape(x, [-1]), [0, 0, 5, 5, 12, 12])
+            tf.RaggedTensor.from_row_splits(
+                tf.reshape(x, [-1]), [0, 0, 5, 5, 12, 12], validate=False
+            )
             for x in inputs
         )
     ),
@@ -217,6 +219,34 @@ def test_replicas_that_build_their_optimizer_pool_in_the_kernel(mirrored):
     on_both()
     assert {"Pool", "Update"} <= cuda.kernels_in(on_both.graph)
     assert int(optimizer.iterations.numpy()) == 1
+
+
+@pytest.mark.parametrize("read", ["function", "ragged"])
+def test_without_xla_the_ops_around_the_kernels_run_on_a_gpu(read):
+    layer = tso.layers.EmbeddingBag(11, 6, mask_zero=True, weights=TABLE)
+    optimizer = tso.LossScaleOptimizer(tso.Adam(fused=True, idle_rows="defer"))
+    optimizer.build(layer.weights)
+
+    def step(ids, weights):
+        optimizer.apply([passes(layer, ids, weights, READS[read])[1]])
+
+    specs = tf.TensorSpec([None, None], tf.int64), tf.TensorSpec([None, None])
+    graph = tf.function(step, autograph=False).get_concrete_function(*specs).graph
+    assert gpu_kernels.missing(graph.get_operations()) == set()
+
+
+def test_a_pooled_gradient_with_other_indices_is_refused():
+    layer, optimizer = tso.layers.EmbeddingBag(11, 6, weights=TABLE), tso.SGD(fused=True)
+    optimizer.build(layer.weights)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)], autograph=False)
+    def step(indices):
+        gradient = passes(layer, IDS, tf.constant(WEIGHTS))[1]
+        optimizer.apply([tf.IndexedSlices(gradient.values, indices)])
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="an index for each row"):
+        step(np.ones(IDS.size + 1, np.int64))
+    harness.assert_identical(layer.get_weights(), [TABLE])
 
 
 def test_audit_finds_the_kernels_flat():

@@ -39,7 +39,8 @@ def padded(tensor: Tensor, fill: int | None = None) -> Tensor:
     else:
         lengths = tf.constant([*_LENGTHS, tf.int32.max])
         added = tf.reduce_min(tf.where(lengths >= length, lengths, tf.int32.max)) - length
-        full = tf.pad(tensor, [[0, added], *[[0, 0]] * (tensor.shape.rank - 1)], "CONSTANT", value)
+        # Not `tf.pad`, which has no GPU kernel for int64.
+        full = tf.concat([tensor, tf.fill([added, *tensor.shape[1:]], value)], 0)
     full.set_shape([None, *tensor.shape[1:]])
     return full
 

@@ -15,7 +15,7 @@ from tf_sparse_opt.backends.fused import UnsummedGradient
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
 from tf_sparse_opt.backends.protocol import CatchUp, Gradient
 from tf_sparse_opt.core import ordering, precision, tf_private
-from tf_sparse_opt.core.checks import after, check_range, check_shape, in_range
+from tf_sparse_opt.core.checks import after, check_equal, check_range, check_shape, in_range
 from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.pooled_gradients import spread_of
 from tf_sparse_opt.core.regions import Region
@@ -38,8 +38,12 @@ class CudaGradient(UnsummedGradient):
     def __init__(self, slices: Slices, parameter: Parameter) -> None:
         self._slices, layout, spread = slices, Layout.of(parameter), spread_of(slices)
         self.values = slices.values if spread is None else spread.rows
-        self.checks = [] if spread else check_shape(self.values, parameter, slices)
         ids = tf.reshape(tf.cast(slices.indices, tf.int64), [-1])
+        if spread is None:
+            self.checks = check_shape(self.values, parameter, slices)
+        else:
+            misfit = f"The gradient of variable `{parameter.name}` must have an index for each row."
+            self.checks = check_equal(tf.size(ids), tf.size(spread.picks), misfit)
         with after(self.checks):
             values = tf.ensure_shape(self.values, [None, *parameter.shape[1:]])
         self.checks += check_range(ids, parameter.name, layout.rows, 0)
@@ -142,10 +146,8 @@ def _grouped(
 
     inputs = {**runs, _VALUES: values, _SIZES: sizes(count, layout.rows)}
     spans = tf.zeros([count // FAN + count // FAN**2 + 1, layout.width], layout.compute_dtype)
-    kernel, blocks = (
-        f"SumSpans<{_runs_type(layout, inputs)}>",
-        launch.blocks_for(ids.shape[0], FAN**2),
-    )
+    kernel = f"SumSpans<{_runs_type(layout, inputs)}>"
+    blocks = launch.blocks_for(ids.shape[0], FAN**2)
     runs[_SPANS] = launch.compute(kernel, blocks, inputs, _SPANS, spans)
 
     rows = tf.cast(keys, tf.int64)
