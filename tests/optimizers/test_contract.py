@@ -33,12 +33,13 @@ def test_equals_the_reference_and_leaves_idle_rows_alone(front, path, name, argu
     for rows in (range(6), range(3, 9)):  # Every row, in the shape that is traced already.
         run.step(harness.sparse(rng.normal(size=(6, 19)), rows), steps[0][1])
     before = run.everything()
-    after = run.step(*steps[0]).everything()
-    idle = np.setdiff1d(range(9), steps[0][0][1])
+    (values, ids, _), dense = steps[0]
+    after = run.step((100 * values, ids, 0), dense).everything()  # A new peak for AMSGrad.
+    idle = np.setdiff1d(range(9), ids)
     for old, new in zip(before, after, strict=True):
         if old.shape[:1] == (9,):
             np.testing.assert_array_equal(new[idle], old[idle])
-            assert not np.array_equal(new, old) or arguments.get("amsgrad")
+            assert not np.array_equal(new, old)
 
 
 @each_case
