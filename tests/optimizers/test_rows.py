@@ -66,6 +66,16 @@ def test_an_id_is_given_to_a_new_item(count, placement, name, arguments):
     loop.run()
 
 
+@each_place
+@pytest.mark.parametrize("option", ["ema", "ema_overwrite"])
+def test_assigned_rows_are_not_averaged_with_the_old_ones(count, placement, option):
+    model = train(model_on(count, placement, lambda: tso.SGD(0.1, **OPTIONS[option])))
+    tso.resize(model, {model.layers[0]: ROWS + 1})
+    ids, values = [ROWS - 3, ROWS], np.arange(2.0 * WIDTH).reshape(2, WIDTH)
+    model.layers[0].assign_rows(ids, values)
+    assert_close([train(model, seed=1, among=5).get_weights()[0][ids]], [values])
+
+
 def test_both_cost_only_their_rows():
     model = model_on(1, "replicated", lambda: tso.Adam(idle_rows="defer"), rows=50_001)
     model.train_on_batch(*harness.table_data())

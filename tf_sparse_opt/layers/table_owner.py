@@ -15,6 +15,7 @@ from tf_sparse_opt.keras3 import initial_values, weight_files
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.tables import placement
+from tf_sparse_opt.tables.table import Table
 
 
 class TableOwner(TableLayer):
@@ -119,4 +120,4 @@ class TableOwner(TableLayer):
             elif len(distinct) < len(given):
                 raise ValueError(f"Id {int(distinct[counts > 1][0])} has several rows in `values`.")
         if len(distinct):
-            rows.write(table, distinct, tf.reshape(values, [-1, width]))
+            Table.replace_rows(table, distinct, tf.reshape(values, [-1, width]))

@@ -206,6 +206,8 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
 
     def _take_over(self, variable: Any, parameter: Parameter, idle: Idle | None) -> None:
         Table.of(parameter.variable).note_optimizer(self.fused)
+        if averaging.AVERAGE in parameter.state:
+            Table.of(parameter.variable).note_average(parameter.state[averaging.AVERAGE])
         # Whoever deferred the variable so far gets its slots back, so that they are freed with it.
         with tf.init_scope():
             for earlier in ledgers(variable):

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.core import rows, tf_private
 from tf_sparse_opt.core.origin import open_control_flow
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.core.variables import HOST
 from tf_sparse_opt.tables.ledger import Ledger
 
@@ -43,6 +44,8 @@ class Table:
         self.constraints: dict[Hashable, tuple[Any, bool]] = {}
         #: Its deferred steps; None unless it is a variable of Keras 3 that could have any.
         self.ledger: Ledger | None = None
+        #: The moving averages that optimizers keep of it, by their `id`.
+        self._averages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._traced_without_ledger = False
         self._wishes: set[bool | None] = set()
 
@@ -68,6 +71,16 @@ class Table:
     def note_optimizer(self, fused: bool | None) -> None:
         self._wishes = {fused}
         self.upcoming_wishes.clear()
+
+    def note_average(self, average: tf.Variable) -> None:
+        self._averages[id(average)] = average
+
+    @classmethod
+    def replace_rows(cls, variable: tf.Variable, ids: Tensor, values: Tensor) -> None:
+        """Eagerly writes distinct rows, and their averages, which would bring the old ones back."""
+        stored = tf.cast(values, variable.dtype)
+        for target in (variable, *cls.of(variable)._averages.values()):
+            rows.write(target, ids, stored)
 
     def fused_reads(self) -> bool | None:
         """The `fused` of its optimizer. False only if each that may become its next has it too."""
