@@ -63,8 +63,10 @@ def fused_sums(variable: Any, bags: Bags, name: str) -> Tensor | None:
 
 def missed_kernels(table: Parameter) -> bool:
     """Whether it has been looked up, and only `fused=True` gives its lookups kernels."""
+    if not Table.of(table.variable).sparse_access:
+        return False
     insisted, default = (choose(table.variable, table.name, fused=f) for f in (True, None))
-    return Table.of(table.variable).sparse_access and insisted.rank > default.rank
+    return insisted.rank > default.rank
 
 
 def _read(variable: Any, indices: Tensor, axis: int, name: str) -> Tensor:

@@ -11,7 +11,6 @@ import tensorflow as tf
 from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.checks import after, check_equal
-from tf_sparse_opt.core.shards import shards_of
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tables.lookup import fused_sums, lookup
 
@@ -36,14 +35,13 @@ class Pooler:
     mask_zero: bool
     #: The checked rows at some ids, by the table's own lookup.
     rows_at: Callable[[Tensor], Tensor]
-    #: The variable, if a back end may read it instead.
-    variable: tf.Variable | None = None
+    #: The table itself, which a back end may be able to read instead.
+    table: Any = None
 
     @classmethod
     def of(cls, table: Any, name: str, combiner: str, mask_zero: bool) -> Pooler:
         """For a variable, or a tensor that stands in for one."""
         dtype = tf.float64 if table.dtype == tf.float64 else tf.float32
-        variable = table if isinstance(table, tf.Variable) and not shards_of(table) else None
         return cls(
             name,
             table.shape[0],
@@ -51,7 +49,7 @@ class Pooler:
             combiner,
             mask_zero,
             lambda ids: lookup(table, ids, 0, name),
-            variable,
+            table,
         )
 
     def __call__(self, ids: Any, weights: Any = None) -> Any:
@@ -145,7 +143,7 @@ class Pooler:
         return tf.math.unsorted_segment_sum(each, _bag_of(bags, places), tf.size(bags.splits) - 1)
 
     def _sums(self, bags: Bags) -> Tensor:
-        if (sums := fused_sums(self.variable, bags, self.name)) is not None:
+        if (sums := fused_sums(self.table, bags, self.name)) is not None:
             return sums
         if bags.mask_zero and not tf_private.in_xla():
             return self._sums_of_kept(bags)

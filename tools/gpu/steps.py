@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,14 +52,10 @@ class Case:
 @contextlib.contextmanager
 def as_on_gpu() -> Iterator[None]:
     """Within it, state and steps take the form that they have on a GPU."""
-    stand_ins = {
-        "tf_sparse_opt.core.variables.is_on_gpu": lambda _: True,
-        "tf_sparse_opt.backends.cuda.support.trial": lambda _: None,
-    }
-    with contextlib.ExitStack() as stack:
-        if "tf_sparse_opt.core.variables" in sys.modules:  # Commit c479090 has one form under XLA.
-            for name, stand_in in stand_ins.items():
-                stack.enter_context(mock.patch(name, stand_in))
+    with (
+        mock.patch("tf_sparse_opt.core.variables.is_on_gpu", lambda _: True),
+        mock.patch("tf_sparse_opt.backends.cuda.support.trial", lambda _: None),
+    ):
         yield
 
 
