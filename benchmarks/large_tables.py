@@ -20,8 +20,8 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from fit_steps import LARGE, SMALL, fit_timer, pooled_model
 from measuring import IDS, WIDTH, extra_memory, id_batches, interleave, print_table, spread
-from tf_sparse_opt.core.shards import parts_of
-from tf_sparse_opt.core.variables import copies
+from tf_sparse_opt.storage.shards import parts_of
+from tf_sparse_opt.storage.variables import copies
 
 ROWS = 4_000_000
 TABLE_BYTES = 4 * ROWS * WIDTH

@@ -24,7 +24,6 @@ import tf_keras
 pytest.register_assert_rewrite("support")
 
 from support import cuda, harness
-from tf_sparse_opt.tables import ledger, table
 
 # Several logical devices of each kind, so that mirrored tests run on any machine.
 tf.config.set_logical_device_configuration(
@@ -130,6 +129,3 @@ def _fresh_process_state():
     yield
     keras.mixed_precision.set_global_policy("float32")
     tf_keras.mixed_precision.set_global_policy("float32")
-    # These know of optimizers that a test constructed and never built.
-    ledger.expected.clear()
-    table.Table.upcoming_wishes.clear()

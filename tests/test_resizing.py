@@ -10,7 +10,7 @@ from support import harness, placed
 from support.harness import assert_close, assert_identical
 from support.options import OPTIONS
 from support.placed import ROWS, WIDTH, fit, model_on, steps
-from tf_sparse_opt.core import rows
+from tf_sparse_opt.storage import rows
 
 MAKERS = {
     "options": lambda: tso.NovoGrad(0.1, gradient_accumulation_steps=2, **OPTIONS["ema_overwrite"]),

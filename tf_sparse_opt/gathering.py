@@ -7,15 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt._keras_version import HAS_KERAS_3
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.tables.lookup import lookup
 from tf_sparse_opt.tables.pooling import Pooler
+from tf_sparse_opt.tf_compat import tf_private
 
 if HAS_KERAS_3:
     import keras
 
     from tf_sparse_opt.keras3 import private as keras_private
-    from tf_sparse_opt.keras3.variables import watch
+    from tf_sparse_opt.keras3.variables import track
 
 
 @tf.autograph.experimental.do_not_convert
@@ -59,7 +59,8 @@ def _resolved(variable: Any, axis: int) -> tuple[Any, str, Any]:
         inner = keras_private.tf_variable(variable)
         if inner is None or keras_private.stateless_value(variable) is not None:
             return tf.convert_to_tensor(variable.value), variable.path, variable.dtype
-        watch(variable, looked_up=axis in (0, -len(variable.shape)))
+        if axis in (0, -len(variable.shape)):
+            track(variable)
         return inner, variable.path, variable.dtype
     if not (isinstance(variable, tf.Variable) or tf_private.is_sharded(variable)):
         raise TypeError(

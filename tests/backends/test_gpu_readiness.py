@@ -10,9 +10,9 @@ from support import harness
 from support.gpu_kernels import missing
 from support.harness import KERAS_3, Run, random_sparse
 from support.options import OPTIONS
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.engine import replicas
+from tf_sparse_opt.storage.parameter import Parameter
 
 ROWS = 5003
 #: Ops that make a GPU wait for the host, or the host for a GPU.

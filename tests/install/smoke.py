@@ -142,7 +142,7 @@ class Training:
         self.assert_fits("Adam", jit_compile=True, **options)
 
     def test_the_form_for_gpus(self):
-        with mock.patch.object(tso.core.variables, "is_on_gpu", lambda _: True):
+        with mock.patch.object(tso.storage.variables, "is_on_gpu", lambda _: True):
             self.assert_fits("Adam", fused=False, use_ema=True, gradient_accumulation_steps=2)
 
     def test_two_replicas(self):
@@ -248,7 +248,7 @@ if keras.__version__.startswith("3."):
 
             with (
                 tempfile.TemporaryDirectory() as folder,
-                mock.patch.object(tso.core.rows, "PART", 8),
+                mock.patch.object(tso.storage.rows, "PART", 8),
             ):
                 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
                     sharded = placed("sharded")
@@ -265,7 +265,7 @@ if keras.__version__.startswith("3."):
             model = self.model(tso.Adam(RATE, idle_rows="defer"))
             fit(model)
             layer, optimizer = model.layers[0], model.optimizer
-            with mock.patch.object(tso.core.rows, "PART", 8):
+            with mock.patch.object(tso.storage.rows, "PART", 8):
                 tso.resize(model, {layer: 20})
             self.assert_table(fit(model)[: len(TABLE)], "Adam", epochs=2, idle_rows="update")
             layer.assign_rows([1, 19], [7, 7, 7, 7])

@@ -193,12 +193,12 @@ def test_an_empty_table_is_caught_up(shape):
         *[unused.handle] * 2,
         table.handle,
     ]
-    ids, factors = tf.range(shape[0], dtype=tf.int64), tf.ones([2, 11])
+    ids, factors = tf.range(shape[0], dtype=tf.int64), tf.ones([2, 12])
     attributes = {"variable_name": "w", "variable_shape": shape, "threads": 0}
     ops = kernels.ops()
-    rows = ops.tso_caught_up(*handles[:4], ids, factors, table, **attributes)
+    rows = ops.tso_caught_up(*handles[:4], ids, factors, table, 1, **attributes)
     assert rows.shape == shape
-    ops.tso_catch_up(*handles, ids, factors, True, 1.0, **attributes)
+    ops.tso_catch_up(*handles, ids, factors, True, 1.0, 0, **attributes)
     assert stamps.numpy().tolist() == [1] * shape[0]
     with pytest.raises(tf.errors.InvalidArgumentError, match="out of range"):
-        ops.tso_catch_up(*handles, [shape[0]], factors, True, 1.0, **attributes)
+        ops.tso_catch_up(*handles, [shape[0]], factors, True, 1.0, 0, **attributes)

@@ -10,8 +10,8 @@ import pytest
 import tf_sparse_opt as tso
 from support import placed
 from support.harness import assert_close
-from tf_sparse_opt.core import rows
 from tf_sparse_opt.keras3 import weight_files
+from tf_sparse_opt.storage import rows
 
 MAKERS = {
     "plain": lambda: tso.Adam(0.1),

@@ -12,7 +12,8 @@ from support.harness import assert_close, assert_identical
 from support.options import OPTIONS
 from support.placed import ROWS, model_on, strategy_of, train
 from support.replicas import assert_replicas_identical
-from tf_sparse_opt.core import rows, tf_private
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.tf_compat import tf_private
 
 MAKERS = {
     "options": lambda: tso.NovoGrad(0.1, **OPTIONS["together"]),
@@ -67,7 +68,7 @@ def test_loading_into_a_run_that_is_under_way(count, placement, in_parts, tmp_pa
     model = train(model_on(count, placement, MAKERS["defer"]))
     file = save(model, "weights.h5", tmp_path)
     expected = train(model, seed=1).get_weights()
-    model.train_on_batch(*harness.table_data(6, ROWS, seed=2))  # Rows are owed steps.
+    model.train_on_batch(*harness.table_data(6, ROWS, seed=2))  # Steps are pending.
     model.load_weights(file)
     assert_identical(train(model, seed=1).get_weights(), expected)
 

@@ -10,7 +10,7 @@ from support import harness
 from support.harness import assert_close, assert_identical
 from support.options import OPTIONS
 from support.placed import ROWS, WIDTH, Loop, model_on, train
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.tf_compat import tf_private
 
 each_place = pytest.mark.parametrize(
     "count, placement", [(1, "replicated"), (2, "replicated"), (3, "sharded")]

@@ -1,4 +1,4 @@
-"""A model whose table is owed steps, and its weights by the float64 reference."""
+"""A model whose table has pending steps, and its weights by the float64 reference."""
 
 import keras
 import numpy as np
@@ -25,7 +25,7 @@ def compile_(model, mode="defer", **arguments):
 
 
 def train(model):
-    """Unlike `fit`, this leaves steps owed."""
+    """Unlike `fit`, this leaves steps pending."""
     for ids in BATCHES:
         model.train_on_batch(ids, np.ones((3, 3), np.float32))
     return model

@@ -111,7 +111,7 @@ def bags(path):
 
 
 def deferred(path):
-    """Of what Adam and centered RMSprop owe: reads, the steps and a flush."""
+    """Of the pending steps of Adam and centered RMSprop: reads, the steps and a flush."""
     weights, steps = _steps()
     for name, arguments in {"Adam": {}, "RMSprop": {"centered": True, "momentum": 0.5}}.items():
         arguments |= {"weight_decay": 0.1, "epsilon": 0.1}

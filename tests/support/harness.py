@@ -17,8 +17,8 @@ import tf_keras
 
 import tf_sparse_opt as tso
 from support import reference
-from tf_sparse_opt.core import variables
 from tf_sparse_opt.frontend.signatures.base import Signature
+from tf_sparse_opt.storage import variables
 
 RATE = 0.0625
 DEVICES = ["CPU"] + ["GPU"] * bool(tf.config.list_physical_devices("GPU"))
@@ -156,6 +156,8 @@ def as_array(variable):
 class Run:
     """One optimizer on its own variables. `wrap` puts it inside another.
 
+    Like the reference, it is lazy unless `idle_rows` says otherwise.
+
     On a traced path `step` builds the optimizer before it traces, unless `build_in_trace` is set.
     """
 
@@ -171,6 +173,7 @@ class Run:
         constraint=None,
         wrap=lambda optimizer: optimizer,
         build_in_trace=False,
+        idle_rows="skip",
         **arguments,
     ):
         self.front, self.path, self.dtype, self.index_dtype = front, path, dtype, index_dtype
@@ -179,7 +182,9 @@ class Run:
                 front.variable(w, dtype, f"w{i}", constraint) for i, w in enumerate(weights)
             ]
             self.optimizer = wrap(
-                getattr(front.ours, name)(learning_rate, fused=path.fused, **arguments)
+                getattr(front.ours, name)(
+                    learning_rate, fused=path.fused, idle_rows=idle_rows, **arguments
+                )
             )
         self.function = path.compile(self.apply)
         self._builds = path.traced and not build_in_trace
@@ -296,5 +301,5 @@ def train_step_graph(model, jit_compile=False, build_in_trace=False):
 
 
 def stored(variable):
-    """What lies in a Keras variable's memory, whatever idle steps it is owed."""
+    """What lies in a Keras variable's memory, whatever steps are pending."""
     return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype).numpy()

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness, reference
-from tf_sparse_opt.core.shards import parts_of
-from tf_sparse_opt.core.variables import copies
+from tf_sparse_opt.storage.shards import parts_of
+from tf_sparse_opt.storage.variables import copies
 from tf_sparse_opt.tables.table import Table
 
 #: Neither 2 nor 3 divides it.
@@ -42,7 +42,7 @@ def fit(model, seed=0, among=ROWS - 2):
 
 
 def steps(model, seed=0, among=ROWS - 2):
-    """Those of `fit`, eagerly, and with no end of training: rows stay owed, and a sum may wait."""
+    """Those of `fit`, eagerly, and with no end of training: steps and a sum may be pending."""
     strategy = model.distribute_strategy
     ids, targets = (np.split(array, 3) for array in harness.table_data(18, among, seed))
     for batch in zip(ids, targets, strict=True):
@@ -70,8 +70,8 @@ def state(optimizer):
 def bytes_by_device(variables):
     """What lies in memory, also where a deferring optimizer has moved it."""
     stores = [c for v in variables for part in parts_of(v.value) for c in copies(part)]
-    ledgers = {Table.of(store).ledger for store in stores} - {None}
-    stores += [s for ledger in ledgers for b in ledger.backlogs for s in b.slots.values()]
+    tracked = {Table.of(store).pending for store in stores} - {None}
+    stores += [s for each in tracked for b in each.backlogs for s in b.slots.values()]
     stores += [v.value for v in variables if len(parts_of(v.value)) > 1]
     total = {}
     for store in stores:
@@ -85,6 +85,7 @@ class Loop:
 
     def __init__(self, count, placement, name, arguments, traced=False, wrap=lambda inner: inner):
         self.strategy, self.rng = strategy_of(count), np.random.default_rng(0)
+        arguments = {"idle_rows": "skip"} | arguments
         weights = [self.rng.normal(size=(ROWS, WIDTH)), self.rng.normal(size=2)]
         with self.strategy.scope():
             self.layer = tso.layers.Embedding(ROWS, WIDTH, placement=placement, weights=weights[0])

@@ -57,7 +57,7 @@ RUNS = {
 
 
 def train(model, starts):
-    """Without `fit`, whose end would pay the steps that are owed to idle rows."""
+    """Without `fit`, whose end would apply the pending steps."""
     for start in starts:
         batch = slice(start, start + 4)
         if len(model.inputs) == 2:
@@ -99,7 +99,9 @@ def load(build, folder, way):
 
 
 def write_run(name, folder):
-    for way in FILES:  # A run for each, since the first save would leave nothing owed to the next.
+    for (
+        way
+    ) in FILES:  # A run for each, since the first save would leave nothing pending for the next.
         model = RUNS[name](0)
         initial = model.get_weights()[0]
         train(model, BEFORE)

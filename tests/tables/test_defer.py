@@ -22,6 +22,10 @@ CASES = [
     for name, arguments in harness.CASES
     if name not in ("Ftrl", "Lion", "Nadam")
 ]
+CASES += [
+    ("Ftrl", {"weight_decay": 0.125}),
+    ("Ftrl", {"l1_regularization_strength": 0.5, "l2_regularization_strength": 0.25, "beta": 0.5}),
+]
 CASES += [("SGD", arguments | {"l2": 0.25}) for name, arguments in CASES if name == "SGD"]
 
 
@@ -93,6 +97,7 @@ def gap(actual, expected):
         ("Adam", {"weight_decay": None}),
         ("AdamW", {}),
         ("Adamax", {}),
+        ("Ftrl", {"l1_regularization_strength": 0.01}),
         ("AdamW", {"fused": False}),
     ],
 )
@@ -207,7 +212,8 @@ def test_export_midway(export, tmp_path):
     if export == "export":
         model.export(tmp_path, verbose=False)
         serve = (loaded := tf.saved_model.load(tmp_path)).serve
-        assert len(tf.train.list_variables(str(tmp_path / "variables/variables"))) <= 7
+        shapes = [shape for _, shape in tf.train.list_variables(f"{tmp_path}/variables/variables")]
+        assert [shape for shape in shapes if np.prod(shape) > 12] == [[50, 4]]
     else:
         module = tf.Module()
         module.model, module.serve = model, tf.function(lambda x: model(x))
@@ -291,7 +297,7 @@ def test_a_table_that_cannot_be_deferred_is_right_with_one_warning(layer, recwar
 
 def test_a_plain_tensorflow_variable_is_updated_in_full():
     w, optimizer = tf.Variable([1.0, 1.0]), tso.SGD(0.5, weight_decay=1.0, idle_rows="defer")
-    with pytest.warns(UserWarning, match="not a `keras.Variable`"):
+    with pytest.warns(UserWarning, match="use a `keras.Variable`"):
         optimizer.apply([tf.IndexedSlices(tf.ones(1), tf.constant([0]))], [w])
     assert w.numpy().tolist() == [0, 0.5]
 
@@ -304,7 +310,11 @@ def test_a_plain_tensorflow_variable_is_updated_in_full():
         lambda **k: tso.Adam(beta_2=0.9, **k),
         lambda **k: tso.Adam(beta_2=lambda: 0.999, **k),
         lambda **k: tso.SGD(use_ema=True, **k),
-        tso.Ftrl,
+        lambda **k: tso.Ftrl(l2_shrinkage_regularization_strength=0.1, **k),
+        lambda **k: tso.Ftrl(learning_rate_power=-0.25, **k),
+        lambda **k: tso.Ftrl(initial_accumulator_value=0, **k),
+        tso.Lion,
+        tso.Nadam,
         tso.legacy.SGD,
     ],
 )

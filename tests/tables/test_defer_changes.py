@@ -11,8 +11,8 @@ from support.deferred import compile_, expected, make, train
 from support.harness import assert_close
 from tf_sparse_opt.backends.cpu import Cpu
 from tf_sparse_opt.backends.portable import Portable
-from tf_sparse_opt.core import rows
-from tf_sparse_opt.tables import backlog
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.tables.deferred import backlog
 
 pytestmark = pytest.mark.filterwarnings("error:.*defer")
 

@@ -18,7 +18,6 @@ import tf_sparse_opt as tso
 from support import harness
 from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.rules.idle import HORIZON
-from tf_sparse_opt.tables import ledger
 
 ROWS, WIDTH = 30, 2
 ALL = tf.range(ROWS, dtype=tf.int64)
@@ -29,6 +28,7 @@ OPTIMIZERS = [
     ("Adam", {"amsgrad": True, "gradient_accumulation_steps": 2}),
     ("RMSprop", {"momentum": 0.5, "centered": True, "epsilon": 1e-2}),
     ("NovoGrad", {}),
+    ("Ftrl", {"l1_regularization_strength": 0.125}),
     ("RowwiseAdam", {}),
     ("RowwiseAdagrad", {}),
     ("stock", {}),
@@ -47,6 +47,7 @@ SETTINGS = {
 }
 any_optimizer = st.tuples(st.sampled_from(OPTIMIZERS), st.sampled_from([None, False]))
 any_ids = st.lists(st.integers(0, ROWS - 3), min_size=3, max_size=3)
+any_read = st.sampled_from("lookup whole inner columns mapped nested xla dataset".split())  # noqa: SIM905
 any_place = st.integers(0, 7)
 
 
@@ -127,9 +128,11 @@ class Twins(RuleBasedStateMachine):
         warnings.simplefilter("ignore")
 
     def teardown(self):
-        self.quiet.__exit__(None, None, None)
-        self.folder.cleanup()
-        ledger.expected.clear()
+        try:
+            self.check_that_it_defers()
+        finally:
+            self.quiet.__exit__(None, None, None)
+            self.folder.cleanup()
 
     def agree(self, action, writes=True):
         before = harness.stored(self.deferring.table)
@@ -144,11 +147,20 @@ class Twins(RuleBasedStateMachine):
     def every_variable_agrees_and_reading_it_writes_nothing(self):
         self.agree(lambda side: [side.layer(ALL), *side.state()], writes=False)
 
-    @initialize(choice=any_optimizer, too_early=st.integers(0, 9))
-    def start(self, choice, too_early):
-        if too_early == 9:
-            self.trace_a_read("lookup")
+    @initialize(choice=any_optimizer, earlier=st.lists(any_read, min_size=1, max_size=3))
+    def start(self, choice, earlier):
+        for kind in earlier:  # Before any optimizer exists.
+            self.trace_a_read(kind)
         self.agree(lambda side: side.add_optimizer(*choice))
+
+    def check_that_it_defers(self):
+        """Whatever has happened, a new optimizer defers, and earlier traces follow it."""
+        self.agree(lambda side: side.add_optimizer(OPTIMIZERS[0], None), writes=False)
+        self.agree(lambda side: side.layer.assign_rows(ALL, [1.0, -1.0]))
+        self.step_eagerly(0, [0, 1, 1], False, [2, 2, 3])
+        stale = harness.stored(self.deferring.table) != self.deferring.table.numpy()
+        assert stale[4:].any(axis=1).sum() >= ROWS - 4 - 2  # Each step sweeps one row.
+        self.call_every_read()
 
     @rule(choice=any_optimizer)
     def change_optimizer(self, choice):
@@ -207,7 +219,7 @@ class Twins(RuleBasedStateMachine):
 
         self.agree(run)
 
-    @rule(kind=st.sampled_from("lookup whole inner columns mapped nested xla dataset".split()))  # noqa: SIM905
+    @rule(kind=any_read)
     def trace_a_read(self, kind):
         for side in self.sides:
             # Within a function, TensorFlow does not order a dataset's reads among the writes.
@@ -250,6 +262,20 @@ class Twins(RuleBasedStateMachine):
             side.writes[-1]() if in_function else write()
 
         self.agree(assign)
+
+    @rule(place=any_place, ids=any_ids, how=st.sampled_from(["eager", "traced", "xla"]))
+    def replace_rows(self, place, ids, how):
+        def replace(side):
+            optimizer = pick(side.optimizers, place)
+
+            def write(ids):
+                side.layer.assign_rows(ids, [0.5, -0.5])
+                if optimizer.built and hasattr(optimizer.inner_optimizer, "idle_rows"):
+                    optimizer.reset_rows(side.table, ids)
+
+            (write if how == "eager" else traced(write, jit_compile=how == "xla"))(tf.constant(ids))
+
+        self.agree(replace)
 
     @rule(place=any_place, slot=any_place, in_function=st.booleans())
     def halve_a_variable(self, place, slot, in_function):

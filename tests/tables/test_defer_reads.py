@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*defer")
 ALL, SPEC = tf.range(ROWS, dtype=tf.int64), tf.TensorSpec([ROWS], tf.int64)
 
 
-def is_owed(model):
+def is_pending(model):
     return not np.allclose(harness.stored(model.weights[0]), model.get_weights()[0])
 
 
@@ -63,15 +63,15 @@ READS = {
 
 
 @pytest.mark.parametrize("fused", [None, False])
-def test_reads_that_were_prepared_before_the_optimizer_was_built(fused):
-    model = make(fused=fused)
+def test_reads_that_were_prepared_before_any_optimizer_existed(fused):
+    model = make(mode=None)
     reads = {name: prepare(model) for name, prepare in READS.items()}
     for runs in (0, 1, 2):
         before = harness.stored(model.weights[0])
         for name, read in reads.items():
             np.testing.assert_allclose(read(), expected(runs)[0], atol=1e-5, err_msg=name)
         assert_identical([harness.stored(model.weights[0])], [before])
-        assert is_owed(model) == (runs > 0)
+        assert is_pending(model) == (runs > 0)
         compile_(model, fused=fused)
         train(model)
 
@@ -92,12 +92,12 @@ def test_a_concrete_function_for_a_deferred_table_refuses_another_variable():
         read(tf.Variable(INITIAL))
 
 
-def test_a_table_that_is_not_deferred_is_an_ordinary_argument(tmp_path):
-    table, module = make("skip").weights[0].value, tf.Module()
+def test_a_function_that_took_a_table_as_an_argument_is_saved(tmp_path):
+    table, module = train(make()).weights[0].value, tf.Module()
     module.read = tf.function(lambda variable: variable * 1)
-    assert_identical([module.read.get_concrete_function(table)(tf.Variable(-INITIAL))], [-INITIAL])
+    assert_close([module.read(table)], expected())
     tf.saved_model.save(module, tmp_path)
-    assert_identical([tf.saved_model.load(tmp_path).read(table)], [INITIAL])
+    assert_identical([tf.saved_model.load(tmp_path).read(tf.Variable(INITIAL))], [INITIAL])
 
 
 def test_an_optimizer_that_was_replaced_keeps_its_slots():
@@ -106,17 +106,6 @@ def test_an_optimizer_that_was_replaced_keeps_its_slots():
     compile_(models[0])
     train(models[0])
     assert_close(*([variable.numpy() for variable in each.variables] for each in old))
-
-
-@pytest.mark.parametrize("name", ["function", "dataset", "predict", "whole"])
-def test_an_earlier_trace_means_update_and_one_warning(name):
-    model = make(mode=None)
-    (read := READS[name](model))()
-    compile_(model)
-    with pytest.warns(UserWarning, match="Construct the optimizer first") as caught:
-        train(model)
-    assert len([warning for warning in caught if "defer" in str(warning.message)]) == 1
-    assert_close([read(), harness.stored(model.weights[0])], expected() * 2)
 
 
 @pytest.mark.parametrize("use", ["read in the same function", "step of another optimizer"])
@@ -133,17 +122,18 @@ def test_a_traced_use_before_the_first_lookup_means_update(use):
         optimizer.apply(tape.gradient(loss, [w]), [w])
         return seen
 
-    with pytest.warns(UserWarning, match="Construct the optimizer first"):
+    with pytest.warns(UserWarning, match="before any `tf.function` uses it"):
         tf.function(step).get_concrete_function()()
     assert harness.stored(w)[8, 0] == 0.5
 
 
-def test_a_program_that_does_not_defer_has_bare_lookups():
-    train(make())  # Built, so no longer a concern of other tables.
-    model = make("skip")
-    serve = tf.function(model).get_concrete_function(SPEC)
-    assert len(serve.captured_inputs) == 1
-    assert not {"If", "TsoCaughtUp", "ReadVariableOp"} & ops_of(serve.graph)
+def test_a_lookup_is_traced_alike_whatever_optimizers_exist():
+    def ops(model):
+        graph = tf.function(model).get_concrete_function(SPEC).graph
+        return sorted(op.type for op in graph.get_operations())
+
+    first, unbuilt = ops(make(mode=None)), make(fused=False)
+    assert ops(make("skip")) == ops(unbuilt) == ops(train(make())) == first
 
 
 def test_inferring_shapes_and_auditing_are_no_earlier_trace():
@@ -158,7 +148,7 @@ def test_inferring_shapes_and_auditing_are_no_earlier_trace():
     compile_(model, "skip")
     assert tso.audit(model, BATCHES[0], np.ones((3, 3))) == []
     compile_(model)
-    assert is_owed(train(model))
+    assert is_pending(train(model))
 
 
 @pytest.mark.parametrize("fused", [None, False])
@@ -173,7 +163,7 @@ def test_a_model_that_is_built_by_its_first_step(fused):
 
     model = Late()
     compile_(model, fused=fused)
-    assert is_owed(train(model))
+    assert is_pending(train(model))
     assert_close(model.get_weights(), expected())
 
 
@@ -280,7 +270,7 @@ def saved_concrete_function(model, folder):
 def test_exports_in_mid_run(export, tmp_path):
     model = train(make())
     assert_close([export(model, tmp_path)], expected())
-    assert is_owed(model)
+    assert is_pending(model)
 
 
 def test_saving_does_not_change_a_run(tmp_path):

@@ -10,7 +10,7 @@ import tf_sparse_opt as tso
 from support import harness, placed
 from support.harness import assert_close, assert_identical
 from support.options import OPTIONS
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.tf_compat import tf_private
 
 SHAPE = placed.ROWS, placed.WIDTH
 OPTIMIZERS = {

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness, reference
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.tf_compat import tf_private
 
 TABLE, TANGENT = np.random.default_rng(0).normal(size=(2, 5, 3)).astype("float32")
 IDS = np.array([[1, 2], [1, 0]])

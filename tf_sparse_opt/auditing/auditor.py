@@ -11,9 +11,9 @@ from tf_sparse_opt.auditing import causes, tracing
 from tf_sparse_opt.auditing.findings import Findings
 from tf_sparse_opt.auditing.uses import GraphUses
 from tf_sparse_opt.converting.regularizers import would_move_regularizer
-from tf_sparse_opt.core.variables import copies
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_built_model
+from tf_sparse_opt.storage.variables import copies
 
 
 def audit(model: Any, x: Any, y: Any = None) -> Findings:

@@ -14,18 +14,19 @@ from tf_sparse_opt import kernels
 from tf_sparse_opt.auditing.findings import Finding
 from tf_sparse_opt.auditing.uses import Uses
 from tf_sparse_opt.converting import counterparts
-from tf_sparse_opt.core import origin
-from tf_sparse_opt.core.origin import Origin
 from tf_sparse_opt.core.slices import ColumnSlices
-from tf_sparse_opt.core.variables import copies
+from tf_sparse_opt.engine import idle_rows
 from tf_sparse_opt.engine.features import constraints
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import is_zero
-from tf_sparse_opt.keras3.variables import ledgers
+from tf_sparse_opt.keras3.variables import table_of
 from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
+from tf_sparse_opt.storage.variables import copies
+from tf_sparse_opt.tf_compat import origin
+from tf_sparse_opt.tf_compat.origin import Origin
 
 _CONVERT = "Call tso.convert(model)."
 #: The options with which even Keras's plain SGD goes through every row.
@@ -187,26 +188,19 @@ def _is_plain_sgd(optimizer: Any) -> bool:
 
 
 def _in_our_optimizer(table: Weight, optimizer: Any, jit_compile: bool) -> Iterator[Finding]:
-    if optimizer.idle_rows == "update":
-        fix = 'Use idle_rows="defer" for the same results, or "skip".'
-        if optimizer._obstacle_to_deferring(optimizer._registry.converted.largest_l2()):
+    cause = optimizer._choice_for(table.variable, table.axis).cause
+    if optimizer.idle_rows == "update" and not idle_rows.is_small(tuple(table.variable.shape)):
+        fix = 'Use idle_rows="auto" for the same results, or "skip".'
+        if idle_rows.no_closed_form(
+            optimizer._make_rule(), optimizer._options(), table_of(table.variable).l2
+        ):
             fix = 'Use idle_rows="skip", as in tso.convert(model, idle_rows="skip").'
         yield table.finding('idle_rows="update" visits every row', fix)
-    elif optimizer.idle_rows == "defer":
-        obstacles = {
-            "with a constraint": table.variable.constraint is not None,
-            "along columns": table.axis == 1,
-            "in 16 bits": table.dtype.size == 2,
-        }
-        for obstacle in filter(obstacles.get, obstacles):
-            yield table.finding(
-                f'idle_rows="defer" visits every row {obstacle}', 'Use idle_rows="skip".'
-            )
-        if any(ledger.looked_up and ledger.obstacle for ledger in ledgers(table.variable)):
-            yield table.finding(
-                'idle_rows="defer" visits every row after an earlier trace',
-                "Construct the optimizer before the first predict or fit, or reload the model.",
-            )
+    elif cause and not (cause == idle_rows.STOCK_LOOKUP and table.is_convertible):
+        reason, _, remedy = cause.replace("`", "").partition(". ")
+        yield table.finding(
+            f"idle rows cannot be deferred: {reason}", f'{remedy}; or use idle_rows="skip".'
+        )
     device = copies(keras_private.tf_variable(table.variable))[0].device
     on_cpu = tf.DeviceSpec.from_string(device).device_type in (None, "CPU")
     wanted = optimizer.fused is not False and on_cpu and not jit_compile

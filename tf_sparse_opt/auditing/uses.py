@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.cuda import launch
-from tf_sparse_opt.tables.ledger import CORRECTION
+from tf_sparse_opt.tables.deferred.pending_steps import CORRECTION
 
 _SPARSE_READS = frozenset({"ResourceGather", "ResourceGatherNd", "TsoPool", "TsoPoolDots"})
 _ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from tf_sparse_opt import backends
 from tf_sparse_opt.backends.protocol import Backend
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.variables import copies
 from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.storage.variables import copies
+from tf_sparse_opt.tf_compat import tf_private
 
 
 @functools.cache
@@ -25,7 +25,7 @@ def _by_rank() -> list[Backend]:
 def choose(
     variable: tf.Variable, name: str, rule: Rule | None = None, fused: bool | None = None
 ) -> Backend:
-    """The best back end that can serve every copy of the variable. `fused` is the user's wish.
+    """The best back end that can serve every copy of the variable. `fused` is the optimizer's.
 
     `rule` is None for a read, which takes the portable path where `fused=True` cannot be met.
     """

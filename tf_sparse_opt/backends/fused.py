@@ -8,12 +8,12 @@ import math
 import tensorflow as tf
 
 from tf_sparse_opt.backends.protocol import Gradient
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.bags import Bags
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.tf_compat import tf_private
 
 
 def reads_may_be_fused(*inputs: tf.Variable | Tensor | None) -> bool:

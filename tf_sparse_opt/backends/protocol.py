@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import abc
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_sparse_opt.core.bags import Bags
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.rules.idle import ROLES, Idle
+from tf_sparse_opt.rules.idle import Idle
+from tf_sparse_opt.storage import precision
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import Region
 
 
 class Gradient(abc.ABC):
@@ -58,7 +58,7 @@ class Gradient(abc.ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Owed:
+class Pending:
     """The idle steps that one copy of a table has yet to get. See rules/idle.py."""
 
     table: Parameter
@@ -67,19 +67,20 @@ class Owed:
     stamps: tf.Variable
     slots: Mapping[str, tf.Variable]
     factors: Tensor
-    #: Gives the values of `in_use`, in order. It makes ops, which not every back end needs.
-    find_in_use: Callable[[], Sequence[bool | Tensor]]
+    #: Whether "stamps" and each role are in use: a bool if that is known, else an int64 0 or 1.
+    in_use: Mapping[str, bool | Tensor]
+    #: The number of steps since the last flush, and the optimizer's count at the last of them.
+    steps: Tensor
+    last_step: Tensor
 
-    @functools.cached_property
-    def in_use(self) -> Mapping[str, bool | Tensor]:
-        """For "stamps" and each role: a bool if it is known, else an int64 0 or 1."""
-        return dict(zip(("stamps", *ROLES), self.find_in_use(), strict=True))
+    def rounding_key(self) -> Tensor | None:
+        return precision.rounding_key(self.table, self.last_step)
 
 
 class CatchUp(NamedTuple):
     """A catch-up of the rows of an update, which then get this stamp."""
 
-    owed: Owed
+    pending: Pending
     idle: Idle
     stamp: Tensor
 
@@ -110,7 +111,7 @@ class Backend(abc.ABC):
         """Whether it has something better, for now, than looking up every row and then summing."""
         return False
 
-    def pool(self, table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
+    def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
         """The weighted sum of each bag's rows, caught up, in the dtype of the arithmetic.
 
         It checks the ids. Its gradient for the table is `tf.IndexedSlices`, without masked ids.
@@ -142,11 +143,11 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
+    def catch_up(self, pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
         """Applies to distinct rows the factors that their stamps pick, and stamps them anew."""
 
     @abc.abstractmethod
-    def caught_up(self, owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
+    def caught_up(self, pending: Pending, ids: Tensor, stored: Tensor) -> Tensor:
         """What `catch_up` would make of the rows `stored` at `ids`, which have any shape.
 
         It writes nothing, and passes a gradient on to `stored` as if those were up to date.

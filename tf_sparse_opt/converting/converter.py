@@ -6,11 +6,12 @@ from typing import Any
 
 import keras
 
-from tf_sparse_opt.converting import counterparts, modes, regularizers
+from tf_sparse_opt.converting import counterparts, regularizers
 from tf_sparse_opt.converting.report import Report
+from tf_sparse_opt.engine.idle_rows import is_small, no_closed_form
 from tf_sparse_opt.frontend.optimizer import check_idle_rows
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import ledgers, require_built_model
+from tf_sparse_opt.keras3.variables import require_built_model
 from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers import LossScaleOptimizer, SplitOptimizer
 from tf_sparse_opt.optimizers.base import SparseOptimizer
@@ -23,10 +24,12 @@ def convert(model: Any, idle_rows: str | None = None) -> Any:
     scaler become this package's, with their settings and state, and an L2 regularizer of a table
     becomes the optimizer's `l2` for that table. It prints what it changed, and what it did not.
 
+    The model's own functions are made anew. Any other that was traced with a large table raises.
+
     Args:
         model: A built Keras 3 model.
-        idle_rows: By default, the cheapest mode that gives the results of the stock optimizer; one
-            of this package's keeps its mode. `"skip"` lets the rows without a gradient stand still.
+        idle_rows: By default `"auto"`, which gives the results of the stock optimizer; one of this
+            package's keeps its mode. `"skip"` lets the rows without a gradient stand still.
 
     Returns:
         The model.
@@ -38,10 +41,10 @@ def convert(model: Any, idle_rows: str | None = None) -> Any:
     >>> model.compile(keras.optimizers.Adam(), "mse")
     >>> model = tso.convert(model)
     what       changed  how, or why not
-    ---------  -------  --------------------------------------
+    ---------  -------  -------------------------------------
     items      yes      reads only the rows of the batch
     optimizer  yes      tso.Adam, with its settings and state
-    idle_rows  yes      "defer": the dense optimizer's results
+    idle_rows  yes      "auto": the stock optimizer's results
     """
     require_built_model(model, "convert")
     check_idle_rows(idle_rows)
@@ -56,14 +59,14 @@ class _Conversion:
     """The constructor may raise, and changes nothing."""
 
     def __init__(self, model: Any, idle_rows: str | None) -> None:
-        self.model, self.report = model, Report()
+        self.model, self.report, self.mode = model, Report(), idle_rows or "auto"
         self._choose_layers()
         self._choose_optimizer()
         self._choose_regularizers()
         self._choose_mode(idle_rows)
 
     def _choose_layers(self) -> None:
-        #: Those to convert, and all that will then be ours and have a table.
+        #: The layers to convert, and all layers that will then be ours and have a table.
         self.stock_layers, self.layers = [], []
         for layer in keras_private.all_layers(self.model):
             if not isinstance(layer, keras.layers.Embedding):
@@ -110,7 +113,7 @@ class _Conversion:
     def _choose_regularizers(self) -> None:
         #: For each layer whose regularizer moves, its `l2`.
         self.l2: dict[Any, float] = {}
-        #: Those whose regularizer moved into an earlier optimizer, and cannot move into this one.
+        #: The layers whose regularizer moved into an earlier optimizer, and cannot move on.
         self.restored = []
         taken = self.new._registry.current().values() if self.new else ()
         served = {id(parameter.variable) for parameter in taken if parameter.l2}
@@ -151,11 +154,11 @@ class _Conversion:
         if asked:
             self.mode, why = asked, "as you asked"
             if asked == "defer":
-                new._closed_form(l2)
-        elif new is not self.old:
-            self.mode, why = modes.dense_mode(new, self.variables, l2)
-        elif new.idle_rows == "defer":
-            self.mode, why = modes.deferring_mode(new, l2)
+                new._require_closed_form(l2)
+        elif new is not self.old or (
+            new.idle_rows == "defer" and no_closed_form(new._make_rule(), new._options(), l2)
+        ):
+            self.mode, why = "auto", "the stock optimizer's results"
         else:
             self.mode, why = new.idle_rows, ""
         if new is not self.old or self.mode != new.idle_rows:
@@ -163,7 +166,7 @@ class _Conversion:
 
     def carry_out(self) -> None:
         for layer in self.stock_layers:
-            converted.convert(layer)
+            converted.convert(layer, lambda v: self.mode == "defer" or not is_small(tuple(v.shape)))
         for layer in self.restored:
             regularizers.restore(layer)
         inner = self.old
@@ -178,7 +181,7 @@ class _Conversion:
             keras_private.replace_optimizer(self.model, inner)
         # Also if nothing changed: another model's conversion may have changed a shared layer.
         keras_private.forget_traces(self.model)
-        self._report_earlier_traces()
+        self._report_costly_tables()
 
     def _set_up(self, optimizer: SparseOptimizer) -> None:
         if not self.report.has_changes():
@@ -190,20 +193,21 @@ class _Conversion:
                 optimizer._registry.converted.add(self.variables, place, self.l2.get(layer, 0.0))
                 moves += [(layer, optimizer, place, self.l2[layer])] if layer in self.l2 else []
         optimizer.idle_rows = self.mode
-        if optimizer.built:
-            optimizer._take_over_all()
-        elif self.old.built or moves:
+        # Until the first step, layers may still be frozen or unfrozen.
+        if self.old.built or moves:
             optimizer.build(self.variables)
-        else:  # Until the first step, layers may still be frozen or unfrozen.
-            optimizer._ready()
         if optimizer is not self.old:
             counterparts.take_state(optimizer, self.old)
         for move in moves:
             regularizers.move(*move)
 
-    def _report_earlier_traces(self) -> None:
-        for layer in self.layers if self.new is not None and self.mode == "defer" else ():
+    def _report_costly_tables(self) -> None:
+        if self.new is None:
+            return
+        for layer in self.layers:
             table = keras_private.embedding_table(layer)
-            for ledger in ledgers(table)[:1]:
-                if table.trainable and ledger.obstacle:
-                    self.report.left(f"deferral of {layer.name}", ledger.obstacle)
+            if table.trainable and (cause := self.new._choice_for(table).cause):
+                self.report.left(
+                    f"idle rows of {layer.name}",
+                    f'each step visits them all: {cause}; or convert with `idle_rows="skip"`',
+                )

@@ -8,13 +8,13 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt import optimizers
-from tf_sparse_opt.core.parameter import State
-from tf_sparse_opt.core.variables import assign, read
 from tf_sparse_opt.engine.features import accumulation, averaging
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import STATE, LossScaleOptimizer
+from tf_sparse_opt.storage.parameter import State
+from tf_sparse_opt.storage.variables import assign, read
 
 
 def class_for(stock: Any) -> Any:

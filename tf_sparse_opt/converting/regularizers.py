@@ -9,13 +9,13 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.converting import counterparts
-from tf_sparse_opt.core.variables import assign, read
 from tf_sparse_opt.engine.features import accumulation
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import as_l2
 from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers import SplitOptimizer
 from tf_sparse_opt.optimizers.base import SparseOptimizer
+from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tables.table import Table
 
 

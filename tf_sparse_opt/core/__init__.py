@@ -1,1 +1,1 @@
-"""Plain data and small operations that every other part uses. Nothing here imports Keras."""
+"""Plain data: types, gradients, bags and scalars. Nothing here touches a variable."""

@@ -7,9 +7,9 @@ import warnings
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.core.variables import assign, increment, read
+from tf_sparse_opt.storage.variables import assign, increment, read
+from tf_sparse_opt.tf_compat import tf_private
 
 FLOOR, CEILING = 1.0, 2.0**32
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse_opt.backends.protocol import Gradient
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
-from tf_sparse_opt.core.variables import beside
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.update import Source, Update
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.variables import beside
 
 
 class Measured(NamedTuple):

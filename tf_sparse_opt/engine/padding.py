@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import warnings
-
 import tensorflow as tf
 
-from tf_sparse_opt.core import origin, tf_private
-from tf_sparse_opt.core.origin import Origin
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.engine import idle_rows
+from tf_sparse_opt.engine.context import Context
+from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import origin, tf_private
+from tf_sparse_opt.tf_compat.origin import Origin
 
 _REMEDY = "Fix: look the rows up before the `tf.cond` or the loop, and use them inside it."
 _COSTLY = (
     "is looked up in a branch or a loop, for which TensorFlow makes a gradient of the whole "
-    'table. With `idle_rows="skip"`, the rows that get only zeros stay idle, but the cost follows '
-    f"the size of the table. {_REMEDY}"
+    f"table. So the cost of a step follows the size of the table. {_REMEDY}"
 )
 _MOVING = (
     "is looked up in a branch or a loop, and has a dense gradient that was computed outside the "
@@ -26,20 +25,36 @@ _MOVING = (
 )
 
 
-def remove(parameter: Parameter, gradient: RawGradient | None) -> RawGradient | None:
-    """The gradient without its padding, of which it warns once. Any other comes back as it is."""
+def remove(
+    parameter: Parameter, gradient: RawGradient | None, context: Context | None = None
+) -> RawGradient | None:
+    """The gradient without its padding, of which it warns once. Any other comes back as it is.
+
+    `context` is None for an external optimizer.
+    """
     if gradient is None or parameter.overwrite or not all(parameter.shape or [0]):
         return gradient
-    table = Table.of(parameter.variable)
+    is_lazy = context is None or context.options.idle_rows == "skip"
+    if context and not is_lazy and not _would_be_flat(parameter, context):
+        return gradient
+    usage = Table.of(parameter.variable).usage
     # What encloses the step as well, as `steps_per_execution` does, is not differentiated.
-    table.control_flow -= origin.open_control_flow()
-    if tf.executing_eagerly() and not table.control_flow:
+    usage.control_flow -= origin.open_control_flow()
+    if tf.executing_eagerly() and not usage.control_flow:
         return gradient
     if not isinstance(gradient, Slices):
-        return _from_dense(parameter, gradient, suspect=bool(table.control_flow))
+        return _from_dense(parameter, gradient, suspect=is_lazy and bool(usage.control_flow))
     if gradient.axis == 0:
-        return _from_slices(parameter, gradient, suspect=bool(table.control_flow))
+        return _from_slices(parameter, gradient, suspect=bool(usage.control_flow))
     return gradient
+
+
+def _would_be_flat(parameter: Parameter, context: Context) -> bool:
+    """Whether padding is all that makes a step costly. It then changes no result."""
+    if idle_rows.is_small(parameter.shape):
+        return False
+    mode = idle_rows.choose(parameter.shards()[0], context.rule, context.options, 0).mode
+    return mode not in ("update", "fade")
 
 
 def _from_dense(parameter: Parameter, gradient: Tensor, suspect: bool) -> RawGradient:
@@ -57,7 +72,7 @@ def _from_dense(parameter: Parameter, gradient: Tensor, suspect: bool) -> RawGra
 
 def _may_hold(gradient: Tensor, parameter: Parameter) -> bool:
     """Whether there may be a row of zeros, of which the user has yet to hear."""
-    if Table.of(parameter.variable).warned_of_padding:
+    if __name__ in Table.of(parameter.variable).usage.warned:
         return False
     return not tf.executing_eagerly() or bool(tf.reduce_any(_is_zero(gradient, parameter)))
 
@@ -105,7 +120,4 @@ def _without(slices: Slices, padding: Tensor, parameter: Parameter) -> Slices:
 
 
 def _warn(parameter: Parameter, message: str) -> None:
-    table = Table.of(parameter.variable)
-    if not table.warned_of_padding and not tf_private.in_saved_model():
-        table.warned_of_padding = True
-        warnings.warn(f"Variable '{parameter.name}' {message}", stacklevel=2)
+    Table.of(parameter.variable).warn_once(__name__, f"Variable '{parameter.name}' {message}")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import both, gated
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Gate
-from tf_sparse_opt.core.variables import assign, read
 from tf_sparse_opt.engine.features.accumulation import SUM
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import both, gated
+from tf_sparse_opt.storage.variables import assign, read
+from tf_sparse_opt.tf_compat import tf_private
 
 
 def replace_value(parameter: Parameter, raw: RawGradient, due: Gate, gate: Gate) -> None:

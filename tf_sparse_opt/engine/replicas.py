@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import RawGradient, Slices, swap_axis
-from tf_sparse_opt.core.variables import beside, copies
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.variables import beside, copies
+from tf_sparse_opt.tf_compat import tf_private
 
 #: A total gradient: if dense, once for each copy of its variable. None without a gradient.
 Total: TypeAlias = Sequence[RawGradient] | None

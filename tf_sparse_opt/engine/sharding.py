@@ -1,17 +1,17 @@
-"""Dealing out one replica's gradient of a sharded table to the shards."""
+"""Partitioning one replica's gradient of a sharded table among the shards."""
 
 from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_sparse_opt.core.checks import after, check_range, check_shape
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.shards import route
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.engine.features.constraints import acts_on_slices
+from tf_sparse_opt.storage.checks import after, check_range, check_shape
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.shards import route
 
 
-def deal(
+def partition(
     parameter: Parameter, gradient: RawGradient | None
 ) -> list[tuple[Parameter, RawGradient | None]]:
     """Each shard with its gradient. Any other variable comes back as it is."""

@@ -1,6 +1,6 @@
 """One step, from top to bottom.
 
-Deal out to shards, sum over replicas, find duplicates, check, collect, measure, write, count.
+Partition, sum over replicas, find duplicates, check, collect, measure, write, count.
 Nothing is written until every gradient has passed its checks.
 """
 
@@ -14,16 +14,11 @@ from typing import Any, NamedTuple, TypeVar
 import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
+from tf_sparse_opt.backends.pooled_gradients import stored_values
 from tf_sparse_opt.backends.protocol import Backend, Gradient
-from tf_sparse_opt.core import ordering, precision, tf_private
-from tf_sparse_opt.core.checks import after
-from tf_sparse_opt.core.parameter import Parameter, State
-from tf_sparse_opt.core.pooled_gradients import stored_values
-from tf_sparse_opt.core.regions import both, gated
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.core.variables import assign, beside, copies, increment, read
-from tf_sparse_opt.engine import norms, padding, replicas, sharding
+from tf_sparse_opt.engine import idle_rows, norms, padding, replicas, sharding
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import FEATURES
 from tf_sparse_opt.engine.loss_scale import DynamicScale
@@ -32,9 +27,14 @@ from tf_sparse_opt.engine.replacement import replace_value
 from tf_sparse_opt.engine.replicas import Total
 from tf_sparse_opt.engine.update import Source, Update, sweeps
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.rules.idle import Idle
-from tf_sparse_opt.tables.debtor import Debtor
+from tf_sparse_opt.storage import precision
+from tf_sparse_opt.storage.checks import after
+from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.regions import both, gated
+from tf_sparse_opt.storage.variables import assign, beside, copies, increment, read
+from tf_sparse_opt.tables.deferred.slots import DeferredSlots
 from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import ordering, tf_private
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,13 +54,11 @@ class Step:
     call_counters: Sequence[tf.Variable] = ()
     #: The loss scale to adjust afterwards, and its `dynamic_growth_steps`.
     scale: tuple[DynamicScale, int] | None = None
-    #: For an optimizer that has deferred or may: its side of each table or shard, and if this
-    #: step is to defer, the closed form and the hyper-parameters that it rests on.
-    debtors: Sequence[Debtor] = ()
-    deferring: tuple[Idle | None, Hashable] = (None, None)
+    #: For each variable or shard, the slots that move if its steps are deferred. Keras 2 has none.
+    deferred_slots: Sequence[DeferredSlots | None] = ()
     #: Other optimizers' parts of the same step. All share this one's sum, checks and gate, and
     #: what they ask of `summed`, `guard`, the counters and `scale` must be asked here.
-    others: Sequence[Step | Guest] = ()
+    others: Sequence[Step | ExternalPart] = ()
 
 
 class Grouped(NamedTuple):
@@ -70,15 +68,15 @@ class Grouped(NamedTuple):
     write: Callable[[Gate], None]
 
 
-class Guest(NamedTuple):
-    """The part of a step that an optimizer which is not ours writes."""
+class ExternalPart(NamedTuple):
+    """The part of a step that an external optimizer, such as a stock one, writes."""
 
     parameters: Sequence[Parameter]
     gradients: Sequence[RawGradient | None]
     group: Callable[[Sequence[Total]], Grouped]
 
 
-_Part = TypeVar("_Part", bound=Step | Guest)
+_Part = TypeVar("_Part", bound=Step | ExternalPart)
 
 
 def state(parameter: Parameter, rule: Rule, options: Options) -> list[State]:
@@ -116,11 +114,12 @@ def _by_shards(part: _Part) -> _Part:
     """Without padding in the gradients, and with each shard as a variable of its own."""
     if not isinstance(part, Step):
         return part
-    gradients = part.gradients
-    if part.context.options.idle_rows == "skip":
-        gradients = list(map(padding.remove, part.parameters, gradients))
-    dealt = [pair for pairs in map(sharding.deal, part.parameters, gradients) for pair in pairs]
-    return replace(part, parameters=[p for p, _ in dealt], gradients=[g for _, g in dealt])
+    pairs = [
+        pair
+        for parameter, gradient in zip(part.parameters, part.gradients, strict=True)
+        for pair in sharding.partition(parameter, padding.remove(parameter, gradient, part.context))
+    ]
+    return replace(part, parameters=[p for p, _ in pairs], gradients=[g for _, g in pairs])
 
 
 def apply(step: Step, totals: Sequence[Total]) -> Tensor:
@@ -142,7 +141,7 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
     grouped, remaining = [], iter(totals)
     for part in parts:
         own = list(itertools.islice(remaining, len(part.parameters)))
-        grouped.append(part.group(own) if isinstance(part, Guest) else _group(part, own))
+        grouped.append(part.group(own) if isinstance(part, ExternalPart) else _group(part, own))
 
     present = [pair for each in grouped for pair in each.gradients]
     with after([check for _, gradient in present for check in gradient.checks]):
@@ -161,8 +160,9 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
         fused = context.options.fused if total or not context.options.fused else None
         backend = choose(parameter.variable, parameter.name, context.rule, fused)
         raw = total[0] if total else None
-        if step.debtors and (total or context.due is not None):
-            by_copy.append(step.debtors[place].admit(parameter, raw, *step.deferring))
+        if total or context.due is not None:
+            slots = step.deferred_slots[place] if step.deferred_slots else None
+            by_copy.append(idle_rows.prepare(parameter, raw, context, slots))
         else:
             by_copy.append(parameter.copies())
         firsts.append(_grouped(context, by_copy[-1][0], backend, raw))
@@ -187,14 +187,14 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
 def _noting_access(parameter: Parameter, total: Total) -> Parameter:
     table = Table.of(parameter.variable)
     table.note_use(by_rows=bool(total and isinstance(total[0], Slices)))
-    return replace(parameter, sparse_access=table.sparse_access)
+    return replace(parameter, sparse_access=table.usage.by_rows)
 
 
 def _grouped(
     context: Context, parameter: Parameter, backend: Backend, raw: RawGradient | None
 ) -> Update:
     with beside(parameter.variable):
-        swept = sweeps(parameter, context.options)
+        swept = sweeps(parameter)
         gradient = None if raw is None else backend.group(raw, parameter, swept)
     return Update(context, parameter, backend, raw, gradient, gate=None)
 
@@ -244,10 +244,10 @@ def _write(update: Update, measured: norms.Measured, begun: dict[Hashable, Any])
     transform = measured.transform._replace(decay=decay)
     if measured.norm is not None:
         square_sum, nonempty = measured.norm
-        whole = parameter.shard.owner if parameter.shard else id(update)
-        if whole not in begun:
-            begun[whole] = _begin_variable(update, coefficients, square_sum, both(gate, nonempty))
-        coefficients = begun[whole]
+        group = parameter.shard.owner if parameter.shard else id(update)
+        if group not in begun:
+            begun[group] = _begin_variable(update, coefficients, square_sum, both(gate, nonempty))
+        coefficients = begun[group]
     key = precision.rounding_key(parameter, context.calls)
 
     def write_part(part: Gradient) -> float:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tf_sparse_opt.backends.protocol import Backend, CatchUp, Gradient
-from tf_sparse_opt.core.parameter import Parameter, State
-from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.options import Options
+from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.regions import Region
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Update:
 
     @property
     def sweeps(self) -> bool:
-        return sweeps(self.parameter, self.context.options)
+        return sweeps(self.parameter)
 
     @property
     def axis(self) -> int | None:
@@ -65,9 +65,9 @@ class Update:
             feature.before_write(self, region, gate)
 
 
-def sweeps(parameter: Parameter, options: Options) -> bool:
+def sweeps(parameter: Parameter) -> bool:
     """Whether each step visits the idle rows too."""
-    return options.idle_rows != "skip" and not parameter.deferred
+    return parameter.idle_rows == "update"
 
 
 class Feature:

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.ranges import FRACTION, NON_NEGATIVE, POSITIVE, Range
 from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.types import Number, Tensor
@@ -18,9 +17,9 @@ from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import averaging
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.storage.parameter import Parameter
 
-IDLE_ROWS = ("skip", "update", "defer")
+IDLE_ROWS = ("auto", "skip", "update", "defer")
 
 
 def as_number(value: Any) -> Number:
@@ -70,6 +69,13 @@ class FrontEnd:
     def _make_rule(self) -> Rule:
         raise NotImplementedError
 
+    def _auto_mode(self) -> str:
+        raise NotImplementedError
+
+    def _fixed_arguments(self) -> dict[str, float | None] | None:
+        """See `Options.fixed`."""
+        return None
+
     def _store_hyperparameter(self, name: str, value: Any) -> None:
         raise NotImplementedError
 
@@ -107,7 +113,7 @@ class FrontEnd:
         idle_rows, fused, l2 = (kwargs.pop(name, None) for name in ("idle_rows", "fused", "l2"))
         check_idle_rows(idle_rows)
         return {
-            "idle_rows": idle_rows or "skip",
+            "idle_rows": idle_rows or "auto",
             "fused": None if fused is None else check_flag("fused", fused),
             "l2": NON_NEGATIVE.check("l2", 0.0 if l2 is None else l2),
             "master_weights": check_flag("master_weights", kwargs.pop("master_weights", False)),
@@ -119,7 +125,6 @@ class FrontEnd:
         self.l2: float = keywords["l2"]
         self.master_weights: bool = keywords["master_weights"]
         self._declared = _Declared()
-        Table.upcoming_wishes.add(self.fused)
 
     def _hyperparameter(self, name: str, value: Any, allowed: Range | None = None) -> None:
         """Declares an argument that may be a tensor or callable; without a range, a flag."""
@@ -153,7 +158,8 @@ class FrontEnd:
 
     def _options(self) -> Options:
         return Options(
-            idle_rows=self.idle_rows,
+            idle_rows=self._auto_mode() if self.idle_rows == "auto" else self.idle_rows,
+            fixed=self._fixed_arguments(),
             fused=self.fused,
             l2=float(self.l2),
             master_weights=self.master_weights,

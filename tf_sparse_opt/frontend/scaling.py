@@ -9,15 +9,16 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
-from tf_sparse_opt.core.checks import after
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.ranges import Range
 from tf_sparse_opt.core.scalars import cast_fields
-from tf_sparse_opt.core.slices import RawGradient, map_values, standardise
+from tf_sparse_opt.core.slices import RawGradient, map_values
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
-from tf_sparse_opt.core.variables import beside
 from tf_sparse_opt.engine import norms, padding, replicas, step
+from tf_sparse_opt.frontend.gradients import standardise
+from tf_sparse_opt.storage.checks import after
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.variables import beside
 
 INITIAL_SCALE = Range("a number from 1 to 2**126", lambda x: 1 <= x <= 2.0**126)
 GROWTH_STEPS = Range("a whole number of at least 1", lambda x: x >= 1 and x.is_integer())
@@ -81,7 +82,7 @@ def step_foreign(
     Unless the step is skipped, each replica calls `apply` with the unscaled gradients, summed over
     replicas and duplicates. `then` is called once, with whether the step was taken.
     """
-    part = guest(parameters, gradients, unscale, apply)
+    part = external_part(parameters, gradients, unscale, apply)
 
     def once(totals: list[replicas.Total]) -> None:
         present, write = part.group(totals)
@@ -94,12 +95,12 @@ def step_foreign(
     replicas.run_once(once, parameters, part.gradients, summed)
 
 
-def guest(
+def external_part(
     parameters: Sequence[Parameter],
     gradients: Sequence[Any],
     unscale: Number,
     apply: Callable[[list[Any]], None],
-) -> step.Guest:
+) -> step.ExternalPart:
     """What `step_foreign` does with these arguments, as a part of a larger step."""
     for parameter in parameters:
         if parameter.placed and tf.distribute.get_strategy().num_replicas_in_sync > 1:
@@ -129,7 +130,7 @@ def guest(
 
         return step.Grouped(present, write)
 
-    return step.Guest(parameters, raw, group)
+    return step.ExternalPart(parameters, raw, group)
 
 
 def shares(sums: Sequence[Any], parameters: Sequence[Parameter]) -> list[Any]:

@@ -9,9 +9,10 @@ from typing import Any
 import tensorflow as tf
 from keras import initializers
 
-from tf_sparse_opt.core import rows, tf_private
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage import rows
 from tf_sparse_opt.tables import placement
+from tf_sparse_opt.tf_compat import tf_private
 
 _DRAWN = (initializers.RandomUniform, initializers.RandomNormal, initializers.TruncatedNormal)
 

@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.variables import copies
+from tf_sparse_opt.storage.variables import copies
+from tf_sparse_opt.tf_compat import tf_private
 
 #: Whether Keras's LossScaleOptimizer sets its inner optimizer's `loss_scale_factor` to None.
 SCALER_TAKES_OVER = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 10)
@@ -44,6 +44,20 @@ def made_by(add: Callable[[], Any], make: Callable[[dict[str, Any]], tf.Variable
     if pending:
         variable._initialize_with_initializer = initialize
     return variable
+
+
+def once_initialized(variable: Any, action: Callable[[], None]) -> None:
+    """Calls `action` now or, in a symbolic build, as soon as the variable has a value."""
+    if tf_variable(variable) is not None:
+        action()
+        return
+
+    def initialize() -> None:
+        del variable._deferred_initialize
+        variable._deferred_initialize()
+        action()
+
+    variable._deferred_initialize = initialize
 
 
 def replace_value(variable: Any, new: tf.Variable) -> None:
@@ -191,13 +205,13 @@ def strategy(optimizer: Any) -> tf.distribute.Strategy:
 
 
 @contextlib.contextmanager
-def creating_variables(optimizer: Any, beside: Any = None) -> Iterator[None]:
-    """The scope for an optimizer's variables, also when it is built outside its strategy's."""
+def creating_variables(strategy: tf.distribute.Strategy, beside: Any = None) -> Iterator[None]:
+    """The scope for an optimizer's variables, also when it is built outside that of `strategy`."""
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(tf.init_scope())
         scopes.enter_context(tf_private.without_second_trace())
         if not tf.distribute.has_strategy():
-            scopes.enter_context(strategy(optimizer).scope())
+            scopes.enter_context(strategy.scope())
         elif not tf.distribute.in_cross_replica_context():  # Loaded state is assigned here.
             scopes.enter_context(tf_private.across_replicas())
         if beside is not None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.shards import parts_of
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.tables.ledger import Ledger
+from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import tf_views
 
 
 def require_tensorflow(what: str) -> None:
@@ -48,28 +49,65 @@ def describe(variable: Any) -> Parameter:
         name_of(variable),
         inner,
         constraint=variable.constraint,
+        projection=projection_of(variable),
         overwrite=getattr(variable, "overwrite_with_gradient", False),
         placed=bool(inner is not None and Table.of(inner).devices),
     )
 
 
-def watch(variable: Any, looked_up: bool = False) -> None:
-    """From now on, every use of a Keras variable is ready for its idle steps being deferred."""
-    inner = keras_private.tf_variable(variable)
-    if isinstance(variable, keras.Variable) and inner is not None:
-        for part in parts_of(inner):
-            if (ledger := Table.watch(part, variable.path)) is not None:
-                ledger.looked_up |= looked_up
+def projection_of(variable: Any) -> int:
+    """See `Parameter.projection`. It is known only of Keras's own constraints."""
+    constraint, kinds = variable.constraint, keras.constraints
+    if type(constraint) not in (kinds.NonNeg, kinds.MaxNorm, kinds.UnitNorm, kinds.MinMaxNorm):
+        return 0
+    config, rank = constraint.get_config(), max(len(variable.shape), 1)
+    mixes_rows = "axis" in config and 0 in np.reshape(config["axis"] or 0, -1) % rank
+    if mixes_rows or config.get("rate", 1) != 1:
+        return 0
+    return 1 + zlib.crc32(repr((type(constraint), config)).encode())
 
 
-def ledgers(variable: Any) -> list[Ledger]:
-    """Those that the variable has so far: one, or one for each shard."""
-    inner = keras_private.tf_variable(variable)
-    found = (Table.of(part).ledger for part in (() if inner is None else parts_of(inner)))
-    return [ledger for ledger in found if ledger is not None]
+def table_of(variable: Any) -> Table:
+    return Table.of(keras_private.tf_variable(variable))
+
+
+def adopt(variable: Any) -> None:
+    """Makes a new variable a layer's table: at once, or when a symbolic build gives it a value."""
+
+    def start() -> None:
+        table_of(variable).adopt(variable.path)
+        _export_pending_steps(variable)
+
+    keras_private.once_initialized(variable, start)
+
+
+def take_over(variable: Any, defers: bool) -> None:
+    """Makes a stock layer's variable a table. If it `defers`, earlier traces must not read it."""
+    if keras_private.tf_variable(variable) is None:
+        adopt(variable)
+    elif defers:
+        table_of(variable).cut_off_traces()
+        adopt(variable)
+    else:
+        table_of(variable).owned_by_layer = True
+
+
+def track(variable: Any) -> None:
+    """Rows of a variable are about to be looked up, so `idle_rows="defer"` may be asked for."""
+    table = table_of(variable)
+    if table.pending is None and not table.owned_by_layer:
+        table.track(variable.path)
+        _export_pending_steps(variable)
+
+
+def _export_pending_steps(variable: Any) -> None:
+    if pending := table_of(variable).pending_steps():
+        for holder in (variable, keras_private.tf_variable(variable)):
+            tf_views.export_with(
+                holder, lambda: (v for p in pending for v in p.private_variables())
+            )
 
 
 def is_table_of_layer(variable: Any) -> bool:
     """Whether one of this package's layers owns it as its table."""
-    holders = (variable, keras_private.tf_variable(variable))
-    return any(Table.of(each).owned_by_layer for each in holders if each is not None)
+    return keras_private.tf_variable(variable) is not None and table_of(variable).owned_by_layer

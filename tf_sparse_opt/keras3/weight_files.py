@@ -12,10 +12,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core import rows
-from tf_sparse_opt.core.variables import HOST
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import ledgers
+from tf_sparse_opt.keras3.variables import table_of
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.variables import HOST
 
 #: The entry that is there only while the others are being written.
 _UNFINISHED = "unfinished"
@@ -99,8 +99,8 @@ def assign(variable: Any, entry: Any) -> None:
             f"Variable '{variable.path}' has shape {tuple(variable.shape)}, and {entry.shape} in "
             "the file."
         )
-    for ledger in ledgers(variable):  # So that the run goes on as one in a new process would.
-        ledger.flush()
+    for pending in table_of(variable).pending_steps():
+        pending.flush()  # So that the run goes on as one in a new process would.
     for part, ids in rows.in_parts(entry.shape):
         rows.write(keras_private.tf_variable(variable), ids, _rows_at(entry, part))
 

@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.frontend.table_warnings import as_integers
 from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import take_over
 from tf_sparse_opt.layers import embedding, table_notes
+from tf_sparse_opt.tf_compat import tf_private
 
 _register = keras.saving.register_keras_serializable("tf_sparse_opt", "ConvertedEmbedding")
 #: In the config of a subclass, the name under which Keras knows the stock class.
@@ -141,11 +143,15 @@ def _leaves_lookup_to_base(call: Any) -> bool:
     return {"super", "call"} <= names and not names & {"embeddings", "_embeddings"}
 
 
-def convert(layer: keras.layers.Embedding) -> None:
-    """Changes the class of a stock layer that has no obstacle."""
+def convert(layer: keras.layers.Embedding, defers: Callable[[Any], bool]) -> None:
+    """Changes the class of a stock layer that has no obstacle.
+
+    `defers` says whether a table's steps may come to be deferred.
+    """
     stock: type = type(layer)
     keras_private.change_class(layer, _class_for(stock))
     if layer.built:
-        layer._declare_table(keras_private.embedding_table(layer))
-        if layer.lora_enabled:
-            layer._declare_table(layer.lora_embeddings_a)
+        factors = [layer.lora_embeddings_a] if layer.lora_enabled else []
+        for table in (keras_private.embedding_table(layer), *factors):
+            take_over(table, defers(table))
+            embedding.drop_zero_regularizer(table)

@@ -91,8 +91,12 @@ class Embedding(TableOwner, keras.layers.Embedding):
 
     def _declare_table(self, variable: Any) -> None:
         super()._declare_table(variable)
-        if is_zero(variable.regularizer):  # It would read the whole table, for nothing.
-            variable.regularizer = None
+        drop_zero_regularizer(variable)
+
+
+def drop_zero_regularizer(variable: Any) -> None:
+    if is_zero(variable.regularizer):  # It would read the whole table, for nothing.
+        variable.regularizer = None
 
 
 def rows_of(layer: Any, ids: Any) -> Any:

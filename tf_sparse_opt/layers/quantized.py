@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.checks import in_range
 from tf_sparse_opt.gathering import gather
+from tf_sparse_opt.storage.checks import in_range
+from tf_sparse_opt.tf_compat import tf_private
 
 #: The variables that have no row for each id, even if their length happens to suggest so.
 _SHARED = frozenset({"g_idx", "lora_embeddings_b"})

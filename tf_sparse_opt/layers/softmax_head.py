@@ -12,17 +12,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.checks import check_all, in_range
-from tf_sparse_opt.core.origin import EVERY_ROW
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.shards import Shards, route, shards_of
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.core.variables import beside
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.layers.top_k import PartialFCTopK
+from tf_sparse_opt.storage.checks import check_all, in_range
+from tf_sparse_opt.storage.shards import Shards, route, shards_of
+from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat.origin import EVERY_ROW
 
 #: The logit of a class that must not count. It is finite so that gradients stay finite.
 _ABSENT = -1e30
@@ -252,7 +252,7 @@ class SoftmaxHead(TableLayer):
             with beside(part):
                 initial = self._over_rows(
                     features,
-                    lambda done, own, shard=shard: fold(done, shard.whole_ids(own)),  # type: ignore[misc]
+                    lambda done, own, shard=shard: fold(done, shard.unsharded_ids(own)),  # type: ignore[misc]
                     initial,
                     part.shape[0],
                 )

@@ -6,10 +6,9 @@ from typing import Any
 
 import keras
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import ledgers, watch
-from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.keras3.variables import adopt
+from tf_sparse_opt.tf_compat import tf_private
 
 
 class TableLayer(keras.layers.Layer):
@@ -24,18 +23,5 @@ class TableLayer(keras.layers.Layer):
         return variable
 
     def _declare_table(self, variable: Any) -> None:
-        """Says that this weight is a table, which the layer reads by rows."""
-        watch(variable, looked_up=True)
-        # In a symbolic build there is no TensorFlow variable yet, so the Keras one stands for it.
-        inner = keras_private.tf_variable(variable)
-        Table.of(variable if inner is None else inner).owned_by_layer = True
-
-    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        children = dict(super()._trackable_children(save_type, **kwargs))
-        if save_type == "savedmodel":
-            # A concrete function that was traced before saving began reads these, and finds them
-            # blank beside a table that is caught up.
-            backlogs = (b for v in self.weights for ledger in ledgers(v) for b in ledger.backlogs)
-            state = (variable for backlog in backlogs for variable in backlog.read_state)
-            children |= {f"_backlog_{i}": variable for i, variable in enumerate(state)}
-        return children
+        """Says that this new weight is a table, which the layer reads by rows."""
+        adopt(variable)

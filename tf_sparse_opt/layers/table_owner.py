@@ -9,11 +9,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.core import rows
-from tf_sparse_opt.core.checks import existing_rows
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import initial_values, weight_files
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.layers.table_layer import TableLayer
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.checks import after, check_all, existing_rows
 from tf_sparse_opt.tables import placement
 from tf_sparse_opt.tables.table import Table
 
@@ -90,7 +91,8 @@ class TableOwner(TableLayer):
 
         Args:
             ids: The rows, as integers of any shape.
-            values: A row for each id, or one for all. By default, fresh draws from the initializer.
+            values: A row for each id, or one for all. By default, fresh draws from the initializer;
+                in a `tf.function`, it must be given.
 
         Example:
 
@@ -104,20 +106,38 @@ class TableOwner(TableLayer):
         variable, initializer = self._plain_table("assign rows of")
         table, (size, width) = keras_private.tf_variable(variable), variable.shape
         given = existing_rows(ids, variable.path, size)
-        distinct, _, counts = tf.unique_with_counts(given)
-        if values is None and len(distinct):
-            # Every worker draws the same, and a second call draws anew.
-            before = distinct.numpy().tobytes() + rows.read(table, distinct).numpy().tobytes()
-            values = initial_values.fresh_rows(initializer, table, distinct, zlib.crc32(before))
-        elif values is not None:
-            values = tf.convert_to_tensor(values, dtype_hint=table.dtype)
-            if values.shape == [width]:
-                values = tf.broadcast_to(values, [len(distinct), width])
-            elif values.shape != (expected := [*tf.shape(ids).numpy().tolist(), width]):
+        if values is None:
+            ids = rows.distinct(given, size)
+            values = _fresh_rows(initializer, table, ids)
+        elif (values := tf.convert_to_tensor(values, dtype_hint=table.dtype)).shape == [width]:
+            ids = rows.distinct(given, size)
+            values = tf.broadcast_to(values, [tf.size(ids), width])
+        else:
+            expected = tf.convert_to_tensor(ids).shape.concatenate([width])
+            if not expected.is_compatible_with(values.shape):
                 raise ValueError(
-                    f"`values` must have shape {expected} or [{width}]. Received: {values.shape}"
+                    f"`values` must have shape {expected.as_list()} or [{width}]. "
+                    f"Received: {values.shape}"
                 )
-            elif len(distinct) < len(given):
-                raise ValueError(f"Id {int(distinct[counts > 1][0])} has several rows in `values`.")
-        if len(distinct):
-            Table.replace_rows(table, distinct, tf.reshape(values, [-1, width]))
+            with after(_check_distinct(given)):
+                ids, values = tf.identity(given), tf.reshape(values, [tf.size(given), width])
+        Table.of(table).assign_rows(ids, values)
+
+
+def _fresh_rows(initializer: Any, table: tf.Variable, ids: Tensor) -> Tensor:
+    if not tf.executing_eagerly():
+        raise RuntimeError("In a `tf.function`, `assign_rows` needs `values`.")
+    before = rows.read(table, ids)
+    if not len(ids):
+        return before
+    # Every worker draws the same, and a second call draws anew.
+    seed = zlib.crc32(ids.numpy().tobytes() + before.numpy().tobytes())
+    return initial_values.fresh_rows(initializer, table, ids, seed)
+
+
+def _check_distinct(ids: Tensor) -> list[Any]:
+    ids, complaint = tf.sort(ids), "has several rows in `values`."
+    differs = tf.not_equal(ids[1:], ids[:-1])
+    if tf.executing_eagerly() and not tf.reduce_all(differs):
+        raise ValueError(f"Id {int(ids[1:][~differs][0])} {complaint}")
+    return check_all(differs, ids[1:], "Id", complaint)

@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.frontend.optimizer import as_number
 from tf_sparse_opt.rules.base import Hyper
+from tf_sparse_opt.tf_compat import tf_private
 
 #: The key of each hyper-parameter that has one.
 _KEYS = {"learning_rate": "lr_t", "beta_1": "beta_1_t", "beta_2": "beta_2_t"} | {

@@ -10,18 +10,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import integer_state, tf_private
-from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
-from tf_sparse_opt.core.slices import RawGradient, standardise
+from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Number, Tensor
-from tf_sparse_opt.core.variables import read
 from tf_sparse_opt.engine import step
+from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.frontend.optimizer import as_number
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.gradients import Pairs, describe, unscaled
 from tf_sparse_opt.legacy.hooks import Hooks
+from tf_sparse_opt.storage import integer_state
+from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.variables import read
 from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import tf_private
 
 #: The options of Keras 3 that Keras 2's base class lacks, with their defaults.
 _KERAS_3_OPTIONS = {
@@ -233,7 +235,7 @@ class SparseOptimizer(Hooks):
         if not self._parameters:
             self._warn_of_fresh_slots([(p.variable, specs[key]) for key, p in parameters.items()])
         for key, parameter in parameters.items():
-            Table.of(parameter.variable).note_optimizer(self.fused)
+            Table.of(parameter.variable).set_fused(self.fused)
             self._parameters[key] = replace(
                 parameter,
                 state={name: self.add_slot(parameter.variable, name) for name in specs[key]},

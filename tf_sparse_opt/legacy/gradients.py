@@ -13,18 +13,19 @@ import tensorflow as tf
 from tf_sparse_opt.backends.portable import BACKEND
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
 from tf_sparse_opt.backends.portable.summation import sum_groups
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import WHOLE, along
 from tf_sparse_opt.core.scalars import cast_fields, is_fixed_at
-from tf_sparse_opt.core.slices import ColumnSlices, Slices, map_values, standardise, swap_axis
+from tf_sparse_opt.core.slices import ColumnSlices, Slices, map_values, swap_axis
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine import norms
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Source, Update
 from tf_sparse_opt.frontend import scaling
+from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.rules.sgd import Sgd
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import WHOLE, along
+from tf_sparse_opt.tf_compat import tf_private
 
 Pairs: TypeAlias = list[tuple[Any, Any]]
 

@@ -18,17 +18,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.checks import after
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import WHOLE
-from tf_sparse_opt.core.slices import ColumnSlices, RawGradient, Slices, standardise
+from tf_sparse_opt.core.slices import ColumnSlices, RawGradient, Slices
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.core.variables import beside, increment, read
 from tf_sparse_opt.engine import norms, step
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import averaging
 from tf_sparse_opt.engine.options import Options
+from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.frontend.optimizer import FrontEnd
 from tf_sparse_opt.legacy import apply_state as states
 from tf_sparse_opt.legacy import gradients, keras_private
@@ -36,6 +32,11 @@ from tf_sparse_opt.legacy.gradients import Pairs
 from tf_sparse_opt.legacy.keras_private import DENSE_HOOK, DUPLICATES_HOOK, SPARSE_HOOK
 from tf_sparse_opt.legacy.repeats import Repeats
 from tf_sparse_opt.legacy.saved_state import SavedState
+from tf_sparse_opt.storage.checks import after
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import WHOLE
+from tf_sparse_opt.storage.variables import beside, increment, read
+from tf_sparse_opt.tf_compat import tf_private
 
 _CLIPPING = ("clipvalue", "clipnorm", "global_clipnorm")
 

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Number, Tensor
-from tf_sparse_opt.core.variables import assign, increment
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.frontend import scaling
@@ -19,6 +18,7 @@ from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.base import SparseOptimizer, with_gradients
 from tf_sparse_opt.legacy.gradients import Pairs, describe, unscaled
 from tf_sparse_opt.legacy.saved_state import value_of
+from tf_sparse_opt.storage.variables import assign, increment
 
 _SCALE = "scale_when_saved"
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private
 
 _ADDITIONS = ("ScatterAdd", "ScatterSub", "ScatterNdAdd", "ScatterNdSub")
 

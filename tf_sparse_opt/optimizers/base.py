@@ -12,27 +12,25 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core import integer_state, tf_private
-from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
-from tf_sparse_opt.core.slices import RawGradient, standardise
+from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Number, Tensor
-from tf_sparse_opt.core.variables import read
-from tf_sparse_opt.engine import step
-from tf_sparse_opt.engine.features import averaging, deferral
+from tf_sparse_opt.engine import idle_rows, step
+from tf_sparse_opt.engine.features import averaging
+from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import describe, ledgers, name_of, require_tensorflow, watch
+from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow
 from tf_sparse_opt.optimizers import converted_tables
 from tf_sparse_opt.optimizers.registry import Registry
 from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.saving import SavedState
 from tf_sparse_opt.optimizers.swapped_averages import Averages
-from tf_sparse_opt.rules.idle import Idle
-from tf_sparse_opt.tables import ledger, placement
-from tf_sparse_opt.tables.debtor import Debtor
-from tf_sparse_opt.tables.lookup import missed_kernels
-from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.optimizers.variable_state import VariableState, new_slot
+from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.variables import read
+from tf_sparse_opt.tables.lookup import is_traced_otherwise
+from tf_sparse_opt.tf_compat import tf_private
 
 
 def pair_up(optimizer: Any, grads: Sequence[Any], variables: Any) -> list[Any]:
@@ -94,41 +92,34 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         self._registry = Registry(converted)
 
     def _ready(self) -> None:
-        if self._deferring()[0]:
-            ledger.expected[self._registry.token] = self.fused
+        if self.idle_rows == "defer":
+            self._require_closed_form(self._registry.converted.largest_l2())
 
-    def _deferring(self) -> tuple[Idle | None, Hashable]:
-        """The closed form and its terms, as the arguments are now. Raises if there is none."""
-        if self.idle_rows != "defer":
-            return None, None
-        idle = self._closed_form(self._registry.converted.largest_l2())
-        return idle, idle.terms(self._fixed_arguments())
-
-    def _closed_form(self, table_l2: float) -> Idle:
-        """Raises if there is none. `table_l2` is the largest `l2` that a table has for itself."""
-        idle, reason = self._make_rule().idle(), self._obstacle_to_deferring(table_l2)
-        if reason or idle is None:
+    def _require_closed_form(self, table_l2: float) -> None:
+        """`table_l2` is the largest `l2` that a table has for itself."""
+        if reason := idle_rows.no_closed_form(self._make_rule(), self._options(), table_l2):
             raise ValueError(
                 f'{type(self).__name__} cannot use `idle_rows="defer"`: {reason}. '
                 '`idle_rows="update"` gives the dense optimizer\'s results for any arguments, at '
                 "the cost of a pass over the table."
             )
-        return idle
-
-    def _obstacle_to_deferring(self, table_l2: float) -> str | None:
-        options = replace(self._options(), l2=self.l2 + table_l2)
-        return deferral.obstacle(self._make_rule(), options, self._fixed_arguments())
 
     def _fixed_arguments(self) -> dict[str, float | None]:
-        return {name: self._fixed(name) for name in self._declared.is_flag}
+        fixed = {name: self._fixed(name) for name in ("weight_decay", *self._declared.is_flag)}
+        return fixed | ({"weight_decay": 0.0} if self.weight_decay is None else {})
+
+    def _choice_for(self, variable: Any, axis: int | None = 0) -> idle_rows.Choice:
+        """What a step would do with the idle rows of a variable, built or not."""
+        parameter = self._registry.current().get(self._var_key(variable)) or describe(variable)
+        return idle_rows.choose(parameter.shards()[0], self._make_rule(), self._options(), axis)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "loss_scale_factor" and hasattr(self, "_registry"):
             self._registry.scaling_taken_over = value is None
         if name == "fused" and hasattr(self, "_registry"):
-            for _, parameter in self._registry.entries.values():
-                Table.of(parameter.variable).note_optimizer(value)
+            for state in self._registry.states.values():
+                state.table.set_fused(value)
 
     def _may_be_in_stock_scaler(self) -> bool:
         """Whether Keras's own LossScaleOptimizer may be the caller. Raises where that is unsafe.
@@ -159,7 +150,7 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         if self.built:
             return
         variables = list(variables)
-        self._deferring()  # It may raise, which is best done first.
+        self._ready()  # It may raise, which is best done first.
         parameters = [describe(variable) for variable in variables]
         self._registry.converted.match(variables)
         # The base class would create dense state of its own for these two.
@@ -170,61 +161,27 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         finally:
             self.use_ema, self.gradient_accumulation_steps = asked
 
-        states: list[dict[str, Any]] = [{} for _ in variables]
+        strategy = keras_private.strategy(self)
+        slots: list[dict[str, Any]] = [{} for _ in variables]
         for i, spec in self._state_in_keras_order(parameters):
-            states[i][spec.name] = slot = self._add_state(parameters[i], spec)
-            self._registry.state.setdefault(i, {})[spec.name] = spec, slot
-        for i, (variable, state) in enumerate(zip(variables, states, strict=True)):
-            self._registry.entries[self._var_key(variable)] = (
-                variable,
-                replace(
-                    parameters[i],
-                    state={name: keras_private.tf_variable(slot) for name, slot in state.items()},
-                    index=i,
-                    decays=keras_private.decays(self, variable),
-                ),
-            )
+            self._registry.roles.append(spec.name)
+            slots[i][spec.name] = new_slot(strategy, parameters[i], spec, self.add_variable)
         # A step that builds its optimizer has traced its lookups without knowing of `fused`.
-        if self.fused and tf.inside_function() and any(map(missed_kernels, parameters)):
-            with keras_private.creating_variables(self):
+        if any(is_traced_otherwise(parameter, self.fused) for parameter in parameters):
+            with keras_private.creating_variables(strategy):
                 tf_private.trace_again()
-        self._take_over_all()
-        ledger.expected.pop(self._registry.token, None)
+        made_for = self._make_rule(), self._options(), strategy
+        for i, variable in enumerate(variables):
+            parameter = replace(parameters[i], index=i, decays=keras_private.decays(self, variable))
+            on_resize = functools.partial(self._registry.converted.resize, i)
+            state = VariableState(variable, parameter, slots[i], made_for, on_resize)
+            self._registry.states[self._var_key(variable)] = state
+            state.attach(self.fused)
         if self.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
-            averages = [state.get(averaging.AVERAGE) for state in states]
+            averages = [each.get(averaging.AVERAGE) for each in slots]
             self._model_variables_moving_average = Averages(self, averages)
         self._load_waiting_state()
-
-    def _take_over_all(self) -> None:
-        """Also serves for a change to `idle_rows="defer"` after the build."""
-        if not any(debtor.ledger for debtor in self._registry.debtors):
-            self._registry.debtors_of.clear()
-            idle = self._deferring()[0]
-            for variable, parameter in self._registry.entries.values():
-                self._take_over(variable, parameter, idle)
-
-    def _take_over(self, variable: Any, parameter: Parameter, idle: Idle | None) -> None:
-        Table.of(parameter.variable).note_optimizer(self.fused)
-        if averaging.AVERAGE in parameter.state:
-            Table.of(parameter.variable).note_average(parameter.state[averaging.AVERAGE])
-        # Whoever deferred the variable so far gets its slots back, so that they are freed with it.
-        with tf.init_scope():
-            for earlier in ledgers(variable):
-                earlier.give_seat(None)
-        if idle is None:
-            return
-        obstacle = "it is not a float32 or float64 table on this machine. Make it one"
-        if not isinstance(variable, keras.Variable):
-            obstacle = "it is not a `keras.Variable`. Make it one"
-        is_watched = isinstance(variable, keras.Variable) and not parameter.overwrite
-        if is_watched:
-            watch(variable)
-        self._registry.debtors_of[parameter.index] = debtors = []
-        for shard in parameter.shards():
-            if kept := Table.of(shard.variable).ledger if is_watched else None:
-                kept.convertible |= parameter.index in self._registry.converted
-            debtors.append(Debtor(shard, idle, kept, self.fused, obstacle))
 
     def _state_in_keras_order(self, parameters: list[Parameter]) -> list[tuple[int, State]]:
         """Files name an optimizer's variables by position, so this order is part of the format."""
@@ -235,42 +192,13 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         specs = [(i, s) for i, p in enumerate(parameters) for s in step.state(p, rule, options)]
         return sorted(specs, key=lambda item: rounds.get(item[1].name, len(rule.slots)))
 
-    def _add_state(self, parameter: Parameter, spec: State) -> Any:
-        self._registry.roles.append(spec.name)
-        return self._new_state(parameter, spec, self.add_variable)
-
-    def _new_state(self, parameter: Parameter, spec: State, create: Callable[..., Any]) -> Any:
-        """`create` makes a Keras variable."""
-        name = f"{parameter.name.replace('/', '_')}_{spec.name}"
-        add = functools.partial(
-            create,
-            shape=spec.shape,
-            initializer=lambda shape, dtype: tf.fill(shape, tf.constant(spec.initial, dtype)),
-            dtype=spec.dtype.name,
-            name=name,
-        )
-        with keras_private.creating_variables(
-            self, None if parameter.placed else parameter.variable
-        ):
-            if parameter.placed:
-                variable = keras_private.made_by(
-                    add, lambda _: placement.state_for(parameter, spec, name)
-                )
-            else:
-                variable = add()
-        integer_state.adopt(keras_private.tf_variable(variable), spec)
-        return variable
-
     def _roles(self) -> list[str]:
         return self._registry.roles
 
     def _by_rows(self) -> set[int]:
-        tables = (Table.of(p.variable) for _, p in self._registry.entries.values())
-        places = [
-            i for i, table in enumerate(tables) if table.owned_by_layer or table.sparse_access
-        ]
-        slots = (each for i in places for each in self._registry.state.get(i, {}).values())
-        return {id(slot) for _, slot in slots}
+        states = self._registry.states.values()
+        tables = (s for s in states if s.table.owned_by_layer or s.table.usage.by_rows)
+        return {id(slot) for state in tables for slot in state.slots.values()}
 
     def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
         values, roles = super()._from_stock(values)
@@ -283,7 +211,7 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         if fitting is None:
             return values, roles
         places = {id(keras_private.tf_variable(variable)): i for i, variable in enumerate(own)}
-        for _, parameter in self._registry.entries.values():
+        for parameter in self._registry.current().values():
             where = {name: places[id(slot)] for name, slot in parameter.state.items()}
             slots = {name: np.asarray(fitting[i]) for name, i in where.items()}
             for name, value in (slots and self._from_stock_slots(slots)).items():
@@ -308,21 +236,15 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         parameters, gradients = self._match(grads, variables)
         self._registry.converted.warn_of_stock_layers(keras_private.built_variables(self))
         counter = keras_private.tf_variable(keras_private.call_counter(self))
-        deferring = self._deferring()
-        if deferring[0] and not self._registry.debtors:
-            obstacle = "`idle_rows` was set after the optimizer was built. Pass it to a new one"
-            for p in parameters:
-                self._registry.debtors_of[p.index] = [
-                    Debtor(shard, deferring[0], None, self.fused, obstacle) for shard in p.shards()
-                ]
+        self._ready()
+        states = self._registry.states.values()
         return step.Step(
             self._context(unscale),
             parameters,
             gradients,
             guard=guard,
             counters=[counter],
-            debtors=self._registry.debtors,
-            deferring=deferring,
+            deferred_slots=[slots for state in states for slots in state.deferred_slots()],
         )
 
     def _match(
@@ -355,7 +277,7 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
 
     @tf.autograph.experimental.do_not_convert
     def flush(self) -> None:
-        """Applies the steps that `idle_rows="defer"` has put off. In other modes, does nothing.
+        """Applies the idle steps that have been deferred, if there are any.
 
         Reads and saved files are up to date without it. It makes a resumed run equal an unbroken
         one bit for bit, and lookups cheaper until the next step. The end of `fit` calls it.
@@ -371,8 +293,8 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         >>> print(w.numpy())
         [0.  0.5]
         """
-        for debtor in self._registry.debtors:
-            debtor.flush()
+        for state in self._registry.states.values():
+            state.table.flush()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Ends training, as `fit` does by itself: with `use_ema`, weights become their average."""

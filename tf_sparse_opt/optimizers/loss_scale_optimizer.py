@@ -84,7 +84,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
             is_scale = role == "dynamic_scale"
             initial = keras.initializers.Constant(self.initial_scale if is_scale else 0)
             dtype = "float32" if is_scale else "int64"
-            with keras_private.creating_variables(self):
+            with keras_private.creating_variables(keras_private.strategy(self)):
                 setattr(self, role, self.add_variable((), initial, dtype, name=role))
         order = ("dynamic_scale", "step_counter", "skipped_steps", "skips_at_floor")
         self._scale = DynamicScale(
@@ -95,7 +95,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
     def build(self, var_list: Sequence[Any]) -> None:
         if not self.built:
             if not self.inner_optimizer.built:
-                with keras_private.creating_variables(self):
+                with keras_private.creating_variables(keras_private.strategy(self)):
                     self.inner_optimizer.build(list(var_list))
             keras.optimizers.Optimizer.build(self, list(var_list))
 

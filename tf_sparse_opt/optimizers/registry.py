@@ -4,48 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
 
-from tf_sparse_opt.core.parameter import Parameter, State
-from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import projection_of
 from tf_sparse_opt.optimizers import converted_tables
-from tf_sparse_opt.tables.debtor import Debtor
+from tf_sparse_opt.optimizers.variable_state import VariableState
+from tf_sparse_opt.storage.parameter import Parameter
 
 
 class Registry:
-    """The optimizer's parameters, kept where Keras's attribute tracking does not wrap them."""
+    """The optimizer's state, kept where Keras's attribute tracking does not wrap it."""
 
     def __init__(self, converted: converted_tables.ConvertedTables) -> None:
         self.converted = converted
-        self.entries: dict[Hashable, tuple[Any, Parameter]] = {}
-        #: With `idle_rows="defer"`, by each entry's place: one for each of its shards.
-        self.debtors_of: dict[int, list[Debtor]] = {}
-        #: By each entry's place and a name: a state variable, as Keras has it.
-        self.state: dict[int, dict[str, tuple[State, Any]]] = {}
-        #: Stands for the optimizer among those that are expected to defer.
-        self.token = object()
+        #: By the key of each variable.
+        self.states: dict[Hashable, VariableState] = {}
         #: What each state variable is for, in the order of creation.
         self.roles: list[str] = []
         #: Whether `loss_scale_factor` was set to None from outside, as wrappers do.
         self.scaling_taken_over = False
         self.in_our_scaler = False
 
-    @property
-    def debtors(self) -> list[Debtor]:
-        return [debtor for each in self.debtors_of.values() for debtor in each]
-
     def current(self) -> dict[Hashable, Parameter]:
-        for variable, parameter in self.entries.values():
-            if keras_private.tf_variable(variable) is not parameter.variable:
-                raise ValueError(
-                    f"Variable '{parameter.name}' was resized without this optimizer. Call "
-                    "`tso.resize` again with the same size, and pass it as `optimizer`."
-                )
+        """The parameters, with the constraint and the L2 that their variables have now."""
         return {
             key: replace(
-                parameter,
-                constraint=variable.constraint,
-                l2=self.converted.l2(parameter.index, variable),
+                state.parameter,
+                constraint=state.variable.constraint,
+                projection=projection_of(state.variable),
+                l2=self.converted.l2(state.parameter.index, state.variable),
             )
-            for key, (variable, parameter) in self.entries.items()
+            for key, state in self.states.items()
         }

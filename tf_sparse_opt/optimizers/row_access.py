@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from tf_sparse_opt.core.checks import existing_rows
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.precision import MASTER
-from tf_sparse_opt.engine import row_state
 from tf_sparse_opt.engine.features.averaging import AVERAGE
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, name_of
+from tf_sparse_opt.optimizers.variable_state import VariableState
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.checks import existing_rows
 
 
 def single_optimizers(optimizer: Any) -> Iterator[Any]:
@@ -36,6 +34,12 @@ def trainers_of(optimizer: Any, variable: Any) -> Iterator[Any]:
             yield each
 
 
+def build_if_loaded(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Builds an optimizer that holds loaded state, so that its tables know of that state."""
+    if any(getattr(each, "_waiting", None) for each in single_optimizers(optimizer)):
+        optimizer.build(variables)
+
+
 class RowAccess:
     def get_slot(self, variable: Any, name: str) -> Any:
         """The variable that holds one of a weight's slots. `tso.gather` reads some of its rows.
@@ -52,22 +56,22 @@ class RowAccess:
         >>> print(optimizer.get_slot(w, "m").numpy())
         [0. 2.]
         """
-        optimizer, parameter = self._state_of(variable)
+        optimizer, state = self._state_of(variable)
         names = [*(slot.name for slot in optimizer._make_rule().slots), AVERAGE]
-        names = [each for each in names if each in parameter.state]
+        names = [each for each in names if each in state.slots]
         if name not in names:
             raise ValueError(
                 f"{type(optimizer).__name__} has the slots {names}. Received: name={name!r}"
             )
         if name == AVERAGE:
-            optimizer._finish_average([parameter], overwrite=False)
-        return optimizer._registry.state[parameter.index][name][1]
+            optimizer._finish_average([state.parameter], overwrite=False)
+        return state.slots[name]
 
     def reset_rows(self, variable: Any, ids: Any) -> None:
         """Puts the state of some rows back to its start, at their cost alone. Weights stay.
 
         That covers the slots, the moving average, and gradients that wait to be applied. With
-        `layer.assign_rows`, it gives an id to a new item.
+        `layer.assign_rows`, it gives an id to a new item. It works in a `tf.function` too.
 
         Args:
             variable: A weight that the optimizer was built with.
@@ -81,14 +85,14 @@ class RowAccess:
         >>> print(optimizer.get_slot(w, "m").numpy())
         [0. 2.]
         """
-        optimizer, parameter = self._state_of(variable)
+        state = self._state_of(variable)[1]
+        parameter = state.parameter
         if not parameter.shape:
             raise ValueError(f"Variable '{parameter.name}' is a scalar, and has no rows.")
-        ids = tf.unique(existing_rows(ids, parameter.name, parameter.rows)).y
-        state = optimizer._registry.state.get(parameter.index, {}).values()
-        row_state.reset(parameter, [spec for spec, _ in state if spec.name != MASTER], ids)
+        ids = existing_rows(ids, parameter.name, parameter.rows)
+        state.table.reset_rows(rows.distinct(ids, parameter.rows), state)
 
-    def _state_of(self, variable: Any) -> tuple[Any, Parameter]:
+    def _state_of(self, variable: Any) -> tuple[Any, VariableState]:
         if isinstance(variable, keras.Layer):
             raise TypeError("`variable` must be a weight, such as `layer.embeddings`, not a layer.")
         describe(variable)  # Raises if it is none.
@@ -104,4 +108,4 @@ class RowAccess:
                 "Use one of this package's optimizers."
             )
         ours: Any = optimizer
-        return ours, ours._registry.current()[keras_private.variable_key(ours, variable)]
+        return ours, ours._registry.states[keras_private.variable_key(ours, variable)]

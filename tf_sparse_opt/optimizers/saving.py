@@ -106,7 +106,7 @@ class SavedState:
     def _load_waiting_state(self, discard: bool = False) -> None:
         waiting, self._waiting = self._waiting, None
         if waiting is not None:
-            with keras_private.creating_variables(self._owner()):
+            with keras_private.creating_variables(keras_private.strategy(self._owner())):
                 if discard or not self._restore(waiting.entries, first=len(waiting.counters)):
                     for variable, value in zip(self._counters(), waiting.counters, strict=False):
                         variable.assign(value)

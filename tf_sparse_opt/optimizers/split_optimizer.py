@@ -92,7 +92,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
         self._check_parts()
         self._registry.scaling_taken_over = False
         unknown = keras.initializers.Constant(split_rates.UNKNOWN)
-        with keras_private.creating_variables(self):
+        with keras_private.creating_variables(keras_private.strategy(self)):
             self._rate_ratio = self.add_variable((), unknown, "float64", name="rate_ratio")
         self._state = SplitState(self, choice)
 
@@ -202,20 +202,22 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
     ) -> step.Step:
         self._check_parts()
         unscale = times(unscale, 1 / float(self.loss_scale_factor or 1))
-        of_tables, of_dense = self._deal(grads, variables)
+        of_tables, of_dense = self._partition(grads, variables)
         plan = self.tables._plan(*of_tables, guard, unscale)
         counters = [*plan.counters, keras_private.tf_variable(keras_private.call_counter(self))]
         if isinstance(self.dense, SparseOptimizer):
             other = self.dense._plan(*of_dense, guard, unscale)
             return replace(plan, others=[other], counters=[*counters, *other.counters])
-        return replace(plan, others=_as_guest(self.dense, *of_dense, unscale), counters=counters)
+        return replace(
+            plan, others=_as_external_part(self.dense, *of_dense, unscale), counters=counters
+        )
 
-    def _deal(
+    def _partition(
         self, grads: Sequence[Any], variables: Sequence[Any]
     ) -> list[tuple[list[Any], list[Any]]]:
         """The gradients and variables of `tables`, and those of `dense`."""
         owners, seen = self._owners(), set()
-        hands: list[tuple[list[Any], list[Any]]] = [([], []), ([], [])]
+        shares: list[tuple[list[Any], list[Any]]] = [([], []), ([], [])]
         for gradient, variable in zip(grads, variables, strict=True):
             key = self._var_key(describe(variable).variable)
             if key not in owners:
@@ -229,10 +231,10 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
                     "of its gradients."
                 )
             seen.add(key)
-            hand = hands[owners[key] is self.dense]
-            hand[0].append(gradient)
-            hand[1].append(variable)
-        return hands
+            share = shares[owners[key] is self.dense]
+            share[0].append(gradient)
+            share[1].append(variable)
+        return shares
 
     def flush(self) -> None:
         """As on each part that is one of this package's optimizers."""
@@ -326,9 +328,9 @@ def _check_kinds(tables: Any, dense: Any) -> None:
         raise ValueError("`tables` and `dense` are the same object. Create one for each part.")
 
 
-def _as_guest(
+def _as_external_part(
     stock: Any, grads: Sequence[Any], variables: Sequence[Any], unscale: Number
-) -> list[step.Guest]:
+) -> list[step.ExternalPart]:
     """A stock optimizer's part of the step. Without any gradient it has none: it would raise."""
     if all(gradient is None for gradient in grads):
         if variables:
@@ -343,4 +345,4 @@ def _as_guest(
     def apply(sums: list[Any]) -> None:
         stock.apply(scaling.shares(sums, parameters), variables)
 
-    return [scaling.guest(parameters, grads, unscale, apply)]
+    return [scaling.external_part(parameters, grads, unscale, apply)]

@@ -78,7 +78,7 @@ class _Borrowed(SavedState):
 
     def build(self, build: Callable[[], None]) -> None:
         before = len(keras_private.own_variables(self._optimizer))
-        with keras_private.creating_variables(self._optimizer):
+        with keras_private.creating_variables(keras_private.strategy(self._optimizer)):
             build()
         self._slots = len(keras_private.own_variables(self._optimizer)) - before
         self.built = True

@@ -54,6 +54,8 @@ class SplitAverages:
             average = averages.get(optimizer._var_key(variable))
             if average is None:
                 inner = keras_private.tf_variable(variable)
-                with keras_private.creating_variables(optimizer, beside=inner):
+                with keras_private.creating_variables(
+                    keras_private.strategy(optimizer), beside=inner
+                ):
                     average = tf.Variable(tf.convert_to_tensor(inner), trainable=False)
             yield average

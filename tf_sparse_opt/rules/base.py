@@ -57,3 +57,7 @@ class Rule(abc.ABC):
     def idle(self) -> Idle | None:
         """The closed form of steps with a zero gradient, if there is one."""
         return None
+
+    def fading(self, c: Any) -> Mapping[str, Number]:
+        """The share of each slot that a step keeps, where idle rows lose the rest but stay put."""
+        raise NotImplementedError

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.rules.base import Hyper, Rule, Slot
+from tf_sparse_opt.rules.idle import Factors, Idle
 
 
 class Ftrl(Rule):
@@ -39,3 +41,32 @@ class Ftrl(Rule):
         z += g + c.shrinkage * w - (root - old_root) * c.inverse_rate * w
         excess = tf.maximum(tf.minimum(z, c.l1), -c.l1) - z
         return tf.math.divide_no_nan(excess, root * c.inverse_rate + c.ridge), n, z
+
+    def idle(self) -> Idle:
+        return FtrlIdle()
+
+
+class FtrlIdle(Idle):
+    """An idle step computes the weight from the slots, which stay. So only the last counts."""
+
+    roles = {"m": "linear", "v": "accumulator"}  # noqa: RUF012
+    #: What is kept of w; then the last step's inverse rate, ridge and l1.
+    start = (1.0, 0.0, 1.0, 0.0)
+
+    def advance(
+        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
+    ) -> Sequence[Tensor]:
+        zeros = tf.zeros_like(history[0])
+        return [zeros + number for number in (0.0, c.inverse_rate, c.ridge, c.l1)]
+
+    def factors(self, history: Sequence[Tensor]) -> Factors:
+        kept, inverse_rate, ridge, l1 = history
+        return Factors(kept, 1 - kept, inverse_rate, 0.0, inverse_rate, ridge, threshold=l1)
+
+    def objection(self, fixed: Mapping[str, float | None]) -> str | None:
+        if fixed["learning_rate_power"] != -0.5 or fixed["l2_shrinkage_regularization_strength"]:
+            return "its closed form needs `learning_rate_power=-0.5`, and no L2 shrinkage"
+        terms = ("initial_accumulator_value", "l2_regularization_strength", "beta")
+        if not any(fixed[name] for name in terms):
+            return "its closed form needs an `initial_accumulator_value` above 0"
+        return None

@@ -1,7 +1,7 @@
 """One closed form for any number of steps with a zero gradient, for `idle_rows="defer"`.
 
 Every rule's idle steps fit it. So rows can be read and caught up without knowing which optimizer
-owes them steps, even by a function that was traced before that optimizer was built.
+deferred the steps, even by a function that was traced before that optimizer was built.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ HORIZON = 1024
 #: The parts that a rule's slots can play: `m` moves the weight; the root of `v` damps that, or of
 #: `row_v`, which has one number for each row; `u` and `mean` only fade.
 ROLES = ("m", "v", "row_v", "u", "mean")
-#: Those that the weights depend on.
+#: The roles that the weights depend on.
 MOVING_ROLES = ROLES[:3]
 
 
@@ -37,17 +37,20 @@ class Factors(NamedTuple):
     v_kept: Number = 1.0
     u_kept: Number = 1.0
     u_from_mean: Number = 0.0
+    #: With a `v`, only what `m` has beyond this moves the weight.
+    threshold: Number = 0.0
 
     def weights(self, w: Tensor, slots: Mapping[str, Tensor]) -> Tensor:
         """The weights afterwards. A role that is absent from `slots` counts as zeros."""
         if "m" not in slots:
             return self.w_kept * w
-        pull = self.near_weight
+        m, pull = slots["m"], self.near_weight
         if squares := [slots[role] for role in ("v", "row_v") if role in slots]:
             root = tf.sqrt(sum(squares[1:], squares[0]))
             pull = self.near_weight / (self.near * root + self.epsilon)
             pull += self.far_weight / (self.far * root + self.epsilon)
-        return self.w_kept * w - slots["m"] * pull
+            m -= tf.maximum(tf.minimum(m, self.threshold), -self.threshold)
+        return self.w_kept * w - m * pull
 
     def slot(self, role: str, w: Tensor, slots: Mapping[str, Tensor]) -> Tensor:
         """The slot in that role afterwards."""

@@ -50,5 +50,8 @@ class Nadam(Rule):
         m, v = averaged(c, g, *slots)
         return w - c.rate * (c.m_share * m + c.g_share * g) / (tf.sqrt(v) + c.epsilon), m, v
 
+    def fading(self, c: Coefficients) -> dict[str, Number]:
+        return {"m": 1 - c.one_minus_beta_1, "v": 1 - c.one_minus_beta_2}
+
     def _warmth(self, step: Tensor) -> Tensor:
         return 1 - self._base**step / 2

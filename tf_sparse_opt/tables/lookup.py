@@ -7,12 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
-from tf_sparse_opt.core import tf_private, tf_views
 from tf_sparse_opt.core.bags import Bags
-from tf_sparse_opt.core.checks import as_indices, check_range, in_range
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage.checks import as_indices, check_range, in_range
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.variables import copies
+from tf_sparse_opt.tables.deferred.pending_steps import TableGuard
 from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 
 def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
@@ -50,23 +52,24 @@ def fused_sums(variable: Any, bags: Bags, name: str) -> Tensor | None:
     if not isinstance(variable, tf.Variable) or not variable.dtype.is_floating:
         return None
     table, local = Table.of(variable), tf_private.local_copy(variable)
-    if tf_views.guard_of(local) is not None and table.ledger is None:
+    guard = tf_views.guard_of(local)
+    if not isinstance(guard, TableGuard | None):
         return None  # Its rows lie elsewhere, as those of a sharded table or a slot do.
-    backend = choose(local, name, fused=table.fused_reads())
+    backend = choose(local, name, fused=table.fused)
     if not backend.can_pool(local, bags):
         return None
     table.note_lookup()
     with table.reading():
-        owed = table.ledger.owed_to(local) if table.ledger else None
-        return backend.pool(Parameter(name, local), bags, owed)
+        return backend.pool(Parameter(name, local), bags, guard.for_reading() if guard else None)
 
 
-def missed_kernels(table: Parameter) -> bool:
-    """Whether it has been looked up, and only `fused=True` gives its lookups kernels."""
-    if not Table.of(table.variable).sparse_access:
+def is_traced_otherwise(parameter: Parameter, fused: bool | None) -> bool:
+    """Whether the function being traced has looked it up otherwise than `fused` asks."""
+    table, variable = Table.of(parameter.variable), parameter.variable
+    if not (table.usage.by_rows and any(map(tf_private.is_captured, copies(variable)))):
         return False
-    insisted, default = (choose(table.variable, table.name, fused=f) for f in (True, None))
-    return insisted.rank > default.rank
+    before, after = (choose(variable, parameter.name, fused=f) for f in (table.fused, fused))
+    return before is not after
 
 
 def _read(variable: Any, indices: Tensor, axis: int, name: str) -> Tensor:

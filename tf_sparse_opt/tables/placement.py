@@ -7,12 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import shards, tf_views
-from tf_sparse_opt.core.host_variables import HostVariable, InPlace
-from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.core.variables import HOST
+from tf_sparse_opt.storage import shards
+from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import tf_views
+from tf_sparse_opt.tf_compat.host_variables import HostVariable, InPlace
 
 PLACEMENTS = ("replicated", "sharded", "host")
 
@@ -26,7 +27,7 @@ def check(placement: Any) -> str:
 
 
 def devices_for(placement: str, layer: str) -> tuple[str, ...]:
-    """Those that share out the rows, under the current strategy. None: the strategy decides."""
+    """The devices that share out the rows. Empty if the current strategy decides."""
     if placement == "replicated":
         return ()
     strategy = tf.distribute.get_strategy()

@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.bags import Bags
-from tf_sparse_opt.core.checks import after, check_equal
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage.checks import after, check_equal
 from tf_sparse_opt.tables.lookup import fused_sums, lookup
+from tf_sparse_opt.tf_compat import tf_private
 
 COMBINERS = ("sum", "mean", "sqrtn")
 

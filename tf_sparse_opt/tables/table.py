@@ -1,53 +1,77 @@
-"""The one owner of what is known about a variable, which layers and optimizers both ask."""
+"""`Table`: a variable, and all that has an entry for each of its rows."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
+import warnings
 import weakref
-from collections.abc import Hashable
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import rows, tf_private
-from tf_sparse_opt.core.origin import open_control_flow
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.core.variables import HOST
-from tf_sparse_opt.tables.ledger import Ledger
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.shards import parts_of
+from tf_sparse_opt.storage.variables import HOST, copies, cut_off_traces, invalidate
+from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
+from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat.origin import open_control_flow
+
+
+class RowState(Protocol):
+    """What one optimizer keeps for a table: slots, averages, waiting gradients and stamps."""
+
+    def averages(self) -> list[tf.Variable]: ...
+
+    def reset_rows(self, ids: Tensor) -> None: ...
+
+    def resize(self, variable: tf.Variable) -> Callable[[], None]:
+        """Makes the state for a resized table. Returns the function that puts it in place."""
+
+
+@dataclass
+class Usage:
+    """What the lookups and steps so far have shown about a variable."""
+
+    #: Whether anything reads or writes it by rows.
+    by_rows: bool = False
+    #: Whether a function may hold it that knows nothing of pending steps.
+    has_plain_traces: bool = False
+    #: The names of the traced branches and loop bodies that look it up, and hold no step.
+    control_flow: set[str] = field(default_factory=set)
+    #: For each constraint and axis met so far: the constraint, and whether it mixes slices.
+    constraints: dict[Hashable, tuple[Any, bool]] = field(default_factory=dict)
+    #: The topics of which its user has been warned.
+    warned: set[str] = field(default_factory=set)
+    #: Whether Keras 2 has loaded it from a file since its optimizer's last step.
+    just_loaded: bool = False
 
 
 class Table:
-    """There is one for a variable and all its copies. It never keeps the variable alive."""
+    """There is one for a variable and all its copies, and one for each of its shards.
+
+    It keeps alive neither the variable nor an optimizer.
+    """
 
     _by_variable: ClassVar[dict[int, Table]] = {}
-    _lock = threading.Lock()
-    #: The `fused` of the optimizers that were constructed since one was last given its variables.
-    upcoming_wishes: ClassVar[set[bool | None]] = set()
 
-    def __init__(self) -> None:
-        #: Whether anything reads or writes it by rows.
-        self.sparse_access = False
-        #: The names of the traced branches and loop bodies that look it up, and hold no step.
-        self.control_flow: set[str] = set()
-        #: Whether its user was told what a lookup in one of them costs.
-        self.warned_of_padding = False
-        #: Whether a Keras 3 layer of this package owns it as its table.
+    def __init__(self, variable: tf.Variable) -> None:
+        self._variable, self._lock = weakref.ref(variable), threading.Lock()
+        self._states: weakref.WeakSet[RowState] = weakref.WeakSet()
+        self.usage = Usage()
+        #: The deferred steps. None unless every use of the variable takes them into account.
+        self.pending: PendingSteps | None = None
+        #: Whether a Keras 3 layer of this package has it as its table.
         self.owned_by_layer = False
         #: The devices that share out its rows, by its layer's `placement`. Empty if it has none.
         self.devices: tuple[str, ...] = ()
+        #: The `fused` of the optimizer that was last built for it, which lookups follow too.
+        self.fused: bool | None = None
         #: The `l2` that took the place of its regularizer.
         self.l2 = 0.0
-        #: Whether Keras 2 has loaded it from a file since its optimizer's last step.
-        self.just_loaded = False
-        #: For each constraint and axis met so far: the constraint, and whether it mixes slices.
-        self.constraints: dict[Hashable, tuple[Any, bool]] = {}
-        #: Its deferred steps; None unless it is a variable of Keras 3 that could have any.
-        self.ledger: Ledger | None = None
-        #: The moving averages that optimizers keep of it, by their `id`.
-        self._averages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._traced_without_ledger = False
-        self._wishes: set[bool | None] = set()
 
     @classmethod
     def of(cls, variable: Any) -> Table:
@@ -55,9 +79,109 @@ class Table:
         variable = tf_private.all_copies(variable)
         key = id(variable)
         if key not in cls._by_variable:
-            cls._by_variable.setdefault(key, cls())
+            cls._by_variable.setdefault(key, cls(variable))
             weakref.finalize(variable, cls._by_variable.pop, key, None)
         return cls._by_variable[key]
+
+    @property
+    def variable(self) -> tf.Variable:
+        return self._variable()
+
+    def parts(self) -> list[Table]:
+        """The tables of its shards; without any, itself."""
+        return list(map(Table.of, parts_of(self.variable)))
+
+    # Its layer, and its optimizers.
+
+    def adopt(self, name: str) -> None:
+        """A layer has just made the variable, or `cut_off_traces` has made it as good as new."""
+        self.owned_by_layer = True
+        for part in self.parts():
+            part.owned_by_layer = True
+            if part.pending is None and PendingSteps.can_hold(part.variable):
+                part.pending = PendingSteps(part.variable, name, part.fused)
+
+    def cut_off_traces(self) -> None:
+        """Functions that were traced with the variable so far raise from now on."""
+        self._retire()
+        cut_off_traces(self.variable)
+        self.usage.has_plain_traces = False
+
+    def track(self, name: str) -> None:
+        """Lets a variable of no layer be deferred, unless that is known to be too late."""
+        if self.pending is not None or self.owned_by_layer:
+            return
+        if tf_private.in_lasting_function():
+            self.usage.has_plain_traces |= any(map(tf_private.is_captured, copies(self.variable)))
+        with self._lock:
+            if not self.usage.has_plain_traces and PendingSteps.can_hold(self.variable):
+                self.pending = self.pending or PendingSteps(self.variable, name, self.fused)
+
+    def attach(self, state: RowState, fused: bool | None) -> None:
+        """An optimizer has been built for the table."""
+        self._states.add(state)
+        self.set_fused(fused)
+        # The owner so far gets its slots back, so that they are freed with it.
+        with tf.init_scope():
+            for pending in self.pending_steps():
+                pending.set_owner(None)
+
+    def set_fused(self, fused: bool | None) -> None:
+        for table in (self, *self.parts()):
+            table.fused = fused
+            if table.pending is not None:
+                table.pending.fused = fused
+
+    def pending_steps(self) -> list[PendingSteps]:
+        return [part.pending for part in self.parts() if part.pending is not None]
+
+    # Writes, eagerly or in a traced function. `ids` are distinct.
+
+    def assign_rows(self, ids: Tensor, values: Tensor) -> None:
+        """Writes rows, and their averages, which would bring the old rows back."""
+        stored = tf.cast(values, self.variable.dtype)
+        for target in (self.variable, *(a for state in self._states for a in state.averages())):
+            rows.write(target, ids, stored)
+
+    def reset_rows(self, ids: Tensor, state: RowState | None = None) -> None:
+        """Puts the rows' state back to its start: one optimizer's, or that of all."""
+        for each in list(self._states) if state is None else [state]:
+            each.reset_rows(ids)
+
+    def flush(self) -> None:
+        """Applies all pending steps; within a replica, to its own copy."""
+        for pending in self.pending_steps():
+            pending.flush(tf_private.local_replica())
+
+    def resize(self, new: tf.Variable, install: Callable[[], None]) -> Callable[[], None]:
+        """Eagerly copies the rows into a variable of another size, and all their state likewise.
+
+        That changes nothing. The function that it returns does: it calls `install`, which gives
+        the layer its new variable, and frees the old memory.
+        """
+        old = self.variable
+        rows.copy_common(old, new)
+        moves = [state.resize(new) for state in list(self._states)]
+
+        def commit() -> None:
+            self._retire()
+            Table.of(new).l2 = self.l2
+            install()
+            for move in moves:
+                move()
+            self._states.clear()
+            for part in parts_of(old):
+                invalidate(part)
+
+        return commit
+
+    def _retire(self) -> None:
+        for part in self.parts():
+            if part.pending is not None:
+                part.pending.retire()
+                part.pending = None
+
+    # Lookups and steps.
 
     def reading(self) -> contextlib.AbstractContextManager[Any]:
         """The scope of a lookup's ops. A table on the host is read there, whoever asks."""
@@ -66,27 +190,7 @@ class Table:
 
     def note_lookup(self) -> None:
         self.note_use(by_rows=True)
-        self.control_flow |= open_control_flow()
-
-    def note_optimizer(self, fused: bool | None) -> None:
-        self._wishes = {fused}
-        self.upcoming_wishes.clear()
-
-    def note_average(self, average: tf.Variable) -> None:
-        self._averages[id(average)] = average
-
-    @classmethod
-    def replace_rows(cls, variable: tf.Variable, ids: Tensor, values: Tensor) -> None:
-        """Eagerly writes distinct rows, and their averages, which would bring the old ones back."""
-        stored = tf.cast(values, variable.dtype)
-        for target in (variable, *cls.of(variable)._averages.values()):
-            rows.write(target, ids, stored)
-
-    def fused_reads(self) -> bool | None:
-        """The `fused` of its optimizer. False only if each that may become its next has it too."""
-        if self._wishes == {True}:
-            return True
-        return False if self._wishes | self.upcoming_wishes == {False} else None
+        self.usage.control_flow |= open_control_flow()
 
     def note_use(self, by_rows: bool) -> None:
         """A lookup or a step is about to use the variable."""
@@ -95,14 +199,10 @@ class Table:
                 'XLA cannot reach a table with `placement="host"` or `"sharded"`. Compile with '
                 "`jit_compile=False`, or compile only the part of the model after the lookups."
             )
-        self.sparse_access |= by_rows
-        self._traced_without_ledger |= self.ledger is None and tf_private.in_lasting_function()
+        self.usage.by_rows |= by_rows
+        self.usage.has_plain_traces |= self.pending is None and tf_private.in_lasting_function()
 
-    @classmethod
-    def watch(cls, variable: Any, name: str) -> Ledger | None:
-        """The variable's ledger, which is started if it can have one."""
-        table = cls.of(variable)
-        with cls._lock:
-            if table.ledger is None and Ledger.can_keep(variable):
-                table.ledger = Ledger(variable, name, table._traced_without_ledger)
-        return table.ledger
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.usage.warned and not tf_private.in_saved_model():
+            self.usage.warned.add(topic)
+            warnings.warn(message, stacklevel=2)

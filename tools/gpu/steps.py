@@ -53,7 +53,7 @@ class Case:
 def as_on_gpu() -> Iterator[None]:
     """Within it, state and steps take the form that they have on a GPU."""
     with (
-        mock.patch("tf_sparse_opt.core.variables.is_on_gpu", lambda _: True),
+        mock.patch("tf_sparse_opt.storage.variables.is_on_gpu", lambda _: True),
         mock.patch("tf_sparse_opt.backends.cuda.support.trial", lambda _: None),
     ):
         yield

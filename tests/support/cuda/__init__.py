@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from support import ROOT
 from tf_sparse_opt.backends.cuda import launch, nvrtc
-from tf_sparse_opt.core import variables
+from tf_sparse_opt.storage import variables
 
 HERE, BUILD = Path(__file__).parent, ROOT / "build" / "cuda"
 TENSORFLOW = Path(tf.__file__).parent

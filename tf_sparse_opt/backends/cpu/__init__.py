@@ -13,15 +13,16 @@ from tf_sparse_opt.backends.cpu import pooling
 from tf_sparse_opt.backends.cpu.gradient import FusedGradient, attributes
 from tf_sparse_opt.backends.fused import pooling_may_be_fused, reads_may_be_fused
 from tf_sparse_opt.backends.portable import Portable
-from tf_sparse_opt.backends.protocol import Gradient, Owed
-from tf_sparse_opt.core import tf_private, variables
+from tf_sparse_opt.backends.protocol import Gradient, Pending
 from tf_sparse_opt.core.bags import Bags
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.idle import ROLES
+from tf_sparse_opt.storage import variables
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.tf_compat import tf_private
 
 
 class Cpu(Portable):
@@ -47,8 +48,8 @@ class Cpu(Portable):
     def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
         return pooling_may_be_fused(variable, bags)
 
-    def pool(self, table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
-        return pooling.pool(table, bags, owed)
+    def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
+        return pooling.pool(table, bags, pending)
 
     def group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
         return FusedGradient(raw, parameter, sweeps)
@@ -91,32 +92,38 @@ class Cpu(Portable):
         else:  # A row has one share, unless some of its columns were caught up on their own.
             tf.cond(tf.reduce_any(shares[1] > 0), lambda: by_elements(), by_rows)
 
-    def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
-        changed = [owed.stamps, *(owed.slots[role] for role in ROLES), owed.table.variable]
+    def catch_up(self, pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
+        changed = [pending.stamps, *(pending.slots[role] for role in ROLES), pending.table.variable]
         kernels.ops().tso_catch_up(
             *(variable.handle for variable in changed),
             ids,
-            owed.factors,
+            pending.factors,
             True if gate is None else gate,
             stamp,
-            **attributes(owed.table),
+            0 if (key := pending.rounding_key()) is None else key,
+            **attributes(pending.table),
         )
 
-    def caught_up(self, owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
+    def caught_up(self, pending: Pending, ids: Tensor, stored: Tensor) -> Tensor:
         if not reads_may_be_fused(stored):
-            return super().caught_up(owed, ids, stored)
+            return super().caught_up(pending, ids, stored)
         return _caught_up(
-            *pooling.handles_to_read(owed), ids, owed.factors, stored, **attributes(owed.table)
+            *pooling.handles_to_read(pending),
+            ids,
+            pending.factors,
+            stored,
+            pending.steps,
+            **attributes(pending.table),
         )
 
 
 def _caught_up(*inputs: Tensor, **attributes: Any) -> Tensor:
     rows = kernels.ops().tso_caught_up(*inputs, **attributes)
-    rows.set_shape(inputs[-1].shape)
+    rows.set_shape(inputs[-2].shape)
     return rows
 
 
-tf.RegisterGradient("TsoCaughtUp")(lambda op, gradient: [*[None] * 6, gradient])
+tf.RegisterGradient("TsoCaughtUp")(lambda op, gradient: [*[None] * 6, gradient, None])
 tf_private.register_batching("TsoCaughtUp", _caught_up, batched=(4, 6))
 
 BACKEND = Cpu()

@@ -11,20 +11,21 @@ import tensorflow as tf
 
 from tf_sparse_opt import kernels
 from tf_sparse_opt.backends.fused import UnsummedGradient
+from tf_sparse_opt.backends.pooled_gradients import spread_of
 from tf_sparse_opt.backends.protocol import CatchUp
-from tf_sparse_opt.core import precision, tf_private
-from tf_sparse_opt.core.checks import check_shape
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.pooled_gradients import spread_of
-from tf_sparse_opt.core.regions import WHOLE, Region
 from tf_sparse_opt.core.scalars import identities
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.idle import ROLES
+from tf_sparse_opt.storage import precision
+from tf_sparse_opt.storage.checks import check_shape
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import WHOLE, Region
+from tf_sparse_opt.tf_compat import tf_private
 
-#: How kernels/tf/owed.h names the roles of rules/idle.py.
+#: How kernels/tf/pending.h names the roles of rules/idle.py.
 _ROLE_LETTERS = dict(zip(ROLES, "mvrun", strict=True))
 
 
@@ -95,12 +96,12 @@ class FusedGradient(UnsummedGradient):
         catch_up: CatchUp | None = None,
     ) -> None:
         slots = [*self._source, *rule.slot_names("element"), *rule.slot_names("row")]
-        handles, extras, owed = _handles(parameter, slots), list(self._scales), ""
+        handles, extras, pending = _handles(parameter, slots), list(self._scales), ""
         if catch_up is not None:
             letters = {name: _ROLE_LETTERS[role] for role, name in catch_up.idle.roles.items()}
-            owed = "".join(letters.get(name, "-") for name in slots) + "-"  # The last: the weights.
-            handles.insert(0, catch_up.owed.stamps.handle)
-            extras += [catch_up.owed.factors, catch_up.stamp]
+            pending = "".join(letters.get(name, "-") for name in [*slots, "weights"])
+            handles.insert(0, catch_up.pending.stamps.handle)
+            extras += [catch_up.pending.factors, catch_up.stamp]
         kernels.ops().tso_apply(
             handles,
             self.values,
@@ -110,7 +111,7 @@ class FusedGradient(UnsummedGradient):
             _constant(0, tf.uint32) if rounding_key is None else rounding_key,
             extras,
             rule=rule.kernel,
-            owed=owed,
+            pending=pending,
             **self._attributes(parameter),
         )
 

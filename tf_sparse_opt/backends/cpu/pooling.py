@@ -8,28 +8,28 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt import kernels
-from tf_sparse_opt.backends.protocol import Owed
-from tf_sparse_opt.core import tf_private
+from tf_sparse_opt.backends.pooled_gradients import as_slices
+from tf_sparse_opt.backends.protocol import Pending
 from tf_sparse_opt.core.bags import Bags, Spread
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.pooled_gradients import as_slices
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.core.variables import HOST
 from tf_sparse_opt.rules.idle import MOVING_ROLES
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.variables import HOST
+from tf_sparse_opt.tf_compat import tf_private
 
 
-def handles_to_read(owed: Owed) -> list[Tensor]:
-    return [owed.stamps.handle, *(owed.slots[role].handle for role in MOVING_ROLES)]
+def handles_to_read(pending: Pending) -> list[Tensor]:
+    return [pending.stamps.handle, *(pending.slots[role].handle for role in MOVING_ROLES)]
 
 
-def pool(table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
+def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
     tf_private.note_access(table.variable)
     sums = kernels.ops().tso_pool(
-        [*(handles_to_read(owed) if owed else ()), table.variable.handle],
+        [*(handles_to_read(pending) if pending else ()), table.variable.handle],
         bags.ids,
         _listed(bags.splits),
         _listed(bags.weights),
-        _listed(owed.factors if owed else None),
+        _listed(pending.factors if pending else None),
         T=table.compute_dtype,
         stored_as=table.dtype,
         mask_zero=bags.mask_zero,

@@ -10,14 +10,14 @@ from tf_sparse_opt.backends.cuda.compiling import padded
 from tf_sparse_opt.backends.cuda.gradient import CudaGradient
 from tf_sparse_opt.backends.fused import pooling_may_be_fused
 from tf_sparse_opt.backends.portable import Portable
-from tf_sparse_opt.backends.protocol import Gradient, Owed
-from tf_sparse_opt.core import variables
+from tf_sparse_opt.backends.protocol import Gradient, Pending
 from tf_sparse_opt.core.bags import Bags
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.idle import ROLES
+from tf_sparse_opt.storage import variables
+from tf_sparse_opt.storage.parameter import Parameter
 
 
 class Cuda(Portable):
@@ -40,8 +40,8 @@ class Cuda(Portable):
         has_work = bags.ids.shape.rank is not None and bags.ids.shape.num_elements() != 0
         return has_work and Layout.fits(variable.shape) and pooling_may_be_fused(variable, bags)
 
-    def pool(self, table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
-        return pooling.pool(table, bags, owed)
+    def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
+        return pooling.pool(table, bags, pending)
 
     def group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
         by_rows = isinstance(raw, Slices) and raw.axis == 0 and not sweeps
@@ -49,18 +49,20 @@ class Cuda(Portable):
             return CudaGradient(raw, parameter)
         return super().group(raw, parameter, sweeps)
 
-    def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
-        is_known = all(isinstance(in_use, bool) for in_use in owed.in_use.values())
-        if not (is_known and ids.shape[0] != 0 and Layout.fits(owed.table.shape)):
-            return super().catch_up(owed, ids, stamp, gate)
-        roles = [role for role in ROLES if owed.in_use[role] and role != "row_v"]
-        layout = Layout.of(owed.table, roles, owed.in_use["row_v"])
-        changed = {arguments.WEIGHTS: owed.table.variable, arguments.STAMPS: owed.stamps}
-        changed |= {arguments.slot_field(i): owed.slots[role] for i, role in enumerate(roles)}
+    def catch_up(self, pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
+        is_known = all(isinstance(in_use, bool) for in_use in pending.in_use.values())
+        if not (is_known and ids.shape[0] != 0 and Layout.fits(pending.table.shape)):
+            return super().catch_up(pending, ids, stamp, gate)
+        roles = [role for role in ROLES if pending.in_use[role] and role != "row_v"]
+        layout = Layout.of(pending.table, roles, pending.in_use["row_v"])
+        changed = {arguments.WEIGHTS: pending.table.variable, arguments.STAMPS: pending.stamps}
+        changed |= {arguments.slot_field(i): pending.slots[role] for i, role in enumerate(roles)}
         if layout.has_row_v:
-            changed[arguments.ROW_SLOT] = owed.slots["row_v"]
-        tensors = {"ids": padded(ids, -1), **arguments.factors_of(owed)}
+            changed[arguments.ROW_SLOT] = pending.slots["row_v"]
+        tensors = {"ids": padded(ids, -1), **arguments.factors_of(pending)}
         tensors["numbers"] = arguments.numbers(layout.compute_dtype, gate, stamp)
+        if (key := pending.rounding_key()) is not None:
+            tensors[arguments.ROUNDING_KEY] = key
         blocks = layout.blocks(None if tf.executing_eagerly() else ids.shape[0])
         kernel = f"CatchUp<{layout.table}>"
         arguments.update_in_place(kernel, blocks, layout, changed, tensors, "sizes", "ids")

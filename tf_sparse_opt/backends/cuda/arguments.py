@@ -10,16 +10,16 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.cuda import launch
 from tf_sparse_opt.backends.cuda.compiling import under_xla
-from tf_sparse_opt.backends.protocol import Owed
-from tf_sparse_opt.core import ordering
-from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.backends.protocol import Pending
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.rules.idle import HORIZON, ROLES, Factors
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.tf_compat import ordering
 
 #: Fields of `Table` in kernels/cuda/table.h.
 WEIGHTS, MASTER, ROW_SLOT = "table.weights", "table.master", "table.row_slot"
-STAMPS, FACTORS = "table.stamps", "table.factors"
+STAMPS, FACTORS, ROUNDING_KEY = "table.stamps", "table.factors", "table.rounding_key"
 _WARP, _WIDEST_LOAD = 32, 16
 
 
@@ -101,8 +101,8 @@ class Layout:
         return values
 
 
-def factors_of(owed: Owed) -> dict[str, Tensor]:
-    return {FACTORS: tf.ensure_shape(owed.factors, [HORIZON, len(Factors._fields)])}
+def factors_of(pending: Pending) -> dict[str, Tensor]:
+    return {FACTORS: tf.ensure_shape(pending.factors, [HORIZON, len(Factors._fields)])}
 
 
 def numbers(

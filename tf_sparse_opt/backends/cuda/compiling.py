@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import ordering, tf_private
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import ordering, tf_private
 
 _LENGTHS = [1 << bits for bits in range(6, 31)]
 

@@ -12,17 +12,18 @@ from tf_sparse_opt.backends.cuda import arguments, launch, nvrtc
 from tf_sparse_opt.backends.cuda.arguments import Layout, length, numbers, sizes
 from tf_sparse_opt.backends.cuda.compiling import padded, under_xla
 from tf_sparse_opt.backends.fused import UnsummedGradient
+from tf_sparse_opt.backends.pooled_gradients import spread_of
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
 from tf_sparse_opt.backends.protocol import CatchUp, Gradient
-from tf_sparse_opt.core import ordering, precision, tf_private
-from tf_sparse_opt.core.checks import after, check_equal, check_range, check_shape, in_range
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.pooled_gradients import spread_of
-from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.storage import precision
+from tf_sparse_opt.storage.checks import after, check_equal, check_range, check_shape, in_range
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.tf_compat import ordering, tf_private
 
 #: The entries in a short span, and the short spans in a long one.
 FAN = 32
@@ -85,10 +86,10 @@ class CudaGradient(UnsummedGradient):
         scalars = numbers(layout.compute_dtype, gate, stamp, transform, coefficients)
         tensors = {**self._runs, "numbers": scalars}
         if catch_up is not None:
-            variables[arguments.STAMPS] = catch_up.owed.stamps
-            tensors |= arguments.factors_of(catch_up.owed)
+            variables[arguments.STAMPS] = catch_up.pending.stamps
+            tensors |= arguments.factors_of(catch_up.pending)
         if rounding_key is not None and arguments.MASTER not in variables:
-            tensors["table.rounding_key"] = rounding_key
+            tensors[arguments.ROUNDING_KEY] = rounding_key
         functor = _functors()[rule.kernel].replace("<T", f"<{layout.number}")
         kernel = f"Update<{_runs_type(layout, tensors)}, {layout.table}, {functor}>"
         blocks = layout.blocks(None if tf.executing_eagerly() else _tasks(tensors))

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse_opt.backends.cuda import nvrtc
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private
 
 TARGET = "__gpu$xla.gpu.ptx"
 THREADS = 256

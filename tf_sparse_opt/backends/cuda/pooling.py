@@ -16,13 +16,13 @@ import tensorflow as tf
 from tf_sparse_opt.backends.cuda import arguments, launch
 from tf_sparse_opt.backends.cuda.arguments import WEIGHTS, Layout, length, sizes
 from tf_sparse_opt.backends.cuda.compiling import padded, under_xla
-from tf_sparse_opt.backends.protocol import Owed
-from tf_sparse_opt.core import ordering, tf_private
+from tf_sparse_opt.backends.pooled_gradients import as_slices
+from tf_sparse_opt.backends.protocol import Pending
 from tf_sparse_opt.core.bags import Bags, Spread
-from tf_sparse_opt.core.checks import after, check_equal, check_range
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.pooled_gradients import as_slices
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage.checks import after, check_equal, check_range
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.tf_compat import ordering, tf_private
 
 #: The variables of a table's pending steps, in the order of `lengths` in kernels/cuda/pooling.h.
 _STATE = {
@@ -55,15 +55,15 @@ class _Read:
         return Layout((self.rows, self.width), dtype, compute_dtype, slots, self.is_deferred)
 
 
-def pool(table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
+def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
     tf_private.note_access(table.variable)
     variables, ids = {WEIGHTS: table.variable}, tf.reshape(bags.ids, [-1])
     with after(check_range(ids, table.name, table.rows, 0)):
         tensors = {"ids": tf.identity(ids)}
-    if owed is not None:
-        state = {"stamps": owed.stamps, **owed.slots}
+    if pending is not None:
+        state = {"stamps": pending.stamps, **pending.slots}
         variables |= {field: state[role] for role, field in _STATE.items()}
-        tensors |= arguments.factors_of(owed)
+        tensors[arguments.FACTORS] = pending.factors  # A blank backlog has a single row.
     tensors |= {field: variable.handle for field, variable in variables.items()}
     if bags.weights is not None:
         tensors["weights"] = tf.reshape(bags.weights, [-1])
@@ -77,7 +77,7 @@ def pool(table: Parameter, bags: Bags, owed: Owed | None) -> Tensor:
 
     size = bags.ids.shape[-1] if bags.splits is None else None
     rows, width = table.shape
-    read = _Read(table.name, rows, width, table.dtype.name, bags.mask_zero, size, bool(owed))
+    read = _Read(table.name, rows, width, table.dtype.name, bags.mask_zero, size, bool(pending))
     if tf_private.in_xla():  # A gradient that is taken in this function sees the table of now.
         _tables_at_lookup()[tensors["ids"].ref()] = read.layout.read(tensors, all_in_use=False)
     sums = _sums(read, tensors)

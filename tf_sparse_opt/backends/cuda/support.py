@@ -7,9 +7,9 @@ import functools
 import tensorflow as tf
 
 from tf_sparse_opt.backends.cuda import nvrtc, pooling
-from tf_sparse_opt.core import tf_private, tf_views
 from tf_sparse_opt.core.bags import Bags
-from tf_sparse_opt.core.parameter import Parameter
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 #: The first TensorFlow whose XLA is known to launch PTX.
 _FIRST = (2, 22)

@@ -10,13 +10,14 @@ import tensorflow as tf
 from tf_sparse_opt.backends.portable import idle, summation
 from tf_sparse_opt.backends.portable.gradient import PortableGradient, Waiting
 from tf_sparse_opt.backends.portable.rows import read_rows
-from tf_sparse_opt.backends.protocol import Backend, Gradient, Owed
-from tf_sparse_opt.core import ordering, precision, tf_private, variables
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import Region, gated, store
+from tf_sparse_opt.backends.protocol import Backend, Gradient, Pending
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.storage import precision, variables
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import Region, gated, store
+from tf_sparse_opt.tf_compat import ordering, tf_private
 
 
 class Portable(Backend):
@@ -63,11 +64,11 @@ class Portable(Backend):
         if overwrite:
             store(precision.writes(parameter, region, new, weights, gate, key=None))
 
-    def catch_up(self, owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
-        idle.catch_up(owed, ids, stamp, gate)
+    def catch_up(self, pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
+        idle.catch_up(pending, ids, stamp, gate)
 
-    def caught_up(self, owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
-        return idle.caught_up(owed, ids, stored)
+    def caught_up(self, pending: Pending, ids: Tensor, stored: Tensor) -> Tensor:
+        return idle.caught_up(pending, ids, stored)
 
 
 BACKEND = Portable()

@@ -10,15 +10,16 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.portable import idle, summation
 from tf_sparse_opt.backends.protocol import CatchUp, Gradient
-from tf_sparse_opt.core import ordering, precision, tf_private, variables
-from tf_sparse_opt.core.checks import check_shape
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import WHOLE, Region, Write, along, gated, store
 from tf_sparse_opt.core.scalars import cast_fields, integer
 from tf_sparse_opt.core.slices import RawGradient, Slices, swap_axis
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.storage import precision, variables
+from tf_sparse_opt.storage.checks import check_shape
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import WHOLE, Region, Write, along, gated, store
+from tf_sparse_opt.tf_compat import ordering, tf_private
 
 #: The elements in a part of a table, which stay in the cache.
 _CHUNK = 1 << 16

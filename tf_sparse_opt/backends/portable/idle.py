@@ -6,30 +6,34 @@ from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.protocol import CatchUp, Owed
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.regions import Region, Write, both, gated
+from tf_sparse_opt.backends.protocol import CatchUp, Pending
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.idle import MOVING_ROLES, ROLES, Factors
+from tf_sparse_opt.storage import precision, variables
+from tf_sparse_opt.storage.regions import Region, Write, both, gated, store
+from tf_sparse_opt.tf_compat import tf_private
 
 
-def catch_up(owed: Owed, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
+def catch_up(pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
     rows = Region(0, ids)
-    w, (stamps, factors, slots) = rows.read(owed.table.variable), _gathered(owed, ids, ROLES)
-    rows.write(owed.table.variable, gated(gate, factors.weights(w, slots), w))
+    w = precision.load(pending.table, rows)
+    stamps, factors, slots = _gathered(pending, ids, ROLES)
+    new_w, key = factors.weights(w, slots), pending.rounding_key()
+    store(precision.writes(pending.table, rows, new_w, w, gate, key))
     for role, old in slots.items():
-        in_use = None if owed.in_use[role] is True else owed.in_use[role] > 0
+        in_use = None if pending.in_use[role] is True else pending.in_use[role] > 0
         new = gated(both(gate, in_use), factors.slot(role, w, slots), old)
-        _rows(owed, role, ids).write(owed.slots[role], _as_stored(role, new, ids))
+        _rows(pending, role, ids).write(pending.slots[role], _as_stored(role, new, ids))
     new_stamps = gated(gate, tf.zeros_like(stamps) + stamp, stamps)
-    _rows(owed, "stamps", ids).write(owed.stamps, new_stamps)
+    _rows(pending, "stamps", ids).write(pending.stamps, new_stamps)
 
 
 def within_update(
     catch_up: CatchUp, rows: Region, w: Tensor, slots: Mapping[str, Tensor], gate: Gate
 ) -> tuple[Tensor, dict[str, Tensor], list[Write]]:
     """Rows and their slots, by name, as `catch_up` would make them; and the write of the stamps."""
-    stamps, factors, _ = _gathered(catch_up.owed, rows.ids, ())
+    stamps, factors, _ = _gathered(catch_up.pending, rows.ids, ())
     roles = catch_up.idle.roles
     by_role = {role: slots[name] for role, name in roles.items()}
     new = {name: factors.slot(role, w, by_role) for role, name in roles.items()}
@@ -37,30 +41,66 @@ def within_update(
     return (
         factors.weights(w, by_role),
         {**slots, **new},
-        [Write(rows, catch_up.owed.stamps, stamped)],
+        [Write(rows, catch_up.pending.stamps, stamped)],
     )
 
 
-def caught_up(owed: Owed, ids: Tensor, stored: Tensor) -> Tensor:
-    w = tf.stop_gradient(stored)
+def caught_up(pending: Pending, ids: Tensor, stored: Tensor) -> Tensor:
+    any_steps = tf.minimum(pending.steps, 1)
+    if _may_branch(pending, stored):
+        return _in_branch(pending, ids, stored, any_steps)
+    # While nothing is pending, the first row of each variable serves as well as any.
+    change = _change(pending, stored, *_gathered(pending, ids * any_steps, MOVING_ROLES)[1:])
+    if tf_private.in_xla():  # It compiles for the shapes of now, and so drops a blank backlog.
+        rows = tf.raw_ops.VariableShape(input=pending.stamps.handle, out_type=tf.int64)[0]
+        change = tf.where(
+            tf.equal(rows, integer(pending.table.rows)), change, tf.zeros_like(change)
+        )
+    return _plus(stored, change)
+
+
+def _may_branch(pending: Pending, stored: Tensor) -> bool:
+    """In training, a branch would make a GPU wait for the host on every step."""
+    if tf.executing_eagerly() or tf_private.in_xla() or tf_private.in_vectorized_map():
+        return False
+    trains_on_gpu = tf_private.under_tape() and variables.is_on_gpu(pending.table.variable)
+    return not (trains_on_gpu or tf_private.has_tangent(stored))
+
+
+def _in_branch(pending: Pending, ids: Tensor, stored: Tensor, any_steps: Tensor) -> Tensor:
+    """While nothing is pending, no slot is read and the rows pass as they are."""
+    size = tf.size(ids, tf.int64)
+    count, row_shape = size * any_steps, pending.table.shape[1:]
     # Outside the branch, since TFLite cannot convert a gather from a variable inside one.
-    _, factors, slots = _gathered(owed, ids, MOVING_ROLES)
+    _, factors, slots = _gathered(pending, tf.reshape(ids, [-1])[:count], MOVING_ROLES)
 
-    def change() -> Tensor:
-        return factors.weights(w, slots) - w
+    def changed() -> Tensor:
+        # TFLite checks the shapes in a branch that does not run, and there `count` is 0.
+        w = tf.reshape(stored, [size, *row_shape])[:count]
+        rest = [[integer(0), size - count], *[integer([0, 0])] * len(row_shape)]
+        change = tf.pad(_change(pending, w, factors, slots), rest)
+        return _plus(stored, tf.reshape(change, tf.shape(stored, tf.int64)))
 
-    # In training, rows are nearly always owed steps, and a branch would only make a GPU wait.
-    if tf.executing_eagerly() or tf_private.in_xla() or tf_private.under_tape():
-        return stored + tf.stop_gradient(change())
-    return stored + tf.stop_gradient(
-        tf.cond(owed.in_use["stamps"] > 0, change, lambda: tf.zeros_like(w))
-    )
+    rows = tf.cond(any_steps > 0, changed, lambda: stored)
+    rows.set_shape(stored.shape)
+    return rows
 
 
-def caught_up_slot(owed: Owed, ids: Tensor, role: str) -> Tensor:
+def _change(
+    pending: Pending, stored: Tensor, factors: Factors, slots: Mapping[str, Tensor]
+) -> Tensor:
+    w = tf.cast(tf.stop_gradient(stored), pending.table.compute_dtype)
+    return factors.weights(w, slots) - w
+
+
+def _plus(stored: Tensor, change: Tensor) -> Tensor:
+    return tf.cast(tf.cast(stored, change.dtype) + tf.stop_gradient(change), stored.dtype)
+
+
+def caught_up_slot(pending: Pending, ids: Tensor, role: str) -> Tensor:
     """What `catch_up` would make of a slot's rows. Writes nothing."""
-    _, factors, slots = _gathered(owed, ids, ROLES)
-    w = Region(0, ids).read(owed.table.variable)
+    _, factors, slots = _gathered(pending, ids, ROLES)
+    w = precision.load(pending.table, Region(0, ids))
     return _as_stored(role, factors.slot(role, w, slots), ids)
 
 
@@ -68,22 +108,22 @@ def _as_stored(role: str, rows: Tensor, ids: Tensor) -> Tensor:
     return tf.reshape(rows, tf.shape(ids)) if role == "row_v" else rows
 
 
-def _rows(owed: Owed, name: str, ids: Tensor) -> Region:
+def _rows(pending: Pending, name: str, ids: Tensor) -> Region:
     """Of a variable that is not in use, its one row stands in for each of the ids."""
-    in_use = owed.in_use[name]
+    in_use = pending.in_use[name]
     return Region(0, ids if in_use is True else ids * in_use)
 
 
 def _gathered(
-    owed: Owed, ids: Tensor, roles: Iterable[str]
+    pending: Pending, ids: Tensor, roles: Iterable[str]
 ) -> tuple[Tensor, Factors, dict[str, Tensor]]:
-    stamps = _rows(owed, "stamps", ids).read(owed.stamps)
-    picked = tf.gather(owed.factors, tf.cast(stamps, tf.int64))
-    rank = len(owed.table.shape)
+    stamps = _rows(pending, "stamps", ids).read(pending.stamps)
+    picked = tf.gather(pending.factors, tf.cast(stamps, tf.int64))
+    rank = len(pending.table.shape)
     columns = tf.split(picked, len(Factors._fields), -1)
     factors = Factors(*(_across_row(tf.squeeze(x, -1), rank) for x in columns))
-    used = (role for role in roles if owed.in_use[role] is not False)
-    slots = {role: _rows(owed, role, ids).read(owed.slots[role]) for role in used}
+    used = (role for role in roles if pending.in_use[role] is not False)
+    slots = {role: _rows(pending, role, ids).read(pending.slots[role]) for role in used}
     if "row_v" in slots:
         slots["row_v"] = _across_row(slots["row_v"], rank)
     return stamps, factors, slots

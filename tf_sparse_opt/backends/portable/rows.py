@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import ordering, tf_private
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import ordering, tf_private
 
 
 def read_rows(variable: tf.Variable, ids: Tensor) -> Tensor:

@@ -6,13 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private, variables
-from tf_sparse_opt.core.checks import check_range, check_shape, in_range
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import Slices, swap_axis
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage import variables
+from tf_sparse_opt.storage.checks import check_range, check_shape, in_range
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.tf_compat import tf_private
 
 #: The most entries in a piece of a sum.
 _CHUNK = 256

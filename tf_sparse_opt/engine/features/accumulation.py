@@ -8,17 +8,17 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.protocol import Gradient
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.parameter import Parameter, State
-from tf_sparse_opt.core.regions import WHOLE, Region, both, gated
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
-from tf_sparse_opt.core.variables import assign, beside
-from tf_sparse_opt.engine.features.row_set import RowSet, chunk_size
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature, Source, Update
 from tf_sparse_opt.rules.sgd import Sgd
+from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.regions import WHOLE, Region, both, gated
+from tf_sparse_opt.storage.variables import assign, beside
+from tf_sparse_opt.tables.row_set import RowSet, chunk_size
 from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import tf_private
 
 SUM, WAITING = "gradient_accumulator", "accumulated"
 
@@ -84,10 +84,10 @@ def start_from(parameter: Parameter, total: Tensor) -> None:
 
 def _add(parameter: Parameter, gradient: Gradient, scale: Number, gate: Gate) -> None:
     total = parameter.state[SUM]
-    table = Table.of(total)
-    table.sparse_access |= gradient.region.axis is not None
+    usage = Table.of(total).usage
+    usage.by_rows |= gradient.region.axis is not None
     # Adding a gradient is a step of gradient descent at a rate of -1.
-    target = Parameter(parameter.name, total, sparse_access=table.sparse_access)
+    target = Parameter(parameter.name, total, sparse_access=usage.by_rows)
     gradient.update(target, Sgd(), Sgd.Coefficients(-1.0), Transform(scale), gate)
 
 

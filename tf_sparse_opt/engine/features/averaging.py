@@ -10,17 +10,18 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.protocol import Backend
-from tf_sparse_opt.core import integer_state, ordering
-from tf_sparse_opt.core.parameter import Parameter, State
-from tf_sparse_opt.core.regions import WHOLE, Region, along, both, gated
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.core.variables import assign, beside, copies
 from tf_sparse_opt.engine.context import Context
-from tf_sparse_opt.engine.features.row_set import RowSet, chunk_size
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature, Update
+from tf_sparse_opt.storage import integer_state
+from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.regions import WHOLE, Region, along, both, gated
+from tf_sparse_opt.storage.variables import assign, beside, copies
+from tf_sparse_opt.tables.row_set import RowSet, chunk_size
 from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import ordering
 
 AVERAGE = "average"
 STAMPS = ("average_row_stamps", "average_column_stamps")
@@ -36,7 +37,7 @@ class Averaging(Feature):
         sizes = parameter.shape if len(parameter.shape) == 2 else (parameter.rows,)
         stamps = zip(STAMPS, sizes, strict=False)
         return [
-            State(AVERAGE, parameter.shape, parameter.compute_dtype),
+            State(AVERAGE, parameter.shape, parameter.compute_dtype, is_average=True),
             *(
                 State(name, (size,), tf.int64, by_rows=name == STAMPS[0], scattered_integers=True)
                 for name, size in stamps
@@ -84,8 +85,8 @@ def finish(parameter: Parameter, context: Context, overwrite: bool) -> None:
     """Brings every copy's average up to date and, with `overwrite`, into the weights."""
     for shard in parameter.shards():
         backend = choose(shard.variable, shard.name)
-        if ledger := Table.of(shard.variable).ledger:
-            ledger.flush()
+        if pending := Table.of(shard.variable).pending:
+            pending.flush()
         for copy in shard.copies():
             with beside(copy.variable):
                 catch_up(copy, backend, WHOLE, context.options, context.calls, None, overwrite)

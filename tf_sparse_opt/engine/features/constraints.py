@@ -8,11 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import WHOLE, Region, both, gated
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.engine.update import Feature, Update
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import WHOLE, Region, both, gated
+from tf_sparse_opt.storage.variables import assign, read
+from tf_sparse_opt.tables.row_set import chunk_size, visitor_of
 from tf_sparse_opt.tables.table import Table
 
 _ELEMENTWISE = frozenset(
@@ -22,6 +25,8 @@ _ELEMENTWISE = frozenset(
     Sigmoid Sign Softplus Sqrt Square SquaredDifference StopGradient Sub Tanh ZerosLike""".split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset({"All", "Any", "EuclideanNorm", "Max", "Mean", "Min", "Prod", "Sum"})
+#: The relative change that is no more than a projection's rounding and its epsilon.
+_ROUNDING = {tf.float16: 2**-9, tf.bfloat16: 2**-6, tf.float32: 1e-5, tf.float64: 1e-5}
 
 
 class Constraint(Feature):
@@ -51,6 +56,31 @@ class Constraint(Feature):
         if self._mixes:
             _apply(update.parameter, WHOLE, gate)
 
+    def close(self, update: Update) -> None:
+        if update.parameter.idle_rows == "project":
+            _project_idle_rows(update)
+
+
+def _project_idle_rows(update: Update) -> None:
+    """Keras constrains every row on each step, which matters only after an outside write."""
+    parameter, pending = update.parameter, Table.of(update.parameter.variable).pending
+    assert pending is not None and parameter.constraint is not None
+    constraint, done = parameter.constraint, pending.backlogs[parameter.copy].projection
+    old, wanted = read(done), integer([parameter.projection])
+    due = both(update.gate, tf.reduce_any(tf.not_equal(old, wanted)))
+
+    def project(region: Region) -> float:
+        rows = region.read(parameter.variable)
+        new = tf.cast(constraint(rows), parameter.dtype)
+        # A row that satisfies it keeps its bits, so that a resumed run equals an unbroken one.
+        is_same = abs(new - rows) <= _ROUNDING[parameter.dtype] * abs(rows)
+        region.write(parameter.variable, tf.where(is_same, rows, new))
+        return 0.0
+
+    count = tf.cast(due, tf.int64) * integer(parameter.rows)
+    visitor_of(count, tf.identity, 0, parameter.rows, chunk_size(None))(project)
+    assign(done, gated(due, wanted, old))
+
 
 def _apply(parameter: Parameter, region: Region, gate: Gate) -> None:
     assert parameter.constraint is not None
@@ -64,7 +94,7 @@ def _mixes_slices(update: Update) -> bool:
     p, axis = update.parameter, update.axis
     if p.constraint is None or axis is None or update.sweeps:
         return False
-    known, key = Table.of(p.variable).constraints, (id(p.constraint), axis)
+    known, key = Table.of(p.variable).usage.constraints, (id(p.constraint), axis)
     if key not in known:
         known[key] = p.constraint, not acts_on_slices(p.constraint, p.shape, p.dtype, axis)
         if known[key][1]:

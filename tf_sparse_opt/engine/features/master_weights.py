@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import precision
-from tf_sparse_opt.core.parameter import Parameter, State
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature
+from tf_sparse_opt.storage import precision
+from tf_sparse_opt.storage.parameter import Parameter, State
 
 
 class MasterWeights(Feature):

@@ -34,6 +34,7 @@ class AdadeltaSignature(Signature):
     [-0.4142  1.    ]
     """
 
+    _is_lazy_in_keras_2 = True
     _paired_slots: ClassVar[tuple[str, ...]] = ("accum_var",)
 
     def __init__(

@@ -32,6 +32,7 @@ class AdagradSignature(Signature):
     [0.9012 1.    ]
     """
 
+    _is_lazy_in_keras_2 = True
     initial_accumulator_value: float
 
     def __init__(
@@ -75,6 +76,8 @@ class RowwiseAdagradSignature(AdagradSignature):
     [[0.9 0.3]
      [1.  1. ]]
     """
+
+    _is_lazy = True
 
     def _make_rule(self) -> Rule:
         return RowwiseAdagrad(self.initial_accumulator_value)

@@ -66,9 +66,6 @@ class AdamWSignature(AdamSignature):
 
         w -= learning_rate * weight_decay * w           # then the step of `Adam`
 
-    By default only rows with a gradient decay. `idle_rows="defer"` gives the results of the dense
-    optimizer at nearly the same cost.
-
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
         weight_decay: At least 0. See also `exclude_from_weight_decay`.
@@ -112,6 +109,8 @@ class LazyAdamSignature(AdamSignature):
     >>> print(w.numpy().round(4))
     [0.9 1. ]
     """
+
+    _is_lazy = True
 
     def __init__(
         self,
@@ -168,6 +167,8 @@ class RowwiseAdamSignature(_Betas):
      [1.  1. ]]
     """
 
+    _is_lazy = True
+
     def _make_rule(self) -> Rule:
         return RowwiseAdam()
 
@@ -190,6 +191,7 @@ class AdamaxSignature(_Betas):
     [0.9 1. ]
     """
 
+    _is_lazy_in_keras_2 = True
     _paired_slots: ClassVar[tuple[str, ...]] = ("squared_norm",)
 
     def _make_rule(self) -> Rule:
@@ -226,3 +228,6 @@ class NadamSignature(_Betas):
 
     def _make_rule(self) -> Rule:
         return Nadam(pace=1.0)
+
+    def _auto_mode(self) -> str:
+        return "fade" if self._keras_2 else "auto"

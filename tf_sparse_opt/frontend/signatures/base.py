@@ -23,6 +23,9 @@ class Signature:
 
     #: Whether the front end is Keras 2, some of whose formulas differ.
     _keras_2: ClassVar[bool]
+    #: Whether the class of this name leaves idle rows alone: everywhere, or in Keras 2.
+    _is_lazy: ClassVar[bool] = False
+    _is_lazy_in_keras_2: ClassVar[bool] = False
     #: The slots that Keras 3 files list next to the previous slot of the same variable.
     _paired_slots: ClassVar[tuple[str, ...]] = ()
     #: Whether the Keras 3 class keeps one more number, which this one computes from the step.
@@ -43,6 +46,10 @@ class Signature:
 
     def _make_rule(self) -> Rule:
         raise NotImplementedError
+
+    def _auto_mode(self) -> str:
+        """What `idle_rows="auto"` stands for: "auto" where the namesake moves idle rows."""
+        return "skip" if self._is_lazy or (self._keras_2 and self._is_lazy_in_keras_2) else "auto"
 
     def _from_stock_slots(self, slots: dict[str, Any]) -> dict[str, Any]:
         """One variable's slots, from the values that the Keras 3 class keeps in their places."""

@@ -19,7 +19,8 @@ class FtrlSignature(Signature):
         n += g**2
         w = (clip(z, -l1, l1) - z) / ((n**p + beta) / learning_rate + 2 * ridge)
 
-    A row keeps its initial value until it first has a gradient.
+    As in Keras 3, the first step sets the rows without a gradient to 0. In `legacy` and with
+    `idle_rows="skip"`, a row keeps its initial value until it first has a gradient.
 
     Args:
         learning_rate: A number above 0, a schedule, or a callable without arguments.
@@ -40,6 +41,7 @@ class FtrlSignature(Signature):
     [0.745 1.   ]
     """
 
+    _is_lazy_in_keras_2 = True
     initial_accumulator_value: float
     _paired_slots: ClassVar[tuple[str, ...]] = ("linear",)
 

@@ -43,6 +43,7 @@ class NovoGradSignature(Signature):
     [0.9 1. ]
     """
 
+    _is_lazy = True
     amsgrad: bool
 
     def __init__(

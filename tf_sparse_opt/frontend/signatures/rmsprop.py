@@ -64,6 +64,9 @@ class RMSpropSignature(Signature):
         epsilon_inside = self._has_momentum or not self._keras_2
         return RmsProp(self._has_momentum, self.centered, epsilon_inside)
 
+    def _auto_mode(self) -> str:
+        return "skip" if self._keras_2 and self._has_momentum else "auto"
+
     def _from_stock_slots(self, slots: dict[str, Any]) -> dict[str, Any]:
         if not self.centered:
             return slots

@@ -32,6 +32,7 @@ class SGDSignature(Signature):
     [0.5 1. ]
     """
 
+    _is_lazy_in_keras_2 = True
     nesterov: bool
 
     def __init__(

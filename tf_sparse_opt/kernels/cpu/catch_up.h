@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include "tf_sparse_opt/kernels/cpu/dtype.h"
 #include "tf_sparse_opt/kernels/math/functor.h"
 
 namespace tso {
@@ -18,11 +19,13 @@ struct IdleRows {
   float* stamps;  // The history of each row of the table. If null, each id has its own.
   T* slots[kMaxSlots];
   T* row_slot;  // May be null.
-  T* weights;   // The table or, with `stored`, one row of output for each id.
-  // Rows that are read and left as they are: one for each id, or the table. Null to work in place.
-  const T* stored;
-  bool stored_is_table;
-  float stamp;  // What rows caught up in place are stamped with.
+  Dtype dtype = kDtype<T>;
+  void* weights;  // The table or, if `gathered`, a row for each id.
+  bool gathered;
+  // A row for each id: of `dtype` if `gathered`, else of T. Null to catch the table up in place.
+  void* output;
+  float stamp;            // What rows caught up in place are stamped with.
+  uint32_t rounding_key;  // For 16-bit rows caught up in place.
 };
 
 template <class T>

@@ -34,7 +34,8 @@ void ForEachBag(const PooledTable<T>& table, const Bags bags, int threads, const
   const int64_t width = table.width, block = BlockRows(width);
   const int64_t work = (bags.entries + bags.count) * std::max<int64_t>(width, 16);
   const int64_t tasks = std::min(bags.count, 1 + work / kTaskElements);
-  const int64_t room = (1 + (table.owed_rule.catch_up != nullptr ? block : 0)) * width + kCacheLine;
+  const int64_t room =
+      (1 + (table.pending_rule.catch_up != nullptr ? block : 0)) * width + kCacheLine;
   std::vector<T> scratch(room * Workers(tasks, threads));
 
   ParallelFor(tasks, threads, [&](int64_t task, int worker) {
@@ -45,17 +46,17 @@ void ForEachBag(const PooledTable<T>& table, const Bags bags, int threads, const
       for (int64_t bag = first; bag < last; ++bag) body(bag, row_of, spare);
     };
     Vectorised([&] {
-      if (table.owed_rule.catch_up != nullptr) {
-        IdleRows<T> owed = table.owed;
-        owed.weights = spare + width;
+      if (table.pending_rule.catch_up != nullptr) {
+        IdleRows<T> pending = table.pending;
+        pending.output = spare + width;
         int64_t from = begin, to = begin;
         return run([&](int64_t entry, int64_t) -> const T* {
           if (entry >= to) {
             from = entry, to = std::min(entry + block, end);
-            owed.ids = bags.ids + from, owed.count = end - from;
-            table.owed_rule.catch_up(owed, 0, to - from);
+            pending.ids = bags.ids + from, pending.count = end - from;
+            table.pending_rule.catch_up(pending, 0, to - from);
           }
-          return owed.weights + (entry - from) * width;
+          return spare + (1 + entry - from) * width;
         });
       }
       WithType<T>(table.dtype, table.data, [&](const auto* data) {

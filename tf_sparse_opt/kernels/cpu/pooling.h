@@ -26,9 +26,9 @@ struct PooledTable {
   Dtype dtype;
   void* data;
   int64_t width;
-  // The idle steps that the rows are owed. Without any, `owed_rule.catch_up` is null.
-  CompiledIdleRule<T> owed_rule;
-  IdleRows<T> owed;
+  // The rows' pending steps. Without any, `pending_rule.catch_up` is null.
+  CompiledIdleRule<T> pending_rule;
+  IdleRows<T> pending;
 };
 
 // Writes a row of `sums` for each bag. `weights` may be null.

@@ -25,17 +25,19 @@ void RunTasks(const Gradient& gradient, const Table<T>& table, const Transform<T
   });
 }
 
-// With an `owed_rule`, it first catches up each block of rows, which then stay in the cache.
+// With a `pending_rule`, it first catches up each block of rows, which then stay in the cache.
 template <class T>
 void ApplyGradient(const Gradient& gradient, const Table<T>& table, const Transform<T>& transform,
                    const CompiledRule<T>& rule, const T* coefficients,
-                   const CompiledIdleRule<T>& owed_rule, const IdleRows<T>& owed, int threads) {
+                   const CompiledIdleRule<T>& pending_rule, const IdleRows<T>& pending,
+                   int threads) {
   const int64_t block = 1 + 2048 / std::max<int64_t>(gradient.width, 32);
   RunTasks(gradient, table, transform, threads,
            [&](RowLoop<T>& loop, int64_t, int64_t begin, int64_t end) {
-             if (owed_rule.catch_up == nullptr) return loop.Update(begin, end, rule, coefficients);
+             if (pending_rule.catch_up == nullptr)
+               return loop.Update(begin, end, rule, coefficients);
              for (; begin < end; begin += block) {
-               owed_rule.catch_up(owed, begin, std::min(begin + block, end));
+               pending_rule.catch_up(pending, begin, std::min(begin + block, end));
                loop.Update(begin, std::min(begin + block, end), rule, coefficients);
              }
            });

@@ -61,10 +61,10 @@ class Pool {
   }
 
  private:
-  void Offer(Job* job, int seats) {
+  void Offer(Job* job, int vacancies) {
     const std::lock_guard<std::mutex> lock(mutex_);
     job_ = job;
-    seats_ = seats;
+    vacancies_ = vacancies;
   }
 
   void Grow(int helpers) {
@@ -98,12 +98,12 @@ class Pool {
     for (;;) {
       // One op often has several jobs in a row, and waking takes longer than many of them.
       const auto until = std::chrono::steady_clock::now() + kLinger;
-      while (seats_.load(std::memory_order_relaxed) == 0 &&
+      while (vacancies_.load(std::memory_order_relaxed) == 0 &&
              std::chrono::steady_clock::now() < until) {
       }
       std::unique_lock<std::mutex> lock(mutex_);
-      wake_.wait(lock, [this] { return seats_ > 0; });
-      const int worker = seats_--;
+      wake_.wait(lock, [this] { return vacancies_ > 0; });
+      const int worker = vacancies_--;
       Job& job = *job_;
       job.helping.fetch_add(1, std::memory_order_relaxed);
       lock.unlock();
@@ -124,7 +124,7 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable wake_;
   Job* job_ = nullptr;
-  std::atomic<int> seats_{0};
+  std::atomic<int> vacancies_{0};
 };
 
 // Never destroyed: its threads outlive main().

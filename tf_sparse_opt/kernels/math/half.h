@@ -67,7 +67,7 @@ inline uint32_t Mix(uint32_t x) {
 }
 
 // Rounds to one of the two neighbours, with odds that make the mean exact. The twin of
-// `round_stochastically` in core/precision.py.
+// `round_stochastically` in storage/precision.py.
 template <class Half>
 Half RoundStochastically(float value, uint32_t counter) {
   const float power = BitCast<float>(BitCast<uint32_t>(value) & kExponentBits);

@@ -4,6 +4,7 @@
 // weight and then the slot of each role that is present.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -12,7 +13,7 @@ namespace tso::idle {
 template <class T>
 struct Factors {
   T w_kept, near_weight, near, far_weight, far, epsilon, m_kept, m_from_w, v_kept, u_kept,
-      u_from_mean;
+      u_from_mean, threshold;
 
   bool ChangeNothing() const {
     return w_kept == 1 && near_weight == 0 && far_weight == 0 && m_kept == 1 && m_from_w == 0 &&
@@ -20,9 +21,9 @@ struct Factors {
   }
 
   void Move(T& w) const { w *= w_kept; }
-  void Move(T& w, T& m) const { Pull(w, m, near_weight); }
+  void Move(T& w, T& m) const { Pull(w, m, m * near_weight); }
   void Move(T& w, T& m, T& v) const {
-    Pull(w, m, Damped(v));
+    Pull(w, m, (m - std::max(std::min(m, threshold), -threshold)) * Damped(v));
     v *= v_kept;
   }
   // With one v for the whole row, its elements then move as if there were none.
@@ -36,7 +37,7 @@ struct Factors {
   }
   void Pull(T& w, T& m, T pull) const {
     const T old_w = w;
-    w = w_kept * old_w - m * pull;
+    w = w_kept * old_w - pull;
     m = m_kept * m + m_from_w * old_w;
   }
 
@@ -58,9 +59,9 @@ struct Slots {};
 
 // `Moving` lists a T for each of m and v that is present, and `Fading` for each of u and mean.
 template <class T, class Moving, class Fading>
-struct Owed;
+struct Pending;
 template <class T, class... Moving, class... Fading>
-struct Owed<T, Slots<Moving...>, Slots<Fading...>> : Factors<T> {
+struct Pending<T, Slots<Moving...>, Slots<Fading...>> : Factors<T> {
   void operator()(T& w, Moving&... moving, Fading&... fading) const {
     this->Move(w, moving...);
     this->Fade(fading...);
@@ -84,15 +85,15 @@ void ForEachRule(const Visit& visit) {
   using None = Slots<>;
   using One = Slots<T>;
   using Two = Slots<T, T>;
-  visit("", Owed<T, None, None>());
-  visit("u", Owed<T, None, One>());
-  visit("un", Owed<T, None, Two>());
-  visit("m", Owed<T, One, None>());
-  visit("mu", Owed<T, One, One>());
-  visit("mun", Owed<T, One, Two>());
-  visit("mv", Owed<T, Two, None>());
-  visit("mvu", Owed<T, Two, One>());
-  visit("mvun", Owed<T, Two, Two>());
+  visit("", Pending<T, None, None>());
+  visit("u", Pending<T, None, One>());
+  visit("un", Pending<T, None, Two>());
+  visit("m", Pending<T, One, None>());
+  visit("mu", Pending<T, One, One>());
+  visit("mun", Pending<T, One, Two>());
+  visit("mv", Pending<T, Two, None>());
+  visit("mvu", Pending<T, Two, One>());
+  visit("mvun", Pending<T, Two, Two>());
   visit("average", Average<T, false>());
   visit("overwrite", Average<T, true>());
 }

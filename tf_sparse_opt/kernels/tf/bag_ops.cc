@@ -13,7 +13,7 @@
 #include "tf_sparse_opt/kernels/cpu/pooling.h"
 #include "tf_sparse_opt/kernels/cpu/thread_pool.h"
 #include "tf_sparse_opt/kernels/tf/dtypes.h"
-#include "tf_sparse_opt/kernels/tf/owed.h"
+#include "tf_sparse_opt/kernels/tf/pending.h"
 
 namespace tso {
 namespace {
@@ -58,7 +58,7 @@ class PoolOp : BagOp {
         shape_(attributes.Ints("variable_shape")),
         variables_(attributes.Int("N")),
         weighted_(attributes.Length("Tweights") != 0),
-        owed_(attributes.Length("Tfactors") != 0),
+        pending_(attributes.Length("Tfactors") != 0),
         is_double_(attributes.Type("T") == TF_DOUBLE),
         threads_(std::min<int64_t>(attributes.Int("threads"), kMostThreads)) {
     Require(shape_.size() == 2, "Variable '", name_, "' is not a matrix.");
@@ -106,16 +106,14 @@ class PoolOp : BagOp {
     const std::vector<Tensor>& variables = call.Variables(variables_);
     const Tensor& variable = variables.back();
     const std::optional<Dtype> dtype = ToDtype(variable.dtype());
-    Require(variable.shape() == shape_ && dtype && ComputesIn<T>(*dtype) &&
-                (!owed_ || *dtype == kDtype<T>),
-            "Variable '", name_, "' has the wrong shape or dtype.");
+    Require(variable.shape() == shape_ && dtype && ComputesIn<T>(*dtype), "Variable '", name_,
+            "' has the wrong shape or dtype.");
     huge_pages_.Notice(0, variable.data(), variable.bytes());
     PooledTable<T> table{*dtype, variable.data(), shape_[1], {}, {}};
-    if (owed_) {
-      table.owed_rule =
-          TakeOwed(variables, 0, "mvr", call.Input(next++), shape_, name_, table.owed);
-      table.owed.stored = variable.data<T>();
-      table.owed.stored_is_table = true;
+    if (pending_) {
+      table.pending_rule =
+          TakePending(variables, 0, "mvr", call.Input(next++), shape_, name_, table.pending);
+      table.pending.dtype = *dtype, table.pending.weights = variable.data();
     }
     return table;
   }
@@ -123,7 +121,7 @@ class PoolOp : BagOp {
   const std::string name_;
   const Shape shape_;
   const int variables_;
-  const bool weighted_, owed_, is_double_;
+  const bool weighted_, pending_, is_double_;
   const int threads_;
   HugePages huge_pages_;
 };

@@ -1,21 +1,21 @@
 // The ops that apply to some rows the steps that they have missed.
 //
 // TsoCatchUp works in place, on distinct rows. TsoCaughtUp is given rows that were gathered, and
-// returns them as they would be. A row's stamp picks its factors. A variable that is not in use has
-// a single row, and is ignored.
+// returns them as they would be; without pending `steps`, as they are. A row's stamp picks its
+// factors. A variable that is not in use has a single row, and is ignored.
 //
 // TsoAverage takes a moving average and the weights, and one factor for each of its distinct rows.
 #include "tf_sparse_opt/kernels/cpu/catch_up.h"
 #include "tf_sparse_opt/kernels/cpu/grouping.h"
 #include "tf_sparse_opt/kernels/cpu/huge_pages.h"
 #include "tf_sparse_opt/kernels/cpu/thread_pool.h"
-#include "tf_sparse_opt/kernels/tf/owed.h"
+#include "tf_sparse_opt/kernels/tf/pending.h"
 
 namespace tso {
 namespace {
 
 // The inputs that follow the variables.
-enum { kIds, kFactors, kStored = 2, kEnabled = 2, kStamp };
+enum { kIds, kFactors, kStored = 2, kSteps, kEnabled = 2, kStamp, kRoundingKey };
 
 template <class Op, int kVariables>
 class IdleOp {
@@ -70,8 +70,10 @@ struct CatchUpOp : IdleOp<CatchUpOp, 7> {
     if (!Input(call, kEnabled).scalar<bool>()) return;
     const std::vector<Tensor>& variables = Variables(call);
     IdleRows<T> rows{};
-    const auto rule = TakeOwed(variables, 0, "mvrun", Input(call, kFactors), shape_, name_, rows);
-    rows.weights = Buffer<T>(variables.back(), shape_, true, name_);
+    const auto rule =
+        TakePending(variables, 0, "mvrun", Input(call, kFactors), shape_, name_, rows);
+    TakeWeights(variables.back(), shape_, name_, rows);
+    rows.rounding_key = Input(call, kRoundingKey).scalar<uint32_t>();
     rows.stamp = Input(call, kStamp).scalar<float>();
     if (rows.stamps != nullptr) CheckAndRun(call, rule, rows);
   }
@@ -83,17 +85,17 @@ struct CaughtUpOp : IdleOp<CaughtUpOp, 4> {
   template <class T>
   void Run(Call& call) {
     const Tensor stored = Input(call, kStored);
+    if (Input(call, kSteps).scalar<int64_t>() == 0) return call.Forward(stored, 0);
     Shape expected = Input(call, kIds).shape();
     expected.insert(expected.end(), shape_.begin() + 1, shape_.end());
-    Require(stored.shape() == expected, "Expected rows of shape ", expected);
     IdleRows<T> rows{};
-    rows.weights = call.Output(0, stored.dtype(), expected).data<T>();
-    rows.stored = stored.data<T>();
-    if (stored.size() == 0) return;
+    TakeWeights(stored, expected, name_, rows);
     const std::vector<Tensor>& variables = Variables(call);
-    const auto rule = TakeOwed(variables, 0, "mvr", Input(call, kFactors), shape_, name_, rows);
-    if (rows.stamps != nullptr) return CheckAndRun(call, rule, rows);
-    std::copy_n(rows.stored, stored.size(), rows.weights);
+    const auto rule = TakePending(variables, 0, "mvr", Input(call, kFactors), shape_, name_, rows);
+    if (rows.stamps == nullptr || stored.size() == 0) return call.Forward(stored, 0);
+    rows.gathered = true;
+    rows.output = call.Output(0, stored.dtype(), expected).data();
+    CheckAndRun(call, rule, rows);
   }
 };
 
@@ -127,12 +129,12 @@ void RegisterCatchUpOps() {
   Register<CatchUpOp>("TsoCatchUp", /*stateful=*/true,
                       {"stamps: resource", "m: resource", "v: resource", "row_v: resource",
                        "u: resource", "mean: resource", "weights: resource", "ids: int64",
-                       "factors: T", "enabled: bool", "stamp: float"},
+                       "factors: T", "enabled: bool", "stamp: float", "rounding_key: uint32"},
                       {}, {TSO_IDLE_ATTRIBUTES});
   Register<CaughtUpOp>("TsoCaughtUp", /*stateful=*/true,
                        {"stamps: resource", "m: resource", "v: resource", "row_v: resource",
-                        "ids: int64", "factors: T", "stored: T"},
-                       {"rows: T"}, {TSO_IDLE_ATTRIBUTES});
+                        "ids: int64", "factors: T", "stored: S", "steps: int64"},
+                       {"rows: S"}, {TSO_IDLE_ATTRIBUTES, "S: {half, bfloat16, float, double}"});
   Register<AverageOp>(
       "TsoAverage", /*stateful=*/true,
       {"average: resource", "weights: resource", "ids: int64", "factors: T", "enabled: bool"}, {},

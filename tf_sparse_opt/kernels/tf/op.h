@@ -55,6 +55,7 @@ class Tensor {
  public:
   explicit Tensor(TF_Tensor* tensor) : tensor_(tensor, tf.DeleteTensor) {}
 
+  const TF_Tensor* get() const { return tensor_.get(); }
   TF_DataType dtype() const { return tf.TensorType(tensor_.get()); }
   int64_t size() const { return tf.TensorElementCount(tensor_.get()); }
   size_t bytes() const { return tf.TensorByteSize(tensor_.get()); }
@@ -148,6 +149,12 @@ class Call {
                                     status_.get()));
     status_.Check();
     return tensor;
+  }
+
+  // Makes a tensor an output, without a copy.
+  void Forward(const Tensor& tensor, int index) const {
+    tf.SetOutput(context_, index, tensor.get(), status_.get());
+    status_.Check();
   }
 
   // The buffers of the variables that are the first `count` inputs, locked and shared with no

@@ -4,8 +4,8 @@
 // slot, the master copy and, last, the weights. TsoMeasure takes no slots, and no variables at all
 // without `l2` or `accumulated`. With `accumulated`, only the dtype of the values counts.
 //
-// `extras` ends the inputs: the scales of a gradient of bags, if `scaled`; then, if the rows are
-// `owed` idle steps, their factors and new stamp. `owed` has a letter for each slot (see owed.h).
+// `extras` ends the inputs: the scales of a gradient of bags, if `scaled`; then, if the rows have
+// pending steps, their factors and new stamp. `pending` has a letter for each slot (see pending.h).
 #include <cfloat>
 #include <cstddef>
 
@@ -13,7 +13,7 @@
 #include "tf_sparse_opt/kernels/cpu/huge_pages.h"
 #include "tf_sparse_opt/kernels/cpu/step.h"
 #include "tf_sparse_opt/kernels/tf/dtypes.h"
-#include "tf_sparse_opt/kernels/tf/owed.h"
+#include "tf_sparse_opt/kernels/tf/pending.h"
 
 namespace tso {
 namespace {
@@ -169,14 +169,14 @@ class ApplyOp : StepOp {
  public:
   explicit ApplyOp(const Attributes& attributes)
       : StepOp(attributes, kExtras),
-        owed_(attributes.String("owed")),
+        pending_(attributes.String("pending")),
         float_rule_(FindRule<float>(attributes.String("rule"))),
         double_rule_(FindRule<double>(attributes.String("rule"))) {
     Require(float_rule_.update != nullptr, "No fused kernel is called '", attributes.String("rule"),
             "'. Install the package again to rebuild its kernels.");
-    Require(
-        owed_.empty() || (layout_ == Layout::kRows && attributes.Length("Textras") == scaled_ + 2),
-        "Only rows can be owed steps, and they need factors and a stamp.");
+    Require(pending_.empty() ||
+                (layout_ == Layout::kRows && attributes.Length("Textras") == scaled_ + 2),
+            "Only rows can have pending steps, and they need factors and a stamp.");
   }
 
   void Compute(Call& call) {
@@ -190,22 +190,24 @@ class ApplyOp : StepOp {
     const bool row_slot = rule.begin_row != nullptr;
     const Gradient gradient = CheckedGradient(call, row_slot);
     const std::vector<T> numbers = CheckedNumbers<T>(call, rule.coefficients);
-    Table<T> table = CheckedTable<T>(call, rule.slots, row_slot, !owed_.empty());
+    Table<T> table = CheckedTable<T>(call, rule.slots, row_slot, !pending_.empty());
     table.rounding_key = call.Input(variables_ + kRoundingKey).scalar<uint32_t>();
-    IdleRows<T> owed{};
-    CompiledIdleRule<T> owed_rule;
-    if (!owed_.empty()) {
+    IdleRows<T> pending{};
+    CompiledIdleRule<T> pending_rule;
+    if (!pending_.empty()) {
       const std::vector<Tensor>& variables = call.buffers();
-      owed_rule = TakeOwed(variables, 0, owed_, call.Input(extras_ + scaled_), shape_, name_, owed);
-      owed.weights = Buffer<T>(variables.back(), shape_, true, name_);
-      owed.stamp = call.Input(extras_ + scaled_ + 1).scalar<float>();
-      owed.ids = gradient.ids, owed.count = gradient.groups;
+      pending_rule = TakePending(variables, 0, pending_, call.Input(extras_ + scaled_), shape_,
+                                 name_, pending);
+      TakeWeights(variables.back(), shape_, name_, pending);
+      pending.rounding_key = Mix(~table.rounding_key);  // The same bits twice would give a bias.
+      pending.stamp = call.Input(extras_ + scaled_ + 1).scalar<float>();
+      pending.ids = gradient.ids, pending.count = gradient.groups;
     }
     ApplyGradient(gradient, table, FromCoefficients<Transform<T>>(numbers.data()), rule,
-                  numbers.data() + kTransformFields, owed_rule, owed, threads_);
+                  numbers.data() + kTransformFields, pending_rule, pending, threads_);
   }
 
-  const std::string owed_;
+  const std::string pending_;
   const CompiledRule<float> float_rule_;
   const CompiledRule<double> double_rule_;
 };
@@ -244,7 +246,7 @@ class MeasureOp : StepOp {
 void RegisterStepOps() {
   Register<ApplyOp>("TsoApply", /*stateful=*/true,
                     {TSO_STEP_INPUTS, "enabled: bool", "rounding_key: uint32", "extras: Textras"},
-                    {}, {TSO_STEP_ATTRIBUTES, "rule: string", "owed: string = ''"});
+                    {}, {TSO_STEP_ATTRIBUTES, "rule: string", "pending: string = ''"});
   Register<MeasureOp>("TsoMeasure", /*stateful=*/false, {TSO_STEP_INPUTS, "extras: Textras"},
                       {"square_sum: double"}, {TSO_STEP_ATTRIBUTES});
 }

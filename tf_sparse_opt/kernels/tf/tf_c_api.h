@@ -80,6 +80,7 @@ using ShapeFn = void (*)(TF_ShapeInferenceContext*, TF_Status*);
     (TF_OpKernelConstruction*, const char*, TF_DataType*, TF_Status*))                           \
   X(void, OpKernelContext_Failure, (TF_OpKernelContext*, TF_Status*))                            \
   X(void, GetInput, (TF_OpKernelContext*, int, TF_Tensor**, TF_Status*))                         \
+  X(void, SetOutput, (TF_OpKernelContext*, int, const TF_Tensor*, TF_Status*))                   \
   X(TF_Tensor*, AllocateOutput,                                                                  \
     (TF_OpKernelContext*, int, TF_DataType, const int64_t*, int, size_t, TF_Status*))            \
   X(void, MaybeLockVariableInputMutexesInOrder,                                                  \

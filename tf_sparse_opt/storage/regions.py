@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import ordering, tf_private
-from tf_sparse_opt.core.host_variables import scatter_all, stays_in_place
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.core.variables import read
+from tf_sparse_opt.storage.variables import read
+from tf_sparse_opt.tf_compat import ordering, tf_private
+from tf_sparse_opt.tf_compat.host_variables import scatter_all, stays_in_place
 
 
 def both(first: Gate, second: Gate) -> Gate:

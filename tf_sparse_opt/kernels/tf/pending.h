@@ -1,7 +1,8 @@
-// Checks and takes the variables and factors that say which idle steps a table's rows are owed.
+// Checks and takes the variables and factors that hold a table's pending steps.
 #pragma once
 
 #include "tf_sparse_opt/kernels/cpu/catch_up.h"
+#include "tf_sparse_opt/kernels/tf/dtypes.h"
 #include "tf_sparse_opt/kernels/tf/op.h"
 
 namespace tso {
@@ -19,13 +20,23 @@ T* Buffer(const Tensor& variable, const Shape& shape, bool needed, const std::st
   return actual == shape ? variable.data<T>() : nullptr;
 }
 
+// Takes the weights: the table, or rows gathered from it.
+template <class T>
+void TakeWeights(const Tensor& weights, const Shape& shape, const std::string& name,
+                 IdleRows<T>& rows) {
+  const std::optional<Dtype> dtype = ToDtype(weights.dtype());
+  Require(weights.shape() == shape && dtype && ComputesIn<T>(*dtype), "Variable '", name,
+          "' or one of its slots has the wrong shape or dtype.");
+  rows.dtype = *dtype, rows.weights = weights.data();
+}
+
 // Takes the stamps, which are `variables[stamps]`, and the slots that follow them. `roles` has a
 // letter for each, as in math/idle_rules.h, or "-" for one that idle steps leave alone. Leaves
-// `rows.stamps` null if nothing can be owed.
+// `rows.stamps` null if nothing can be pending.
 template <class T>
-CompiledIdleRule<T> TakeOwed(const std::vector<Tensor>& variables, int stamps,
-                             const std::string& roles, const Tensor& factors, const Shape& shape,
-                             const std::string& name, IdleRows<T>& rows) {
+CompiledIdleRule<T> TakePending(const std::vector<Tensor>& variables, int stamps,
+                                const std::string& roles, const Tensor& factors, const Shape& shape,
+                                const std::string& name, IdleRows<T>& rows) {
   Require(!shape.empty() && stamps + roles.size() < variables.size(), "Variable '", name,
           "' lacks rows or slots.");
   rows.stamps = Buffer<float>(variables[stamps], {shape[0]}, false, name);

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -15,8 +15,9 @@ from tensorflow.python.ops.resource_variable_ops import (
     variable_accessed,
 )
 
-from tf_sparse_opt.core.host_variables import HostVariable, InPlace
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat.host_variables import HostVariable, InPlace
 
 _WRITES = ("assign", "scatter_", "batch_scatter_", "_strided_slice_assign", "_restore_from_tensors")
 
@@ -27,19 +28,16 @@ class Guard(Protocol):
     def rows(self, stored: Callable[[Tensor], Tensor], ids: Any) -> Tensor:
         """The rows at `ids`. `stored` gathers them from the variable's own memory."""
 
-    def whole(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
+    def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
         """The whole value, from the variable's own memory or put together from its `rows`."""
 
     def write_rows(self, ids: Tensor, values: Tensor) -> None:
-        """Eagerly replaces some distinct rows, at their cost alone."""
+        """Replaces some distinct rows, at their cost alone."""
 
     def before_write(self) -> tf.Variable | None:
         """Returns the variable to write to in its place, if any."""
 
     def after_write(self) -> None: ...
-
-    def may_ever_differ(self) -> bool:
-        """Whether its value can come to differ from what it stores. A no is final."""
 
 
 class _View:
@@ -55,13 +53,13 @@ class _View:
 
     def _read_variable_op(self, no_copy: bool = False) -> Tensor:
         stored = functools.partial(self._unviewed._read_variable_op, self, no_copy)
-        return self._guard.whole(stored, self.sparse_read)
+        return self._guard.dense(stored, self.sparse_read)
 
     def _lazy_read(self, op: Any) -> Any:
         return self  # What a write returns must not be a bare second name for the memory.
 
     def __tf_tracing_type__(self: Any, context: Any) -> Any:
-        if not self._guard.may_ever_differ():
+        if tf_private.in_saved_model():
             return self._unviewed.__tf_tracing_type__(self, context)
         context.add_placeholder(_own_number(self), self)
         return _OwnSpec(self.shape, self.dtype, self.trainable, alias_id=_own_number(self))
@@ -78,8 +76,8 @@ class _OwnSpec(VariableSpec):
     def to_tensors(self, value: tf.Variable) -> list[Tensor]:
         if _own_number(value) != self.alias_id:
             raise ValueError(
-                'This concrete function was traced for a table under `idle_rows="defer"`, and '
-                "cannot take another variable. Call the `tf.function` itself."
+                "This concrete function was traced for a table of tf_sparse_opt or for its state, "
+                "and cannot take another variable. Call the `tf.function` itself."
             )
         return super().to_tensors(value)
 
@@ -111,8 +109,9 @@ def can_view(variable: Any) -> bool:
 def view(variable: tf.Variable, guard: Guard) -> None:
     """From now on, traced functions use the variable through the guard."""
     variable._guard = guard
-    base: type = type(variable)
-    variable.__class__ = _view_class(base)
+    if not isinstance(variable, _View):
+        base: type = type(variable)
+        variable.__class__ = _view_class(base)
 
 
 def guard_of(variable: tf.Variable) -> Guard | None:
@@ -130,6 +129,15 @@ def view_eagerly(variable: tf.Variable) -> None:
 def bare(variable: tf.Variable) -> tf.Variable:
     """A second, unguarded name for the variable's memory."""
     return _base_of(variable)(False, variable.shape, variable.dtype, variable.handle)
+
+
+def renew_handle(variable: tf.Variable) -> None:
+    """Gives the variable a handle of the current device that no trace holds, and no value yet."""
+    name = variable.name.removesuffix(":0")
+    handle = without_value(variable.shape, variable.dtype, name, trainable=False).handle
+    if hasattr(variable.handle, "_distributed_container"):
+        handle._distributed_container = variable.handle._distributed_container
+    variable._handle = handle
 
 
 def _base_of(variable: tf.Variable) -> type:
@@ -156,14 +164,37 @@ class Private(ResourceVariable):
         super().__init__(blank, trainable=False, name=name, shape=[None, *blank.shape[1:]])
         self.blank, self._stand_in = blank, _StandIn(self.handle, blank)
         self.stays_in_place = stays_in_place
+        #: Whether a function that may be exported has been traced with it.
+        self.is_declared = False
 
     def _read_variable_op(self, no_copy: bool = False) -> Tensor:
         return self.blank
 
     def declare_use(self) -> None:
-        """Lets the function being traced be frozen."""
+        """Lets the function being traced be frozen or saved."""
         if tf.inside_function():
+            self.is_declared = True
             tf.compat.v1.get_default_graph().watch_variable(self._stand_in)
+
+
+def export_with(variable: Any, find: Callable[[], Iterable[Private]]) -> None:
+    """A SavedModel that holds the variable also gets the declared ones among what `find` gives.
+
+    A concrete function that was traced before saving began needs them, and finds them blank.
+    """
+    variable._trackable_children = _Children(find)
+
+
+class _Children:
+    def __init__(self, find: Callable[[], Iterable[Private]] = tuple) -> None:
+        self._find = find
+
+    def __call__(self, save_type: Any = "checkpoint", **_: Any) -> dict[str, Private]:
+        found = self._find() if save_type == "savedmodel" else ()
+        return {f"_private_{i}": each for i, each in enumerate(found) if each.is_declared}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Children, ()  # A copy of the variable has none.
 
 
 class _StandIn:

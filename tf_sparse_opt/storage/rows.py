@@ -1,4 +1,4 @@
-"""Eager reads and writes of some rows of any variable, at the cost of just those rows."""
+"""Reads and writes of some rows of any variable, at the cost of just those rows."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private, tf_views
-from tf_sparse_opt.core.regions import Region
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.core.variables import beside, copies
+from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.variables import beside, copies
+from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 #: The elements in one part of a pass over a table, which bounds its temporaries.
 PART = 1 << 20
@@ -28,6 +29,15 @@ def is_large(shape: Sequence[int]) -> bool:
     return math.prod(shape) > PART
 
 
+def distinct(ids: Tensor, size: int) -> Tensor:
+    """Each id once. Under XLA the repeats become `size`, at which nothing is written."""
+    if not tf_private.in_xla():
+        return tf.unique(ids).y
+    ids = tf.sort(ids)
+    is_repeat = tf.equal(ids, tf.concat([integer([-1]), ids], 0)[:-1])
+    return tf.where(is_repeat, integer(size), ids)
+
+
 def read(variable: tf.Variable, ids: Tensor) -> Tensor:
     with tf_private.unrecorded():
         return copies(variable)[0].sparse_read(ids)
@@ -42,3 +52,9 @@ def write(variable: tf.Variable, ids: Tensor, values: Tensor) -> None:
                 guard.write_rows(ids, values)
             else:
                 Region(0, ids).write(copy, values)
+
+
+def copy_common(source: tf.Variable, target: tf.Variable) -> None:
+    """Copies the rows that both variables have."""
+    for _, ids in in_parts(min(tuple(source.shape), tuple(target.shape))):
+        write(target, ids, read(source, ids))

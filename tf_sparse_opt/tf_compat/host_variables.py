@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private
 
 
 def stays_in_place(variable: tf.Variable) -> bool:

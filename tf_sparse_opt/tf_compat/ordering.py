@@ -12,9 +12,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private
 
 _EVERY_VARIABLE = None
 _CALLS = ("StatefulPartitionedCall", "If", "Case", "While")

@@ -11,11 +11,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private, tf_views, variables
-from tf_sparse_opt.core.parameter import State
-from tf_sparse_opt.core.regions import WHOLE, Region
-from tf_sparse_opt.core.shards import parts_of
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage import variables
+from tf_sparse_opt.storage.parameter import State
+from tf_sparse_opt.storage.regions import WHOLE, Region
+from tf_sparse_opt.storage.shards import parts_of
+from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 
 def adopt(variable: tf.Variable, spec: State) -> None:
@@ -63,7 +64,7 @@ class _Twin:
     def rows(self, stored: Callable[[Tensor], Tensor], ids: Any) -> Tensor:
         return stored(ids) if tf_private.in_saved_model() else self.read(Region(0, ids))
 
-    def whole(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
+    def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
         return stored() if tf_private.in_saved_model() else self.read(WHOLE)
 
     def write_rows(self, ids: Tensor, values: Tensor) -> None:
@@ -76,6 +77,3 @@ class _Twin:
     def after_write(self) -> None:
         if not tf_private.in_saved_model():
             variables.assign(self.floats, tf.cast(variables.read(self._integers), tf.float64))
-
-    def may_ever_differ(self) -> bool:
-        return True

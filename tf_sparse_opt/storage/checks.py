@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.parameter import Parameter
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.tf_compat import tf_private
 
 
 def in_range(ids: Tensor, size: int) -> Tensor:
@@ -51,10 +51,11 @@ def as_indices(indices: Any, name: str) -> Tensor:
 
 
 def existing_rows(ids: Any, name: str, size: int) -> Tensor:
-    """A user's ids as an int64 vector, for a call that changes those rows outside any step."""
-    if not tf.executing_eagerly():
-        raise RuntimeError(f"Rows of variable '{name}' can be replaced only outside `tf.function`.")
+    """A user's ids as an int64 vector, for a call that changes those rows."""
     ids = tf.reshape(as_indices(ids, name), [-1])
+    if not tf.executing_eagerly():
+        with after(check_range(ids, name, size, 0)):  # XLA writes nothing past the end.
+            return tf.where(in_range(ids, size), ids, integer(size))
     if tf.size(wrong := ids[~in_range(ids, size)]):
         raise ValueError(
             f"Index {int(wrong[0])} is out of range for variable '{name}', which has {size} rows."

@@ -10,23 +10,24 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import rows, tf_private, tf_views
-from tf_sparse_opt.core.regions import Region
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.core.variables import HOST, assign, beside, read
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.variables import HOST, assign, beside, read
+from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 
 class Shard(NamedTuple):
-    """One shard's place in the whole."""
+    """One shard's place in the unsharded variable."""
 
     number: int
     of: int
-    #: The shape of the whole, and what tells it from other variables.
+    #: The shape of the unsharded variable, and a number that tells it from other variables.
     shape: tuple[int, ...]
     owner: int
 
-    def whole_ids(self, own: Tensor) -> Tensor:
+    def unsharded_ids(self, own: Tensor) -> Tensor:
         return own * integer(self.of) + integer(self.number)
 
 
@@ -39,12 +40,12 @@ def route(ids: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
 
 
 def create(parts: Sequence[tf.Variable], name: str, trainable: bool) -> tf.Variable:
-    """The variable that consists of these."""
+    """The variable that consists of these shards."""
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     with tf.device(HOST):
-        whole = tf_views.without_value(shape, parts[0].dtype, name, trainable)
-    tf_views.view(whole, Shards(whole, parts))
-    return whole
+        unsharded = tf_views.without_value(shape, parts[0].dtype, name, trainable)
+    tf_views.view(unsharded, Shards(unsharded, parts))
+    return unsharded
 
 
 def shards_of(variable: Any) -> Shards | None:
@@ -62,8 +63,8 @@ def parts_of(variable: tf.Variable) -> Sequence[tf.Variable]:
 class Shards:
     """The guard of a sharded variable."""
 
-    def __init__(self, whole: tf.Variable, parts: Sequence[tf.Variable]) -> None:
-        self.parts, self._own = tuple(parts), tf_views.bare(whole)
+    def __init__(self, unsharded: tf.Variable, parts: Sequence[tf.Variable]) -> None:
+        self.parts, self._own = tuple(parts), tf_views.bare(unsharded)
         self._empty()
 
     def __iter__(self) -> Iterator[tuple[Shard, tf.Variable]]:
@@ -88,7 +89,7 @@ class Shards:
         return result
 
     def _with_gradient(self, values: Tensor, ids: Tensor) -> Tensor:
-        """Makes the values depend on the whole, by a scalar: they must not visit the host."""
+        """Ties the values to the unsharded variable by a scalar: they must not visit the host."""
         shape, graph = integer(list(self._own.shape)), next(tf_private.traced_graphs(), None)
 
         @tf.custom_gradient
@@ -117,7 +118,7 @@ class Shards:
             scalar = token(self._own.handle)
         return depending(values, ids, scalar)
 
-    def whole(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
+    def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
         return stored() if tf_private.in_saved_model() else self._joined()
 
     def _joined(self) -> Tensor:
@@ -129,7 +130,7 @@ class Shards:
             rows.write(part, own, tf.gather(values, places))
 
     def before_write(self) -> None:
-        """Any other kind of write works on a whole value, which is then dealt out again."""
+        """Any other kind of write works on the unsharded value, which is partitioned again."""
         if not tf_private.in_saved_model():
             assign(self._own, self._joined())
 
@@ -141,15 +142,12 @@ class Shards:
                     part.assign(value[shard.number :: shard.of])
             self._empty()
 
-    def may_ever_differ(self) -> bool:
-        return True
-
     def _empty(self) -> None:
         assign(self._own, tf.zeros([0, *self._own.shape[1:]], self._own.dtype))
 
 
 def _rows_of(part: tf.Variable, ids: Tensor) -> Tensor:
-    """By its handle, or an export would hold the part as well as the whole."""
+    """Reads a shard by its handle, or an export would hold it beside the unsharded variable."""
 
     def stored(ids: Tensor) -> Tensor:
         return Region(0, ids).read(part)

@@ -335,8 +335,9 @@ def _hooks_of(graph: Any) -> dict[Hashable, tuple[Callable[[], None], str]]:
 
         def capture() -> tuple[()]:
             # While another function is traced around this one, that passes the hooks on to it.
-            for key, entry in hooks.items():
-                before_each_call(key, *entry)
+            is_call = tf.executing_eagerly() and not in_saved_model()
+            for key, (hook, conflict) in hooks.items():
+                hook() if is_call else before_each_call(key, hook, conflict)
             return ()
 
         # A value that is captured at call time, but that is no tensor and has no placeholder.

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private
 
 #: The name for a loop that looks up all rows, and whose gradient is therefore dense by right.
 EVERY_ROW = "tso_every_row"

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
-from tf_sparse_opt.core.shards import Shard, parts_of, shards_of
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.core.variables import copies
+from tf_sparse_opt.storage.shards import Shard, parts_of, shards_of
+from tf_sparse_opt.storage.variables import copies
+from tf_sparse_opt.tf_compat import tf_private
 
 _COMPUTE_DTYPES = {
     tf.float16: tf.float32,
@@ -32,6 +32,8 @@ class State:
     by_rows: bool = True
     #: Whether it is read and written through `integer_state`.
     scattered_integers: bool = False
+    #: Whether it is an average of the weights, and so is replaced when rows of them are.
+    is_average: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +46,16 @@ class Parameter:
     #: Its place among the copies of a mirrored variable.
     copy: int = 0
     decays: bool = True
-    #: What it has on top of the optimizer's `l2`.
+    #: The variable's own L2 factor, on top of the optimizer's `l2`.
     l2: float = 0.0
     constraint: Callable[[Tensor], Tensor] | None = None
+    #: If the constraint projects each row on its own, so that a second application changes nothing:
+    #: a number that tells it from other constraints. Otherwise 0.
+    projection: int = 0
     #: Whether the gradient replaces the value, as for the scales of float8 layers.
     overwrite: bool = False
-    #: Whether its idle steps are put off. If not, `idle_rows="defer"` acts as `"update"`.
-    deferred: bool = False
+    #: What the step does with its idle rows: a mode of engine/idle_rows.py.
+    idle_rows: str = "skip"
     #: Whether anything reads or writes it by rows. Then a dense update must not copy it.
     sparse_access: bool = False
     #: Whether it has one copy by its layer's `placement`, however many replicas there are.
@@ -72,6 +77,10 @@ class Parameter:
     @property
     def rows(self) -> int:
         return self.shape[0] if self.shape else 1
+
+    @property
+    def unsharded_shape(self) -> tuple[int, ...]:
+        return self.shard.shape if self.shard else self.shape
 
     @property
     def dtype(self) -> tf.DType:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_sparse_opt.core.parameter import Parameter
-from tf_sparse_opt.core.regions import Region, Write, gated
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import Region, Write, gated
 
 MASTER = "master"
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.bags import PICKED, SCALED, Spread, SpreadSlices
 from tf_sparse_opt.core.slices import PooledSlices, RawGradient, Slices
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private
 
 
 def as_slices(spread: Spread, ids: Tensor, shape: Sequence[int]) -> tf.IndexedSlices:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core import tf_private
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 HOST = "/device:CPU:0"
 
@@ -50,6 +51,21 @@ def hand_over(source: tf.Variable, target: tf.Variable) -> None:
         for variable in (source, target):
             tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
         assign(target, read(source))
+
+
+def invalidate(variable: tf.Variable) -> None:
+    """Frees the memory. A scalar in its place makes every lookup of an old trace raise."""
+    assign(variable, tf.constant(math.nan if variable.dtype.is_floating else -1, variable.dtype))
+
+
+def cut_off_traces(variable: tf.Variable) -> None:
+    """Moves the memory to new handles, without a copy, so that earlier traces cannot read it."""
+    for copy in copies(variable):
+        with beside(copy):
+            old = tf_views.bare(copy)
+            tf_views.renew_handle(copy)
+            hand_over(old, copy)
+            invalidate(old)
 
 
 def increment(variable: tf.Variable, amount: Tensor) -> None:

@@ -1,0 +1,132 @@
+"""What a step does with the idle rows of each variable.
+
+The modes are those of `idle_rows`, and two more. Under "project" idle rows stand still, but get
+the variable's constraint once. Under "fade" their slots decay and their weights stay.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from tf_sparse_opt.core.slices import RawGradient, Slices
+from tf_sparse_opt.engine.context import Context
+from tf_sparse_opt.engine.options import Options
+from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.rules.idle import Shrinking
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.tables.deferred.slots import DeferredSlots
+from tf_sparse_opt.tables.optimizer_state import cost_warning
+from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import tf_private
+
+#: Up to so many elements, a pass over a table costs less than deferring it.
+SMALL = 1 << 16
+
+#: The causes of a pass over a table, each with its remedy.
+STOCK_LOOKUP = (
+    "this package does not see every read of it. For a stock Embedding call `tso.convert(model)`. "
+    "Otherwise use a `keras.Variable`, read it with `tso.gather` before any `tf.function` uses it "
+    'in another way, and pass `idle_rows="defer"`'
+)
+_BARE = (
+    "no layer of this package built it, so an earlier `tf.function` might read stale rows. If "
+    'none reads it other than by `tso.gather`, pass `idle_rows="defer"`'
+)
+_DENSE = (
+    "its gradient is dense. For a tied softmax use `tso.layers.SampledSoftmax`, for an L2 "
+    "regularizer `tso.convert(model)`, and otherwise read it with `tso.gather`"
+)
+_CONSTRAINED = (
+    "it has a constraint. Remove that, or use one of Keras's own that acts on each row, such as "
+    "`MaxNorm(axis=1)`, with `Adagrad` or plain `SGD`"
+)
+_KERAS_2 = "Keras 2's class moves them on every step, and only Keras 3 can defer. Move to that"
+
+
+class Choice(NamedTuple):
+    mode: str
+    #: Why the step visits every row, and a remedy; empty if it does not, or if that is no concern.
+    cause: str = ""
+
+
+def is_small(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape) <= SMALL
+
+
+def no_closed_form(rule: Rule, options: Options, l2: float) -> str | None:
+    """Why an optimizer cannot defer a table that has this `l2` of its own, if so."""
+    idle = rule.idle()
+    if idle is None or options.fixed is None:
+        return "its idle steps have no closed form"
+    if (options.l2 or l2) and not idle.takes_l2:
+        return "with `l2` its idle steps have no closed form (with `weight_decay` they have)"
+    if options.ema_momentum is not None:
+        return "with `use_ema` its idle steps have no closed form"
+    return idle.objection(options.fixed)
+
+
+def choose(parameter: Parameter, rule: Rule, options: Options, axis: int | None) -> Choice:
+    """The cheapest mode with the results asked for. `axis` is the gradient's; None if dense."""
+    asked, table = options.idle_rows, Table.of(parameter.variable)
+    if asked in ("skip", "update"):
+        return Choice(asked)
+    is_still = _leaves_idle_rows_alone(parameter, rule, options)
+    if is_still and parameter.constraint is None:
+        return Choice("skip")
+    # The small table of a converted layer is left as it was, even if "defer" is asked for later.
+    may_defer = asked == "defer" and not (table.owned_by_layer and table.pending is None)
+    is_cheap = is_small(parameter.unsharded_shape) and not may_defer
+    is_no_table = axis is None and table.pending is None
+    every_row = "fade" if asked == "fade" else "update"
+    if is_cheap or is_no_table or tf_private.in_saved_model():
+        return Choice(every_row)
+    if options.fixed is None:
+        return Choice(every_row, _KERAS_2)
+    if cause := _not_tracked(table, asked):
+        return Choice("update", cause)
+    if axis is None:
+        return Choice("update", _DENSE)
+    if axis == 1:
+        return Choice("update", "its gradient has columns. Keep what is looked up in rows")
+    if parameter.constraint is not None:
+        if is_still and parameter.projection and options.ema_momentum is None:
+            return Choice("project")
+        return Choice("update", _CONSTRAINED)
+    if reason := no_closed_form(rule, options, parameter.l2):
+        return Choice("update", f"for this optimizer, {reason}. Use other settings or another rule")
+    if options.master_weights and parameter.is_16_bit:
+        return Choice("update", "it has `master_weights`. Leave them out")
+    return Choice("defer")
+
+
+def _leaves_idle_rows_alone(parameter: Parameter, rule: Rule, options: Options) -> bool:
+    if options.fixed is None or not isinstance(rule.idle(), Shrinking):
+        return False
+    decays = parameter.decays and options.fixed["weight_decay"] != 0
+    return not (decays or options.l2 or parameter.l2)
+
+
+def _not_tracked(table: Table, asked: str) -> str | None:
+    """Why some read of the table might miss its pending steps, if so."""
+    if table.pending is not None:
+        return None if table.owned_by_layer or asked == "defer" else _BARE
+    if table.owned_by_layer:
+        return "it is not an ordinary variable of this machine. Keep it off parameter servers"
+    return STOCK_LOOKUP
+
+
+def prepare(
+    parameter: Parameter, raw: RawGradient | None, context: Context, slots: DeferredSlots | None
+) -> list[Parameter]:
+    """The parameter's copies as this step treats them."""
+    axis = raw.axis if isinstance(raw, Slices) else 0 if raw is None else None
+    mode, cause = choose(parameter, context.rule, context.options, axis)
+    if cause and raw is not None:
+        cost_warning(parameter)(cause)
+    if slots is None:
+        return replace(parameter, idle_rows=mode).copies()
+    idle, fixed = context.idle if mode == "defer" else None, context.options.fixed
+    terms = idle.terms(fixed) if idle and fixed else None
+    return slots.for_step(replace(parameter, idle_rows=mode), idle, terms)

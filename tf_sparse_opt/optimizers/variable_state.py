@@ -1,0 +1,80 @@
+"""A Keras 3 optimizer's state for one variable, in Keras variables."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.engine import step
+from tf_sparse_opt.engine.options import Options
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.rules.base import Rule
+from tf_sparse_opt.storage import integer_state
+from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.shards import parts_of
+from tf_sparse_opt.storage.variables import invalidate
+from tf_sparse_opt.tables import placement
+from tf_sparse_opt.tables.optimizer_state import OptimizerState
+
+
+def new_slot(
+    strategy: tf.distribute.Strategy, parameter: Parameter, spec: State, create: Callable[..., Any]
+) -> Any:
+    """One piece of state, beside its parameter. `create` makes a Keras variable."""
+    name = f"{parameter.name.replace('/', '_')}_{spec.name}"
+    add = functools.partial(
+        create,
+        shape=spec.shape,
+        initializer=lambda shape, dtype: tf.fill(shape, tf.constant(spec.initial, dtype)),
+        dtype=spec.dtype.name,
+        name=name,
+    )
+    with keras_private.creating_variables(
+        strategy, None if parameter.placed else parameter.variable
+    ):
+        if parameter.placed:
+            slot = keras_private.made_by(add, lambda _: placement.state_for(parameter, spec, name))
+        else:
+            slot = add()
+    integer_state.adopt(keras_private.tf_variable(slot), spec)
+    return slot
+
+
+class VariableState(OptimizerState):
+    """`slots` are the optimizer's Keras variables, by name. `on_resize` is told the new shape."""
+
+    def __init__(
+        self,
+        variable: Any,
+        parameter: Parameter,
+        slots: Mapping[str, Any],
+        made_for: tuple[Rule, Options, tf.distribute.Strategy],
+        on_resize: Callable[[Sequence[int]], None],
+    ) -> None:
+        self.variable, self.slots, self._on_resize = variable, slots, on_resize
+        self._rule, self._options, self._strategy = made_for
+        idle, specs = self._rule.idle(), step.state(parameter, self._rule, self._options)
+        super().__init__(_with_state(parameter, slots), specs, idle.roles if idle else {})
+
+    def _fresh_for(self, variable: tf.Variable) -> tuple[Parameter, Sequence[State]]:
+        new = replace(self.parameter, variable=variable)
+        specs = step.state(new, self._rule, self._options)
+        create = functools.partial(keras.Variable, trainable=False)
+        slots = {spec.name: new_slot(self._strategy, new, spec, create) for spec in specs}
+        return _with_state(new, slots), specs
+
+    def _install(self, new: Parameter) -> None:
+        for name, slot in self.slots.items():
+            keras_private.replace_value(slot, new.state[name])
+            for part in parts_of(self.parameter.state[name]):
+                invalidate(part)
+        self._on_resize(new.shape)
+
+
+def _with_state(parameter: Parameter, slots: Mapping[str, Any]) -> Parameter:
+    return replace(parameter, state={n: keras_private.tf_variable(v) for n, v in slots.items()})

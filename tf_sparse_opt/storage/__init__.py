@@ -1,0 +1,1 @@
+"""Variables as they lie in memory: their copies, shards, regions and precision."""

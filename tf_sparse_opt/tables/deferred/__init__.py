@@ -1,0 +1,1 @@
+"""Idle steps that are put off until a row is next needed."""

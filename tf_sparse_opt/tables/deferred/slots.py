@@ -1,0 +1,161 @@
+"""One optimizer's slots for a table whose steps can be deferred.
+
+A read of the table needs the slots of its owner, so these live in the backlog. A step that defers
+first makes its optimizer the owner, and one that does not makes sure that it has its slots back. A
+traced step does so before each call. Nothing moves unless two optimizers or settings take turns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.rules.idle import Idle
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import Region, gated
+from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.tables.deferred.pending_steps import Owner, PendingSteps
+from tf_sparse_opt.tf_compat import tf_private, tf_views
+
+
+class DeferredSlots:
+    """`roles` names the slots that idle steps touch. `warn` takes the cause of a costly step."""
+
+    def __init__(
+        self,
+        parameter: Parameter,
+        roles: Mapping[str, str],
+        pending: PendingSteps,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.number, self.name, self.roles = next(pending.numbers), parameter.name, roles
+        self.pending, self.warn, self.has_deferred = pending, warn, False
+        self._slots = [
+            {role: copy.state[name] for role, name in roles.items()} for copy in parameter.copies()
+        ]
+        for index, slots in enumerate(self._slots):
+            for role, slot in slots.items():
+                tf_views.view(slot, _SlotGuard(self, index, role, tf_views.bare(slot)))
+
+    def for_step(self, parameter: Parameter, idle: Idle | None, terms: Hashable) -> list[Parameter]:
+        """The parameter's copies, with the slots where this step finds them.
+
+        With `idle`, the step asks to defer under these `terms`.
+        """
+        wanted = Owner(self.number, terms, idle, self._slots) if idle else None
+        owner = self.claim(wanted)
+        if wanted and owner != wanted:
+            self.warn("the same function also trains it in another way. Train it in one way")
+            parameter = replace(parameter, idle_rows="update")
+        elif wanted and self.pending.had_dense_read:
+            self.warn("the step reads all of it. Read it only with `tso.gather`")
+        self.pending.had_dense_read = False
+        if owner is None:
+            return parameter.copies()
+        return [
+            replace(c, state={**c.state, **{n: backlog.slots[r] for r, n in self.roles.items()}})
+            for c, backlog in zip(parameter.copies(), self.pending.backlogs, strict=True)
+        ]
+
+    def claim(self, wanted: Owner | None) -> Owner | None:
+        """Asks to be the owner, or not to be. Within one function, the first request holds.
+
+        Returns None if the slots are in the optimizer's own variables.
+        """
+        is_taken = tf_private.hook_of(self.pending) is not None
+        claim = tf_private.hook_of(self) or _Claim(self, None if is_taken else wanted)
+        conflict = (
+            f"Two of the functions that this one calls defer the steps of variable '{self.name}' "
+            "with different optimizers or settings. Trace them by calling this one first, or use "
+            '`idle_rows="update"` for one optimizer.'
+        )
+        for key in (self, self.pending) if claim.owner else (self,):
+            tf_private.before_each_call(key, claim, conflict)
+        return claim.owner
+
+    def is_owner(self) -> bool:
+        return self.pending.owner is not None and self.pending.owner.number == self.number
+
+
+@dataclass(frozen=True)
+class _Claim:
+    slots: DeferredSlots
+    owner: Owner | None
+
+    def __call__(self) -> None:
+        slots, pending = self.slots, self.slots.pending
+        pending.check_current()
+        if self.owner is not None:
+            if slots.has_deferred and pending.last_optimizer != slots.number:
+                slots.warn("another optimizer trains it as well. Train it with one")
+            slots.has_deferred = True
+        pending.last_optimizer = slots.number
+        if self.owner is not None or slots.is_owner():
+            pending.set_owner(self.owner)
+
+
+@dataclass(frozen=True, eq=False)
+class _SlotGuard:
+    """Stands between one copy of a slot and everyone but the step.
+
+    A traced function uses both places that the rows may be in: at the wrong one, its first row.
+    """
+
+    slots: DeferredSlots
+    index: int
+    role: str
+    own: tf.Variable
+
+    def rows(self, stored: Callable[[Tensor], Tensor], ids: Any) -> Tensor:
+        with self.slots.pending.lock:
+            if not self._may_have_moved():
+                return stored(ids)
+            backlog, ids = self._backlog(), tf.cast(ids, tf.int64)
+            moved = backlog.is_owned_by(self.slots.number)
+            own = Region(0, ids * tf.cast(~moved, tf.int64)).read(self.own)
+            return tf.where(moved, backlog.slot_rows(self.role, ids), own)
+
+    def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
+        with self.slots.pending.lock:
+            if not self._may_have_moved():
+                return stored()
+            if not tf.executing_eagerly():
+                return rows(tf.range(self.own.shape[0], dtype=tf.int64))
+            with beside(self.own):
+                return tf.concat(list(map(rows, self._backlog().chunks())), 0)
+
+    def write_rows(self, ids: Tensor, values: Tensor) -> None:
+        with self.slots.pending.lock:
+            if not self._may_have_moved():
+                Region(0, ids).write(self.own, values)
+                return
+            self.slots.pending.before_outside_write(self.index, ids)
+            backlog = self._backlog()
+            if tf.executing_eagerly():
+                Region(0, ids).write(backlog.slots[self.role], values)
+                return
+            moved = backlog.is_owned_by(self.slots.number)
+            for variable, holds in ((backlog.slots[self.role], moved), (self.own, ~moved)):
+                region = Region(0, ids * tf.cast(holds, tf.int64))
+                region.write(variable, gated(holds, values, region.read(variable)))
+
+    def before_write(self) -> tf.Variable | None:
+        if not (self._may_have_moved() and self.slots.claim(None)):
+            return None
+        self.slots.pending.before_outside_write(self.index)
+        return self._backlog().slots[self.role]
+
+    def after_write(self) -> None:
+        pass
+
+    def _backlog(self) -> Any:
+        backlog = self.slots.pending.backlogs[self.index]
+        backlog.declare_use()
+        return backlog
+
+    def _may_have_moved(self) -> bool:
+        return self.slots.is_owner() if tf.executing_eagerly() else tf_private.in_lasting_function()

@@ -1,0 +1,111 @@
+"""What one optimizer keeps for one variable, outside a step: reset, resized or deferred."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+
+import tensorflow as tf
+
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.precision import MASTER
+from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.tables.deferred.slots import DeferredSlots
+from tf_sparse_opt.tables.row_set import RowSet
+from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import tf_private
+
+
+def cost_warning(parameter: Parameter) -> Callable[[str], None]:
+    """A function that tells once why steps visit all rows. It takes a cause that ends in a remedy.
+
+    It does not keep the variable alive.
+    """
+    table, name = Table.of(parameter.variable), parameter.name
+    is_first = parameter.shard is None or parameter.shard.number == 0
+
+    def warn(cause: str) -> None:
+        if is_first:
+            table.warn_once(
+                cause,
+                f"Steps cannot defer the idle rows of variable '{name}', so the results are right "
+                f"but the cost follows the size of the table: {cause}; or pass "
+                '`idle_rows="skip"`, under which idle rows stand still.',
+            )
+
+    return warn
+
+
+class OptimizerState(abc.ABC):
+    """A front end says how its variables are made. `roles` are those of the rule's `Idle`."""
+
+    def __init__(
+        self, parameter: Parameter, specs: Sequence[State], roles: Mapping[str, str]
+    ) -> None:
+        self.parameter, self.specs, self._roles = parameter, specs, roles
+        self._deferred: dict[int, DeferredSlots] = {}
+
+    @property
+    def table(self) -> Table:
+        return Table.of(self.parameter.variable)
+
+    def attach(self, fused: bool | None) -> None:
+        self.table.attach(self, fused)
+        self.deferred_slots()
+
+    def deferred_slots(self) -> list[DeferredSlots | None]:
+        """One for each shard; None where there can be no pending steps."""
+        if tf_private.in_saved_model():
+            return [None]
+        found: list[DeferredSlots | None] = []
+        for number, shard in enumerate(self.parameter.shards()):
+            pending = None if shard.overwrite else Table.of(shard.variable).pending
+            known = self._deferred.get(number)
+            if pending is not None and (known is None or known.pending is not pending):
+                warn = cost_warning(shard)
+                self._deferred[number] = DeferredSlots(shard, self._roles, pending, warn)
+            found.append(None if pending is None else self._deferred[number])
+        return found
+
+    def averages(self) -> list[tf.Variable]:
+        return [self.parameter.state[spec.name] for spec in self.specs if spec.is_average]
+
+    def reset_rows(self, ids: Tensor) -> None:
+        """`ids` are distinct. The rows first get their pending steps."""
+        for spec in self.specs:
+            if spec.by_rows and spec.name != MASTER:
+                initial = tf.constant(spec.initial, spec.dtype)
+                values = tf.fill([tf.size(ids), *spec.shape[1:]], initial)
+                rows.write(self.parameter.state[spec.name], ids, values)
+        for each in RowSet.all_of(self.parameter):
+            with beside(each.header):
+                each.remove_rows(ids)
+
+    def resize(self, variable: tf.Variable) -> Callable[[], None]:
+        old, (new, specs) = self.parameter, self._fresh_for(variable)
+        for spec in specs:
+            if spec.by_rows:
+                rows.copy_common(old.state[spec.name], new.state[spec.name])
+            elif not RowSet.has_state(old, spec.name):
+                new.state[spec.name].assign(old.state[spec.name])
+        for source, target in zip(RowSet.all_of(old), RowSet.all_of(new), strict=True):
+            with beside(target.header):
+                target.copy_from(source)
+        fused = self.table.fused
+
+        def commit() -> None:
+            self._install(new)
+            self.parameter, self.specs = new, specs
+            self.attach(fused)
+
+        return commit
+
+    @abc.abstractmethod
+    def _fresh_for(self, variable: tf.Variable) -> tuple[Parameter, Sequence[State]]:
+        """The parameter around another variable, with new state; and the specs of that."""
+
+    @abc.abstractmethod
+    def _install(self, new: Parameter) -> None:
+        """Gives the optimizer that parameter's state, and frees the old."""

@@ -1,0 +1,170 @@
+"""A set of rows, or of columns, that is kept between steps and costs only what it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.types import Gate, Number, Tensor
+from tf_sparse_opt.storage import integer_state
+from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.regions import WHOLE, Region, both, gated
+from tf_sparse_opt.storage.shards import route
+from tf_sparse_opt.storage.variables import assign, read
+from tf_sparse_opt.tf_compat import tf_private
+
+#: Under XLA, the rows per pass over a set when this step has no gradient to take the size from.
+_DEFAULT_CHUNK = 1024
+
+
+def chunk_size(gradient: Gradient | None) -> int:
+    return (gradient.length if gradient else None) or _DEFAULT_CHUNK
+
+
+class RowSet:
+    """A sparse set (Briggs and Torczon, 1993), which is emptied by setting its count to zero.
+
+    Id `i` is a member if `places[i] < count` and `members[places[i]] == i`. The header holds the
+    count, the axis of the members, and whether the set is dense: it stands for all rows after a
+    dense gradient, or after gradients along both axes. The shards of a table share one.
+    """
+
+    def __init__(self, parameter: Parameter, name: str) -> None:
+        self.shard = parameter.shard
+        self.shape = parameter.unsharded_shape
+        self.header, self.places, self.members = (
+            parameter.state[spec.name] for spec in self.state(parameter, name)
+        )
+
+    @staticmethod
+    def state(parameter: Parameter, name: str) -> list[State]:
+        # One more entry than there are ids takes the writes that must have no effect.
+        size = 1 + (max(parameter.shape) if len(parameter.shape) == 2 else parameter.rows)
+        places, members = (
+            State(f"{name}_{part}", (size,), tf.int64, by_rows=False, scattered_integers=True)
+            for part in ("places", "members")
+        )
+        return [State(f"{name}_header", (3,), tf.int64, by_rows=False), places, members]
+
+    @classmethod
+    def all_of(cls, parameter: Parameter) -> list[RowSet]:
+        """The sets in a parameter's state, for each copy."""
+        names = [key.removesuffix("_header") for key in parameter.state if key.endswith("_header")]
+        return [cls(copy, name) for copy in parameter.copies() for name in sorted(names)]
+
+    @staticmethod
+    def has_state(parameter: Parameter, name: str) -> bool:
+        """Whether the state of that name belongs to a set."""
+        return f"{name.rpartition('_')[0]}_header" in parameter.state
+
+    def add(self, region: Region, gate: Gate) -> None:
+        header = read(self.header)
+        count, axis, dense = tf.unstack(header)
+        if region.axis is None:
+            assign(self.header, gated(gate, tf.constant([0, 0, 1], tf.int64), header))
+            return
+        if self.shard:
+            region = replace(region, ids=self.shard.unsharded_ids(region.ids))
+        place = integer_state.read(self.places, Region(0, region.ids))
+        present = (place < count) & tf.equal(self._members_at(place), region.ids)
+        crossing = both(gate, (count > 0) & tf.not_equal(axis, region.axis))
+        fresh = both(both(gate, region.counted), ~(present | crossing))
+        added = tf.cast(fresh, tf.int64)
+        place = count + tf.cumsum(added, exclusive=True)
+        spare = self.places.shape[0] - 1
+        for vector, at, new in (
+            (self.members, place, region.ids),
+            (self.places, region.ids, place),
+        ):
+            integer_state.write(vector, Region(0, tf.where(fresh, at, spare)), added * new)
+        axis = tf.where(count > 0, axis, region.axis)
+        dense = tf.maximum(dense, tf.cast(crossing, tf.int64))
+        assign(
+            self.header, gated(gate, tf.stack([count + tf.reduce_sum(added), axis, dense]), header)
+        )
+
+    def _members_at(self, places: Tensor) -> Tensor:
+        return integer_state.read(self.members, Region(0, places))
+
+    def clear(self, gate: Gate) -> None:
+        if self.shard is None or self.shard.number == self.shard.of - 1:
+            assign(self.header, gated(gate, tf.zeros([3], tf.int64), read(self.header)))
+
+    def remove_rows(self, ids: Tensor) -> None:
+        """Takes distinct rows out, at their cost alone. The last members fill the gaps."""
+        count, axis, dense = tf.unstack(read(self.header))
+        spare = integer(self.places.shape[0] - 1)
+        places = integer_state.read(self.places, Region(0, ids))
+        present = tf.equal(axis, 0) & (places < count) & tf.equal(self._members_at(places), ids)
+        left = count - tf.reduce_sum(tf.cast(present, tf.int64))
+        gaps = tf.where(present, places, spare)
+        integer_state.write(self.members, Region(0, gaps), tf.zeros_like(gaps) + spare)
+        beyond = left + tf.cumsum(tf.ones_like(ids), exclusive=True)
+        movers = tf.where(beyond < count, self._members_at(tf.minimum(beyond, spare)), spare)
+        # There are as many of each, and the spare entries sort last.
+        gaps, movers = tf.sort(tf.where(gaps < left, gaps, spare)), tf.sort(movers)
+        integer_state.write(self.members, Region(0, gaps), movers)
+        integer_state.write(self.places, Region(0, movers), gaps)
+        assign(self.header, tf.stack([left, axis, dense]))
+
+    def copy_from(self, source: RowSet) -> None:
+        """Eagerly adds the members of another set that lie within this one's variable."""
+        count, axis, dense = read(source.header).numpy()
+        members = source._members_at(tf.range(count, dtype=tf.int64))
+        self.add(Region(int(axis), members[members < self.shape[axis]]), None)
+        if dense:
+            self.add(WHOLE, None)
+
+    def is_nonempty(self) -> Tensor:
+        count, _, dense = tf.unstack(read(self.header))
+        return count + dense > 0
+
+    def visitor(
+        self, axis: int | None, gate: Gate, chunk: int | None
+    ) -> Callable[[Callable[[Region], Any]], Any]:
+        """A function that sums its argument over regions that cover the set; empty if gated off.
+
+        There is one region, except under XLA, where they have the static size `chunk`. With
+        `axis` None it is the whole variable, and the caller must gate its writes.
+        """
+        if axis is None:
+            return lambda visit: visit(WHOLE)
+        size = self.shape[axis]
+        count, held_axis, dense = tf.unstack(read(self.header))
+        dense = (dense > 0) | ((count > 0) & tf.not_equal(held_axis, axis))
+        count = gated(gate, tf.where(dense, tf.constant(size, tf.int64), count), 0)
+
+        def ids_at(places: Tensor) -> Tensor:
+            return tf.where(dense, places, self._members_at(places))
+
+        if self.shard:
+            _, ids = route(ids_at(tf.range(count)), self.shard.of)[self.shard.number]
+            region = Region(axis, ids)
+            return lambda visit: visit(region)
+        return visitor_of(count, ids_at, axis, size, chunk)
+
+
+def visitor_of(
+    count: Tensor, ids_at: Callable[[Tensor], Tensor], axis: int, size: int, chunk: int | None
+) -> Callable[[Callable[[Region], Any]], Any]:
+    """As `RowSet.visitor`, for the ids at the places 0 to `count`, on an axis of that `size`."""
+    if not tf_private.in_xla():
+        region = Region(axis, ids_at(tf.range(count)))
+        return lambda visit: visit(region)
+
+    def chunk_at(start: Number) -> Region:
+        places = start + tf.range(chunk or size, dtype=tf.int64)
+        return Region(axis, tf.where(places < count, ids_at(places), size), places < count)
+
+    if not chunk:
+        return lambda visit: visit(chunk_at(0))
+    return lambda visit: tf.while_loop(
+        lambda start, _: start < count,
+        lambda start, total: (start + chunk, total + visit(chunk_at(start))),
+        (tf.zeros([], tf.int64), tf.zeros([], tf.float64)),
+    )[1]

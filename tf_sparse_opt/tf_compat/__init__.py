@@ -1,0 +1,1 @@
+"""TensorFlow's private names, and what is known of the graphs that it builds."""
