@@ -76,7 +76,7 @@ def test_drawn_sizes_against_the_reference(plan):
     layer = tso.layers.Embedding(5, 2, "ones")
     model = keras.Sequential([keras.Input((), dtype="int64"), layer])
     options = {"weight_decay": 0.5, "gradient_accumulation_steps": 2}
-    optimizer = tso.Adagrad(0.5, **options)
+    optimizer = tso.Adagrad(0.5, idle_rows="skip", **options)
     expected = harness.reference.Reference("Adagrad", [np.ones((5, 2))], 0.5, **options)
 
     def resized(array, size, fill):
@@ -173,13 +173,10 @@ def test_an_earlier_trace_raises(jit_compile, idle_rows):
 
 
 @pytest.mark.parametrize("kind", MAKERS)
-def test_an_optimizer_that_was_left_out_says_so_and_can_follow(kind):
+def test_an_optimizer_of_another_model_follows(kind):
     unbroken, model = (steps(built(1, "replicated", MAKERS[kind]), 0, 9) for _ in range(2))
     tower = keras.Sequential([keras.Input((2,), dtype="int32"), model.layers[0]])
     tso.resize(tower, {model.layers[0]: 20})
-    with pytest.raises(ValueError, match="resized without this optimizer"):
-        steps(model, 1, 9)
-    tso.resize(model, {model.layers[0]: 20})
     assert_close(first(steps(model, 1, 9).get_weights(), ROWS), steps(unbroken, 1, 9).get_weights())
 
 

@@ -36,7 +36,7 @@ def make(name: str, rule: str, rows: int, width: int) -> Contestant:
         module = importlib.import_module("keras").optimizers
     else:
         module = importlib.import_module("tf_sparse_opt")
-        arguments = {**arguments, "fused": name == "fused"}
+        arguments = {**arguments, "fused": name == "fused", "idle_rows": "skip"}
     optimizer = getattr(module, kind)(RATE, **arguments)
 
     def apply(ids: tf.Tensor, values: tf.Tensor) -> None:

@@ -20,8 +20,8 @@ STOCK, ZERO = keras.layers.Embedding, keras.regularizers.L2(0.0)
 pytestmark = pytest.mark.filterwarnings("ignore:`embeddings_regularizer`", "ignore:.*was wrapped")
 
 
-def make(optimizer=None, **arguments):
-    model = harness.table_model(harness.KERAS_3, ROWS, WIDTH, **arguments)
+def make(optimizer=None, rows=ROWS, **arguments):
+    model = harness.table_model(harness.KERAS_3, rows, WIDTH, **arguments)
     model.compile(optimizer or tso.Adam(), "mse", metrics=["mae"], jit_compile=False)
     return model
 
@@ -44,7 +44,8 @@ def assert_causes(model, *expected):
     assert len(findings) == len(expected), findings
     for finding, cause in zip(findings, expected, strict=True):
         assert cause in finding.cause
-        assert finding.variable == model.weights[0].path and finding.bytes_per_step == BYTES
+        assert finding.variable == model.weights[0].path
+        assert finding.bytes_per_step == model.weights[0].numpy().nbytes
     return findings
 
 
@@ -99,10 +100,10 @@ def test_lora():
 
 
 def test_idle_rows():
-    assert_causes(make(tso.Adam(idle_rows="update")), 'idle_rows="update"')
+    assert_causes(make(tso.Adam(idle_rows="update"), 20_000), 'idle_rows="update"')
     assert_causes(make(tso.SGD(momentum=0.9, idle_rows="defer")))
     model = make(tso.SGD(momentum=0.9, idle_rows="defer"), embeddings_constraint="non_neg")
-    assert_causes(model, "with a constraint")
+    assert_causes(model, "it has a constraint")
 
 
 @pytest.mark.parametrize("built", [False, True])
@@ -115,11 +116,11 @@ def test_a_table_is_judged_by_its_part_of_a_split_optimizer(select, causes, buil
     assert_causes(model, *causes)
 
 
-def test_an_earlier_trace_stands_in_the_way_of_deferring():
-    model = make()
-    model.predict_on_batch(X)
-    model.compile(tso.Adam(idle_rows="defer"), "mse")
-    assert_causes(model, "earlier trace")
+def test_a_small_table_is_no_finding_for_its_idle_rows():
+    for optimizer in (tso.Lion(), tso.Adam(idle_rows="update")):
+        model = harness.table_model(harness.KERAS_3)
+        model.compile(optimizer, "mse")
+        assert_causes(model)
 
 
 @pytest.mark.parametrize("fused", [None, False])
@@ -264,9 +265,12 @@ def test_nothing_changes():
 
 
 def test_warnings_are_neither_given_nor_used_up():
-    constrained = make(embeddings_constraint="max_norm")
+    constrained = make(tso.LazyAdam(), embeddings_constraint="max_norm")
     deferring = Custom(tied, optimizer=tso.SGD(momentum=0.9, idle_rows="defer"))
-    for model, message in ((constrained, "constraint of variable"), (deferring, "up to date")):
+    for model, message in (
+        (constrained, "constraint of variable"),
+        (deferring, "gradient is dense"),
+    ):
         model.optimizer.build(model.trainable_weights)
         with warnings.catch_warnings(record=True) as given:
             warnings.simplefilter("always")

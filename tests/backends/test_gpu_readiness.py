@@ -76,7 +76,7 @@ def bag_model(kind):
 
 
 def traced_step(model, data, **arguments):
-    optimizer = tso.LossScaleOptimizer(tso.Adam(fused=False, **arguments))
+    optimizer = tso.LossScaleOptimizer(tso.Adam(fused=False, **{"idle_rows": "skip"} | arguments))
     model.compile(optimizer, "mse" if len(data) == 2 else None)
     with harness.STATIC.scope():
         optimizer.build(model.trainable_variables)

@@ -94,7 +94,7 @@ def test_a_pass_over_the_table_in_parts(monkeypatch, name, options):
 CLUSTERED = """
 import tensorflow as tf, tf_sparse_opt as tso
 from tensorflow.python.eager import context
-w, optimizer = tf.Variable(tf.ones([99, 4])), tso.Adam(fused=False)
+w, optimizer = tf.Variable(tf.ones([99, 4])), tso.Adam(idle_rows="skip", fused=False)
 optimizer.build([w])
 step = tf.function(lambda ids: optimizer.apply([tf.IndexedSlices(tf.ones([3, 4]), ids)]))
 context.enable_run_metadata()

@@ -128,7 +128,7 @@ SHARED = {
     "ema_overwrite_frequency": (None, 3),
     "loss_scale_factor": (None, 4.0),
     "gradient_accumulation_steps": (None, 2),
-    "idle_rows": ("skip", "update"),
+    "idle_rows": ("auto", "update"),
     "fused": (None, False),
     "l2": (0.0, 0.125),
     "master_weights": (False, True),
@@ -334,7 +334,7 @@ def test_the_attributes_of_the_layers_and_of_column_slices():
 
 
 def test_the_attributes_of_a_finding():
-    model = harness.table_model(harness.KERAS_3)
+    model = harness.table_model(harness.KERAS_3, 20_000)
     model.compile(tso.SGD(idle_rows="update"), "mse")
     findings = tso.audit(model, np.zeros((1, 2), np.int32), np.zeros((1, 1)))
     assert isinstance(findings, list)

@@ -1,5 +1,7 @@
 """`convert` carries the optimizer over, and training goes on as the dense one would have."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support import harness
 from support.harness import KERAS_3, assert_close
+from support.namesakes import LARGE
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -16,7 +19,7 @@ STOCK, L2 = keras.layers.Embedding, keras.regularizers.L2
 
 
 def make(optimizer, **arguments):
-    model = harness.table_model(KERAS_3, layer=STOCK, **arguments)
+    model = harness.table_model(KERAS_3, LARGE, layer=STOCK, **arguments)
     model.compile(optimizer, "mse")
     return model
 
@@ -39,8 +42,10 @@ def check(make_model, mode, before=3):
     model, twin = train(make_model(), range(before)), train(make_model(), range(7))
     assert tso.convert(model) is model
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    assert type(inner) is getattr(tso, type(inner).__name__) and inner.idle_rows == mode
-    train(model, range(before, 7), summed=False)
+    assert type(inner) is getattr(tso, type(inner).__name__) and inner.idle_rows == "auto"
+    assert inner._choice_for(model.weights[0]).mode == mode
+    with pytest.warns(match="cannot defer") if mode == "update" else contextlib.nullcontext():
+        train(model, range(before, 7), summed=False)
     assert_close(model.get_weights(), twin.get_weights())
     for each in (model, twin):
         each.optimizer.finalize_variable_values(each.trainable_variables)
@@ -59,7 +64,7 @@ RULES = [
     ("Adamax", {}, "defer"),
     ("Nadam", {}, "update"),
     ("Lion", {}, "update"),
-    ("Ftrl", {}, "update"),
+    ("Ftrl", {}, "defer"),
 ]
 
 
@@ -124,7 +129,8 @@ def test_an_l2_regularizer_moves_into_the_optimizer(name, arguments, mode, capsy
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert loaded.losses == []
-    assert_close(*(train(each, range(3), False).get_weights() for each in (loaded, model)))
+    with pytest.warns(match="cannot defer") if mode == "update" else contextlib.nullcontext():
+        assert_close(*(train(each, range(3), False).get_weights() for each in (loaded, model)))
 
 
 def test_a_later_optimizer_is_told_of_the_l2_and_can_have_it():
@@ -168,8 +174,7 @@ def test_an_l2_of_a_shared_table_acts_once_in_each_model():
         train(convert(second), [1])
         return train(first, [2, 3]).get_weights()
 
-    with pytest.warns(UserWarning, match="its gradient is dense"):
-        assert_close(run(tso.convert), run(lambda model: model))
+    assert_close(run(tso.convert), run(lambda model: model))
 
 
 @pytest.mark.parametrize(
@@ -201,10 +206,10 @@ def test_a_second_call_changes_nothing(capsys):
 
 @pytest.mark.parametrize("mode, message", [("defer", "closed form"), ("lazy", "must be one of")])
 def test_a_mode_that_cannot_be_had_changes_nothing(mode, message):
-    model = make("ftrl")
+    model = make("lion")
     with pytest.raises(ValueError, match=message):
         tso.convert(model, mode)
-    assert (type(model.layers[0]), type(model.optimizer)) == (STOCK, keras.optimizers.Ftrl)
+    assert (type(model.layers[0]), type(model.optimizer)) == (STOCK, keras.optimizers.Lion)
 
 
 def test_fit_and_predict_before_and_after_on_two_replicas(mirrored):

@@ -92,7 +92,8 @@ def test_stochastic_rounding_picks_a_neighbour_without_bias(path, dtype, start):
 def test_fit_with_a_16_bit_table(front, device, dtype):
     with harness.fitting_on(device):
         model = harness.table_model(front, 7001, dtype=dtype)
-        model.compile(front.ours.Adam(0.05, use_ema=True, gradient_accumulation_steps=2), "mse")
+        options = {"use_ema": True, "gradient_accumulation_steps": 2, "idle_rows": "skip"}
+        model.compile(front.ours.Adam(0.05, **options), "mse")
         losses = model.fit(*harness.table_data(), epochs=20, verbose=0).history["loss"]
         assert harness.table_sized(harness.train_step_graph(model), 7001) == []
     assert losses[-1] < 0.5 * losses[0]

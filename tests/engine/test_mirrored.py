@@ -23,6 +23,7 @@ def check(front, strategy, name, arguments, axis=0, traced=True, build_in_trace=
     rng = np.random.default_rng(0)
     weights = [rng.normal(size=(9, 7)), rng.normal(size=2)]
     kind = getattr(front.ours, name)
+    arguments = {"idle_rows": "skip"} | arguments
     run = Replicas(front, strategy, weights, lambda: kind(harness.RATE, **arguments), traced=traced)
     if traced and not build_in_trace:
         run.build()
@@ -106,7 +107,7 @@ def test_fit_equals_one_device_and_is_flat(front, mirrored, policy):
     for strategy in (tf.distribute.get_strategy(), mirrored):
         with strategy.scope():
             models.append(harness.table_model(front, 7001))
-            inner = front.ours.SGD(0.1, 0.5, **OPTIONS["together"])
+            inner = front.ours.SGD(0.1, 0.5, idle_rows="skip", **OPTIONS["together"])
             models[-1].compile(front.ours.LossScaleOptimizer(inner, initial_scale=64.0), "mse")
         models[-1].fit(*harness.table_data(), batch_size=16, epochs=2, shuffle=False, verbose=0)
     single, model = models

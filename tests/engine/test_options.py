@@ -215,7 +215,7 @@ def test_inside_multi_optimizer(path):
     options = {**OPTIONS["together"], "global_clipnorm": None, "clipnorm": 0.5}
 
     def wrap(adam):
-        other = tso.SGD(harness.RATE, fused=adam.fused, **options)
+        other = tso.SGD(harness.RATE, fused=adam.fused, idle_rows="skip", **options)
         mapping = keras.optimizers.OptimizerMap(adam, {"w1": other})
         return keras.optimizers.MultiOptimizer(mapping, loss_scale_factor=2.0)
 

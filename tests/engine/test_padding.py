@@ -89,6 +89,7 @@ class Trainer:
     def __init__(self, form, front=harness.KERAS_3, wrap=lambda x: x, read=tso.gather, **arguments):
         self.table, self.form = front.variable(TABLE), form
         self.read = lambda ids: read(self.table, ids)
+        arguments = {"idle_rows": "skip"} | arguments
         self.optimizer = wrap(front.ours.Adam(harness.RATE, **ARGUMENTS, **arguments))
         front.build(self.optimizer, [self.table])
 

@@ -66,6 +66,7 @@ class Training:
         np.testing.assert_allclose(table, expected, rtol=0, atol=tolerance)
 
     def assert_fits(self, name, fused=None, jit_compile=False, **arguments):
+        arguments = {"idle_rows": "skip"} | arguments
         optimizer = getattr(self.ours, name)(RATE, fused=fused, **arguments)
         with self.taking_path(EXPECTS_FUSED and fused is None and not jit_compile):
             model = self.model(optimizer, jit_compile=jit_compile)

@@ -116,7 +116,9 @@ class Steps:
         self.front, self.also_rows, self.rng = front, also_rows, np.random.default_rng(2)
         with tf.device(path.device):
             self.layer = make(TABLE, front, dtype, combiner="mean", mask_zero=True)
-            self.optimizer = getattr(front.ours, name)(harness.RATE, fused=path.fused, **arguments)
+            self.optimizer = getattr(front.ours, name)(
+                harness.RATE, fused=path.fused, **{"idle_rows": "skip"} | arguments
+            )
             if scaled:
                 self.optimizer = front.ours.LossScaleOptimizer(self.optimizer, initial_scale=8.0)
             front.build(self.optimizer, self.layer.weights)

@@ -57,7 +57,7 @@ def test_a_config_has_the_numbers_of_the_stock_one():
 
 @harness.each_optimizer
 def test_a_copy_goes_on_training_the_same_variables(name, arguments):
-    optimizer = getattr(tso.legacy, name)(RATE, **arguments)
+    optimizer = getattr(tso.legacy, name)(RATE, idle_rows="skip", **arguments)
     variables = [LEGACY.variable(w) for w in WEIGHTS]
     train(optimizer, variables, range(2))
     state = optimizer.get_weights()

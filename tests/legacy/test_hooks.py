@@ -244,7 +244,7 @@ def test_hooks_that_pass_everything_on_change_nothing(name, arguments):
     expected = reference.Reference(name, WEIGHTS, RATE, True, **arguments)
     for seed in range(3):
         expected.step(gradients(seed))
-    ours = train(make(Passing, name=name, **arguments), dtype="float64")
+    ours = train(make(Passing, name=name, idle_rows="skip", **arguments), dtype="float64")
     assert_close(ours, expected.weights, "float64")
 
 
@@ -264,7 +264,9 @@ def test_options_apply_once(mixin, options):
     expected = reference.Reference("Adam", WEIGHTS, RATE, True, **known)
     for seed in range(3):
         expected.step(gradients(seed))
-    assert_close(train(make(mixin, name="Adam", **options)), expected.weights)
+    assert_close(
+        train(make(mixin, name="Adam", **{"idle_rows": "skip"} | options)), expected.weights
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -91,7 +91,7 @@ def test_an_empty_gradient_changes_nothing_but_counts(front, path, name, argumen
 def test_the_traced_train_step_is_flat_and_takes_the_chosen_path(front, name, arguments, fused):
     with tf.device("CPU"):
         model = harness.table_model(front, rows=7001)
-        model.compile(getattr(front.ours, name)(fused=fused, **arguments), "mse")
+        model.compile(getattr(front.ours, name)(fused=fused, idle_rows="skip", **arguments), "mse")
         graph = harness.train_step_graph(model, build_in_trace=fused is None)
     assert harness.table_sized(graph, 7001) == []
     applied = [op for op in harness.all_operations(graph) if op.type == "TsoApply"]

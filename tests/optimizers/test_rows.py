@@ -1,15 +1,22 @@
 """`get_slot`, `reset_rows` and `assign_rows`."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tf_sparse_opt as tso
 from support import harness
 from support.harness import assert_close, assert_identical
 from support.options import OPTIONS
 from support.placed import ROWS, WIDTH, Loop, model_on, train
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.tables.row_set import RowSet
 from tf_sparse_opt.tf_compat import tf_private
 
 each_place = pytest.mark.parametrize(
@@ -48,13 +55,19 @@ def test_the_average_is_up_to_date():
     ],
     ids=["skip", "defer", "options"],
 )
-def test_an_id_is_given_to_a_new_item(count, placement, name, arguments):
+@pytest.mark.parametrize("how", ["eager", "traced", "xla"])
+def test_an_id_is_given_to_a_new_item(count, placement, name, arguments, how):
+    def call(function, *values):
+        compiles = how == "xla" and count == 1  # XLA reaches one device.
+        run = function if how == "eager" else tf.function(function, jit_compile=compiles)
+        run(*map(tf.constant, values))
+
     loop, ids = Loop(count, placement, name, arguments), [1, 6]
     for batch in ([1, 2, 1], [6, 5], [7], [1, 2]):
         loop.step(batch)
-    loop.optimizer.reset_rows(loop.variables[0], [[1, 6], [6, 6]])
+    call(lambda ids: loop.optimizer.reset_rows(loop.variables[0], ids), [[1, 6], [6, 6]])
     loop.check()
-    loop.layer.assign_rows(ids, [[1, 2, 3], [4, 5, 6]])
+    call(loop.layer.assign_rows, ids, [[1.0, 2, 3], [4, 5, 6]])
 
     expected = loop.reference
     expected.weights[0][ids] = expected.averages[0][ids] = [[1, 2, 3], [4, 5, 6]]
@@ -74,6 +87,50 @@ def test_assigned_rows_are_not_averaged_with_the_old_ones(count, placement, opti
     ids, values = [ROWS - 3, ROWS], np.arange(2.0 * WIDTH).reshape(2, WIDTH)
     model.layers[0].assign_rows(ids, values)
     assert_close([train(model, seed=1, among=5).get_weights()[0][ids]], [values])
+
+
+@given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 8), max_size=5)), max_size=6))
+def test_rows_leave_a_set_and_join_it_again(plan):
+    table = Parameter("w", tf.Variable(tf.zeros([9, 1])))
+    state = {s.name: tf.Variable(tf.zeros(s.shape, s.dtype)) for s in RowSet.state(table, "x")}
+    rows, expected = RowSet(dataclasses.replace(table, state=state), "x"), set()
+    for joins, ids in plan:
+        distinct = tf.constant(list(dict.fromkeys(ids)), tf.int64)
+        rows.add(Region(0, distinct), None) if joins else rows.remove_rows(distinct)
+        expected = expected | set(ids) if joins else expected - set(ids)
+        assert sorted(rows.visitor(0, None, None)(lambda r: r.ids.numpy())) == sorted(expected)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_rows_are_replaced_within_a_deferring_step(jit_compile, recwarn):
+    def run(mode):
+        model = model_on(1, "replicated", lambda: tso.AdamW(0.1, 0.5, idle_rows=mode), rows=5001)
+
+        @tf.function(jit_compile=jit_compile)
+        def step(data, fresh):
+            model.layers[0].assign_rows(fresh, tf.ones(WIDTH))
+            model.optimizer.reset_rows(model.weights[0], fresh)
+            model.train_step(data)
+
+        model.optimizer.build(model.trainable_variables)
+        for seed in range(4):
+            step(tuple(map(tf.constant, harness.table_data(4, 6, seed))), tf.constant([seed, 2, 2]))
+        return model
+
+    model, start = run("defer"), model_on(1, "replicated", rows=5001).get_weights()[0]
+    assert_close(model.get_weights(), run("update").get_weights())
+    assert_identical([harness.stored(model.weights[0])[50:]], [start[50:]])
+    assert not [w for w in recwarn if "defer" in str(w.message)]
+
+
+def test_bad_ids_in_a_function_change_nothing():
+    layer = model_on(1, "replicated").layers[0]
+    before = layer.get_weights()
+    for ids, message in (([1, ROWS], "out of range"), ([2, 2], "several rows")):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            tf.function(layer.assign_rows)(tf.constant(ids), tf.ones([2, WIDTH]))
+    tf.function(layer.assign_rows, jit_compile=True)(tf.constant([-1, ROWS]), tf.ones([2, WIDTH]))
+    assert_identical(layer.get_weights(), before)
 
 
 def test_both_cost_only_their_rows():
@@ -163,7 +220,7 @@ def test_bad_input_changes_nothing():
             lambda: layer.assign_rows([1, 2], np.ones((3, 2))),
         ),
         (ValueError, "Id 1 has several", lambda: layer.assign_rows([1, 1], np.ones((2, 3)))),
-        (RuntimeError, "outside `tf.function`", tf.function(lambda: layer.assign_rows([1]))),
+        (RuntimeError, "needs `values`", tf.function(lambda: layer.assign_rows([1]))),
         (ValueError, "not built", lambda: tso.layers.Embedding(2, 2).assign_rows([0])),
     ]:
         with pytest.raises(error, match=message):

@@ -66,7 +66,7 @@ def embedding(front, path):
     layer = front.ours.layers.Embedding(*SHAPE)
     layer.build((None,))
     layer.set_weights([table])
-    optimizer = front.ours.SGD(0.5, weight_decay=0.5, fused=path.fused)
+    optimizer = front.ours.SGD(0.5, weight_decay=0.5, idle_rows="skip", fused=path.fused)
     front.build(optimizer, layer.weights)
 
     def step(ids):

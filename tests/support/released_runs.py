@@ -30,7 +30,7 @@ def classifier(seed):
     features = keras.layers.Dense(4)(inputs)
     head = tso.layers.PartialFC(30, 0.3, logits="arcface", scale=8.0, margin=0.25, chunk_size=16)
     trainer = keras.Model([inputs, labels], head(features, labels))
-    trainer.compile(tso.SGD(0.05, momentum=0.9))
+    trainer.compile(tso.SGD(0.05, momentum=0.9, idle_rows="skip"))
     return trainer, keras.Model(inputs, head.top_k(features, k=3))
 
 
@@ -48,7 +48,7 @@ def tables(seed, optimizer, *dtypes):
 RUNS = {
     "partial_fc": lambda seed: classifier(seed)[0],
     "master_weights": lambda seed: tables(
-        seed, tso.Adam(0.01, master_weights=True), "float16", "bfloat16"
+        seed, tso.Adam(0.01, master_weights=True, idle_rows="skip"), "float16", "bfloat16"
     ),
     "defer": lambda seed: tables(
         seed, tso.AdamW(0.02, weight_decay=0.5, idle_rows="defer"), "float32", "float32"

@@ -6,6 +6,7 @@ import keras
 import pytest
 import tensorflow as tf
 
+import tf_sparse_opt as tso
 from support import harness
 from support.deferred import compile_, expected, make, train
 from support.harness import assert_close
@@ -83,3 +84,40 @@ def test_two_models_take_turns_on_one_table(other):
 
     with pytest.warns(UserWarning, match="another optimizer trains it"):
         assert_close(run("defer"), run("update"))
+
+
+def traced_step(model, optimizer):
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(tf.constant([3, 5, 3], tf.int64)) ** 2)
+        optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+    return tf.function(step)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["deferring_first", "plain_first"])
+@pytest.mark.parametrize("traced_earlier", [False, True])
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_deferring_and_a_plain_step_in_one_function(order, traced_earlier, in_loop):
+    def run(mode):
+        model = make(mode)
+        other = tso.SGD(0.125, weight_decay=1.0, l2=0.5, idle_rows="skip")
+        steps = [traced_step(model, each) for each in (model.optimizer, other)][::order]
+        for step in 2 * steps if traced_earlier else ():
+            step()
+        model.optimizer.build(model.weights), other.build(model.weights)
+
+        @tf.function
+        def both():
+            for _ in tf.range(2) if in_loop else range(1):
+                steps[0](), steps[1]()
+
+        both(), both()
+        return model.get_weights()
+
+    with pytest.warns(UserWarning, match="Train it (with one|in one way)"):
+        if order < 0 and traced_earlier and in_loop:
+            with pytest.raises(ValueError, match="Call this function before those"):
+                run("defer")
+        else:
+            assert_close(run("defer"), run("update"))

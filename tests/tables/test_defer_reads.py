@@ -93,11 +93,11 @@ def test_a_concrete_function_for_a_deferred_table_refuses_another_variable():
 
 
 def test_a_function_that_took_a_table_as_an_argument_is_saved(tmp_path):
-    table, module = train(make()).weights[0].value, tf.Module()
+    table, module = make("skip").weights[0].value, tf.Module()
     module.read = tf.function(lambda variable: variable * 1)
-    assert_close([module.read(table)], expected())
+    assert_identical([module.read(table)], [INITIAL])
     tf.saved_model.save(module, tmp_path)
-    assert_identical([tf.saved_model.load(tmp_path).read(tf.Variable(INITIAL))], [INITIAL])
+    assert_identical([tf.saved_model.load(tmp_path).read(tf.Variable(-INITIAL))], [-INITIAL])
 
 
 def test_an_optimizer_that_was_replaced_keeps_its_slots():

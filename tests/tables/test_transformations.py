@@ -89,7 +89,7 @@ def test_partial_fc_forwards_and_backwards_agree(path, training):
 @traced_or_not
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_step_while_forward_mode_watches_the_table(layer, front, path, fused):
-    optimizer = front.ours.Adam(harness.RATE, clipnorm=1, l2=0.5, fused=fused)
+    optimizer = front.ours.Adam(harness.RATE, clipnorm=1, l2=0.5, idle_rows="skip", fused=fused)
     front.build(optimizer, layer.weights)
     gradient = harness.sparse(TANGENT[:4], IDS.ravel())
 

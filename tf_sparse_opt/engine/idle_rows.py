@@ -76,7 +76,7 @@ def choose(parameter: Parameter, rule: Rule, options: Options, axis: int | None)
     if is_still and parameter.constraint is None:
         return Choice("skip")
     # The small table of a converted layer is left as it was, even if "defer" is asked for later.
-    may_defer = asked == "defer" and not (table.owned_by_layer and table.pending is None)
+    may_defer = asked == "defer" and not (table.owned_by_layer and table.usage.has_plain_traces)
     is_cheap = is_small(parameter.unsharded_shape) and not may_defer
     is_no_table = axis is None and table.pending is None
     every_row = "fade" if asked == "fade" else "update"

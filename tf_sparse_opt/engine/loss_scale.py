@@ -18,7 +18,7 @@ _STUCK_AFTER, _LOOK_EVERY = 50, 16
 
 
 class DynamicScale:
-    """The variables of a loss scale, and how they change."""
+    """The variables of a loss scale, and how they change. It is the hook of a step as well."""
 
     def __init__(
         self,
@@ -43,9 +43,12 @@ class DynamicScale:
         stuck = tf.cast(scale <= FLOOR, tf.int64) * (1 - good)
         assign(self.skips_at_floor, (read(self.skips_at_floor) + 1) * stuck)
         # This arranges for the warning, without a device having to wait for the host each step.
-        tf_private.before_each_call(self, self._look)
+        self.run() if tf.executing_eagerly() else self.nest()
 
-    def _look(self) -> None:
+    def nest(self) -> None:
+        tf_private.before_each_call(self, self)
+
+    def run(self) -> None:
         if next(self._calls) % _LOOK_EVERY == 0:
             self.warn_if_stuck()
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tables.table import Table
-from tf_sparse_opt.tf_compat import tf_views
+from tf_sparse_opt.tf_compat import private_variables
 
 
 def require_tensorflow(what: str) -> None:
@@ -89,7 +89,8 @@ def take_over(variable: Any, defers: bool) -> None:
         table_of(variable).cut_off_traces()
         adopt(variable)
     else:
-        table_of(variable).owned_by_layer = True
+        table = table_of(variable)
+        table.owned_by_layer = table.usage.has_plain_traces = True
 
 
 def track(variable: Any) -> None:
@@ -103,7 +104,7 @@ def track(variable: Any) -> None:
 def _export_pending_steps(variable: Any) -> None:
     if pending := table_of(variable).pending_steps():
         for holder in (variable, keras_private.tf_variable(variable)):
-            tf_views.export_with(
+            private_variables.save_beside(
                 holder, lambda: (v for p in pending for v in p.private_variables())
             )
 

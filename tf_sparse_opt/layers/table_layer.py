@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import adopt
+from tf_sparse_opt.keras3.variables import adopt, table_of
 from tf_sparse_opt.tf_compat import tf_private
 
 
@@ -25,3 +25,14 @@ class TableLayer(keras.layers.Layer):
     def _declare_table(self, variable: Any) -> None:
         """Says that this new weight is a table, which the layer reads by rows."""
         adopt(variable)
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = dict(super()._trackable_children(save_type, **kwargs))
+        if save_type == "savedmodel":
+            # A concrete function that was traced before saving began reads these, and finds them
+            # blank beside a table that is caught up.
+            pending = (each for v in self.weights for each in table_of(v).pending_steps())
+            used = (v for each in pending for v in each.private_variables())
+            used = (variable for variable in used if variable.stand_in.is_declared)
+            children |= {f"_backlog_{i}": variable for i, variable in enumerate(used)}
+        return children

@@ -84,7 +84,15 @@ class Adamax(adam.AdamaxSignature, SparseOptimizer):
 
 @_register
 class Lion(lion.LionSignature, SparseOptimizer):
-    pass
+    def __init__(
+        self,
+        learning_rate: Any = 0.0001,  # Keras 2's, which is a tenth of Keras 3's.
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.99,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta_1, beta_2, *args, **kwargs)
 
 
 @_register

@@ -17,6 +17,7 @@ from tf_sparse_opt.storage.parameter import State
 from tf_sparse_opt.storage.regions import WHOLE, Region
 from tf_sparse_opt.storage.shards import parts_of
 from tf_sparse_opt.tf_compat import tf_private, tf_views
+from tf_sparse_opt.tf_compat.private_variables import Private
 
 
 def adopt(variable: tf.Variable, spec: State) -> None:
@@ -52,7 +53,7 @@ class _Twin:
 
     def __init__(self, variable: tf.Variable) -> None:
         self._integers = tf_views.bare(variable)
-        self.floats = tf_views.Private(tf.zeros([1], tf.float64), "twin")
+        self.floats = Private(tf.zeros([1], tf.float64), "twin")
         self.after_write()
 
     def read(self, region: Region) -> Tensor:

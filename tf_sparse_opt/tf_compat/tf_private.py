@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import op_callbacks
-from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGraph
+from tensorflow.python.ops.control_flow_v2_func_graphs import (
+    CondBranchFuncGraph,
+    WhileBodyFuncGraph,
+)
 from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.ops.resource_variable_ops import (
     ResourceVariable,
@@ -148,6 +151,11 @@ def in_branch() -> bool:
     return isinstance(next(traced_graphs(), None), CondBranchFuncGraph)
 
 
+def in_loop() -> bool:
+    """Whether what is being traced lies, at any depth, in the body of a `tf.while_loop`."""
+    return any(isinstance(graph, WhileBodyFuncGraph) for graph in traced_graphs())
+
+
 def local_replica() -> int | None:
     """The place of the current replica among several of this process; None outside of one."""
     replica = tf.distribute.get_replica_context()
@@ -256,10 +264,12 @@ def register_batching(op: str, call: Callable[..., Any], batched: tuple[int, ...
 
     @pfor.RegisterPFor(op)
     def convert(inputs: Any) -> Any:
-        inputs.stack_inputs(list(batched))
+        is_batched = any(inputs.input(i).is_stacked for i in batched)
+        inputs.stack_inputs(list(batched) if is_batched else [])
         names = [name for name in inputs.op.node_def.attr if name.islower() and name[0] != "_"]
         tensors = [inputs.input(i).t for i in range(inputs.num_inputs)]
-        return pfor.wrap(call(*tensors, **{name: inputs.get_attr(name) for name in names}), True)
+        result = call(*tensors, **{name: inputs.get_attr(name) for name in names})
+        return pfor.wrap(result, is_batched)
 
 
 def once_per_graph(key: Hashable, make: Callable[[], Any], graph: Any = None) -> Any:
@@ -306,38 +316,41 @@ def unoptimized() -> Iterator[None]:
         eager.function_call_options = before
 
 
-def before_each_call(key: Hashable, hook: Callable[[], None], conflict: str = "") -> None:
-    """Runs `hook` eagerly before each call of the function being traced; when eager, runs it now.
+class Hook(Protocol):
+    """What must be done before each call of a traced function."""
+
+    def run(self) -> None:
+        """The function is about to be called eagerly."""
+
+    def nest(self) -> None:
+        """The function is about to be called within the one being traced."""
+
+
+def before_each_call(key: Hashable, hook: Hook) -> None:
+    """Gives each function being traced the hook, unless it has one under that key.
 
     It adds nothing to the graph, so it works under XLA and does not stand in the way of export.
-    Raises the message `conflict` if the function has another hook under that key.
     """
-    if in_saved_model():
-        return
-    if tf.executing_eagerly():
-        hook()
-    for graph in traced_graphs():
-        if graph.is_control_flow_graph:
-            continue
-        if _hooks_of(graph).setdefault(key, (hook, conflict))[0] != hook:
-            raise ValueError(conflict)
+    for graph in () if in_saved_model() else traced_graphs():
+        if not graph.is_control_flow_graph:
+            _hooks_of(graph).setdefault(key, hook)
 
 
 def hook_of(key: Hashable) -> Any:
     """The hook that a function being traced has under that key, or None."""
     hooks = (getattr(graph, "_tso_hooks", {}) for graph in traced_graphs())
-    return next((each[key][0] for each in hooks if key in each), None)
+    return next((each[key] for each in hooks if key in each), None)
 
 
-def _hooks_of(graph: Any) -> dict[Hashable, tuple[Callable[[], None], str]]:
+def _hooks_of(graph: Any) -> dict[Hashable, Hook]:
+    """The hooks are called from the last to the first."""
     if not hasattr(graph, "_tso_hooks"):
-        hooks: dict[Hashable, tuple[Callable[[], None], str]] = {}
+        hooks: dict[Hashable, Hook] = {}
 
         def capture() -> tuple[()]:
-            # While another function is traced around this one, that passes the hooks on to it.
-            is_call = tf.executing_eagerly() and not in_saved_model()
-            for key, (hook, conflict) in hooks.items():
-                hook() if is_call else before_each_call(key, hook, conflict)
+            is_eager = tf.executing_eagerly()
+            for hook in () if in_saved_model() else reversed(hooks.values()):
+                hook.run() if is_eager else hook.nest()
             return ()
 
         # A value that is captured at call time, but that is no tensor and has no placeholder.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -152,60 +152,3 @@ def unmirrored(value: Tensor, name: str, trainable: bool) -> tf.Variable:
 def without_value(shape: Any, dtype: tf.DType, name: str, trainable: bool) -> tf.Variable:
     """As `unmirrored`, but it has no memory yet. Eager ops too use it through its view."""
     return UninitializedVariable(trainable, name=name, shape=shape, dtype=dtype)
-
-
-class Private(ResourceVariable):
-    """A variable that is used through its handle, and that exports see with its first value.
-
-    No strategy mirrors it. Its first axis may change in size.
-    """
-
-    def __init__(self, blank: Tensor, name: str, stays_in_place: bool = False) -> None:
-        super().__init__(blank, trainable=False, name=name, shape=[None, *blank.shape[1:]])
-        self.blank, self._stand_in = blank, _StandIn(self.handle, blank)
-        self.stays_in_place = stays_in_place
-        #: Whether a function that may be exported has been traced with it.
-        self.is_declared = False
-
-    def _read_variable_op(self, no_copy: bool = False) -> Tensor:
-        return self.blank
-
-    def declare_use(self) -> None:
-        """Lets the function being traced be frozen or saved."""
-        if tf.inside_function():
-            self.is_declared = True
-            tf.compat.v1.get_default_graph().watch_variable(self._stand_in)
-
-
-def export_with(variable: Any, find: Callable[[], Iterable[Private]]) -> None:
-    """A SavedModel that holds the variable also gets the declared ones among what `find` gives.
-
-    A concrete function that was traced before saving began needs them, and finds them blank.
-    """
-    variable._trackable_children = _Children(find)
-
-
-class _Children:
-    def __init__(self, find: Callable[[], Iterable[Private]] = tuple) -> None:
-        self._find = find
-
-    def __call__(self, save_type: Any = "checkpoint", **_: Any) -> dict[str, Private]:
-        found = self._find() if save_type == "savedmodel" else ()
-        return {f"_private_{i}": each for i, each in enumerate(found) if each.is_declared}
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Children, ()  # A copy of the variable has none.
-
-
-class _StandIn:
-    """What freezing needs of a variable. Since it is no variable, Keras's export leaves it out."""
-
-    trainable = False
-
-    def __init__(self, handle: Tensor, blank: Tensor) -> None:
-        self.handle, self.numpy, self.shape, self.dtype = (
-            handle,
-            blank.numpy,
-            blank.shape,
-            blank.dtype,
-        )

@@ -61,7 +61,9 @@ def custom_loop(strategy, front, make_optimizer, steps, build_in_trace=True):
 
 def plain(strategy, front, name, **options):
     def make():
-        return getattr(front.ours, name)(harness.RATE, **dict(harness.CASES)[name], **options)
+        return getattr(front.ours, name)(
+            harness.RATE, **{"idle_rows": "skip"} | dict(harness.CASES)[name] | options
+        )
 
     steps = [(split, []) for split in SPLITS]
     return custom_loop(strategy, front, make, steps, build_in_trace=bool(options))[1]

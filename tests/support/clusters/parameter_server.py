@@ -46,7 +46,9 @@ class Loop:
         name, arguments = CASES[case]
         with strategy.scope():
             self.model = model = make_model(front)
-            self.optimizer = getattr(front.ours, name)(harness.RATE, **arguments)
+            self.optimizer = getattr(front.ours, name)(
+                harness.RATE, **{"idle_rows": "skip"} | arguments
+            )
 
         def on_replica(ids, targets):
             with tf.GradientTape() as tape:

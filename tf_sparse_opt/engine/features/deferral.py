@@ -46,4 +46,4 @@ class Flushing(Feature):
 
     def collect(self, update: Update) -> None:
         if pending := Table.of(update.parameter.variable).pending:
-            pending.flush(update.parameter.copy)
+            pending.before_plain_step(update.parameter.copy)

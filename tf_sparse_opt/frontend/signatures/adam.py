@@ -77,7 +77,7 @@ class AdamWSignature(AdamSignature):
     >>> optimizer = tso.AdamW(0.1, weight_decay=0.5)
     >>> optimizer.apply([tf.IndexedSlices(tf.ones(1), tf.constant([0]))], [w])
     >>> print(w.numpy().round(4))
-    [0.85 1.  ]
+    [0.85 0.95]
     """
 
     def __init__(

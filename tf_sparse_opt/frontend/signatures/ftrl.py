@@ -38,7 +38,7 @@ class FtrlSignature(Signature):
     >>> w = tf.Variable([1.0, 1.0])
     >>> tso.Ftrl(0.1).apply([tf.IndexedSlices(tf.ones(2), tf.constant([0, 0]))], [w])
     >>> print(w.numpy().round(3))
-    [0.745 1.   ]
+    [0.745 0.   ]
     """
 
     _is_lazy_in_keras_2 = True

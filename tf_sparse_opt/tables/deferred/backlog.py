@@ -26,7 +26,7 @@ from tf_sparse_opt.storage.rows import in_parts
 from tf_sparse_opt.storage.variables import assign, hand_over, read
 from tf_sparse_opt.tf_compat import tf_private
 from tf_sparse_opt.tf_compat.host_variables import stays_in_place
-from tf_sparse_opt.tf_compat.tf_views import Private
+from tf_sparse_opt.tf_compat.private_variables import Private
 
 #: The entries of the header, which then says for the stamps and each role if it is in use: the
 #: steps since the owner came, those since the last flush, the owner's number, and its own count at

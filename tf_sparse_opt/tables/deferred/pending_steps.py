@@ -24,9 +24,10 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.variables import assign, beside, copies, hand_over
+from tf_sparse_opt.storage.variables import assign, beside, copies, hand_over, invalidate
 from tf_sparse_opt.tables.deferred.backlog import Backlog
 from tf_sparse_opt.tf_compat import tf_private, tf_views
+from tf_sparse_opt.tf_compat.private_variables import Private
 
 #: The name scope of the ops that bring a read up to date.
 CORRECTION = "tso_correction"
@@ -73,8 +74,10 @@ class PendingSteps:
         is_table = variable.dtype.is_floating and variable.dtype.size > 1
         is_table &= all(variable.shape or [0])
         return is_table and all(
-            tf_views.can_view(copy) or isinstance(tf_views.guard_of(copy), TableGuard)
-            for copy in copies(variable)
+            isinstance(guard, TableGuard)
+            if (guard := tf_views.guard_of(c))
+            else tf_views.can_view(c)
+            for c in copies(variable)
         )
 
     @property
@@ -86,7 +89,7 @@ class PendingSteps:
                     self._backlogs = list(map(_backlog_beside, self._tables))
             return self._backlogs
 
-    def private_variables(self) -> list[tf_views.Private]:
+    def private_variables(self) -> list[Private]:
         return [variable for backlog in self._backlogs for variable in backlog.variables]
 
     def may_have_steps(self, index: int) -> bool:
@@ -107,6 +110,16 @@ class PendingSteps:
                 with beside(self._tables[i].variable):
                     self.backlogs[i].flush(self.backend(i))
 
+    def before_plain_step(self, index: int | None = None) -> None:
+        """A step that does not defer needs every row of that copy, or of all, caught up.
+
+        Unless its function also defers, that is done before each call, and the graph has no branch.
+        """
+        if tf_private.in_lasting_function() and tf_private.hook_of(self) is None:
+            tf_private.before_each_call(Flush(self), Flush(self))
+        else:
+            self.flush(index)
+
     def before_outside_write(self, index: int, ids: Tensor | None = None) -> None:
         """Catches up some distinct rows of one copy, or all rows."""
         if self.may_have_steps(index):
@@ -125,6 +138,8 @@ class PendingSteps:
         """The table is about to move to other memory."""
         self.set_owner(None)
         self._is_retired = True
+        for variable in self.private_variables():
+            invalidate(variable)
 
     def check_current(self) -> None:
         if self._is_retired:
@@ -160,6 +175,20 @@ class PendingSteps:
                 self.owner = owner
                 for slot in (slot for slots in owner.slots for slot in slots.values()):
                     assign(slot, tf.zeros([1, *slot.shape[1:]], slot.dtype))
+
+
+@dataclass(frozen=True)
+class Flush:
+    """The hook, and its key, of a function that relies on there being no pending steps."""
+
+    pending: PendingSteps
+
+    def run(self) -> None:
+        if self.pending.owner is not None:
+            self.pending.flush()
+
+    def nest(self) -> None:
+        self.pending.before_plain_step()
 
 
 def _backlog_beside(table: Parameter) -> Backlog:

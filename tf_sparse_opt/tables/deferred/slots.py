@@ -18,7 +18,7 @@ from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region, gated
 from tf_sparse_opt.storage.variables import beside
-from tf_sparse_opt.tables.deferred.pending_steps import Owner, PendingSteps
+from tf_sparse_opt.tables.deferred.pending_steps import Flush, Owner, PendingSteps
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 
@@ -66,15 +66,9 @@ class DeferredSlots:
 
         Returns None if the slots are in the optimizer's own variables.
         """
-        is_taken = tf_private.hook_of(self.pending) is not None
+        is_taken = tf_private.hook_of(self.pending) or tf_private.hook_of(Flush(self.pending))
         claim = tf_private.hook_of(self) or _Claim(self, None if is_taken else wanted)
-        conflict = (
-            f"Two of the functions that this one calls defer the steps of variable '{self.name}' "
-            "with different optimizers or settings. Trace them by calling this one first, or use "
-            '`idle_rows="update"` for one optimizer.'
-        )
-        for key in (self, self.pending) if claim.owner else (self,):
-            tf_private.before_each_call(key, claim, conflict)
+        claim.run() if tf.executing_eagerly() else claim.nest()
         return claim.owner
 
     def is_owner(self) -> bool:
@@ -83,10 +77,29 @@ class DeferredSlots:
 
 @dataclass(frozen=True)
 class _Claim:
+    """The hook of a function that uses the slots where they lie under that owner."""
+
     slots: DeferredSlots
     owner: Owner | None
 
-    def __call__(self) -> None:
+    def nest(self) -> None:
+        slots, pending = self.slots, self.slots.pending
+        keys = (slots, pending) if self.owner else (slots,)
+        # In a loop, an earlier step that relies on a flush before the call would come again.
+        comes_again = self.owner and tf_private.in_loop() and tf_private.hook_of(Flush(pending))
+        if any(tf_private.hook_of(key) not in (None, self) for key in keys) or (
+            comes_again and tf_private.hook_of(pending) is None
+        ):
+            raise ValueError(
+                f"This function calls others that were traced earlier, and that step variable "
+                f"'{slots.name}' with different optimizers or settings, one of which defers its "
+                'idle rows. Call this function before those, or pass `idle_rows="update"` to each '
+                "optimizer."
+            )
+        for key in keys:
+            tf_private.before_each_call(key, self)
+
+    def run(self) -> None:
         slots, pending = self.slots, self.slots.pending
         pending.check_current()
         if self.owner is not None:

@@ -1,0 +1,90 @@
+"""Variables that are no part of a model, and that exports see blank. It rests on private names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private
+
+
+class Private(ResourceVariable):
+    """A variable that is used through its handle, and that exports see with its first value.
+
+    No strategy mirrors it. Its first axis may change in size.
+    """
+
+    def __init__(self, blank: Tensor, name: str, stays_in_place: bool = False) -> None:
+        super().__init__(blank, trainable=False, name=name, shape=[None, *blank.shape[1:]])
+        self.blank, self.stand_in = blank, _StandIn(self.handle, blank)
+        self.stays_in_place = stays_in_place
+
+    def _read_variable_op(self, no_copy: bool = False) -> Tensor:
+        return self.blank
+
+    def declare_use(self) -> None:
+        """Lets the function being traced be frozen or saved."""
+        if tf.inside_function():
+            self.stand_in.is_declared = True
+            tf.compat.v1.get_default_graph().watch_variable(self.stand_in)
+
+
+class _StandIn:
+    """What freezing needs of a variable. Since it is no variable, Keras's export leaves it out."""
+
+    def __init__(self, handle: Tensor, blank: Tensor) -> None:
+        self.handle, self.numpy = handle, blank.numpy
+        self.shape, self.dtype = blank.shape, blank.dtype
+        #: Whether a function has been traced with it; and whether one is now being saved.
+        self.is_declared = self.is_being_saved = False
+
+    @property
+    def trainable(self) -> bool:
+        """TensorFlow asks this of each variable of a function that it calls in another's trace."""
+        self.is_being_saved |= tf_private.in_saved_model()
+        return False
+
+
+def save_beside(variable: Any, find: Callable[[], Iterable[Private]]) -> None:
+    """Lets a signature that was traced before saving began go into a SavedModel with the variable.
+
+    Of the private variables that `find` gives, it then gets blank ones for those that it uses.
+    """
+    variable._trackable_children = _Children(find)
+
+
+class _Children:
+    def __init__(self, find: Callable[[], Iterable[Private]] = tuple) -> None:
+        self._find = find
+
+    def __call__(self, save_type: Any = "checkpoint", **_: Any) -> dict[str, _Blank]:
+        children = {}
+        for place, private in enumerate(self._find() if save_type == "savedmodel" else ()):
+            if private.stand_in.is_being_saved:
+                private.stand_in.is_being_saved = False
+                children[f"_blank_{place}"] = _Blank(private)
+        return children
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Children, ()  # A copy of the variable has no private ones.
+
+
+class _Blank(tf.saved_model.experimental.TrackableResource):
+    """A resource, since loading restores no variable that is the child of another."""
+
+    def __init__(self, private: Private) -> None:
+        super().__init__()
+        self._resource_handle, self._value = private.handle, private.stand_in.numpy()
+        parts = "tso", private.name.removesuffix(":0"), self._value.dtype, *self._value.shape
+        self._shared_name = "_".join(map(str, parts))
+
+    def _create_resource(self) -> Tensor:
+        shape, dtype = [None, *self._value.shape[1:]], tf.as_dtype(self._value.dtype)
+        return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=self._shared_name)
+
+    def _initialize(self) -> Any:
+        return tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=self._value)
