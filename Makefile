@@ -84,6 +84,7 @@ bench: .venv/test-tools .venv-addons/installed .venv-torch/installed $(BASELINE)
 	$(BIN)/python benchmarks/first_step.py $(BASELINE)/package
 	$(BIN)/python benchmarks/peers.py --addons .venv-addons/bin/python --torch .venv-torch/bin/python
 	$(BIN)/python benchmarks/fit_steps.py
+	$(BIN)/python benchmarks/lookups.py
 	$(BIN)/python benchmarks/updates.py
 	$(BIN)/python benchmarks/large_tables.py
 

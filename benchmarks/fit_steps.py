@@ -23,6 +23,7 @@ from measuring import IDS, WIDTH, Timer, digits, id_batches, interleave, print_t
 
 SMALL, MEDIUM, LARGE = 10_000, 1_000_000, 2_000_000
 INITIAL = keras.initializers.Constant(0.01)
+LAZY = {"idle_rows": "skip"}
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -109,18 +110,18 @@ def relative(title: str, timers: dict[str, Timer]) -> None:
 
 def table_size() -> None:
     rows = (
-        [name, *against_size(lambda rows, name=name: one_table(rows, getattr(tso, name)()))]
+        [name, *against_size(lambda rows, name=name: one_table(rows, getattr(tso, name)(**LAZY)))]
         for name in ("NovoGrad", "Adam")
     )
     print_table("A fit step against the size of the table", ["", *SIZES], rows)
     stock = one_table(MEDIUM, keras.optimizers.Adam(), keras.layers.Embedding, steps=3)
-    ours = {name: one_table(MEDIUM, getattr(tso, name)()) for name in ("NovoGrad", "Adam")}
+    ours = {name: one_table(MEDIUM, getattr(tso, name)(**LAZY)) for name in ("NovoGrad", "Adam")}
     relative("A fit step on 1,000,000 rows", {**ours, "Stock Embedding and Adam": stock})
 
 
 def options() -> None:
     def make(rows: int, constraint: Any = None, **arguments: Any) -> Timer:
-        return one_table(rows, tso.Adam(**arguments), constraint=constraint, cycle=4)
+        return one_table(rows, tso.Adam(**LAZY, **arguments), constraint=constraint, cycle=4)
 
     rows = ([name, *against_size(lambda n, o=o: make(n, **o))] for name, o in OPTIONS.items())
     print_table("A fit step of Adam with each option", ["Option", *SIZES], rows)
@@ -136,7 +137,9 @@ def mixed() -> None:
 
             def make(rows: int, strategy: tf.distribute.Strategy = strategy) -> Timer:
                 with strategy.scope():
-                    return one_table(rows, tso.LossScaleOptimizer(tso.Adam(), initial_scale=256.0))
+                    return one_table(
+                        rows, tso.LossScaleOptimizer(tso.Adam(**LAZY), initial_scale=256.0)
+                    )
 
             yield [name, *against_size(make)]
 
@@ -167,7 +170,7 @@ def xla() -> None:
         return fit_timer(model, id_batches("uniform", rows, 4096, 66), cycle=4)
 
     cases = {f'`"{mode}"`': {"idle_rows": mode} for mode in ("skip", "defer")}
-    cases["`gradient_accumulation_steps=4`"] = {"gradient_accumulation_steps": 4}
+    cases["`gradient_accumulation_steps=4`"] = {"gradient_accumulation_steps": 4, **LAZY}
     rows = ([name, *against_size(lambda n, a=a: make(n, a), MEDIUM)] for name, a in cases.items())
     print_table(
         "A fit step of AdamW under XLA", ["", SIZES[0], "1,000,000 rows, ms", "Ratio"], rows

@@ -38,7 +38,7 @@ def placements() -> None:
         for rows in (SMALL, LARGE):
             with strategy.scope():
                 layer = functools.partial(tso.layers.Embedding, placement=placement)
-                model = pooled_model(rows, tso.Adam(), layer)
+                model = pooled_model(rows, tso.Adam(idle_rows="skip"), layer)
                 model.optimizer.build(model.trainable_variables)
             ids = id_batches("uniform", rows, IDS, 34).reshape(34, -1, 16)
             timers[placement, rows] = fit_timer(model, ids)
@@ -59,7 +59,7 @@ def placements() -> None:
 def model_of(rows: int) -> keras.Model:
     table = tso.layers.Embedding(rows, WIDTH)
     model = keras.Sequential([keras.Input((), dtype="int64"), table, keras.layers.Dense(1)])
-    model.compile(tso.Adam(), "mse")
+    model.compile(tso.Adam(idle_rows="skip"), "mse")
     return model
 
 

@@ -139,7 +139,7 @@ def loss_scaling() -> None:
     def rows() -> Iterator[list[str]]:
         for name in ("SGD", "Adagrad", "Adam", "NovoGrad"):
             kind = getattr(tso, name)
-            optimizers = kind(), tso.LossScaleOptimizer(kind())
+            optimizers = kind(idle_rows="skip"), tso.LossScaleOptimizer(kind(idle_rows="skip"))
             timers = {i: sparse_timer(optimizer, MEDIUM) for i, optimizer in enumerate(optimizers)}
             plain, scaled = interleave(timers, rounds=20).values()
             yield [
@@ -155,7 +155,9 @@ def loss_scaling() -> None:
 
 def options() -> None:
     def make(rows: int, constraint: Any = None, **arguments: Any) -> Timer:
-        return sparse_timer(tso.Adam(**arguments), rows, constraint, cycle=4, count=1024)
+        return sparse_timer(
+            tso.Adam(idle_rows="skip", **arguments), rows, constraint, cycle=4, count=1024
+        )
 
     rows = ([name, *against_size(lambda n, o=o: make(n, **o))] for name, o in OPTIONS.items())
     print_table("An update of Adam by 1,024 ids, with each option", ["Option", *SIZES], rows)

@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> float:
 
     keras.utils.set_random_seed(0)
     trainer, predictor = make_models(args.classes, args.sample_rate)
-    trainer.compile(optimizer=tso.SGD(0.05, momentum=0.9))
+    trainer.compile(optimizer=tso.SGD(0.05, momentum=0.9, idle_rows="skip"))
     x, labels = make_data(args.classes, args.seen, copies=8, seed=1)
     trainer.fit([x, labels], batch_size=128, epochs=args.epochs, verbose=2)
 

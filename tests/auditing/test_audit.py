@@ -100,7 +100,7 @@ def test_lora():
 
 
 def test_idle_rows():
-    assert_causes(make(tso.Adam(idle_rows="update"), 20_000), 'idle_rows="update"')
+    assert_causes(make(tso.Adam(idle_rows="update"), 70_000), 'idle_rows="update"')
     assert_causes(make(tso.SGD(momentum=0.9, idle_rows="defer")))
     model = make(tso.SGD(momentum=0.9, idle_rows="defer"), embeddings_constraint="non_neg")
     assert_causes(model, "it has a constraint")

@@ -20,7 +20,7 @@ def test_each_table_has_its_own_optimizer(wrapper, built, by_function):
     members = {"good": tso.Adagrad(), "stock": keras.optimizers.Adam()}
     members["sweeping"] = tso.SGD(idle_rows="update")
     ids = keras.Input((), dtype="int64")
-    rows = [tso.layers.Embedding(20_000, 4, name=name)(ids) for name in members]
+    rows = [tso.layers.Embedding(70_000, 4, name=name)(ids) for name in members]
     model = keras.Model(ids, keras.layers.Dense(1)(keras.layers.Add()(rows)))
     mapping = keras.optimizers.OptimizerMap(
         keras.optimizers.RMSprop(), {f"{name}/.*": member for name, member in members.items()}

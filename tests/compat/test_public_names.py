@@ -63,6 +63,7 @@ NAMES = {
         seed=None, **kwargs: ...,
     **{f"legacy.{name}": signature for name, signature in OPTIMIZERS.items()},
     "legacy.Ftrl": lambda **kwargs: ...,
+    "legacy.Lion": lambda learning_rate=0.0001, beta_1=0.9, beta_2=0.99, **kwargs: ...,
     "legacy.LossScaleOptimizer": lambda inner_optimizer, dynamic=True, initial_scale=None,
         dynamic_growth_steps=None: ...,
     "legacy.layers.Embedding": lambda **kwargs: ...,
@@ -236,8 +237,9 @@ def test_the_methods_of_a_class(dotted):
     assert {name: arguments for name, arguments in broken.items() if arguments} == {}
 
 
-def own_defaults(name):
-    return {n: p.default for n, p in parameters(OPTIMIZERS[name]).items() if n != "kwargs"}
+def own_defaults(front, name):
+    signature = NAMES["legacy." * front.is_legacy + name] if name == "Lion" else OPTIMIZERS[name]
+    return {n: p.default for n, p in parameters(signature).items() if n != "kwargs"}
 
 
 def setting(optimizer, name):
@@ -249,10 +251,10 @@ def setting(optimizer, name):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_keywords_of_an_optimizer(front, name):
     kind = getattr(front.ours, name)
-    defaults = {key: default for key, (default, _) in SHARED.items()} | own_defaults(name)
+    defaults = {key: default for key, (default, _) in SHARED.items()} | own_defaults(front, name)
     plain = kind()
     assert {key: setting(plain, key) for key in defaults} == pytest.approx(defaults)
-    others = own_defaults(name) | {key: other for key, (_, other) in SHARED.items()}
+    others = own_defaults(front, name) | {key: other for key, (_, other) in SHARED.items()}
     for key, value in (others | {"name": "mine"}).items():
         assert setting(kind(**{key: value}), key) == pytest.approx(value), key
 
@@ -261,7 +263,7 @@ def test_the_keywords_of_an_optimizer(front, name):
 @pytest.mark.parametrize("clipping", ["clipnorm", "clipvalue", "global_clipnorm"])
 def test_the_positions_of_an_optimizer(front, name, clipping):
     """Keras takes one kind of clipping at a time."""
-    own = own_defaults(name)
+    own = own_defaults(front, name)
     order = list(own)
     if front.is_legacy and name == "Ftrl":
         order.insert(5, "name")
@@ -334,7 +336,7 @@ def test_the_attributes_of_the_layers_and_of_column_slices():
 
 
 def test_the_attributes_of_a_finding():
-    model = harness.table_model(harness.KERAS_3, 20_000)
+    model = harness.table_model(harness.KERAS_3, 70_000)
     model.compile(tso.SGD(idle_rows="update"), "mse")
     findings = tso.audit(model, np.zeros((1, 2), np.int32), np.zeros((1, 1)))
     assert isinstance(findings, list)

@@ -14,7 +14,7 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support import ROOT, processes
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
@@ -45,7 +45,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
 PUBLIC = {

@@ -40,7 +40,7 @@ def test_each_table_gets_its_own_mode(recwarn):
 
     (weights, (deferred, small, still)), (expected, _) = run("auto"), run("update")
     assert_close(weights, expected)
-    assert still <= 40 < deferred < 200 and small == LARGE - 1
+    assert still <= 40 < deferred < 500 and small == LARGE - 1
     assert not told(recwarn)
 
 
@@ -176,7 +176,7 @@ def test_a_projected_table_resumes_bit_for_bit(tmp_path):
 @pytest.mark.parametrize("layer", [tso.layers.Embedding, tso.layers.EmbeddingBag])
 def test_a_16_bit_table_is_deferred_without_bias(path, layer, dtype, gap, recwarn):
     """Each idle step is a tenth of the gap between neighbours, which plain rounding would lose."""
-    shape, ids, count = (300, 300), np.array([[1], [2], [1]]), 60
+    shape, ids, count = (1000, 300), np.array([[1], [2], [1]]), 60
     arguments = {"momentum": 0.5, "weight_decay": gap / 10 / harness.RATE}
     with tf.device(path.device):
         table = layer(*shape, keras.initializers.Constant(0.75), dtype=dtype)

@@ -21,8 +21,8 @@ from tf_sparse_opt.tables.optimizer_state import cost_warning
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
 
-#: Up to so many elements, a pass over a table costs less than deferring it.
-SMALL = 1 << 16
+#: Up to this size, a pass over a table costs less than deferring: see benchmarks/lookups.py.
+SMALL = 1 << 18
 
 #: The causes of a pass over a table, each with its remedy.
 STOCK_LOOKUP = (

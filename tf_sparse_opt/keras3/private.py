@@ -80,7 +80,7 @@ def h5_dataset(group: Any, key: str) -> Any:
 
 
 def layer_variables(layer: Any) -> list[Any]:
-    """Its own, in the order of files."""
+    """The layer's own variables, in the order of files."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
@@ -192,7 +192,7 @@ def built_variables(optimizer: Any) -> list[Any]:
 
 
 def own_variables(optimizer: Any) -> list[Any]:
-    """Without those of an inner optimizer."""
+    """The optimizer's variables, without those of an inner one."""
     return list(optimizer._variables)
 
 

@@ -69,7 +69,7 @@ def _child_name(index: int, slot_name: str) -> str:
 
 
 class SavedState(keras_private.Optimizer):
-    """The part of the optimizers' base class that deals with files."""
+    """The part of the optimizers' base class that reads and writes files."""
 
     _parameters: dict[Hashable, Parameter]
     _state_specs: Callable[[tf.Variable], dict[str, State]]

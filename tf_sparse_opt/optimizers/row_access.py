@@ -16,7 +16,7 @@ from tf_sparse_opt.storage.checks import existing_rows
 
 
 def single_optimizers(optimizer: Any) -> Iterator[Any]:
-    """Those within loss scalers, and within optimizers that consist of several."""
+    """The optimizers within loss scalers, and within optimizers that consist of several."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         inner = [optimizer.inner_optimizer]
     else:

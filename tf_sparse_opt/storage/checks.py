@@ -34,7 +34,13 @@ def _require(condition: Tensor, message: list[Any]) -> list[Any]:
 
 def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
     limit = f"is out of range for variable `{name}`, which has {size} {('rows', 'columns')[axis]}."
-    return check_all(in_range(ids, size), ids, "Index", limit)
+    if tf_private.in_xla() or size == 0:
+        return check_all(in_range(ids, size), ids, "Index", limit)
+    # With the sign bit flipped, negative ids are the largest. So one slow reduction is enough.
+    sign = integer(tf.int64.min)
+    most = tf.reduce_max(tf.bitwise.bitwise_xor(ids, sign))
+    culprit = tf.bitwise.bitwise_xor(most, sign)
+    return _require(most < integer(tf.int64.min + size), ["Index", culprit, limit])
 
 
 def as_indices(indices: Any, name: str) -> Tensor:

@@ -41,9 +41,9 @@ class Parameter:
     name: str
     variable: tf.Variable
     state: Mapping[str, tf.Variable] = field(default_factory=dict)
-    #: Its place among the optimizer's variables, which seeds its stochastic rounding.
+    #: The variable's place among the optimizer's variables, which seeds its stochastic rounding.
     index: int = 0
-    #: Its place among the copies of a mirrored variable.
+    #: The variable's place among the copies of a mirrored variable.
     copy: int = 0
     decays: bool = True
     #: The variable's own L2 factor, on top of the optimizer's `l2`.
@@ -60,7 +60,7 @@ class Parameter:
     sparse_access: bool = False
     #: Whether it has one copy by its layer's `placement`, however many replicas there are.
     placed: bool = False
-    #: Its place, if it is a part of a sharded variable.
+    #: Which shard the variable is, if it is a part of a sharded one.
     shard: Shard | None = None
 
     def __post_init__(self) -> None:

@@ -22,6 +22,10 @@ class Private(ResourceVariable):
         super().__init__(blank, trainable=False, name=name, shape=[None, *blank.shape[1:]])
         self.blank, self.stand_in = blank, _StandIn(self.handle, blank)
         self.stays_in_place = stays_in_place
+        # A loop makes a gradient of zeros for every variable that it uses, and a branch around the
+        # loop fails on one whose size may change. Neither does for a handle with a second entry.
+        entries = self.handle._handle_data.shape_and_type
+        entries.append(entries[0])
 
     def _read_variable_op(self, no_copy: bool = False) -> Tensor:
         return self.blank

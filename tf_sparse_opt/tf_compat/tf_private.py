@@ -151,6 +151,12 @@ def in_branch() -> bool:
     return isinstance(next(traced_graphs(), None), CondBranchFuncGraph)
 
 
+def keep_as_one_op(result: tf.Tensor) -> None:
+    """Keeps the `tf.cond` of that result from being lowered, which visits the idle branch too."""
+    op = result.op.inputs[0].op
+    op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+
+
 def in_loop() -> bool:
     """Whether what is being traced lies, at any depth, in the body of a `tf.while_loop`."""
     return any(isinstance(graph, WhileBodyFuncGraph) for graph in traced_graphs())

@@ -18,7 +18,8 @@ from tf_sparse_opt.tf_compat import tf_private
 def catch_up(pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
     rows = Region(0, ids)
     w = precision.load(pending.table, rows)
-    stamps, factors, slots = _gathered(pending, ids, ROLES)
+    stamps, slots = _gathered(pending, ids, ROLES)
+    factors, slots = _broadcast(pending, stamps, slots)
     new_w, key = factors.weights(w, slots), pending.rounding_key()
     store(precision.writes(pending.table, rows, new_w, w, gate, key))
     for role, old in slots.items():
@@ -33,7 +34,8 @@ def within_update(
     catch_up: CatchUp, rows: Region, w: Tensor, slots: Mapping[str, Tensor], gate: Gate
 ) -> tuple[Tensor, dict[str, Tensor], list[Write]]:
     """Rows and their slots, by name, as `catch_up` would make them; and the write of the stamps."""
-    stamps, factors, _ = _gathered(catch_up.pending, rows.ids, ())
+    stamps, _ = _gathered(catch_up.pending, rows.ids, ())
+    factors, _ = _broadcast(catch_up.pending, stamps, {})
     roles = catch_up.idle.roles
     by_role = {role: slots[name] for role, name in roles.items()}
     new = {name: factors.slot(role, w, by_role) for role, name in roles.items()}
@@ -50,7 +52,7 @@ def caught_up(pending: Pending, ids: Tensor, stored: Tensor) -> Tensor:
     if _may_branch(pending, stored):
         return _in_branch(pending, ids, stored, any_steps)
     # While nothing is pending, the first row of each variable serves as well as any.
-    change = _change(pending, stored, *_gathered(pending, ids * any_steps, MOVING_ROLES)[1:])
+    change = _change(pending, stored, *_gathered(pending, ids * any_steps, MOVING_ROLES))
     if tf_private.in_xla():  # It compiles for the shapes of now, and so drops a blank backlog.
         rows = tf.raw_ops.VariableShape(input=pending.stamps.handle, out_type=tf.int64)[0]
         change = tf.where(
@@ -69,27 +71,31 @@ def _may_branch(pending: Pending, stored: Tensor) -> bool:
 
 def _in_branch(pending: Pending, ids: Tensor, stored: Tensor, any_steps: Tensor) -> Tensor:
     """While nothing is pending, no slot is read and the rows pass as they are."""
-    size = tf.size(ids, tf.int64)
+    with tf.control_dependencies([stored]):  # On one thread, or they would hold up the gather.
+        size = tf.size(tf.identity(ids), tf.int64)
     count, row_shape = size * any_steps, pending.table.shape[1:]
     # Outside the branch, since TFLite cannot convert a gather from a variable inside one.
-    _, factors, slots = _gathered(pending, tf.reshape(ids, [-1])[:count], MOVING_ROLES)
+    stamps, slots = _gathered(pending, tf.reshape(ids, [-1])[:count], MOVING_ROLES)
 
     def changed() -> Tensor:
         # TFLite checks the shapes in a branch that does not run, and there `count` is 0.
         w = tf.reshape(stored, [size, *row_shape])[:count]
         rest = [[integer(0), size - count], *[integer([0, 0])] * len(row_shape)]
-        change = tf.pad(_change(pending, w, factors, slots), rest)
+        change = tf.pad(_change(pending, w, stamps, slots), rest)
         return _plus(stored, tf.reshape(change, tf.shape(stored, tf.int64)))
 
     rows = tf.cond(any_steps > 0, changed, lambda: stored)
+    if not variables.is_on_gpu(pending.table.variable):
+        tf_private.keep_as_one_op(rows)
     rows.set_shape(stored.shape)
     return rows
 
 
 def _change(
-    pending: Pending, stored: Tensor, factors: Factors, slots: Mapping[str, Tensor]
+    pending: Pending, stored: Tensor, stamps: Tensor, slots: Mapping[str, Tensor]
 ) -> Tensor:
     w = tf.cast(tf.stop_gradient(stored), pending.table.compute_dtype)
+    factors, slots = _broadcast(pending, stamps, slots)
     return factors.weights(w, slots) - w
 
 
@@ -99,7 +105,7 @@ def _plus(stored: Tensor, change: Tensor) -> Tensor:
 
 def caught_up_slot(pending: Pending, ids: Tensor, role: str) -> Tensor:
     """What `catch_up` would make of a slot's rows. Writes nothing."""
-    _, factors, slots = _gathered(pending, ids, ROLES)
+    factors, slots = _broadcast(pending, *_gathered(pending, ids, ROLES))
     w = precision.load(pending.table, Region(0, ids))
     return _as_stored(role, factors.slot(role, w, slots), ids)
 
@@ -116,17 +122,24 @@ def _rows(pending: Pending, name: str, ids: Tensor) -> Region:
 
 def _gathered(
     pending: Pending, ids: Tensor, roles: Iterable[str]
-) -> tuple[Tensor, Factors, dict[str, Tensor]]:
-    stamps = _rows(pending, "stamps", ids).read(pending.stamps)
-    picked = tf.gather(pending.factors, tf.cast(stamps, tf.int64))
-    rank = len(pending.table.shape)
-    columns = tf.split(picked, len(Factors._fields), -1)
-    factors = Factors(*(_across_row(tf.squeeze(x, -1), rank) for x in columns))
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The stamps of some rows, and their slots as they are stored."""
     used = (role for role in roles if pending.in_use[role] is not False)
     slots = {role: _rows(pending, role, ids).read(pending.slots[role]) for role in used}
-    if "row_v" in slots:
-        slots["row_v"] = _across_row(slots["row_v"], rank)
-    return stamps, factors, slots
+    return _rows(pending, "stamps", ids).read(pending.stamps), slots
+
+
+def _broadcast(
+    pending: Pending, stamps: Tensor, slots: Mapping[str, Tensor]
+) -> tuple[Factors, dict[str, Tensor]]:
+    """The rows' factors and slots, shaped to go with their weights."""
+    rank = len(pending.table.shape)
+    picked = tf.gather(pending.factors, tf.cast(stamps, tf.int64))
+    columns = tf.split(picked, len(Factors._fields), -1)
+    factors = Factors(
+        *(_across_row(x, rank - 1) if rank > 1 else tf.squeeze(x, -1) for x in columns)
+    )
+    return factors, {r: _across_row(x, rank) if r == "row_v" else x for r, x in slots.items()}
 
 
 def _across_row(numbers: Tensor, rank: int) -> Tensor:
