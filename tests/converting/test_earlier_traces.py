@@ -8,6 +8,7 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support import harness
 from support.namesakes import LARGE, has_pending_steps, steps, summing
+from tf_sparse_opt.converting import converter
 
 IDS = tf.range(40)
 
@@ -47,6 +48,36 @@ def test_a_table_that_may_be_deferred_is_out_of_their_reach(rows, mode):
     assert model.weights[0].value is inner
     expected = steps(twin).get_weights()[0][:40]
     harness.assert_close([read() for read in earlier_reads(table)], [expected] * 5)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_whatever_they_do_with_the_table_they_raise(jit_compile):
+    model, target = stock_model(LARGE), tf.Variable(tf.ones([LARGE, 4]))
+    table, before = model.weights[0], model.get_weights()
+    uses = [
+        lambda: target.assign(0.9 * target + 0.1 * table),
+        lambda: table.assign(table * 1.0),
+        lambda: table.assign_add(tf.zeros([LARGE, 4])),
+        lambda: table.value.scatter_add(tf.IndexedSlices(tf.zeros([1, 4]), tf.constant([1]))),
+        lambda: table.value.sparse_read([1]),
+        lambda: tf.math.count_nonzero(tf.reshape(table, [-1]) > 0),
+    ]
+    uses = [tf.function(use, jit_compile=jit_compile).get_concrete_function() for use in uses]
+    tso.convert(model)
+    for use in 2 * uses:
+        with pytest.raises(tf.errors.OpError):
+            use()
+    harness.assert_identical([*model.get_weights(), target], [*before, np.ones((LARGE, 4))])
+
+
+def test_without_the_kernels_it_defers_only_if_asked(monkeypatch):
+    monkeypatch.setattr(converter, "fused_available", lambda: False)
+    model = stock_model(LARGE)
+    reads = earlier_reads(model.layers[0])[:2]
+    with pytest.warns(UserWarning, match="without the fused kernels"):
+        expected = steps(tso.convert(model)).get_weights()[0][:40]
+    harness.assert_identical([read() for read in reads], [expected] * 2)
+    assert has_pending_steps(steps(tso.convert(model, "defer")))
 
 
 @pytest.mark.parametrize("mode", ["auto", "defer"])

@@ -165,7 +165,7 @@ def test_fit_then_export_in_stock_ops(path, tmp_path):
 
 OPTIMIZERS = {
     "stateless": lambda: tso.SGD(fused=True),
-    "split": lambda: tso.SplitOptimizer(tso.Adam(fused=True), tso.Adam()),
+    "split": lambda: tso.SplitOptimizer(tso.LazyAdam(fused=True), tso.Adam()),
     "scaled": lambda: tso.LossScaleOptimizer(tso.Adam(fused=True, idle_rows="defer")),
     "legacy": lambda: tso.legacy.SGD(fused=True),
 }
@@ -200,7 +200,7 @@ def test_fit_pools_in_the_kernel_whatever_other_optimizers_there_are(path, kind)
 
 def test_a_loaded_optimizer_can_be_told_to_use_the_kernels(tmp_path):
     model = small_model()
-    model.compile(tso.Adam(), "mse", jit_compile=True)
+    model.compile(tso.LazyAdam(), "mse", jit_compile=True)
     assert kernels_of_fit(model) == set()
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")

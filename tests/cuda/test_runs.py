@@ -97,7 +97,7 @@ def test_one_trace_serves_every_length(path, by_value):
 @each_cuda_path
 def test_a_step_writes_in_place(path):
     with tf.device(path.device):
-        table, optimizer = tf.Variable(tf.ones([9, 4])), tso.Adam(fused=True)
+        table, optimizer = tf.Variable(tf.ones([9, 4])), tso.Adam(idle_rows="skip", fused=True)
         optimizer.build([table])
         gradient = tf.IndexedSlices(tf.ones([2, 4]), tf.constant([1, 1]))
         step = path.compile(lambda: optimizer.apply([gradient], [table]))

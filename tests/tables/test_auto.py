@@ -121,6 +121,14 @@ def test_a_bare_variable_is_updated(kind, recwarn):
     assert '"defer"' in message and '"skip"' in message
 
 
+def test_going_back_to_an_earlier_optimizer_is_no_cause_for_a_warning(recwarn):
+    model = make(first := tso.Adam())
+    for optimizer in (first, tso.SGD(), first):
+        model.compile(optimizer, "mse")
+        fit(model)
+    assert has_pending_steps(steps(model)) and not told(recwarn)
+
+
 def test_a_deferred_table_is_freed_with_its_model():
     model = steps(make(tso.Adam()))
     variables = [model.weights[0].value, model.optimizer.variables[2].value]

@@ -206,7 +206,7 @@ class Twins(RuleBasedStateMachine):
         try:
             self.agree(run)
         except ValueError as error:
-            assert "with different optimizers or settings" in str(error)
+            assert "in different ways" in str(error)
 
     @rule(places=st.tuples(any_place, any_place), ids=any_ids)
     def two_optimizers_in_one_function(self, places, ids):

@@ -11,7 +11,8 @@ from tf_sparse_opt.converting.report import Report
 from tf_sparse_opt.engine.idle_rows import is_small, no_closed_form
 from tf_sparse_opt.frontend.optimizer import check_idle_rows
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import require_built_model
+from tf_sparse_opt.keras3.variables import require_built_model, table_of, take_over
+from tf_sparse_opt.kernels import fused_available
 from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers import LossScaleOptimizer, SplitOptimizer
 from tf_sparse_opt.optimizers.base import SparseOptimizer
@@ -164,9 +165,16 @@ class _Conversion:
         if new is not self.old or self.mode != new.idle_rows:
             self.report.changed("idle_rows", f'"{self.mode}": {why}')
 
+    def _may_defer(self, table: Any) -> bool:
+        """Without the kernels, not every function that was traced earlier can be made to raise."""
+        return self.mode == "defer" or (fused_available() and not is_small(tuple(table.shape)))
+
     def carry_out(self) -> None:
         for layer in self.stock_layers:
-            converted.convert(layer, lambda v: self.mode == "defer" or not is_small(tuple(v.shape)))
+            converted.convert(layer, self._may_defer)
+        for table in map(keras_private.embedding_table, self.layers):
+            if table_of(table).keeps_stock_traces and self._may_defer(table):
+                take_over(table, defers=True)
         for layer in self.restored:
             regularizers.restore(layer)
         inner = self.old

@@ -76,7 +76,7 @@ def choose(parameter: Parameter, rule: Rule, options: Options, axis: int | None)
     if is_still and parameter.constraint is None:
         return Choice("skip")
     # The small table of a converted layer is left as it was, even if "defer" is asked for later.
-    may_defer = asked == "defer" and not (table.owned_by_layer and table.usage.has_plain_traces)
+    may_defer = asked == "defer" and not table.keeps_stock_traces
     is_cheap = is_small(parameter.unsharded_shape) and not may_defer
     is_no_table = axis is None and table.pending is None
     every_row = "fade" if asked == "fade" else "update"
@@ -110,6 +110,11 @@ def _leaves_idle_rows_alone(parameter: Parameter, rule: Rule, options: Options) 
 
 def _not_tracked(table: Table, asked: str) -> str | None:
     """Why some read of the table might miss its pending steps, if so."""
+    if table.keeps_stock_traces:
+        return (
+            "it was converted without the fused kernels, which stop earlier traces from reading "
+            'stale rows. Install them or, with no such trace, convert with `idle_rows="defer"`'
+        )
     if table.pending is not None:
         return None if table.owned_by_layer or asked == "defer" else _BARE
     if table.owned_by_layer:

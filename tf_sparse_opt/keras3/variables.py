@@ -90,7 +90,7 @@ def take_over(variable: Any, defers: bool) -> None:
         adopt(variable)
     else:
         table = table_of(variable)
-        table.owned_by_layer = table.usage.has_plain_traces = True
+        table.owned_by_layer = table.keeps_stock_traces = True
 
 
 def track(variable: Any) -> None:

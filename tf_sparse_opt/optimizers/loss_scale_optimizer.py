@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -94,9 +95,12 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
 
     def build(self, var_list: Sequence[Any]) -> None:
         if not self.built:
-            if not self.inner_optimizer.built:
-                with keras_private.creating_variables(keras_private.strategy(self)):
-                    self.inner_optimizer.build(list(var_list))
+            inner, strategy = self.inner_optimizer, keras_private.strategy(self)
+            # Ours enters the scope itself, once it has seen the function that is being traced.
+            has_scope = isinstance(inner, _OURS) and keras_private.strategy(inner) is strategy
+            if not inner.built:
+                with nullcontext() if has_scope else keras_private.creating_variables(strategy):
+                    inner.build(list(var_list))
             keras.optimizers.Optimizer.build(self, list(var_list))
 
     def scale_loss(self, loss: Tensor) -> Tensor:

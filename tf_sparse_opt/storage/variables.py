@@ -58,14 +58,15 @@ def invalidate(variable: tf.Variable) -> None:
     assign(variable, tf.constant(math.nan if variable.dtype.is_floating else -1, variable.dtype))
 
 
-def cut_off_traces(variable: tf.Variable) -> None:
-    """Moves the memory to new handles, without a copy, so that earlier traces cannot read it."""
-    for copy in copies(variable):
+def renew_handles(variable: tf.Variable) -> list[tf.Variable]:
+    """Moves the memory to new handles, without a copy. Returns names for the old, now invalid."""
+    olds = list(map(tf_views.bare, copies(variable)))
+    for copy, old in zip(copies(variable), olds, strict=True):
         with beside(copy):
-            old = tf_views.bare(copy)
             tf_views.renew_handle(copy)
             hand_over(old, copy)
             invalidate(old)
+    return olds
 
 
 def increment(variable: tf.Variable, amount: Tensor) -> None:

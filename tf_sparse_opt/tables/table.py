@@ -12,10 +12,11 @@ from typing import Any, ClassVar, Protocol
 
 import tensorflow as tf
 
+from tf_sparse_opt import kernels
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.shards import parts_of
-from tf_sparse_opt.storage.variables import HOST, copies, cut_off_traces, invalidate
+from tf_sparse_opt.storage.variables import HOST, beside, copies, invalidate, renew_handles
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
 from tf_sparse_opt.tf_compat import tf_private
 from tf_sparse_opt.tf_compat.origin import open_control_flow
@@ -66,6 +67,8 @@ class Table:
         self.pending: PendingSteps | None = None
         #: Whether a Keras 3 layer of this package has it as its table.
         self.owned_by_layer = False
+        #: Whether `convert` left it within reach of functions that were traced with a stock layer.
+        self.keeps_stock_traces = False
         #: The devices that share out its rows, by its layer's `placement`. Empty if it has none.
         self.devices: tuple[str, ...] = ()
         #: The `fused` of the optimizer that was last built for it, which lookups follow too.
@@ -104,8 +107,11 @@ class Table:
     def cut_off_traces(self) -> None:
         """Functions that were traced with the variable so far raise from now on."""
         self._retire()
-        cut_off_traces(self.variable)
-        self.usage.has_plain_traces = False
+        for old in renew_handles(self.variable):
+            if kernels.fused_available():  # A scalar stops lookups, but not what broadcasts.
+                with beside(old):  # A fresh tensor, since a gather would copy a shared one.
+                    kernels.ops().tso_invalidate(old.handle, tf.logical_not(True))
+        self.usage.has_plain_traces = self.keeps_stock_traces = False
 
     def track(self, name: str) -> None:
         """Lets a variable of no layer be deferred, unless that is known to be too late."""

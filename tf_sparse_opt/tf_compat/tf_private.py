@@ -349,13 +349,15 @@ def hook_of(key: Hashable) -> Any:
 
 
 def _hooks_of(graph: Any) -> dict[Hashable, Hook]:
-    """The hooks are called from the last to the first."""
+    """The hooks run in the order of their coming, and are nested in the opposite one."""
     if not hasattr(graph, "_tso_hooks"):
         hooks: dict[Hashable, Hook] = {}
 
         def capture() -> tuple[()]:
+            if in_saved_model():
+                return ()
             is_eager = tf.executing_eagerly()
-            for hook in () if in_saved_model() else reversed(hooks.values()):
+            for hook in hooks.values() if is_eager else reversed(hooks.values()):
                 hook.run() if is_eager else hook.nest()
             return ()
 

@@ -131,6 +131,8 @@ def _tables_at_lookup() -> dict[Hashable, dict[str, Tensor]]:
 def _padded(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     tensors = tensors | _tables_at_lookup().get(tensors["ids"].ref(), {})
     fills = {"ids": -1, "weights": None, "gradient": None}
+    if tf_private.in_xla():  # What a branch keeps for its gradient has a length that varies.
+        fills[arguments.FACTORS] = None
     kept = {name: x for name, x in tensors.items() if name != "bags"}
     return {name: padded(x, fills[name]) if name in fills else x for name, x in kept.items()}
 

@@ -28,6 +28,7 @@ bool FindApi() {
   if (!FindApi()) return false;
   RegisterBagOps();
   RegisterGroupOp();
+  RegisterInvalidateOp();
   RegisterStepOps();
   RegisterCatchUpOps();
   return true;

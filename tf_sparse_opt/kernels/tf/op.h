@@ -17,6 +17,7 @@ namespace tso {
 
 void RegisterBagOps();
 void RegisterGroupOp();
+void RegisterInvalidateOp();
 void RegisterStepOps();
 void RegisterCatchUpOps();
 
@@ -151,6 +152,12 @@ class Call {
     return tensor;
   }
 
+  // Puts one input in the place of what the variable at another holds, whatever its dtype.
+  void Assign(int variable, int value) const {
+    tf.AssignVariable(context_, variable, value, false, Copy, status_.get());
+    status_.Check();
+  }
+
   // Makes a tensor an output, without a copy.
   void Forward(const Tensor& tensor, int index) const {
     tf.SetOutput(context_, index, tensor.get(), status_.get());
@@ -226,19 +233,9 @@ void Guard(Context* context, void (*fail)(Context*, TF_Status*), const Body& bod
 
 using Specs = std::initializer_list<const char*>;
 
-// Registers an op with `Kernel` as its CPU kernel: a class constructed from `Attributes` that has
-// `void Compute(Call&)`. Python sets the shapes of the outputs.
+// `on_host` names the inputs that stay in the host's memory.
 template <class Kernel>
-void Register(const char* name, bool stateful, Specs inputs, Specs outputs, Specs attributes) {
-  const Status status;
-  TF_OpDefinitionBuilder* op = tf.NewOpDefinitionBuilder(name);
-  for (const char* spec : inputs) tf.OpDefinitionBuilderAddInput(op, spec);
-  for (const char* spec : outputs) tf.OpDefinitionBuilderAddOutput(op, spec);
-  for (const char* spec : attributes) tf.OpDefinitionBuilderAddAttr(op, spec);
-  tf.OpDefinitionBuilderSetIsStateful(op, stateful);
-  tf.OpDefinitionBuilderSetShapeInferenceFunction(op, tf.ShapeInferenceContextSetUnknownShape);
-  tf.RegisterOpDefinition(op, status.get());
-
+void RegisterKernel(const char* name, const char* device, Specs on_host) {
   const CreateFn create = [](TF_OpKernelConstruction* node) {
     void* kernel = nullptr;
     Guard(node, tf.OpKernelConstruction_Failure, [&] { kernel = new Kernel(Attributes(node)); });
@@ -251,8 +248,24 @@ void Register(const char* name, bool stateful, Specs inputs, Specs outputs, Spec
     });
   };
   const DeleteFn destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
-  tf.RegisterKernelBuilder(name, tf.NewKernelBuilder(name, "CPU", create, compute, destroy),
-                           status.get());
+  TF_KernelBuilder* builder = tf.NewKernelBuilder(name, device, create, compute, destroy);
+  for (const char* input : on_host) tf.KernelBuilder_HostMemory(builder, input);
+  tf.RegisterKernelBuilder(name, builder, Status().get());
+}
+
+// Registers an op with `Kernel` as its CPU kernel: a class constructed from `Attributes` that has
+// `void Compute(Call&)`. Python sets the shapes of the outputs.
+template <class Kernel>
+void Register(const char* name, bool stateful, Specs inputs, Specs outputs, Specs attributes) {
+  const Status status;
+  TF_OpDefinitionBuilder* op = tf.NewOpDefinitionBuilder(name);
+  for (const char* spec : inputs) tf.OpDefinitionBuilderAddInput(op, spec);
+  for (const char* spec : outputs) tf.OpDefinitionBuilderAddOutput(op, spec);
+  for (const char* spec : attributes) tf.OpDefinitionBuilderAddAttr(op, spec);
+  tf.OpDefinitionBuilderSetIsStateful(op, stateful);
+  tf.OpDefinitionBuilderSetShapeInferenceFunction(op, tf.ShapeInferenceContextSetUnknownShape);
+  tf.RegisterOpDefinition(op, status.get());
+  RegisterKernel<Kernel>(name, "CPU", {});
 }
 
 }  // namespace tso

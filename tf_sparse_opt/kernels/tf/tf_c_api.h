@@ -64,6 +64,8 @@ using ShapeFn = void (*)(TF_ShapeInferenceContext*, TF_Status*);
   X(void, RegisterOpDefinition, (TF_OpDefinitionBuilder*, TF_Status*))                           \
   X(TF_KernelBuilder*, NewKernelBuilder,                                                         \
     (const char*, const char*, tso::CreateFn, tso::ComputeFn, tso::DeleteFn))                    \
+  X(void, KernelBuilder_HostMemory, (TF_KernelBuilder*, const char*))                            \
+  X(void, AssignVariable, (TF_OpKernelContext*, int, int, bool, tso::CopyFn, TF_Status*))        \
   X(void, RegisterKernelBuilder, (const char*, TF_KernelBuilder*, TF_Status*))                   \
   X(void, OpKernelConstruction_Failure, (TF_OpKernelConstruction*, TF_Status*))                  \
   X(void, OpKernelConstruction_GetAttrSize,                                                      \

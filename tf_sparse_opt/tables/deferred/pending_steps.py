@@ -61,8 +61,6 @@ class PendingSteps:
         self.fused = fused
         #: Gives each optimizer of the table a number.
         self.numbers = itertools.count(1)
-        #: The number of the optimizer that took the last step, or 0.
-        self.last_optimizer = 0
         #: Whether a gradient tape has seen a dense read of the table since the last step.
         self.had_dense_read = False
         for index, copy in enumerate(copies(variable)):

@@ -33,7 +33,7 @@ class DeferredSlots:
         warn: Callable[[str], None],
     ) -> None:
         self.number, self.name, self.roles = next(pending.numbers), parameter.name, roles
-        self.pending, self.warn, self.has_deferred = pending, warn, False
+        self.pending, self.warn = pending, warn
         self._slots = [
             {role: copy.state[name] for role, name in roles.items()} for copy in parameter.copies()
         ]
@@ -91,10 +91,10 @@ class _Claim:
             comes_again and tf_private.hook_of(pending) is None
         ):
             raise ValueError(
-                f"This function calls others that were traced earlier, and that step variable "
-                f"'{slots.name}' with different optimizers or settings, one of which defers its "
-                'idle rows. Call this function before those, or pass `idle_rows="update"` to each '
-                "optimizer."
+                "This function calls others that were traced earlier, and that step variable "
+                f"'{slots.name}' in different ways: with other optimizers or settings, or with a "
+                "sparse and a dense gradient. One of them defers its idle rows. Call this function "
+                'before those, or pass `idle_rows="update"` to each optimizer.'
             )
         for key in keys:
             tf_private.before_each_call(key, self)
@@ -102,11 +102,8 @@ class _Claim:
     def run(self) -> None:
         slots, pending = self.slots, self.slots.pending
         pending.check_current()
-        if self.owner is not None:
-            if slots.has_deferred and pending.last_optimizer != slots.number:
-                slots.warn("another optimizer trains it as well. Train it with one")
-            slots.has_deferred = True
-        pending.last_optimizer = slots.number
+        if pending.owner is not None and not slots.is_owner() and pending.backlogs[0].has_steps():
+            slots.warn("another optimizer trains it as well. Train it with one")
         if self.owner is not None or slots.is_owner():
             pending.set_owner(self.owner)
 
