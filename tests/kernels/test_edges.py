@@ -127,15 +127,34 @@ def test_a_forked_child_keeps_its_cores_and_gets_its_own_helpers():
 
 @on_linux
 def test_a_child_forked_in_mid_step_inherits_no_lock(tmp_path):
+    subprocess.run([compiled(FORKS_IN_MID_STEP, tmp_path)], check=True, timeout=300)
+
+
+ALLOWS_HUGE_PAGES = """
+#include "tf_sparse_opt/kernels/cpu/huge_pages.h"
+int main(int, char** arguments) { return tso::AllowsHugePages(arguments[1]); }
+"""
+
+
+@on_linux
+def test_huge_pages_follow_the_systems_setting(tmp_path):
+    program, file = compiled(ALLOWS_HUGE_PAGES, tmp_path), tmp_path / "enabled"
+    assert subprocess.call([program, file]) == 0
+    for setting in ("always", "madvise", "never"):
+        file.write_text("always madvise never\n".replace(setting, f"[{setting}]"))
+        assert subprocess.call([program, file]) == (setting != "never")
+
+
+def compiled(text, tmp_path):
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     if shutil.which(compiler[0]) is None:
         pytest.skip("needs a C++ compiler")
-    source, program = tmp_path / "forks.cc", tmp_path / "forks"
-    source.write_text(FORKS_IN_MID_STEP)
+    source, program = tmp_path / "program.cc", tmp_path / "program"
+    source.write_text(text)
     pool = ROOT / "tf_sparse_opt/kernels/cpu/thread_pool.cc"
     flags = ["-std=c++17", "-pthread", f"-I{ROOT}"]
     subprocess.run([*compiler, *flags, source, pool, "-o", program], check=True)
-    subprocess.run([program], check=True, timeout=300)
+    return program
 
 
 EMPTY_SHAPES = [(0,), (0, 4), (5, 0), (0, 0), (5, 3, 0)]

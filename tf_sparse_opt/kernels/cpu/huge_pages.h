@@ -5,11 +5,23 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 #include "tf_sparse_opt/kernels/math/functor.h"
 
 namespace tso {
+
+// Whether the system's setting, which is in that file, allows them. A collapse would ignore it.
+inline bool AllowsHugePages(const char* path = "/sys/kernel/mm/transparent_hugepage/enabled") {
+  char setting[64] = {};
+  if (std::FILE* file = std::fopen(path, "r")) {
+    if (std::fgets(setting, sizeof setting, file) == nullptr) setting[0] = 0;
+    std::fclose(file);
+  }
+  return std::strstr(setting, "[always]") || std::strstr(setting, "[madvise]");
+}
 
 class HugePages {
  public:
@@ -19,7 +31,7 @@ class HugePages {
     if (disabled_ || bytes < kFewestBytes || input >= kMostInputs) return;
     Seen& seen = seen_[input];
     if (seen.data.exchange(data) != data) seen.steps = 0;
-    if (++seen.steps == kSteps) Advise(data, bytes);
+    if (++seen.steps == kSteps && AllowsHugePages()) Advise(data, bytes);
   }
 
  private:
