@@ -48,9 +48,10 @@ class DeferredSlots:
         """
         wanted = Owner(self.number, terms, idle, self._slots) if idle else None
         owner = self.claim(wanted)
-        if wanted and owner != wanted:
+        deferring = tf_private.hook_of(self.pending)
+        if (wanted and owner != wanted) or (deferring and deferring.slots is not self):
             self.warn("the same function also trains it in another way. Train it in one way")
-            parameter = replace(parameter, idle_rows="update")
+            parameter = replace(parameter, idle_rows="update") if wanted else parameter
         elif wanted and self.pending.had_dense_read:
             self.warn("the step reads all of it. Read it only with `tso.gather`")
         self.pending.had_dense_read = False
