@@ -44,6 +44,12 @@ def run_once(
     present = [i for i, gradient in enumerate(gradients) if gradient is not None]
     axes = {i: getattr(gradients[i], "axis", 0) for i in present}
     has_peers = strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+    is_gathered = has_peers and not summed
+    own = {i: _outgoing(gradients[i], parameters[i], is_gathered) for i in present}
+    # The collective all-gather lacks bfloat16. It only copies, so the bits can go as float16.
+    gathered = (i for i in present if is_gathered and isinstance(gradients[i], Slices))
+    as_bits = {i for i in gathered if own[i].dtype == tf.bfloat16}
+    own |= {i: _bits_as(own[i], tf.float16) for i in as_bits}
 
     def merged(strategy: tf.distribute.Strategy, outgoing: list[Any]) -> None:
         values = dict(zip(present, outgoing, strict=True))
@@ -59,11 +65,15 @@ def run_once(
             if isinstance(local[0], tf.IndexedSlices):
                 parts = local[:1] if summed or has_peers else local
                 with beside(copies(parameters[i].variable)[0]):
-                    totals[i] = [_incoming(parts, axes[i], filled=has_peers and not summed)]
+                    parts = [_bits_as(p, tf.bfloat16) for p in parts] if i in as_bits else parts
+                    totals[i] = [_incoming(parts, axes[i], filled=is_gathered)]
         step(totals)
 
-    own = [_outgoing(gradients[i], parameters[i], has_peers and not summed) for i in present]
-    context.merge_call(merged, args=(own,))
+    context.merge_call(merged, args=(list(own.values()),))
+
+
+def _bits_as(slices: tf.IndexedSlices, dtype: tf.DType) -> tf.IndexedSlices:
+    return tf.IndexedSlices(tf.bitcast(slices.values, dtype), slices.indices, slices.dense_shape)
 
 
 def _outgoing(gradient: Any, parameter: Parameter, fill: bool) -> Any:
