@@ -227,3 +227,24 @@ def test_on_any_error_the_model_is_as_it_was():
     with pytest.raises(ValueError, match="trained by a stock Adam"):
         tso.resize(model, {"good": 20}, stock)
     assert_identical(fit(model, among=9).get_weights(), fit(make(), among=9).get_weights())
+
+
+def test_a_shrunk_table_with_constant_values_loads(tmp_path):
+    initializer = keras.initializers.Constant(np.arange(20.0).reshape(10, 2))
+    table = tso.layers.Embedding(10, 2, embeddings_initializer=initializer)
+    model = keras.Sequential([keras.Input((), dtype="int64"), table])
+    tso.resize(model, {table: 4})
+    model.save(tmp_path / "model.keras")
+    (loaded,) = keras.saving.load_model(tmp_path / "model.keras").get_weights()
+    np.testing.assert_array_equal(loaded, np.arange(8).reshape(4, 2))
+
+
+@pytest.mark.parametrize("rows", [30, 70])
+def test_weights_from_before_can_be_restored(rows):
+    model = harness.table_model(harness.KERAS_3)
+    before = model.get_weights()
+    tso.resize(model, {model.layers[0]: rows})
+    model.set_weights([w + 1 for w in model.get_weights()])
+    expected = np.concatenate([before[0][:rows], model.get_weights()[0][50:]])
+    model.set_weights(before)
+    harness.assert_identical(model.get_weights(), [expected, *before[1:]])

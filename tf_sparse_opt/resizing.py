@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.keras3 import initial_values
@@ -47,9 +49,36 @@ def resize(model: Any, rows: Mapping[Any, int], optimizer: Any = None) -> None:
     if optimizer:
         build_if_loaded(optimizer, model.trainable_variables)  # Loaded state has the old shapes.
     commits = [_prepare(layer, size, optimizer) for layer, size in wanted.items()]
+    earlier = vars(model).get("set_weights") or _EarlierSizes(model)
+    for layer in wanted:
+        earlier.note(layer._table()[0])
     for commit in commits:
         commit()
+    vars(model)["set_weights"] = earlier
     keras_private.forget_traces(model)
+
+
+class _EarlierSizes:
+    """A model's `set_weights`, which also takes what `get_weights` gave before a resize.
+
+    `EarlyStopping` restores such weights. Rows that they lack stay as they are.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = weakref.ref(model)
+        self._shapes: set[tuple[int, tuple[int, ...]]] = set()
+
+    def note(self, table: Any) -> None:
+        self._shapes.add((id(table), tuple(table.shape)))
+
+    def __call__(self, weights: Sequence[Any]) -> None:
+        model: Any = self._model()
+        weights = list(weights)
+        for place, (variable, value) in enumerate(zip(model.weights, weights, strict=False)):
+            if value.shape != variable.shape and (id(variable), tuple(value.shape)) in self._shapes:
+                weights[place] = np.array(variable.numpy())
+                weights[place][: len(value)] = value[: variable.shape[0]]
+        type(model).set_weights(model, weights)
 
 
 def _by_layer(model: Any, rows: Any) -> dict[Any, int]:
@@ -78,6 +107,8 @@ def _by_layer(model: Any, rows: Any) -> dict[Any, int]:
 def _prepare(layer: Any, size: int, optimizer: Any) -> Callable[[], None]:
     """May raise, and changes no value. Returns the function that does."""
     variable, initializer = layer._plain_table("resize")
+    if reason := layer._why_not_resized():
+        raise ValueError(f"Cannot resize layer '{layer.name}': {reason}.")
     trainers = trainers_of(optimizer, variable) if optimizer else ()
     if stock := [each for each in trainers if not isinstance(each, SparseOptimizer)]:
         raise ValueError(
@@ -86,12 +117,16 @@ def _prepare(layer: Any, size: int, optimizer: Any) -> Callable[[], None]:
         )
     if size == variable.shape[0]:
         return lambda: None
-    grows = size > variable.shape[0]
-    new = _new_table(layer, variable, initializer if grows else keras.initializers.Zeros(), size)
+    if size < variable.shape[0] and isinstance(initializer, keras.initializers.Constant):
+        value = np.asarray(initializer.value)  # Loading a model calls its initializers again.
+        is_matrix = value.ndim == 2 and len(value) > 1
+        initializer = keras.initializers.Constant(value[:size]) if is_matrix else initializer
+    new = _new_table(layer, variable, initializer, size)
 
     def install() -> None:
         keras_private.replace_value(variable, new)
         setattr(layer, layer._size_name, size)
+        setattr(layer, layer._initializer_name, initializer)
         layer._declare_table(variable)
 
     return table_of(variable).resize(new, install)
@@ -107,5 +142,5 @@ def _new_table(layer: Any, variable: Any, initializer: Any, size: int) -> tf.Var
     except (ValueError, tf.errors.InvalidArgumentError) as error:
         raise ValueError(
             f"The initializer of layer '{layer.name}' cannot make {size} rows. Set its "
-            "`embeddings_initializer` or `centers_initializer` to one that can."
+            f"`{layer._initializer_name}` to one that can."
         ) from error

@@ -314,3 +314,24 @@ def test_a_failed_trace_builds_nothing_and_leaves_the_model_whole():
         tso.audit(model, X, Y)
     assert not model.late.built
     assert np.isfinite(model.train_on_batch(X, Y)) and model.optimizer.iterations.numpy() == 1
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(self(data[0]) - data[1]))
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        for metric in self.metrics:
+            metric.update_state(loss.numpy() if self.run_eagerly else loss)
+        return {metric.name: metric.result() for metric in self.metrics}
+
+
+@pytest.mark.filterwarnings("ignore:The model's step runs only eagerly")
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_a_step_with_its_own_metrics_and_a_generator(eagerly):
+    layers = harness.table_model(harness.KERAS_3, layer=keras.layers.Embedding).layers
+    model = OwnStep([keras.Input((2,), dtype="int32"), *layers])
+    model.compile("adam", run_eagerly=eagerly)
+    batches = (harness.table_data(4) for _ in range(2))
+    assert len(tso.audit(model, batches)) == 2
+    assert tso.audit(tso.convert(model), batches) == []

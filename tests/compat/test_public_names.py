@@ -9,6 +9,7 @@ import importlib
 import inspect
 from inspect import Parameter
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -354,3 +355,13 @@ def test_the_modules_and_names_that_saved_files_record(module):
         registered = f"tf_sparse_opt{'.legacy' * front.is_legacy}>{name}"
         assert front.keras.saving.get_registered_name(kind) == registered
         assert front.keras.saving.get_registered_object(registered) is kind
+
+
+def test_all_of_keras_optimizers_is_there():
+    from tf_sparse_opt.optimizers.schedules import CosineDecay
+
+    assert CosineDecay is keras.optimizers.schedules.CosineDecay
+    for name in (name for name in dir(keras.optimizers) if not name.startswith("_")):
+        is_ours = name in (*tso.optimizers.__all__, "get")
+        assert (getattr(tso.optimizers, name) is getattr(keras.optimizers, name)) != is_ours
+    assert type(tso.optimizers.get("adam")) is tso.Adam

@@ -1,5 +1,9 @@
 """`convert` keeps what each layer gives, and the model still saves, loads and exports."""
 
+import contextlib
+import functools
+import pickle
+
 import keras
 import keras_rs
 import numpy as np
@@ -98,7 +102,7 @@ def test_a_nested_model_is_fused_and_flat_and_exports(tmp_path):
     model = converted_runs.build(rows=7001)
     inputs = converted_runs.batch(0)[0]
     before = model.predict_on_batch(inputs)
-    assert_close([tso.convert(model).predict_on_batch(inputs)], [before])
+    assert_close([tso.convert(model, "skip").predict_on_batch(inputs)], [before])
     step = tf.function(model.train_step, autograph=False)
     graph = step.get_concrete_function(tuple(map(tf.constant, converted_runs.batch(0)))).graph
     assert harness.table_sized(graph, 7001) == []
@@ -109,12 +113,37 @@ def test_a_nested_model_is_fused_and_flat_and_exports(tmp_path):
     assert_close([served.serve(inputs)], [model(inputs)])
 
 
-def test_the_first_file_of_a_converted_model_opens_whole_and_resumes():
-    folder = FIXTURES / "converted"
+@pytest.mark.parametrize(
+    "name, findings", [("converted", {"regularizer on the whole table"}), ("row_penalty", set())]
+)
+def test_the_first_files_of_converted_models_open_whole_and_resume(name, findings):
+    folder = FIXTURES / name
     model = keras.saving.load_model(folder / "model.keras")
     assert_identical(state(model), arrays(folder / "state.npz"))
-    assert tso.audit(model, *converted_runs.batch(0)) == []
-    assert_close(state(converted_runs.train(model, AFTER)), arrays(folder / "resumed.npz"))
+    causes = {finding.cause for finding in tso.audit(model, *converted_runs.batch(0))}
+    assert {cause for cause in causes if "Square" not in cause} == findings
+    with pytest.warns(match="gradient is dense") if findings else contextlib.nullcontext():
+        converted_runs.train(model, AFTER)
+    assert_close(state(model), arrays(folder / "resumed.npz"))
+
+
+def test_a_converted_subclass_can_be_pickled():
+    model = converted_runs.train(tso.convert(converted_runs.build(), "skip"), [0])
+    copy = pickle.loads(pickle.dumps(model))
+    assert_close(*(state(converted_runs.train(each, [4])) for each in (copy, model)))
+    layer = converted(Scaled(5, 3))
+    assert_identical([pickle.loads(pickle.dumps(layer))(IDS)], [layer(IDS)])
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_reversible_embedding_is_flat_where_it_looks_rows_up(tied):
+    kind = functools.partial(keras.layers.ReversibleEmbedding, tie_weights=tied)
+    model, data = harness.table_model(harness.KERAS_3, 7001, layer=kind), harness.table_data(4)
+    model.compile("adagrad", "mse")
+    layer, features = model.layers[0], np.ones((2, 4), np.float32)
+    expected = [model(data[0]), layer(features, reverse=True)]
+    assert tso.audit(tso.convert(model), *data) == []
+    assert_close([model(data[0]), layer(features, reverse=True)], expected)
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -124,7 +153,7 @@ class BuildsItsLayers(keras.Model):
         table = keras_rs.layers.TableConfig("items", 50, 4, placement="default_device")
         feature = keras_rs.layers.FeatureConfig("ids", table, (4, 2), (4, 4))
         self.pooled = keras_rs.layers.DistributedEmbedding({"ids": feature})
-        self.plain = keras.layers.Embedding(50, 4, embeddings_regularizer="l2")
+        self.plain = keras.layers.Embedding(50, 4)
 
     def call(self, ids):
         rows = self.pooled({"ids": ids})["ids"] + self.plain(ids[:, 0])
@@ -138,7 +167,7 @@ def test_a_model_that_builds_its_layers_loads_with_one_warning_and_converts_agai
     tso.convert(model).train_on_batch(*data)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    with pytest.warns(UserWarning, match="convert.model.` after loading") as caught:
+    with pytest.warns(UserWarning, match="convert` after loading") as caught:
         loaded.train_on_batch(*data)
     assert len([each for each in caught if each.category is UserWarning]) == 1
     assert tso.audit(tso.convert(loaded), *data) == []

@@ -9,38 +9,16 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness
-from support.harness import KERAS_3, assert_close
-from support.namesakes import LARGE
+from support.harness import assert_close
+from support.stock_runs import L2, STOCK, X, Y, make, train
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-X, Y = harness.table_data(24, among=30)
-STOCK, L2 = keras.layers.Embedding, keras.regularizers.L2
-
-
-def make(optimizer, **arguments):
-    model = harness.table_model(KERAS_3, LARGE, layer=STOCK, **arguments)
-    model.compile(optimizer, "mse")
-    return model
-
-
-def train(model, steps, summed=True):
-    """Eagerly. A stock optimizer is right only when it is fed summed gradients."""
-    for step in steps:
-        batch, variables = slice(3 * step, 3 * step + 3), model.trainable_variables
-        with tf.GradientTape() as tape:
-            loss = model.compute_loss(y=Y[batch], y_pred=model(X[batch]))
-            loss = model.optimizer.scale_loss(loss)
-        gradients = tape.gradient(loss, variables)
-        model.optimizer.apply(
-            list(map(tf.convert_to_tensor, gradients)) if summed else gradients, variables
-        )
-    return model
 
 
 def check(make_model, mode, before=3):
     model, twin = train(make_model(), range(before)), train(make_model(), range(7))
-    assert tso.convert(model) is model
+    optimizer = model.optimizer
+    assert tso.convert(model) is model and model.optimizer is optimizer
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     assert type(inner) is getattr(tso, type(inner).__name__) and inner.idle_rows == "auto"
     assert inner._choice_for(model.weights[0]).mode == mode
@@ -114,81 +92,34 @@ def test_the_loss_scaler_keeps_its_scale():
     assert (float(optimizer.dynamic_scale), int(optimizer.step_counter)) == (64, 1)
 
 
-@pytest.mark.parametrize(
-    "name, arguments, mode",
-    [("SGD", {"gradient_accumulation_steps": 2}, "defer"), ("Adam", {}, "update")],
-)
-def test_an_l2_regularizer_moves_into_the_optimizer(name, arguments, mode, capsys, tmp_path):
-    def make_model():
-        optimizer = getattr(keras.optimizers, name)(0.05, **arguments)
-        return make(optimizer, embeddings_regularizer=L2(0.25))
+@pytest.mark.parametrize("built", [True, False])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_checkpoints_from_before_go_on_working(built, scaled, tmp_path):
+    def with_checkpoint():
+        inner = keras.optimizers.Adam(0.05)
+        model = make(keras.optimizers.LossScaleOptimizer(inner, 8.0, 2) if scaled else inner)
+        return model, tf.train.Checkpoint(model=model, optimizer=model.optimizer)
 
-    model, printed = check(make_model, mode), " ".join(capsys.readouterr().out.split())
-    assert model.losses == [] and "reported loss" in printed
-    assert ('idle_rows="skip"' in printed) == (mode == "update")
-    model.save(tmp_path / "model.keras")
-    loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert loaded.losses == []
-    with pytest.warns(match="cannot defer") if mode == "update" else contextlib.nullcontext():
-        assert_close(*(train(each, range(3), False).get_weights() for each in (loaded, model)))
-
-
-def test_a_later_optimizer_is_told_of_the_l2_and_can_have_it():
-    model = tso.convert(make("sgd", embeddings_regularizer=L2(0.25)))
-    model.compile(tso.SGD(0.5, idle_rows="update"), "mse")
-    with pytest.warns(UserWarning, match="convert.model.` again"):
+    twin, checkpoint = with_checkpoint()
+    train(twin, range(3))
+    path = checkpoint.write(str(tmp_path / "stock"))
+    model, checkpoint = with_checkpoint()
+    if built:
         model.optimizer.build(model.trainable_variables)
-    twin = make(keras.optimizers.SGD(0.5), embeddings_regularizer=L2(0.25))
-    assert_close(*(train(each, [0]).get_weights() for each in (tso.convert(model), twin)))
+    checkpoint.read(path)
+    train(tso.convert(model), range(3, 5), summed=False)
+    path = checkpoint.write(str(tmp_path / "converted"))
+    model, checkpoint = with_checkpoint()
+    tso.convert(model)
+    checkpoint.read(path)
+    train(model, range(5, 7), summed=False)
+    assert_close(model.get_weights(), train(twin, range(3, 7)).get_weights())
 
 
-@pytest.mark.parametrize(
-    "later",
-    [
-        lambda: tso.SplitOptimizer(tso.SGD(0.5), tso.SGD(0.25)),
-        lambda: keras.optimizers.SGD(0.5, clipnorm=4.0),
-        lambda: keras.optimizers.Lamb(0.5),
-    ],
-    ids=["split", "clipping", "no_counterpart"],
-)
-def test_an_l2_that_a_later_optimizer_cannot_have_is_a_regularizer_again(later, capsys, tmp_path):
-    model = tso.convert(make("sgd", embeddings_regularizer=L2(0.25)))
-    model.compile(later(), "mse")
-    train(tso.convert(model), [0]).save(tmp_path / "model.keras")
-    assert "back in the loss" in " ".join(capsys.readouterr().out.split())
-    twin = tso.convert(make(later(), embeddings_regularizer=L2(0.25)))
-    expected = train(twin, range(2)).get_weights()
-    with pytest.warns(UserWarning, match="`embeddings_regularizer` makes every step"):
-        loaded = keras.saving.load_model(tmp_path / "model.keras")
-    for each in (model, loaded):
-        assert_close(train(each, [1]).get_weights(), expected)
-
-
-def test_an_l2_of_a_shared_table_acts_once_in_each_model():
-    def run(convert):
-        first = convert(make(keras.optimizers.SGD(0.5), embeddings_regularizer=L2(0.25)))
-        train(first, [0], summed=False)
-        second = convert(keras.Model(first.inputs[0], first.outputs[0]))
-        assert bool(first.losses) == (convert is not tso.convert)  # `second` trains nothing yet.
-        second.compile(keras.optimizers.Lamb(0.1), "mse")
-        train(convert(second), [1])
-        return train(first, [2, 3]).get_weights()
-
-    assert_close(run(tso.convert), run(lambda model: model))
-
-
-@pytest.mark.parametrize(
-    "optimizer, regularizer, why",
-    [
-        (lambda: keras.optimizers.SGD(clipnorm=0.1), L2(0.25), "clipped"),
-        (keras.optimizers.SGD, keras.regularizers.L1(0.25), "only an L2"),
-        (keras.optimizers.Lamb, L2(0.25), "Lamb has no counterpart"),
-    ],
-)
-def test_a_regularizer_that_cannot_move_stays(optimizer, regularizer, why, capsys):
-    model, twin = (make(optimizer(), embeddings_regularizer=regularizer) for _ in range(2))
-    assert len(tso.convert(model).losses) == 1 and why in capsys.readouterr().out
-    assert_close(*(train(each, range(2)).get_weights() for each in (model, twin)))
+def test_a_constraint_that_mixes_rows_is_reported_as_by_audit(capsys):
+    model = tso.convert(make("adagrad", embeddings_constraint="max_norm"), "skip")
+    assert "constraint of" in capsys.readouterr().out
+    assert any("constraint" in finding.cause for finding in tso.audit(model, X, Y))
 
 
 def test_a_regularizer_of_zero_is_dropped():
@@ -224,17 +155,27 @@ def test_fit_and_predict_before_and_after_on_two_replicas(mirrored):
     assert_close(*results)
 
 
-def test_the_l2_outlasts_loading_without_the_optimizer(tmp_path):
-    tso.convert(make("sgd", embeddings_regularizer=L2(0.25))).save(tmp_path / "model.keras")
-    model = keras.saving.load_model(tmp_path / "model.keras", compile=False)
-    model.compile(keras.optimizers.SGD(0.5), "mse")
-    twin = make(keras.optimizers.SGD(0.5), embeddings_regularizer=L2(0.25))
-    assert_close(
-        *(train(each, [0], each is twin).get_weights() for each in (tso.convert(model), twin))
-    )
-
-
 def test_a_layer_can_be_unfrozen_until_the_first_step():
     model, twin = tso.convert(make("adam", trainable=False)), make("adam")
     model.layers[0].trainable = True
     assert_close(*(train(each, range(3), each is twin).get_weights() for each in (model, twin)))
+
+
+def test_a_step_that_was_traced_before_raises_and_does_not_count():
+    model = make("adam")
+    step = tf.function(lambda: train(model, [0]) and None, autograph=False)
+    model.optimizer.build(model.trainable_variables)
+    step()
+    before = tso.convert(model).get_weights()
+    with pytest.raises(tf.errors.OpError):
+        step()
+    assert int(model.optimizer.iterations) == 1
+    harness.assert_identical(model.get_weights(), before)
+
+
+def test_a_pending_restore_of_another_rule_is_not_used(tmp_path):
+    path = tf.train.Checkpoint(model=train(make("adam"), [0])).write(str(tmp_path / "adam"))
+    tf.train.Checkpoint(model=(model := make("adamax"))).read(path).expect_partial()
+    with pytest.warns(UserWarning, match="another rule"):
+        tso.convert(model)
+    assert int(model.optimizer.iterations) == 0

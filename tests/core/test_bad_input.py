@@ -26,12 +26,25 @@ def test_an_index_out_of_range_changes_no_variable(front, path, index, options):
 
 
 @harness.each_layout
-def test_xla_leaves_out_what_is_out_of_range(front, name, arguments):
-    runs = [Run(front, harness.XLA, name, [np.ones((3, 2))], l2=0.5, **arguments) for _ in range(2)]
-    runs[0].step(sparse(np.ones((4, 2)), [3, 1, -1, 2**32]))
-    runs[1].step(sparse(np.ones((1, 2)), [1]))
-    harness.assert_close(runs[0].everything(), runs[1].everything())
-    np.testing.assert_array_equal(runs[0].weights[0][[0, 2]], 1)
+def test_xla_skips_a_step_with_an_index_out_of_range(front, name, arguments):
+    run = Run(front, harness.XLA, name, [np.ones((3, 2))] * 2, l2=0.5, **arguments)
+    before = run.step(np.ones((3, 2)), sparse(np.ones((2, 2)), [0, 1])).everything()
+    for index in (3, -1, 2**32):
+        run.step(np.ones((3, 2)), sparse(np.ones((2, 2)), [1, index]))
+    before[2] = before[2] + 3 * front.is_legacy  # Keras 2 counts a skipped step.
+    harness.assert_identical(run.everything(), before)
+
+
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_bad_id_under_xla_shows_in_the_loss_and_changes_nothing(front, kind, trainable):
+    model = harness.table_model(front, layer=getattr(front.ours.layers, kind), trainable=trainable)
+    model.compile(front.ours.Adam(), "mse", jit_compile=True)
+    (ids, targets), before = harness.table_data(4), model.get_weights()
+    assert np.isnan(model.train_on_batch(np.where(ids == ids[0, 0], 50, ids), targets))
+    harness.assert_identical(model.get_weights(), before)
+    model.train_on_batch(ids, targets)
+    assert 0 < np.abs(model.get_weights()[1] - before[1]).max() < 1
 
 
 WRONG_SHAPES = [sparse(np.ones((2, 5)), [0, 1]), sparse(np.ones((1, 2)), [0, 1]), np.ones((1, 2))]

@@ -105,9 +105,9 @@ def test_a_column_out_of_range(path):
     assert (run.weights[0] == 1).all()
 
 
-def test_xla_leaves_out_a_column_out_of_range():
+def test_xla_skips_a_step_with_a_column_out_of_range():
     run = Run(KERAS_3, harness.XLA, "SGD", [np.ones((2, 3))], 1.0)
-    assert run.step(sparse(np.ones((2, 3)), [3, 1, -1], 1)).weights[0].tolist() == [[1, 0, 1]] * 2
+    assert (run.step(sparse(np.ones((2, 3)), [3, 1, -1], 1)).weights[0] == 1).all()
 
 
 def test_columns_need_a_matrix():

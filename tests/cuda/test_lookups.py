@@ -12,6 +12,7 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support import cuda, gpu_kernels, harness
 from support.harness import assert_close, each_cuda_path
+from tf_sparse_opt.storage.checks import MASKED
 
 TABLE = np.random.default_rng(0).normal(size=(11, 6)).astype("float32")
 IDS = np.array([[1, 0, 4], [4, 4, 9], [0, 0, 0], [2, 1, 0]])
@@ -39,7 +40,7 @@ def on_both_paths(path, function, *inputs, specs=None):
 def dense(result):
     if not isinstance(result, tf.IndexedSlices):
         return result.numpy()
-    real = result.indices.numpy() < len(TABLE)  # XLA gives masked ids an index past the end.
+    real = result.indices.numpy() != MASKED
     slices = result.values.numpy()[real], result.indices.numpy()[real], 0
     return harness.reference.densify(slices, TABLE.shape)[0]
 
@@ -129,12 +130,13 @@ def test_the_weights_get_no_gradient_from_a_table_that_has_changed(path):
             on_both_paths(path, function, IDS, WEIGHTS)
 
 
-def test_under_xla_an_id_out_of_range_gives_zeros():
+def test_under_xla_an_id_out_of_range_gives_nan():
     def rows(layer, ids):
         with tf.GradientTape():
-            return [tso.gather(layer.weights[0], ids), layer(ids)]
+            results = tso.gather(layer.weights[0], ids), layer(ids)
+        return [tf.where(tf.math.is_nan(each), 99.0, each) for each in results]
 
-    on_both_paths(harness.CUDA_PATHS[0], rows, [[-1, 3], [11, 2**40]])
+    on_both_paths(harness.CUDA_PATHS[0], rows, [[-1, 3], [11, 2**40], [0, 2]])
 
 
 def bag_model(fused, jit_compile):

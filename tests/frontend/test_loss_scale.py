@@ -155,6 +155,35 @@ def test_gradients_that_went_through_get_unscaled_gradients_are_recognised(front
     assert_identical(run.weights, [[0.5], [0.5]])
 
 
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("loop", ["keras 3", "keras 2", "looks", "looks first", "unscales"])
+def test_a_loop_that_changes_its_gradients(front, loop, traced):
+    w = front.variable(np.ones(3))
+    optimizer = front.ours.LossScaleOptimizer(front.ours.SGD(0.25))
+
+    def step(**told):
+        if loop == "looks first":
+            optimizer.get_unscaled_gradients([tf.ones(3)])
+        with tf.GradientTape() as tape:
+            scale = optimizer.get_scaled_loss if loop == "keras 2" else optimizer.scale_loss
+            loss = scale(tf.reduce_sum(tso.gather(w, [0])))
+        gradients = tape.gradient(loss, [w])
+        if loop not in ("keras 3", "looks first"):
+            unscaled = optimizer.get_unscaled_gradients(gradients)
+            gradients = gradients if loop == "looks" else unscaled
+        optimizer.apply_gradients([(tf.clip_by_norm(gradients[0], 1e9), w)], **told)
+
+    wrap, told = functools.partial(tf.function, autograph=False) if traced else lambda f: f, {}
+    if not loop.startswith("keras"):
+        with pytest.raises(ValueError, match="`scaled=True`"):
+            wrap(step)()
+        told = {"scaled": loop != "unscales"}
+    step = wrap(step)
+    for _ in range(2):
+        step(**told)
+    assert_close([w.numpy()], [[0.5, 1, 1]])
+
+
 def fit_mixed(front, policy, optimizer, **compile_arguments):
     front.keras.mixed_precision.set_global_policy(policy)
     model = harness.table_model(front, 7001)

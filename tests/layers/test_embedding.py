@@ -112,10 +112,11 @@ def test_an_id_out_of_range(front, index, traced):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_under_xla_an_id_out_of_range_gives_zeros(axis):
+def test_under_xla_an_id_out_of_range_gives_nan(axis):
     w = tf.Variable(tf.ones([2, 2]))
     read = tf.function(lambda ids: tso.gather(w, ids, axis), jit_compile=True)
-    assert tf.reduce_sum(read(tf.constant([2, 1, -1])), 1 - axis).numpy().tolist() == [0, 2, 0]
+    sums = tf.reduce_sum(read(tf.constant([2, 1, -1])), 1 - axis)
+    np.testing.assert_array_equal(sums, [np.nan, 2, np.nan])
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])

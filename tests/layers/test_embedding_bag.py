@@ -12,6 +12,7 @@ from support import harness, reference
 from support.harness import KERAS_3, assert_close, assert_identical
 from support.options import OPTIONS
 from tf_sparse_opt.core.bags import Spread
+from tf_sparse_opt.storage.checks import MASKED
 
 COMBINERS = ["sum", "mean", "sqrtn"]
 RAGGED = [[3, 3, 0, 5], [], [0, 0], [1], [5, 2, 0]]
@@ -58,7 +59,7 @@ def check_passes(path, form, bags, table, combiner, mask_zero, weighted, dtype="
     with tf.device(path.device):
         pooled, values, indices, of_weights = path.compile(passes)(*inputs)
     expected = reference.pool(table, bags, weights, combiner, mask_zero, gradient)
-    real = indices.numpy() < len(table)  # XLA gives masked ids an index past the end.
+    real = indices.numpy() != MASKED
     dense, touched = reference.densify(
         (values.numpy()[real], indices.numpy()[real], 0), table.shape
     )

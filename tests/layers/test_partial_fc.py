@@ -241,12 +241,11 @@ def test_a_label_out_of_range_is_an_error():
     np.testing.assert_array_equal(head.centers.numpy(), CENTERS.astype("float32"))
 
 
-def test_under_xla_a_label_out_of_range_gives_nan_and_no_gradient():
+def test_under_xla_a_label_out_of_range_gives_nan_and_skips_the_step():
     head = make_head()
     model = make_trainer(head, jit_compile=True)
     assert np.isnan(model.train_on_batch([X, np.array([*LABELS[:-1], CLASSES])]))
-    expected = CENTERS - centers_slope("plain", slice(5)) * 5 / 6
-    harness.assert_close([head.centers.numpy()], [expected])
+    np.testing.assert_array_equal(head.centers.numpy(), CENTERS.astype("float32"))
 
 
 def test_labels_may_be_a_column():

@@ -56,7 +56,8 @@ def test_an_id_out_of_range(mode, bad):
     with pytest.raises(tf.errors.InvalidArgumentError, match="out of range for variable"):
         layer(ids)
     rows = tf.function(layer, jit_compile=True)(ids)
-    harness.assert_close([rows.numpy()], [np.stack([layer(ids[:1])[0], np.zeros(5)])])
+    harness.assert_close([rows[0]], [layer(ids[:1])[0]])
+    assert np.isnan(rows[1]).all()
 
 
 def test_the_lookup_and_its_gradient_are_flat(mode):

@@ -73,6 +73,89 @@ def test_a_run_of_stock_keras_resumes(name, arguments, tmp_path):
     assert_close(train(resumed).get_weights(), train(model).get_weights())
 
 
+def write(model, path):
+    if path.name == "checkpoint":
+        tf.train.Checkpoint(model=model).write(str(path))
+    else:
+        (model.save if path.suffix == ".keras" else model.save_weights)(path)
+
+
+def read(optimizer, path, build, **arguments):
+    model = harness.table_model(KERAS_3, seed=5, **arguments)
+    model.compile(optimizer, "mse", run_eagerly=True)
+    if build:
+        optimizer.build(model.trainable_variables)
+    if path.name == "checkpoint":
+        tf.train.Checkpoint(model=model).read(str(path)).expect_partial()
+    else:
+        model.load_weights(path)
+    return model
+
+
+each_file = pytest.mark.parametrize("file", ["model.weights.h5", "model.keras", "checkpoint"])
+
+
+@strict
+@each_file
+@pytest.mark.parametrize("build", [True, False])
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("Nadam", {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 2}),
+        ("RMSprop", {"centered": True, "momentum": 0.5, "gradient_accumulation_steps": 2}),
+    ],
+)
+def test_a_stock_run_with_options_resumes_from_any_file(name, options, build, file, tmp_path):
+    model = trained(getattr(keras.optimizers, name)(0.1, **options), keras.layers.Embedding)
+    write(model, tmp_path / file)
+    resumed = read(getattr(tso, name)(0.1, **options), tmp_path / file, build)
+    assert_close(*(train(train(each)).get_weights() for each in (resumed, model)))
+
+
+@strict
+def test_the_16_bit_slots_of_a_large_stock_table_resume(tmp_path):
+    arguments = {"rows": 2**18 + 1, "dtype": "bfloat16"}
+    model = harness.table_model(KERAS_3, layer=keras.layers.Embedding, **arguments)
+    model.compile(keras.optimizers.Adam(0.1), "mse", run_eagerly=True)
+    write(train(model), path := tmp_path / "model.weights.h5")
+    resumed = read(tso.Adam(0.1), path, False, **arguments)
+    resumed.optimizer.build(resumed.trainable_variables)
+    states = ([v.numpy().astype("f") for v in m.optimizer.variables] for m in (resumed, model))
+    assert_identical(*states)
+
+
+@each_file
+@pytest.mark.parametrize("module", [keras.optimizers, tso], ids=["stock", "ours"])
+def test_another_rules_slots_of_the_same_shapes_are_not_used(module, file, tmp_path):
+    write(trained(module.Adamax(0.1), keras.layers.Embedding), tmp_path / file)
+    with pytest.warns(UserWarning, match="another rule"):
+        optimizer = read(tso.Adam(0.1), tmp_path / file, True).optimizer
+    assert not any(v.numpy().any() for v in optimizer.variables if v.name != "learning_rate")
+
+
+@strict
+@each_file
+@pytest.mark.parametrize("first", ["model.weights.h5", "checkpoint"])
+def test_state_that_is_waiting_for_a_build_survives_another_save(first, file, tmp_path):
+    write(model := trained(tso.Adam(0.1)), tmp_path / first)
+    write(read(tso.Adam(0.1), tmp_path / first, False), tmp_path / file)
+    resumed = read(tso.Adam(0.1), tmp_path / file, True)
+    assert_identical(train(resumed).get_weights(), train(model).get_weights())
+
+
+@pytest.mark.parametrize("build", [True, False])
+def test_a_checkpoints_assertions_hold(build, tmp_path):
+    write(trained(tso.Adam(0.1)), tmp_path / "checkpoint")
+    model = harness.table_model(KERAS_3)
+    model.compile(tso.Adam(), "mse")
+    if build:
+        model.optimizer.build(model.trainable_variables)
+    status = tf.train.Checkpoint(model=model).read(str(tmp_path / "checkpoint"))
+    assert status.assert_existing_objects_matched() is status
+    model.optimizer.build(model.trainable_variables)
+    assert status.assert_consumed() is status
+
+
 @pytest.mark.parametrize("other", [tso.Ftrl, tso.SGD, lambda: tso.Adam(amsgrad=True)])
 @pytest.mark.parametrize("build", [True, False])
 def test_state_that_does_not_fit_warns_and_is_not_used(other, build, tmp_path):
@@ -109,14 +192,6 @@ def test_a_model_saved_before_its_first_step(tmp_path):
     model.save(tmp_path / "model.keras")
     copy = keras.saving.load_model(tmp_path / "model.keras")
     assert_identical(train(copy).get_weights(), train(model).get_weights())
-
-
-@strict
-def test_state_that_is_waiting_for_a_build_survives_another_save(tmp_path):
-    model, path = trained(tso.Adam(0.1)), tmp_path / "model.weights.h5"
-    model.save_weights(path)
-    loaded(tso.Adam(0.1), path, build=False).save_weights(path)
-    assert_identical(train(loaded(tso.Adam(0.1), path)).get_weights(), train(model).get_weights())
 
 
 def test_a_file_from_a_later_release_is_refused(monkeypatch, tmp_path):

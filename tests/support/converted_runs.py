@@ -1,6 +1,7 @@
 """A stock model with a shared table, a subclass, a nested model and a layer of KerasRS.
 
-As a script, `converted_runs.py FOLDER` writes the files that `tests/fixtures/v1/converted` holds.
+As a script, `converted_runs.py FOLDER` writes the files that `tests/fixtures/v1/row_penalty` holds.
+Those in `converted` are of the same model, from when `convert` moved its L2 into the optimizer.
 """
 
 import sys
@@ -44,7 +45,7 @@ def train(model, starts):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir()  # Fails if it exists: a fixture is never written again.
-    model = train(tso.convert(build()), BEFORE)
+    model = train(tso.convert(build(), "skip"), BEFORE)
     model.optimizer.flush()
     save(model, folder, "keras")
     np.savez(folder / "state.npz", *state(model))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -10,7 +11,6 @@ import tensorflow as tf
 from tf_sparse_opt.auditing import causes, tracing
 from tf_sparse_opt.auditing.findings import Findings
 from tf_sparse_opt.auditing.uses import GraphUses
-from tf_sparse_opt.converting.regularizers import would_move_regularizer
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_built_model
 from tf_sparse_opt.storage.variables import copies
@@ -24,7 +24,7 @@ def audit(model: Any, x: Any, y: Any = None) -> Findings:
 
     Args:
         model: A Keras 3 model that is built and compiled.
-        x: A batch of inputs, or a batched `tf.data.Dataset`. Only shapes and dtypes matter.
+        x: A batch of inputs, or a dataset or generator of batches. Only shapes and dtypes matter.
         y: The batch's targets, if the loss needs any.
 
     Returns:
@@ -43,7 +43,8 @@ def audit(model: Any, x: Any, y: Any = None) -> Findings:
     require_built_model(model, "audit")
     if not model.compiled:
         raise ValueError("`audit` needs the optimizer and the loss. Call `model.compile` first.")
-    if y is None and model.loss is not None and not isinstance(x, tf.data.Dataset):
+    has_targets = y is not None or isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator)
+    if model.loss is not None and not has_targets:
         raise ValueError("The model was compiled with a loss, so `audit` needs the targets `y`.")
 
     trace = tracing.trace(model, x, y)
@@ -59,8 +60,7 @@ def audit(model: Any, x: Any, y: Any = None) -> Findings:
         optimizer, gradient = trace.updates.get(id(inner), (None, None))
         uses = graph.of(copies(inner)[0])
         layer = embeddings.get(id(variable))
-        movable = layer is not None and would_move_regularizer(model, layer)
-        weight = causes.Weight(variable, uses, layer, optimizer, gradient, movable)
+        weight = causes.Weight(variable, uses, layer, optimizer, gradient)
         if weight.is_table:
             findings += causes.in_model(weight)
             findings += causes.in_optimizer(weight, model)

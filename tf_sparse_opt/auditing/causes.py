@@ -18,8 +18,7 @@ from tf_sparse_opt.core.slices import ColumnSlices
 from tf_sparse_opt.engine import idle_rows
 from tf_sparse_opt.engine.features import constraints
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.regularizers import is_zero
-from tf_sparse_opt.keras3.variables import table_of
+from tf_sparse_opt.keras3.regularizers import acts_on_rows, is_zero, reads_whole_table
 from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
@@ -51,8 +50,12 @@ class Weight:
     #: Both None if the step does not train it.
     optimizer: Any
     gradient: Any
-    #: Whether `convert` would move its regularizer into the optimizer.
-    l2_can_move: bool = False
+
+    @property
+    def may_penalize_rows(self) -> bool:
+        """Whether `convert` could confine its regularizer to the rows of the batch."""
+        is_ours = isinstance(self.embedding, Embedding) or self.is_convertible
+        return is_ours and acts_on_rows(self.variable.regularizer)
 
     @property
     def is_convertible(self) -> bool:
@@ -108,8 +111,10 @@ def in_model(table: Weight) -> Iterator[Finding]:
         )
     elif is_dense and not reads:
         yield table.finding("dense gradient", "Pass the IndexedSlices to the optimizer unchanged.")
-    if not is_zero(table.variable.regularizer) and table.variable.trainable:
-        fix = _CONVERT if table.l2_can_move else "Use the optimizer's l2 or weight_decay instead."
+    if reads_whole_table(table.variable.regularizer) and table.variable.trainable:
+        fix = "Use the optimizer's l2 or weight_decay instead."
+        if table.may_penalize_rows:
+            fix = 'Use weight_decay instead, or call tso.convert(model, idle_rows="skip").'
         yield table.finding("regularizer on the whole table", fix)
 
 
@@ -142,8 +147,8 @@ def _reads(table: Weight, trained: bool, is_dense: bool) -> Iterator[Finding]:
     if whole:
         yield table.finding(
             f"tied weights or another use of the whole table ({', '.join(sorted(whole))})",
-            _CONVERT
-            if table.l2_can_move and whole == {"Square"}
+            "Remove the regularizer, and use the optimizer's weight_decay."
+            if table.variable.regularizer is not None and whole <= {"Square", "Abs"}
             else "Read only the rows needed, with tso.gather; for a softmax, use "
             "tso.layers.SampledSoftmax or PartialFC.",
         )
@@ -191,9 +196,7 @@ def _in_our_optimizer(table: Weight, optimizer: Any, jit_compile: bool) -> Itera
     cause = optimizer._choice_for(table.variable, table.axis).cause
     if optimizer.idle_rows == "update" and not idle_rows.is_small(tuple(table.variable.shape)):
         fix = 'Use idle_rows="auto" for the same results, or "skip".'
-        if idle_rows.no_closed_form(
-            optimizer._make_rule(), optimizer._options(), table_of(table.variable).l2
-        ):
+        if idle_rows.no_closed_form(optimizer._make_rule(), optimizer._options()):
             fix = 'Use idle_rows="skip", as in tso.convert(model, idle_rows="skip").'
         yield table.finding('idle_rows="update" visits every row', fix)
     elif cause and not (cause == idle_rows.STOCK_LOOKUP and table.is_convertible):

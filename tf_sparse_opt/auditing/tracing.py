@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.layers import Embedding
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,47 @@ def trace(model: Any, x: Any, y: Any) -> Trace:
         def scratch_graph(data: Any) -> Any:  # The name tells tables that it will never run.
             return model.distribute_strategy.run(model.train_step, (data,))
 
-        return Trace(tf.function(scratch_graph).get_concrete_function(spec).graph, layers, updates)
+        if not model.run_eagerly:
+            graph = tf.function(scratch_graph).get_concrete_function(spec).graph
+            return Trace(graph, layers, updates)
+        with contextlib.suppress(Exception):  # Such a step may use NumPy, or anything else.
+            graph = tf.function(scratch_graph).get_concrete_function(spec).graph
+            return Trace(graph, layers, updates)
+    return _without_graph(model, layers)
+
+
+def _without_graph(model: Any, layers: list[Any]) -> Trace:
+    """Each layer is taken to look its rows up, and the compiled optimizer to train them."""
+    warnings.warn(
+        "The model's step runs only eagerly, so `audit` judges its layers and its optimizer, and "
+        "sees no other use of a table.",
+        stacklevel=4,
+    )
+    tables = [
+        layer for layer in layers if isinstance(layer, keras.layers.Embedding) and layer.built
+    ]
+    updates: dict[int, tuple[Any, Any]] = {}
+
+    def scratch_graph() -> list[Any]:
+        for table in map(keras_private.embedding_table, tables):
+            if table.trainable:
+                rows = tf.IndexedSlices(tf.zeros([1, table.shape[1]]), tf.constant([0]))
+                updates[id(keras_private.tf_variable(table))] = model.optimizer, rows
+        stock = (layer for layer in tables if not isinstance(layer, Embedding))
+        return [keras.layers.Embedding.call(layer, tf.constant([0])) for layer in stock]
+
+    return Trace(tf.function(scratch_graph).get_concrete_function().graph, layers, updates)
 
 
 def _spec_of_data(x: Any, y: Any) -> Any:
+    is_stream = isinstance(x, keras.utils.PyDataset | Iterator)
+    if y is not None and (is_stream or isinstance(x, tf.data.Dataset)):
+        raise ValueError("`y` must be None when `x` is a dataset, which holds the targets.")
     if isinstance(x, tf.data.Dataset):
-        if y is not None:
-            raise ValueError("`y` must be None when `x` is a dataset, which holds the targets.")
         return x.element_spec
+    if is_stream:
+        batch = x[0] if isinstance(x, keras.utils.PyDataset) else next(x)
+        return keras.tree.map_structure(_spec, keras.tree.lists_to_tuples(batch))
     data = keras.tree.lists_to_tuples((x,) if y is None else (x, y))
     return keras.tree.map_structure(_spec, data)
 
@@ -142,7 +176,8 @@ def _spare_loss_and_metrics(model: Any) -> dict[str, Any]:
         spare = keras.Model(name="audit")
         spare.output_names = getattr(model, "output_names", None)
         before = dict(vars(spare))
-        spare.compile(None, loss=getattr(model, "loss", None), metrics={}, jit_compile=False)
+        metrics: Any = {} if keras_private.has_compiled_metrics(model) else None
+        spare.compile(None, loss=getattr(model, "loss", None), metrics=metrics, jit_compile=False)
     return {
         name: value
         for name, value in vars(spare).items()

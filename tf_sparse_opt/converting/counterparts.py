@@ -1,4 +1,4 @@
-"""Our optimizer in the place of a stock one, with its settings and its state."""
+"""A stock optimizer becomes its namesake here, with its settings and its state."""
 
 from __future__ import annotations
 
@@ -8,19 +8,20 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt import optimizers
-from tf_sparse_opt.engine.features import accumulation, averaging
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import describe
+from tf_sparse_opt.keras3.variables import describe, table_of
+from tf_sparse_opt.kernels import fused_available
+from tf_sparse_opt.optimizers import stock_state
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import STATE, LossScaleOptimizer
-from tf_sparse_opt.storage.parameter import State
-from tf_sparse_opt.storage.variables import assign, read
+from tf_sparse_opt.storage.variables import assign, copies, read
+from tf_sparse_opt.tf_compat import restores
 
 
 def class_for(stock: Any) -> Any:
     """Our class of the same name. None if there is none, as for a subclass."""
     name = type(stock).__name__
-    ours = getattr(optimizers, name, None)
+    ours = getattr(optimizers, name) if name in optimizers.__all__ else None
     return ours if type(stock) is getattr(keras.optimizers, name, None) else None
 
 
@@ -32,55 +33,58 @@ def like(stock: Any) -> SparseOptimizer:
             f"{type(stock).__name__} has no counterpart. Compile with another, such as Adam"
         )
     optimizer = kind(**{**stock.get_config(), "learning_rate": keras_private.rate(stock)})
-    keras_private.copy_exclusions(stock, optimizer)
-    if stock.built:
-        expected = [spec.shape for _, spec in _slots(optimizer, stock)]
-        if expected != [tuple(slot.shape) for slot in keras_private.stock_slots(stock)]:
-            raise ValueError("its slots are not those that its arguments call for")
+    if stock.built and _layout(stock, optimizer) is None:
+        raise ValueError("its slots are not those that its arguments call for")
     return optimizer
 
 
-def _slots(optimizer: SparseOptimizer, stock: Any) -> list[tuple[int, State]]:
-    """The rule's slots, each with its variable's place, in the order of the stock class."""
+def _slots(stock: Any) -> list[Any]:
+    counters = 1 + (keras_private.rate_variable(stock) is not None)
+    return [keras_private.tf_variable(v) for v in keras_private.own_variables(stock)[counters:]]
+
+
+def _layout(stock: Any, fresh: SparseOptimizer) -> list[stock_state.Entry] | None:
     parameters = list(map(describe, keras_private.built_variables(stock)))
-    names = {slot.name for slot in optimizer._make_rule().slots}
-    return [
-        (i, spec) for i, spec in optimizer._state_in_keras_order(parameters) if spec.name in names
-    ]
+    return stock_state.layout_for(fresh, parameters, _slots(stock))
 
 
-def take_state(optimizer: SparseOptimizer, stock: Any) -> None:
-    """For an optimizer that has just been built, with the stock one's variables if it has any."""
-    calls = int(keras_private.call_counter(stock).numpy())
-    keras_private.call_counter(optimizer).assign(calls)
-    if not stock.built:
+def turn_into(optimizer: Any, fresh: SparseOptimizer) -> None:
+    """The object stays the same. `fresh` is from `like`, and is used up."""
+    if not optimizer.built:
+        variable_list = keras_private.variable_list(optimizer)
+        waiting = restores.SavedObject.waiting_for(optimizer, variable_list)
+        restores.forget_waiting(optimizer, variable_list)
+        keras_private.become(optimizer, fresh)
+        if waiting is not None:  # Its count has arrived, but holds only if its slots fit too.
+            keras_private.call_counter(optimizer).assign(0)
+            rate = keras_private.rate(optimizer)
+            optimizer._take_checkpoint(waiting)
+            if keras_private.rate_variable(optimizer) is not None:  # It may have been set since.
+                optimizer.learning_rate = rate
         return
-    parameters = list(optimizer._registry.current().values())
-    slots: dict[int, dict[str, Any]] = {}
-    pairs = zip(_slots(optimizer, stock), keras_private.stock_slots(stock), strict=True)
-    for (place, spec), slot in pairs:
-        slots.setdefault(place, {})[spec.name] = slot
-    for place, parameter in enumerate(parameters):
-        if place in slots:
-            dtype = parameter.compute_dtype
-            values = {name: tf.cast(_value(slot), dtype) for name, slot in slots[place].items()}
-            for name, value in optimizer._from_stock_slots(values).items():
-                assign(parameter.state[name], value)
-        if averaging.AVERAGE in parameter.state:
-            averaging.start_from(parameter, _value(keras_private.averages(stock)[place]), calls)
-        if calls % (stock.gradient_accumulation_steps or 1):
-            accumulation.start_from(parameter, _value(keras_private.accumulators(stock)[place]))
+    layout, slots = _layout(optimizer, fresh), _slots(optimizer)
+    variables = keras_private.built_variables(optimizer)
+    assert layout is not None
+    keras_private.become(optimizer, fresh)
+    optimizer.build(variables)
+    for slot in slots:
+        for copy in copies(slot):  # So that reading it makes no copy.
+            tf.raw_ops.DisableCopyOnRead(resource=copy.handle)
+    stock_state.take(optimizer, layout, list(map(read, slots)))
+    for slot in slots:  # A step that was traced earlier raises, and does not go on with stale ones.
+        assign(slot, tf.zeros([0] * (len(slot.shape) + 1), slot.dtype))
+    if slots and fused_available():  # Nor does it count itself before it raises.
+        table_of(keras_private.call_counter(optimizer)).cut_off_traces()
 
 
-def scaler_like(old: Any, inner: Any) -> LossScaleOptimizer:
-    scaler = LossScaleOptimizer(inner, old.initial_scale, old.dynamic_growth_steps, old.name)
-    if inner.built:
-        scaler.build(keras_private.built_variables(inner))
+def turn_into_scaler(scaler: Any) -> None:
+    """For Keras's own LossScaleOptimizer, whose inner optimizer has been converted if it can be."""
+    fresh = LossScaleOptimizer(
+        scaler.inner_optimizer, scaler.initial_scale, scaler.dynamic_growth_steps, scaler.name
+    )
     for name in STATE:
-        if hasattr(old, name):
-            getattr(scaler, name).assign(getattr(old, name).numpy())
-    return scaler
-
-
-def _value(variable: Any) -> tf.Tensor:
-    return read(keras_private.tf_variable(variable))
+        if hasattr(scaler, name):
+            getattr(fresh, name).assign(getattr(scaler, name).numpy())
+    keras_private.become(scaler, fresh)
+    if scaler.inner_optimizer.built:
+        scaler.build(keras_private.built_variables(scaler.inner_optimizer))

@@ -35,8 +35,8 @@ _BARE = (
     'none reads it other than by `tso.gather`, pass `idle_rows="defer"`'
 )
 _DENSE = (
-    "its gradient is dense. For a tied softmax use `tso.layers.SampledSoftmax`, for an L2 "
-    "regularizer `tso.convert(model)`, and otherwise read it with `tso.gather`"
+    "its gradient is dense. For a tied softmax use `tso.layers.SampledSoftmax`, for a regularizer "
+    "the optimizer's `weight_decay`, and otherwise read it with `tso.gather`"
 )
 _CONSTRAINED = (
     "it has a constraint. Remove that, or use one of Keras's own that acts on each row, such as "
@@ -55,12 +55,12 @@ def is_small(shape: tuple[int, ...]) -> bool:
     return math.prod(shape) <= SMALL
 
 
-def no_closed_form(rule: Rule, options: Options, l2: float) -> str | None:
-    """Why an optimizer cannot defer a table that has this `l2` of its own, if so."""
+def no_closed_form(rule: Rule, options: Options) -> str | None:
+    """Why an optimizer cannot defer any table, if so."""
     idle = rule.idle()
     if idle is None or options.fixed is None:
         return "its idle steps have no closed form"
-    if (options.l2 or l2) and not idle.takes_l2:
+    if options.l2 and not idle.takes_l2:
         return "with `l2` its idle steps have no closed form (with `weight_decay` they have)"
     if options.ema_momentum is not None:
         return "with `use_ema` its idle steps have no closed form"
@@ -94,7 +94,7 @@ def choose(parameter: Parameter, rule: Rule, options: Options, axis: int | None)
         if is_still and parameter.projection and options.ema_momentum is None:
             return Choice("project")
         return Choice("update", _CONSTRAINED)
-    if reason := no_closed_form(rule, options, parameter.l2):
+    if reason := no_closed_form(rule, options):
         return Choice("update", f"for this optimizer, {reason}. Use other settings or another rule")
     if options.master_weights and parameter.is_16_bit:
         return Choice("update", "it has `master_weights`. Leave them out")
@@ -105,7 +105,7 @@ def _leaves_idle_rows_alone(parameter: Parameter, rule: Rule, options: Options) 
     if options.fixed is None or not isinstance(rule.idle(), Shrinking):
         return False
     decays = parameter.decays and options.fixed["weight_decay"] != 0
-    return not (decays or options.l2 or parameter.l2)
+    return not (decays or options.l2)
 
 
 def _not_tracked(table: Table, asked: str) -> str | None:

@@ -43,8 +43,7 @@ def measure(context: Context, updates: Sequence[Update]) -> list[Measured]:
 
     def of_group(shards: Sequence[Update]) -> Measured:
         own = _shrink(_square_sum(shards, unclipped), options.clipnorm) if options.clipnorm else 1.0
-        l2 = options.l2 + shards[0].parameter.l2
-        transform = unclipped._replace(shrink=times(shared, own), l2=l2)
+        transform = unclipped._replace(shrink=times(shared, own), l2=options.l2)
         if not context.rule.slot_names("variable"):
             return Measured(transform, None)
         nonempty = _is_nonempty(shards) if options.idle_rows == "skip" else None

@@ -8,6 +8,7 @@ from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.engine import idle_rows
 from tf_sparse_opt.engine.context import Context
+from tf_sparse_opt.storage.checks import MASKED
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import origin, tf_private
@@ -63,7 +64,7 @@ def _from_dense(parameter: Parameter, gradient: Tensor, suspect: bool) -> RawGra
         _warn(parameter, _COSTLY)
         values = tf.ensure_shape(gradient, parameter.shape)
         everything = Slices(values, tf.range(parameter.rows, dtype=tf.int64), 0)
-        return _without(everything, _is_zero(values, parameter), parameter)
+        return _without(everything, _is_zero(values, parameter))
     # A hidden gradient may be dense by right, as with tied weights, so it is left as it is.
     if found is Origin.HIDDEN and suspect and _may_hold(gradient, parameter):
         _warn(parameter, _MOVING)
@@ -91,7 +92,7 @@ def _from_slices(parameter: Parameter, slices: Slices, suspect: bool) -> Slices:
         padding = _in_full_range(tf.where(zero, ids, -tf.ones_like(ids)), parameter.rows)
         if tf.executing_eagerly() and tf.reduce_any(padding):
             _warn(parameter, _COSTLY)
-    return _without(Slices(slices.values, ids, 0), padding, parameter)
+    return _without(Slices(slices.values, ids, 0), padding)
 
 
 def _is_zero(values: Tensor, parameter: Parameter) -> Tensor:
@@ -111,10 +112,11 @@ def _in_full_range(ids: Tensor, rows: int) -> Tensor:
     return inside & tf.equal(tf.gather(changes, first), tf.gather(changes, final))
 
 
-def _without(slices: Slices, padding: Tensor, parameter: Parameter) -> Slices:
-    if tf_private.in_xla():  # Shapes must be static, and an index past the end is left out.
-        beyond = tf.constant(parameter.rows, tf.int64)
-        return Slices(slices.values, tf.where(padding, beyond, slices.indices), 0)
+def _without(slices: Slices, padding: Tensor) -> Slices:
+    if tf_private.in_xla():  # Shapes must be static.
+        return Slices(
+            slices.values, tf.where(padding, tf.constant(MASKED, tf.int64), slices.indices), 0
+        )
     kept = tf.reshape(tf.where(~padding), [-1])
     return Slices(tf.gather(slices.values, kept), tf.gather(slices.indices, kept), 0)
 

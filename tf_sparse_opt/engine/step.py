@@ -6,6 +6,7 @@ Nothing is written until every gradient has passed its checks.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +29,7 @@ from tf_sparse_opt.engine.replicas import Total
 from tf_sparse_opt.engine.update import Source, Update, sweeps
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import precision
-from tf_sparse_opt.storage.checks import after
+from tf_sparse_opt.storage.checks import after, is_usable
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.regions import both, gated
 from tf_sparse_opt.storage.variables import assign, beside, copies, increment, read
@@ -145,10 +146,28 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
 
     present = [pair for each in grouped for pair in each.gradients]
     with after([check for _, gradient in present for check in gradient.checks]):
-        gate = ordering.in_one_kernel(norms.all_finite(present)) if step.guard else None
+        gate = _gate(step, totals, present)
         for each in grouped:
             each.write(gate)
         return tf.identity(True) if gate is None else gate
+
+
+def _gate(
+    step: Step, totals: Sequence[Total], present: Sequence[tuple[Parameter, Gradient]]
+) -> Gate:
+    """Whether the step is taken. Under XLA, which cannot raise, a bad index skips it."""
+    verdicts, guard = [], step.guard
+    if tf_private.in_xla():
+        parameters = (p for part in (step, *step.others) for p in part.parameters)
+        unchecked = Table.looked_up()
+        for parameter, total in zip(parameters, totals, strict=True):
+            if total and isinstance(slices := total[0], Slices):
+                ids, size = tf.cast(slices.indices, tf.int64), parameter.shape[slices.axis]
+                verdicts.append(tf.reduce_all(is_usable(ids, size)))
+                unchecked.discard(Table.of(parameter.variable))
+        guard |= bool(unchecked and present)  # Their bad ids show only as NaN.
+    verdicts += [norms.all_finite(present)] if guard else []
+    return ordering.in_one_kernel(functools.reduce(tf.logical_and, verdicts)) if verdicts else None
 
 
 def _group(step: Step, totals: Sequence[Total]) -> Grouped:

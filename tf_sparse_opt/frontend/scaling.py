@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,39 +32,6 @@ def multiply(values: Tensor, factor: Number) -> Tensor:
 
 def inverse(scale: Any) -> Tensor:
     return 1 / tf.cast(scale, tf.float64)
-
-
-class ScaleTracker:
-    """Knows whether the gradients that reach `apply` still carry the scale.
-
-    Keras 3 unscales in `apply`, and Keras 2 in `get_unscaled_gradients`. Either way of writing a
-    loop must unscale exactly once.
-    """
-
-    def __init__(self, scaled: bool) -> None:
-        self.scaled = scaled
-        #: The gradients that went into or came out of `unscale`, and whether each is scaled.
-        self._known: list[tuple[weakref.ref[Any], bool]] = []
-
-    def unscale(self, gradients: Sequence[Any], factor: Number) -> list[Any]:
-        self.scaled = False
-        results = [map_values(lambda values: multiply(values, factor), g) for g in gradients]
-        self._known = [entry for entry in self._known if entry[0]() is not None]
-        for each, scaled in ((gradients, True), (results, False)):
-            tracked = (g for g in each if tf.is_tensor(g) or hasattr(g, "indices"))
-            self._known += [(weakref.ref(gradient), scaled) for gradient in tracked]
-        return results
-
-    def are_scaled(self, gradients: Sequence[Any]) -> bool:
-        """Gradients that are recognised settle it; otherwise the last call does."""
-        given = {id(gradient) for gradient in gradients if gradient is not None}
-        kinds = {scaled for reference, scaled in self._known if id(reference()) in given}
-        if len(kinds) > 1:
-            raise ValueError(
-                "Some of these gradients came out of `get_unscaled_gradients`, and others went "
-                "into it. Apply either all of them scaled or all of them unscaled."
-            )
-        return kinds.pop() if kinds else self.scaled
 
 
 def step_foreign(

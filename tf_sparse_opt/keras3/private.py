@@ -14,8 +14,11 @@ import tensorflow as tf
 from tf_sparse_opt.storage.variables import copies
 from tf_sparse_opt.tf_compat import tf_private
 
+_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
+#: Whether a stock optimizer makes all averages first, and Nadam its scalar last.
+ADDS_SLOTS_BY_NAME = hasattr(keras.Optimizer, "add_optimizer_variables")
 #: Whether Keras's LossScaleOptimizer sets its inner optimizer's `loss_scale_factor` to None.
-SCALER_TAKES_OVER = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 10)
+SCALER_TAKES_OVER = _VERSION >= (3, 10)
 
 
 def tf_variable(variable: Any) -> Any:
@@ -117,6 +120,31 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
+def layers_before(inputs: Any) -> list[Any]:
+    """The layers that some symbolic tensors came through, and the layers within those."""
+    waiting, nodes, layers = keras.tree.flatten(inputs), set(), []
+    while waiting:
+        if history := getattr(waiting.pop(), "_keras_history", None):
+            operation = history.operation
+            if id(node := operation._inbound_nodes[history.node_index]) not in nodes:
+                nodes.add(id(node))
+                waiting += node.input_tensors
+                layers += all_layers(operation) if isinstance(operation, keras.Layer) else []
+    return layers
+
+
+def replace_sublayer(layer: Any, name: str, new: Any) -> None:
+    """Also in a layer that is built, whose state Keras has locked."""
+    old = getattr(layer, name)
+    layer._tracker.replace_tracked_value("layers", old, new)
+    layer._track_trackable(new, name, overwrite=True)
+    vars(layer)[name] = new
+
+
+def has_compiled_metrics(model: Any) -> bool:
+    return getattr(model, "_compile_metrics", None) is not None
+
+
 def forget_traces(model: Any) -> None:
     """The functions are made anew at once, since a `fit` may be under way."""
     for layer in all_layers(model):
@@ -133,11 +161,10 @@ def change_class(layer: Any, kind: type) -> None:
         vars(layer)["quantize"] = functools.partial(layer.quantize, type_check=False)
 
 
-def replace_optimizer(model: Any, optimizer: Any) -> None:
-    """What `compile` does for the optimizer, while losses and metrics stay as they are."""
-    model.optimizer = optimizer
+def note_optimizer(model: Any) -> None:
+    """Makes the config that `compile` keeps name the model's optimizer as it is now."""
     if hasattr(model, "_compile_config"):
-        model._compile_config.config["optimizer"] = optimizer
+        model._compile_config.config["optimizer"] = model.optimizer
 
 
 def variable_key(optimizer: Any, variable: Any) -> Hashable:
@@ -161,25 +188,37 @@ def rate(optimizer: Any) -> Any:
     return optimizer._learning_rate if variable is None else float(variable.numpy())
 
 
-def accumulators(optimizer: Any) -> list[Any]:
-    """In a stock optimizer that accumulates, the sum of each variable's gradients so far."""
-    return list(optimizer._accumulated_gradients)
+def become(optimizer: Any, fresh: Any) -> None:
+    """Gives a stock optimizer the class and attributes of one that is not built.
+
+    It keeps its name, its strategy, its exclusions from decay, and the variables of its step count
+    and rate. If it is not built, it also keeps the restores that wait for its other variables.
+    """
+    from keras.src.utils import tracking
+
+    counters = [v for v in (call_counter(optimizer), rate_variable(optimizer)) if v is not None]
+    kept = {"_lock", "name", "_iterations", "_learning_rate", "_distribution_strategy"}
+    kept |= {"_tracker", "_variables"}
+    kept |= {name for name in vars(optimizer) if name.startswith(("_self_", "_exclude_from_"))}
+    for name in vars(optimizer).keys() - kept:
+        delattr(optimizer, name)
+    if len(optimizer._variables) > len(counters):
+        del optimizer._tracker
+        optimizer._variables = list(counters)
+        store = (lambda x: isinstance(x, keras.Variable), optimizer._variables)
+        optimizer._tracker = tracking.Tracker({"variables": store})
+    optimizer.__class__ = type(fresh)
+    for variable in own_variables(fresh)[len(counters) :]:
+        optimizer._track_variable(variable)
+    for name, value in vars(fresh).items():
+        if name not in kept and not name.startswith("_self_"):
+            keras.Optimizer.__setattr__(optimizer, name, value)
 
 
-def stock_slots(optimizer: Any) -> list[Any]:
-    """The variables of a built stock optimizer that belong to its rule, in the order of files."""
-    others = [call_counter(optimizer), rate_variable(optimizer), vars(optimizer).get("_u_product")]
-    others += averages(optimizer) if optimizer.use_ema else []
-    others += accumulators(optimizer) if optimizer.gradient_accumulation_steps else []
-    known = set(map(id, others))
-    return [variable for variable in own_variables(optimizer) if id(variable) not in known]
-
-
-def copy_exclusions(source: Any, target: Any) -> None:
-    """Repeats on the target what `exclude_from_weight_decay` did to the source."""
-    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
-        if hasattr(source, name):
-            setattr(target, name, getattr(source, name))
+def saved_name(store: Any) -> str | None:
+    """The name of the layer or optimizer that wrote to Keras's store."""
+    group = h5_group(store)
+    return None if group is None else group.attrs.get("name")
 
 
 def averages(optimizer: Any) -> list[Any]:
@@ -194,6 +233,11 @@ def built_variables(optimizer: Any) -> list[Any]:
 def own_variables(optimizer: Any) -> list[Any]:
     """The optimizer's variables, without those of an inner one."""
     return list(optimizer._variables)
+
+
+def variable_list(optimizer: Any) -> Any:
+    """The very list that holds `own_variables`, which checkpoints track."""
+    return optimizer._variables
 
 
 def decays(optimizer: Any, variable: Any) -> bool:

@@ -1,20 +1,79 @@
-"""What a Keras regularizer amounts to."""
+"""What a table's regularizer amounts to, and how it is confined to the rows of a batch."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import keras
+import tensorflow as tf
 from keras.regularizers import L1, L1L2, L2
 
+from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.checks import MASKED, in_range
+from tf_sparse_opt.tables.lookup import lookup
+from tf_sparse_opt.tf_compat import tf_private
 
-def as_l2(regularizer: Any) -> float | None:
-    """The optimizer's `l2` that has the same gradient; None if there is no such number."""
-    if regularizer is None:
-        return 0.0
-    if type(regularizer) not in (L1, L2, L1L2) or vars(regularizer).get("l1"):
-        return None
-    return 2 * float(vars(regularizer).get("l2", 0))
+
+def acts_on_rows(regularizer: Any) -> bool:
+    """Whether the penalty of a table is known to be the sum of those of its rows."""
+    return type(regularizer) in (L1, L2, L1L2)
 
 
 def is_zero(regularizer: Any) -> bool:
-    return as_l2(regularizer) == 0
+    if not acts_on_rows(regularizer):
+        return regularizer is None
+    return not (vars(regularizer).get("l1") or vars(regularizer).get("l2"))
+
+
+def reads_whole_table(regularizer: Any) -> bool:
+    return not (is_zero(regularizer) or isinstance(regularizer, RowPenalty))
+
+
+class RowPenalty(keras.regularizers.Regularizer):
+    """A regularizer for just the rows that were looked up since the model was last called.
+
+    Each row counts once, however often and on however many replicas it was looked up. Ids within a
+    branch, a loop or an inner function are out of reach, and then every row counts.
+    """
+
+    def __init__(self, regularizer: Any) -> None:
+        self.regularizer = regularizer
+        self.ids: list[Tensor] = []
+
+    def __call__(self, table: Any) -> Tensor:
+        inner = keras_private.tf_variable(table)  # In a stateless call, it is a tensor.
+        graphs = list(tf_private.traced_graphs())
+        if not self.ids or any(
+            tf.is_symbolic_tensor(x) and x.graph not in graphs for x in self.ids
+        ):
+            return self.regularizer(table)
+        ids = tf.concat([integer([MASKED]), *self.ids], 0)
+        context = tf.distribute.get_replica_context()
+        if context is not None and context.num_replicas_in_sync > 1:
+            ids = context.all_gather(ids, axis=0)  # Keras takes the mean of the replicas' losses.
+        size = inner.shape[0]
+        ids = rows.distinct(ids, size)
+        kept = in_range(ids, size)
+        ids = tf.where(kept, ids, integer(MASKED)) if tf_private.in_xla() else ids[kept]
+        return self.regularizer(lookup(inner, ids, 0, getattr(table, "path", "table")))
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return RowPenalty, (self.regularizer,)
+
+
+def note_rows(table: Any, ids: Any, mask_zero: bool = False) -> None:
+    """A layer looks these rows of its table up."""
+    if isinstance(penalty := getattr(table, "regularizer", None), RowPenalty):
+        if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
+            ids = ids.flat_values if isinstance(ids, tf.RaggedTensor) else ids.values
+        ids = tf.reshape(tf.cast(ids, tf.int64), [-1])
+        penalty.ids.append(tf.where(ids > 0, ids, integer(MASKED)) if mask_zero else ids)
+
+
+def penalize_rows(table: Any, confined: bool) -> None:
+    """Confines a table's regularizer to the rows of the batch, or lets it have all rows again."""
+    regularizer = getattr(table.regularizer, "regularizer", table.regularizer)
+    table.regularizer = RowPenalty(regularizer) if confined else regularizer

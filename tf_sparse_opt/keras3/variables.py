@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import private_variables
 
@@ -65,6 +66,23 @@ def projection_of(variable: Any) -> int:
     if mixes_rows or config.get("rate", 1) != 1:
         return 0
     return 1 + zlib.crc32(repr((type(constraint), config)).encode())
+
+
+class Variable(keras.Variable):
+    """A variable with a `placement`, all of whose rows Keras would put on the default device."""
+
+    def assign(self, value: Any) -> Any:
+        with tf.device(HOST):
+            return super().assign(value)
+
+    def numpy(self) -> Any:
+        with tf.device(HOST):
+            return super().numpy()
+
+
+def keep_on_host(variable: Any) -> Any:
+    variable.__class__ = Variable
+    return variable
 
 
 def table_of(variable: Any) -> Table:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import h5py
@@ -78,15 +78,32 @@ class Store:
         for part, _ in rows.in_parts(value.shape):
             dataset[part] = _rows_at(value, part).view(dtype)
 
+    def name(self) -> str | None:
+        """The name of the optimizer that wrote the entries, if it is known."""
+        return None if self._prefix else keras_private.saved_name(self._store)
+
     def kept(self) -> dict[str, Any]:
-        """The entries, for after the file is closed. Large ones wait in a temporary file."""
-        entries = {key: self[key] for key in self.keys()}
-        if large := [key for key, value in entries.items() if _is_unread(value)]:
-            spool = h5py.File(tempfile.TemporaryFile(), "w")  # noqa: SIM115
-            for key in large:
-                spool.copy(entries[key], key)
-                entries[key] = spool[key]
-        return entries
+        return kept((key, self[key]) for key in self.keys())
+
+
+def kept(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """The entries, for after their file is closed. Large ones wait in a temporary file."""
+    result, spool = {}, None
+    for key, value in entries:
+        if rows.is_large(value.shape):
+            if spool is None:
+                spool = h5py.File(tempfile.TemporaryFile(), "w")  # noqa: SIM115
+            if _is_unread(value):
+                spool.copy(value, key)
+            else:  # HDF5 has no bfloat16, and no slot here has it.
+                spool[key] = value.astype(np.float32) if value.dtype.kind == "V" else value
+            value = spool[key]
+        result[key] = value
+    return result
+
+
+def read_whole(entry: Any) -> np.ndarray[Any, Any]:
+    return _rows_at(entry, slice(None)) if _is_unread(entry) else np.asarray(entry)
 
 
 def assign(variable: Any, entry: Any) -> None:
@@ -114,5 +131,5 @@ def _rows_at(value: Any, part: slice) -> np.ndarray[Any, Any]:
         with tf.device(HOST):
             ids = tf.range(part.start, part.stop, dtype=tf.int64)
             return rows.read(keras_private.tf_variable(value), ids).numpy()
-    is_bfloat16 = value.attrs.get("dtype") == "bfloat16"  # HDF5 holds it as two bytes.
+    is_bfloat16 = value.dtype.kind == "V"  # HDF5 holds it as two bytes.
     return value[part].view(tf.bfloat16.as_numpy_dtype) if is_bfloat16 else value[part]

@@ -16,6 +16,7 @@ import tensorflow as tf
 from tf_sparse_opt.frontend.table_warnings import as_integers
 from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.regularizers import note_rows
 from tf_sparse_opt.keras3.variables import take_over
 from tf_sparse_opt.layers import embedding, table_notes
 from tf_sparse_opt.tf_compat import tf_private
@@ -42,7 +43,8 @@ class Embedding(embedding.Embedding):
     def from_config(cls, config: dict[str, Any]) -> Any:
         if _STOCK not in config:
             return super().from_config(config)
-        stock = keras.saving.get_registered_object(config[_STOCK])
+        name = config[_STOCK]
+        stock = keras.saving.get_registered_object(name) or getattr(keras.layers, name, None)
         if stock is None:
             raise ValueError(
                 f"Layer '{config.get('name')}' was converted from '{config[_STOCK]}', which Keras "
@@ -71,6 +73,7 @@ class _Pooling:
             ids = weights.with_values(tf.gather_nd(padded, weights.indices))
             ids.set_shape(inputs.shape)
         table = keras_private.embedding_table(self)
+        note_rows(table, ids)
         return tf.cast(pool(table, ids, weights, self.combiner, mask_zero=False), dtype)
 
 
@@ -107,6 +110,9 @@ def _class_for(stock: type) -> Any:
             rest = {key: config[key] for key in config if key != _STOCK}
             return table_notes.restored(rest, super().from_config)
 
+        def __reduce__(self) -> Any:
+            return Embedding._unpickle_model, *super().__reduce__()[1:]  # This class has no name.
+
     Converted.__name__ = Converted.__qualname__ = stock.__name__
     # Files are to name `Embedding`, since a process that loads them has no such class yet.
     _register(Converted)
@@ -120,12 +126,10 @@ def obstacle(layer: keras.layers.Embedding) -> str | None:
         return "it is quantized, so its table is not trained"
     if keras_private.has_own_table(type(layer)):
         return "it computes its own `embeddings`"
-    overrides = (
-        vars(kind)["call"]
-        for kind in type(layer).__mro__
-        if "call" in vars(kind) and kind not in keras.layers.Embedding.__mro__
-    )
-    if "call" in vars(layer) or not all(map(_leaves_lookup_to_base, overrides)):
+    # A wrong guess costs only speed: the table's value is right however it is read.
+    if "call" in vars(layer) or not all(
+        {"super", "call"} <= _names_in(c) for c in _own_calls(layer)
+    ):
         return "its `call` does its own lookup. Use `super().call` or `tso.gather` in it"
     table = keras_private.embedding_table(layer)
     if layer.built and not (
@@ -137,10 +141,19 @@ def obstacle(layer: keras.layers.Embedding) -> str | None:
     return None
 
 
-def _leaves_lookup_to_base(call: Any) -> bool:
-    """A wrong guess costs only speed: the table's value is right however it is read."""
-    names = set(getattr(getattr(inspect.unwrap(call), "__code__", None), "co_names", ()))
-    return {"super", "call"} <= names and not names & {"embeddings", "_embeddings"}
+def _names_in(call: Any) -> set[str]:
+    return set(getattr(getattr(inspect.unwrap(call), "__code__", None), "co_names", ()))
+
+
+def _own_calls(layer: keras.layers.Embedding) -> list[Any]:
+    """The `call` of each subclass that the layer has."""
+    kinds = (kind for kind in type(layer).__mro__ if kind not in keras.layers.Embedding.__mro__)
+    return [vars(kind)["call"] for kind in kinds if "call" in vars(kind)]
+
+
+def also_reads_table(layer: keras.layers.Embedding) -> bool:
+    """Whether a stock layer's `call` can use all rows, as `ReversibleEmbedding` does in reverse."""
+    return any(_names_in(call) & {"embeddings", "_embeddings"} for call in _own_calls(layer))
 
 
 def convert(layer: keras.layers.Embedding, defers: Callable[[Any], bool]) -> None:

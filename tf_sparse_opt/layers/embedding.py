@@ -10,13 +10,12 @@ import tensorflow as tf
 from tf_sparse_opt.frontend.table_warnings import as_integers, warn_of_regularizer
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.regularizers import is_zero
+from tf_sparse_opt.keras3.regularizers import RowPenalty, is_zero, note_rows
 from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers import table_notes
 from tf_sparse_opt.layers.quantized import quantized_rows
 from tf_sparse_opt.layers.table_owner import TableOwner
 from tf_sparse_opt.tables.placement import check as check_placement
-from tf_sparse_opt.tables.table import Table
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
@@ -41,8 +40,10 @@ class Embedding(TableOwner, keras.layers.Embedding):
 
     #: Whether a softmax layer holds it too.
     _is_tied = False
-    _l2_when_saved = 0.0
+    #: Until it is built: whether its regularizer is for the rows of the batch alone.
+    _confines_regularizer = False
     _table_names, _size_name = ("embeddings", "lora_embeddings_a"), "input_dim"
+    _initializer_name = "embeddings_initializer"
 
     def __init__(self, *args: Any, placement: str = "replicated", **kwargs: Any) -> None:
         require_tensorflow("Embedding")
@@ -54,9 +55,14 @@ class Embedding(TableOwner, keras.layers.Embedding):
 
     def build(self, input_shape: Any = None) -> None:
         super().build(input_shape)
-        self._declare_table(table := keras_private.embedding_table(self))
-        if self._l2_when_saved and (inner := keras_private.tf_variable(table)) is not None:
-            Table.of(inner).l2 = self._l2_when_saved
+        self._declare_table(keras_private.embedding_table(self))
+        table_notes.confine_if_noted(self)
+
+    def _clear_losses(self) -> None:
+        super()._clear_losses()
+        table = keras_private.embedding_table(self)
+        if isinstance(penalty := getattr(table, "regularizer", None), RowPenalty):
+            penalty.ids = []
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **table_notes.notes_of(self)}
@@ -84,6 +90,10 @@ class Embedding(TableOwner, keras.layers.Embedding):
     def _table(self) -> tuple[Any, Any]:
         return keras_private.embedding_table(self), self.embeddings_initializer
 
+    def _why_not_resized(self) -> str | None:
+        untied = not getattr(self, "tie_weights", True)
+        return "it has a second table, for `reverse=True`" if untied else None
+
     def _why_not_plain(self) -> str | None:
         if self.quantization_mode:
             return "it is quantized"
@@ -103,7 +113,8 @@ def rows_of(layer: Any, ids: Any) -> Any:
     """The rows of any Keras embedding layer, before they are cast to its compute dtype."""
     if layer.quantization_mode:
         return quantized_rows(layer, ids)
-    rows = gather(keras_private.embedding_table(layer), ids)
+    note_rows(table := keras_private.embedding_table(layer), ids)
+    rows = gather(table, ids)
     return (
         with_lora(layer, rows, gather(layer.lora_embeddings_a, ids)) if layer.lora_enabled else rows
     )

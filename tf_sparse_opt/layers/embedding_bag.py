@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_sparse_opt.frontend.table_warnings import as_integers
 from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.regularizers import note_rows
 from tf_sparse_opt.layers.embedding import Embedding, with_lora
 from tf_sparse_opt.tables.pooling import Pooler, check_combiner
 
@@ -47,7 +48,8 @@ class EmbeddingBag(Embedding):
 
     def call(self, ids: Any, weights: Any = None) -> Any:
         ids, how = as_integers(ids, self.name, self.input_dim), (self.combiner, self.mask_zero)
-        rows = pool(keras_private.embedding_table(self), ids, weights, *how)
+        note_rows(table := keras_private.embedding_table(self), ids, self.mask_zero)
+        rows = pool(table, ids, weights, *how)
         if self.lora_enabled:
             rows = with_lora(self, rows, pool(self.lora_embeddings_a, ids, weights, *how))
         return tf.cast(rows, self.compute_dtype)

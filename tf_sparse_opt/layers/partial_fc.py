@@ -31,6 +31,7 @@ class PartialFC(TableOwner, SoftmaxHead):
     `layer(features, labels)` returns the loss of each example and adds their mean to the model's
     losses, so `compile` needs no `loss`. In training, the softmax is over the batch's true classes
     and a random sample of the others; otherwise it is over all classes. `top_k` predicts.
+    A `sample_weight` in the call multiplies each example's loss; that of `fit` reaches no layer.
 
     Args:
         num_classes: The number of classes.
@@ -61,6 +62,7 @@ class PartialFC(TableOwner, SoftmaxHead):
     """
 
     _table_names, _size_name = ("centers",), "num_classes"
+    _initializer_name = "centers_initializer"
 
     def __init__(
         self,
@@ -120,27 +122,35 @@ class PartialFC(TableOwner, SoftmaxHead):
         >>> print(head.centers.numpy()[0])
         [1. 4.]
         """
-        kernel = keras.ops.convert_to_tensor(kernel)
+        with self._whole_on_host():
+            kernel = tf.transpose(keras.ops.convert_to_tensor(kernel))
         width = self.centers.shape[1] if self.built else None
-        if not kernel.shape.is_compatible_with([width, self.num_classes]):
+        if not kernel.shape.is_compatible_with([self.num_classes, width]):
             raise ValueError(
                 f"`kernel` must have shape [{width or 'features'}, {self.num_classes}], with one "
-                f"column for each class. Received shape {kernel.shape}"
+                f"column for each class. Received shape {kernel.shape[::-1]}"
             )
         if not self.built:
-            self.build((None, kernel.shape[0]))
-        self.centers.assign(tf.transpose(tf.cast(kernel, self.centers.dtype)))
+            self.build((None, kernel.shape[1]))
+        with self._whole_on_host():
+            self.centers.assign(tf.cast(kernel, self.centers.dtype))
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, features: Any, labels: Any, training: bool = False) -> Tensor:
+    def call(
+        self, features: Any, labels: Any, training: bool = False, sample_weight: Any = None
+    ) -> Tensor:
         labels = tf.convert_to_tensor(labels)
         self._check_labels(features, labels)
         losses = self._example_losses(features, labels, training)
+        losses = self._weighted(losses, sample_weight, features)
         self._add_mean(losses, tf.size(losses))
         return losses
 
-    def compute_output_spec(self, features: Any, labels: Any, training: bool = False) -> Any:
+    def compute_output_spec(
+        self, features: Any, labels: Any, training: bool = False, sample_weight: Any = None
+    ) -> Any:
         self._check_labels(features, labels)
+        self._check_weights(features, sample_weight)
         return keras.KerasTensor((features.shape[0],), self._wide_dtype)
 
     def get_config(self) -> dict[str, Any]:

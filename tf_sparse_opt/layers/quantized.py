@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.gathering import gather
-from tf_sparse_opt.storage.checks import in_range
+from tf_sparse_opt.storage.checks import in_range, zeros_or_nan
 from tf_sparse_opt.tf_compat import tf_private
 
 #: The variables that have no row for each id, even if their length happens to suggest so.
@@ -26,8 +26,9 @@ def quantized_rows(layer: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
     flat = tf.reshape(ids, [-1])
     places = tf.range(tf.size(flat))
     rows = keras.layers.Embedding.quantized_call(_excerpt(layer, flat), places, *args, **kwargs)
-    if tf_private.in_xla():  # It cannot raise, and a scale of zero decodes to NaN.
-        rows = tf.where(in_range(flat, layer.input_dim)[:, None], rows, tf.zeros_like(rows))
+    if tf_private.in_xla():
+        others = zeros_or_nan(flat, rows.dtype)[:, None]
+        rows = tf.where(in_range(flat, layer.input_dim)[:, None], rows, others)
     rows = tf.reshape(rows, tf.concat([tf.shape(ids), [layer.output_dim]], 0))
     rows.set_shape(ids.shape.concatenate([layer.output_dim]))
     return rows

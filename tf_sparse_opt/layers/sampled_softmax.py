@@ -33,7 +33,8 @@ class SampledSoftmax(SoftmaxHead):
 
     Features have shape `[batch, width]` or `[batch, time, width]`. A position adds no loss, and is
     left out of the mean, if the features or the labels are masked there, or if the table has
-    `mask_zero` and the label is 0.
+    `mask_zero` and the label is 0. A `sample_weight` in the call, for each example or each
+    position, multiplies the loss; that of `fit` reaches no layer.
 
     Args:
         table: An `Embedding` or `EmbeddingBag`, whose rows are the classes.
@@ -53,6 +54,8 @@ class SampledSoftmax(SoftmaxHead):
     >>> list(history.history)
     ['loss']
     """
+
+    _may_have_a_copy = False
 
     def __init__(
         self,
@@ -98,6 +101,7 @@ class SampledSoftmax(SoftmaxHead):
         training: bool | None = None,
         features_mask: Any = None,
         labels_mask: Any = None,
+        sample_weight: Any = None,
     ) -> Tensor:
         if training is None and tf_private.under_tape():
             warnings.warn(
@@ -111,13 +115,15 @@ class SampledSoftmax(SoftmaxHead):
         masks += [tf.not_equal(labels, 0)] if self.table.mask_zero else []
         if not masks:
             losses = self._example_losses(as_rows(features), labels, training)
+            losses = self._weighted(losses, sample_weight, features)
             self._add_mean(losses, tf.size(losses))
             return like_positions(losses, features)
         kept = tf.reduce_all([tf.cast(mask, tf.bool) for mask in masks], axis=0)
         # What lies at a masked position may be anything, also NaN or a label out of range.
         rows = tf.where(kept[:, None], as_rows(features), tf.zeros([], features.dtype))
         losses = self._example_losses(rows, labels * tf.cast(kept, labels.dtype), training)
-        losses *= tf.cast(kept, losses.dtype)
+        losses = self._weighted(losses, sample_weight, features)
+        losses = tf.where(kept, losses, tf.zeros([], losses.dtype))
         self._add_mean(losses, tf.reduce_sum(tf.cast(kept, tf.int32)))
         return like_positions(losses, features)
 
@@ -126,6 +132,7 @@ class SampledSoftmax(SoftmaxHead):
 
     def compute_output_spec(self, features: Any, labels: Any, **kwargs: Any) -> Any:
         self._checked(features, labels)
+        self._check_weights(features, kwargs.get("sample_weight"))
         return keras.KerasTensor(features.shape[:-1], self._wide_dtype)
 
     def get_config(self) -> dict[str, Any]:
@@ -138,7 +145,24 @@ class SampledSoftmax(SoftmaxHead):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> SampledSoftmax:
-        return cls(**{**config, "table": keras.saving.deserialize_keras_object(config["table"])})
+        head = cls(**{**config, "table": keras.saving.deserialize_keras_object(config["table"])})
+        head._may_have_a_copy = True
+        return head
+
+    def symbolic_call(self, *args: Any, **kwargs: Any) -> Any:
+        self._tie_again((args, kwargs))
+        return super().symbolic_call(*args, **kwargs)
+
+    def _tie_again(self, inputs: Any) -> None:
+        """Cloning, and loading a nested stock layer, make the table once for each that holds it."""
+        if self._may_have_a_copy:
+            self._may_have_a_copy, layers = False, keras_private.layers_before(inputs)
+            own = type(self.table), self.table.name, self.table.input_dim, self.table.output_dim
+            tables = (each for each in layers if isinstance(each, keras.layers.Embedding))
+            twins = [t for t in tables if (type(t), t.name, t.input_dim, t.output_dim) == own]
+            if twins and not any(twin is self.table for twin in twins):
+                keras_private.replace_sublayer(self, "table", twins[0])
+                twins[0]._is_tied = True
 
     def _check_features(self, shape: Any) -> None:
         width = self.table.output_dim

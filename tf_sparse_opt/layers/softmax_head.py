@@ -18,7 +18,7 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.layers.top_k import PartialFCTopK
-from tf_sparse_opt.storage.checks import check_all, in_range
+from tf_sparse_opt.storage.checks import after, check_all, check_equal, in_range
 from tf_sparse_opt.storage.shards import Shards, route, shards_of
 from tf_sparse_opt.storage.variables import beside
 from tf_sparse_opt.tf_compat import tf_private
@@ -158,14 +158,37 @@ class SoftmaxHead(TableLayer):
         valid = in_range(labels, self.num_classes)
         limit = f"is out of range for layer `{self.name}`, with {self.num_classes} classes."
         with tf.control_dependencies(check_all(valid, labels, "Label", limit)):
-            labels = tf.where(valid, labels, tf.zeros_like(labels))
-        true = self._true_logits(features, labels, training)
+            given, labels = tf.identity(labels), tf.where(valid, labels, tf.zeros_like(labels))
+        # XLA cannot raise. There a label out of range has a row of NaN, which skips the step.
+        true = self._true_logits(features, given, training)
         if training:
             others = self._log_sum_of_sample(features, labels)
         else:
             others = self._log_sum_of_all_others(features, labels)
-        # XLA cannot raise. There a label out of range shows in the loss, and has no gradient.
-        return tf.where(valid, tf.nn.softplus(others - true), _nan_unless(valid, true.dtype))
+        return tf.nn.softplus(others - true)
+
+    def _weighted(self, losses: Tensor, sample_weight: Any, features: Tensor) -> Tensor:
+        """The losses, which are a vector, times a weight for each position or each example."""
+        if sample_weight is None:
+            return losses
+        self._check_weights(features, sample_weight := tf.convert_to_tensor(sample_weight))
+        weights, positions = tf.cast(sample_weight, losses.dtype), tf.shape(features)[:-1]
+        problem = f"Layer `{self.name}` needs a `sample_weight` for each example of the features."
+        with after(check_equal(tf.shape(weights)[:1], positions[:1], problem)):
+            by_example = tf.reshape(weights, [positions[0], tf.reduce_prod(tf.shape(weights)[1:])])
+        grid = [positions[0], tf.reduce_prod(positions[1:])]
+        return losses * tf.reshape(tf.broadcast_to(by_example, grid), [-1])
+
+    def _check_weights(self, features: Any, sample_weight: Any) -> None:
+        if sample_weight is None:
+            return
+        shapes = list(features.shape[:1]), list(features.shape[:-1])
+        fitting = [shape + tail for shape in shapes for tail in ([], [1])]
+        if not any(map(tf.TensorShape(sample_weight.shape).is_compatible_with, fitting)):
+            raise ValueError(
+                f"Layer '{self.name}' needs a `sample_weight` for each example or each position. "
+                f"Received shape {sample_weight.shape}, and features of shape {features.shape}"
+            )
 
     def _add_mean(self, losses: Tensor, count: Tensor) -> None:
         # A replica's share of the last batch may be empty.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import zlib
 from typing import Any
@@ -12,18 +13,21 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import initial_values, weight_files
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import keep_on_host
 from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.checks import after, check_all, existing_rows
+from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables import placement
 from tf_sparse_opt.tables.table import Table
 
 
 class TableOwner(TableLayer):
     placement = "replicated"
-    #: The names of the weights that are tables, and of the attribute that counts their rows.
+    #: The names of the weights that are tables, and of the attributes for their size and values.
     _table_names: tuple[str, ...]
     _size_name: str
+    _initializer_name: str
 
     def _table(self) -> tuple[Any, Any]:
         """The variable that holds the rows, and its initializer."""
@@ -31,6 +35,10 @@ class TableOwner(TableLayer):
 
     def _why_not_plain(self) -> str | None:
         """Why the rows are not simply those of that variable, if so."""
+        return None
+
+    def _why_not_resized(self) -> str | None:
+        """Why a table that is plain cannot change its size, if so."""
         return None
 
     def _place(self, where: Any) -> None:
@@ -52,7 +60,12 @@ class TableOwner(TableLayer):
             return add()
         initializer = keras.initializers.get(kwargs.get("initializer") or "glorot_uniform")
         make = functools.partial(initial_values.new_table, initializer, tuple(shape), devices)
-        return keras_private.made_by(add, make)
+        variable = keras_private.made_by(add, make)
+        return keep_on_host(variable) if devices else variable
+
+    def _whole_on_host(self) -> contextlib.AbstractContextManager[Any]:
+        """The scope for a tensor that has all rows."""
+        return contextlib.nullcontext() if self.placement == "replicated" else tf.device(HOST)
 
     def _may_be_partitioned(self) -> bool:
         return isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_sparse_opt.backends.portable import BACKEND
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
 from tf_sparse_opt.backends.portable.summation import sum_groups
-from tf_sparse_opt.core.scalars import cast_fields, is_fixed_at
+from tf_sparse_opt.core.scalars import cast_fields, integer, is_fixed_at
 from tf_sparse_opt.core.slices import ColumnSlices, Slices, map_values, swap_axis
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine import norms
@@ -23,6 +23,7 @@ from tf_sparse_opt.engine.update import Source, Update
 from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.rules.sgd import Sgd
+from tf_sparse_opt.storage.checks import MASKED
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE, along
 from tf_sparse_opt.tf_compat import tf_private
@@ -71,8 +72,8 @@ def pool(slices: Slices, parameter: Parameter) -> tuple[Tensor, Tensor]:
     return swap_axis(tf.where(along(first, 0, len(parameter.shape)), sums, 0), slices.axis), first
 
 
-def of_static_length(slices: Slices, parameter: Parameter) -> Slices:
-    """Rows that came from `tf.unique`, padded with rows beyond the end, which XLA drops.
+def of_static_length(slices: Slices) -> Slices:
+    """Rows that came from `tf.unique`, padded with masked ones.
 
     TensorFlow 2.15 cannot compile the engine's step for a length that depends on values.
     """
@@ -80,7 +81,7 @@ def of_static_length(slices: Slices, parameter: Parameter) -> Slices:
         return slices
     values, ids = map(tf_private.at_full_length, (slices.values, slices.indices))
     is_real = tf.range(tf.size(ids)) < tf.size(slices.indices)
-    return Slices(values, tf.where(is_real, tf.cast(ids, tf.int64), parameter.rows), axis=0)
+    return Slices(values, tf.where(is_real, tf.cast(ids, tf.int64), integer(MASKED)), axis=0)
 
 
 def clipped(pairs: Iterable[tuple[Any, Any]], options: Options) -> Pairs:

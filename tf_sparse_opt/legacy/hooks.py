@@ -274,7 +274,7 @@ class Hooks(FrontEnd, SavedState):
         raw = standardise(gradient, parameter)
         sparse = isinstance(raw, Slices)
         if isinstance(raw, Slices) and raw.axis == 0 and tf_private.in_xla():
-            raw = gradients.of_static_length(raw, parameter)
+            raw = gradients.of_static_length(raw)
         if not (call.sparse if call else sparse):
             parameter = replace(parameter, constraint=None)  # As in Keras 2, it follows the hook.
 

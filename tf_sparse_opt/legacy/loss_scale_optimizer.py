@@ -14,6 +14,7 @@ from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.frontend import scaling
+from tf_sparse_opt.frontend.scale_tracker import GET_SCALED_LOSS, SCALE_LOSS, ScaleTracker
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.base import SparseOptimizer, with_gradients
 from tf_sparse_opt.legacy.gradients import Pairs, describe, unscaled
@@ -62,7 +63,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         if isinstance(inner_optimizer, SparseOptimizer):
             inner_optimizer.loss_scale_factor = None
             inner_optimizer._in_own_scaler = True
-        self._tracker_of_scale = scaling.ScaleTracker(scaled=False)
+        self._tracker_of_scale = ScaleTracker(default=False)
         self._scale = None
         if dynamic:
             self._scale = DynamicScale(
@@ -83,14 +84,14 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         """The loss times the scale. As in Keras 3, `apply_gradients` then unscales."""
-        self._tracker_of_scale.scaled = True
+        self._tracker_of_scale.note(SCALE_LOSS)
         return scaling.multiply(loss, self.loss_scale)
 
     def get_scaled_loss(self, loss: Any) -> Any:
         """The loss times the scale. Pass the gradients through `get_unscaled_gradients`."""
         if callable(loss):
             return lambda: self.get_scaled_loss(loss())
-        self._tracker_of_scale.scaled = False
+        self._tracker_of_scale.note(GET_SCALED_LOSS)
         return scaling.multiply(loss, self.loss_scale)
 
     def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
@@ -103,15 +104,20 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         grads_and_vars: Iterable[tuple[Any, Any]],
         name: str | None = None,
         experimental_aggregate_gradients: bool = True,
+        *,
+        scaled: bool | None = None,
     ) -> Any:
-        """Takes one step, or skips it if a gradient is not finite, and adjusts the scale."""
+        """Takes one step, or skips it if a gradient is not finite, and adjusts the scale.
+
+        `scaled` is as for the class of Keras 3.
+        """
         pairs, inner = list(grads_and_vars), self.inner_optimizer
         if isinstance(inner, SparseOptimizer):
             inner._follow(variable for gradient, variable in pairs if gradient is None)
         pairs = with_gradients(pairs)
         if not pairs:
             return tf.no_op()
-        scaled = self._tracker_of_scale.are_scaled([gradient for gradient, _ in pairs])
+        scaled = self._tracker_of_scale.are_scaled([gradient for gradient, _ in pairs], scaled)
         aggregate = experimental_aggregate_gradients
         unscale = scaling.inverse(self.loss_scale) if scaled else 1.0
         if isinstance(inner, SparseOptimizer) and not inner._has_late_hooks():

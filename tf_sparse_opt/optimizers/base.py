@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine import idle_rows, step
-from tf_sparse_opt.engine.features import averaging
+from tf_sparse_opt.engine.features import accumulation, averaging
 from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow
-from tf_sparse_opt.optimizers import converted_tables
+from tf_sparse_opt.optimizers import converted_tables, rule_names, stock_state
+from tf_sparse_opt.optimizers.checkpoints import CheckpointedState
 from tf_sparse_opt.optimizers.registry import Registry
 from tf_sparse_opt.optimizers.row_access import RowAccess
-from tf_sparse_opt.optimizers.saving import SavedState
+from tf_sparse_opt.optimizers.saving import saved_roles
 from tf_sparse_opt.optimizers.swapped_averages import Averages
 from tf_sparse_opt.optimizers.variable_state import VariableState, new_slot
 from tf_sparse_opt.storage.parameter import Parameter, State
@@ -53,7 +52,7 @@ def pair_up(optimizer: Any, grads: Sequence[Any], variables: Any) -> list[Any]:
     return variables
 
 
-class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimizer):
+class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.Optimizer):
     """Base class of the Keras 3 optimizers."""
 
     _keras_2 = False
@@ -93,11 +92,10 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
 
     def _ready(self) -> None:
         if self.idle_rows == "defer":
-            self._require_closed_form(self._registry.converted.largest_l2())
+            self._require_closed_form()
 
-    def _require_closed_form(self, table_l2: float) -> None:
-        """`table_l2` is the largest `l2` that a table has for itself."""
-        if reason := idle_rows.no_closed_form(self._make_rule(), self._options(), table_l2):
+    def _require_closed_form(self) -> None:
+        if reason := idle_rows.no_closed_form(self._make_rule(), self._options()):
             raise ValueError(
                 f'{type(self).__name__} cannot use `idle_rows="defer"`: {reason}. '
                 '`idle_rows="update"` gives the dense optimizer\'s results for any arguments, at '
@@ -152,7 +150,7 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         variables = list(variables)
         self._ready()  # It may raise, which is best done first.
         parameters = [describe(variable) for variable in variables]
-        self._registry.converted.match(variables)
+        self._registry.converted.match(variables, self._options().idle_rows == "skip")
         # The base class would create dense state of its own for these two.
         asked = self.use_ema, self.gradient_accumulation_steps
         self.use_ema, self.gradient_accumulation_steps = False, None
@@ -173,8 +171,7 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         made_for = self._make_rule(), self._options(), strategy
         for i, variable in enumerate(variables):
             parameter = replace(parameters[i], index=i, decays=keras_private.decays(self, variable))
-            on_resize = functools.partial(self._registry.converted.resize, i)
-            state = VariableState(variable, parameter, slots[i], made_for, on_resize)
+            state = VariableState(variable, parameter, slots[i], made_for)
             self._registry.states[self._var_key(variable)] = state
             state.attach(self.fused)
         if self.use_ema:
@@ -200,23 +197,20 @@ class SparseOptimizer(FrontEnd, SavedState, RowAccess, keras.optimizers.Optimize
         tables = (s for s in states if s.table.owned_by_layer or s.table.usage.by_rows)
         return {id(slot) for state in tables for slot in state.slots.values()}
 
-    def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
-        values, roles = super()._from_stock(values)
-        own, start = keras_private.own_variables(self), len(self._counters())
-        shapes = [tuple(variable.shape) for variable in own]
-        candidates = [values]
-        if self._stock_has_a_scalar:  # Depending on the release, it is after the slots or before.
-            candidates = [values[:-1], values[:start] + values[start + 1 :]]
-        fitting = next((c for c in candidates if [value.shape for value in c] == shapes), None)
-        if fitting is None:
-            return values, roles
-        places = {id(keras_private.tf_variable(variable)): i for i, variable in enumerate(own)}
-        for parameter in self._registry.current().values():
-            where = {name: places[id(slot)] for name, slot in parameter.state.items()}
-            slots = {name: np.asarray(fitting[i]) for name, i in where.items()}
-            for name, value in (slots and self._from_stock_slots(slots)).items():
-                fitting[where[name]] = np.asarray(value)
-        return fitting, roles
+    def _restore(self, store: Any, first: int = 0) -> bool:
+        if saved_roles(store) is None:
+            return stock_state.restore(self, store, first)
+        if fits := super()._restore(store, first):
+            states = self._registry.states.values()
+            self._registry.converted.complete_sums(
+                [state.variable for state in states],
+                [state.slots.get(accumulation.SUM) for state in states],
+                int(self._calls()) % (self.gradient_accumulation_steps or 1),
+            )
+        return fits
+
+    def _other_rule(self, name: str | None, is_stock: bool) -> str:
+        return rule_names.misfit(self, name, is_stock)
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:

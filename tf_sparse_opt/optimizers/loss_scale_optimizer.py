@@ -14,6 +14,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.frontend import scaling
+from tf_sparse_opt.frontend.scale_tracker import GET_SCALED_LOSS, SCALE_LOSS, ScaleTracker
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, require_tensorflow
 from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
@@ -91,7 +92,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
         self._scale = DynamicScale(
             *(keras_private.tf_variable(getattr(self, role)) for role in order)
         )
-        self._tracker_of_scale = scaling.ScaleTracker(scaled=True)
+        self._tracker_of_scale = ScaleTracker(default=True)
 
     def build(self, var_list: Sequence[Any]) -> None:
         if not self.built:
@@ -105,28 +106,40 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         """The loss times the scale. `apply` unscales the gradients."""
-        self._tracker_of_scale.scaled = True
+        self._tracker_of_scale.note(SCALE_LOSS)
         return scaling.multiply(loss, self._scale.scale)
 
     def get_scaled_loss(self, loss: Tensor) -> Tensor:
-        """The Keras 2 name of `scale_loss`."""
-        return self.scale_loss(loss)
+        """The loss times the scale, for a loop that goes on with `get_unscaled_gradients`."""
+        self._tracker_of_scale.note(GET_SCALED_LOSS)
+        return scaling.multiply(loss, self._scale.scale)
 
     def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
-        """The gradients divided by the scale; sparse ones stay sparse.
-
-        `apply` recognises both the arguments and the results of this method. It takes any other
-        gradients as unscaled, until the next `scale_loss`.
-        """
+        """The gradients divided by the scale; sparse ones stay sparse."""
         return self._tracker_of_scale.unscale(grads, 1 / tf.convert_to_tensor(self._scale.scale))
 
+    def apply_gradients(self, grads_and_vars: Any, *, scaled: bool | None = None) -> Any:
+        """As `apply`, for pairs of a gradient and its variable."""
+        grads, variables = zip(*grads_and_vars, strict=True)
+        self.apply(grads, variables, **({} if scaled is None else {"scaled": scaled}))
+        return keras_private.call_counter(self)
+
     @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        """Takes one step, or skips it if a gradient is not finite, and adjusts the scale."""
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Any = None, *, scaled: bool | None = None
+    ) -> None:
+        """Takes one step, or skips it if a gradient is not finite, and adjusts the scale.
+
+        Args:
+            grads: For each variable a tensor, `tf.IndexedSlices`, `ColumnSlices` or None.
+            trainable_variables: By default, those that the optimizer was built with.
+            scaled: Whether the gradients still carry the scale. It is needed only in a loop that
+                uses both `scale_loss` and `get_unscaled_gradients`, and then changes the gradients.
+        """
         if not len(grads):
             return
         variables, inner = pair_up(self, grads, trainable_variables), self.inner_optimizer
-        scaled = self._tracker_of_scale.are_scaled(grads)
+        scaled = self._tracker_of_scale.are_scaled(grads, scaled)
         unscale = scaling.inverse(self._scale.scale) if scaled else 1.0
         if isinstance(inner, _OURS):
             plan = inner._plan(grads, variables, guard=True, unscale=unscale)

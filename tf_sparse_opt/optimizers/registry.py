@@ -25,13 +25,12 @@ class Registry:
         self.in_our_scaler = False
 
     def current(self) -> dict[Hashable, Parameter]:
-        """The parameters, with the constraint and the L2 that their variables have now."""
+        """The parameters, with the constraint that their variables have now."""
         return {
             key: replace(
                 state.parameter,
                 constraint=state.variable.constraint,
                 projection=projection_of(state.variable),
-                l2=self.converted.l2(state.parameter.index, state.variable),
             )
             for key, state in self.states.items()
         }

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,10 @@ class _Waiting:
     def __init__(self, entries: dict[str, Any], counters: list[Any]) -> None:
         #: `counters` are the values that loading replaced, to go back to if the rest does not fit.
         self.entries, self.counters = entries, counters
+        #: Is told of variables that have come to hold the state.
+        self.on_use: Callable[[list[Any]], None] = lambda variables: None
+        #: What stands for the state in a `tf.train.Checkpoint`.
+        self.children: dict[str, Any] = {}
 
 
 class SavedState:
@@ -81,27 +86,47 @@ class SavedState:
         by_rows = self._by_rows()
         with weight_files.Store(store).writing() as store:
             if self._waiting is not None:
-                for key, value in self._waiting.entries.items():
+                for key, value in self._waiting_entries().items():
                     store[key] = value
                 return
             for i, variable in enumerate(keras_private.own_variables(self._owner())):
                 store[str(i)] = variable if id(variable) in by_rows else variable.numpy()
             save_roles(store, self._roles())
 
+    def _waiting_entries(self) -> dict[str, Any]:
+        """With the step count and the rate of now, which may have been set since."""
+        assert self._waiting is not None
+        counters = {str(i): variable.numpy() for i, variable in enumerate(self._counters())}
+        entries = self._waiting.entries
+        return entries | {
+            key: x for key, x in counters.items() if key in entries and not entries[key].shape
+        }
+
     def load_own_variables(self, store: Any) -> None:
         if self._state_is_elsewhere:
             self._state_is_elsewhere = False
-            return
+        else:
+            self._load(store, weight_files.Store(store).name())
+
+    def _other_rule(self, name: str | None, is_stock: bool) -> str:
+        """Why the state of an optimizer of that name is not for this one, if so."""
+        return ""
+
+    def _load(self, store: Any, name: str | None) -> bool:
+        """Restores the named optimizer's state, now or when built. False if it does not fit."""
+        if misfit := self._other_rule(name, is_stock=saved_roles(store) is None):
+            warn_not_loaded(self.name, misfit)
+            return False
         if self.built:
-            self._restore(store)
-            return
-        weight_files.Store(store).check_whole()
-        entries = weight_files.Store(store).kept()
-        self._waiting = _Waiting(entries, [v.numpy() for v in self._counters()])
+            return self._restore(store)
+        entries = store if isinstance(store, dict) else weight_files.Store(store).kept()
+        earlier = self._waiting.counters if self._waiting else [v.numpy() for v in self._counters()]
+        self._waiting = _Waiting(entries, earlier)
         # The step count and the rate exist already, and callbacks may read or set them at once.
         for i, variable in enumerate(keras_private.own_variables(self._owner())):
             if str(i) in entries and entries[str(i)].shape == ():
                 variable.assign(entries[str(i)])
+        return True
 
     def _load_waiting_state(self, discard: bool = False) -> None:
         waiting, self._waiting = self._waiting, None
@@ -110,6 +135,8 @@ class SavedState:
                 if discard or not self._restore(waiting.entries, first=len(waiting.counters)):
                     for variable, value in zip(self._counters(), waiting.counters, strict=False):
                         variable.assign(value)
+                else:
+                    waiting.on_use(keras_private.own_variables(self._owner()))
 
     def _counters(self) -> list[Any]:
         """The variables that exist before `build`."""

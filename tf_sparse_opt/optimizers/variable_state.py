@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import keep_on_host
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import integer_state
 from tf_sparse_opt.storage.parameter import Parameter, State
@@ -39,6 +40,7 @@ def new_slot(
     ):
         if parameter.placed:
             slot = keras_private.made_by(add, lambda _: placement.state_for(parameter, spec, name))
+            keep_on_host(slot)
         else:
             slot = add()
     integer_state.adopt(keras_private.tf_variable(slot), spec)
@@ -46,7 +48,7 @@ def new_slot(
 
 
 class VariableState(OptimizerState):
-    """`slots` are the optimizer's Keras variables, by name. `on_resize` is told the new shape."""
+    """`slots` are the optimizer's Keras variables, by name."""
 
     def __init__(
         self,
@@ -54,9 +56,8 @@ class VariableState(OptimizerState):
         parameter: Parameter,
         slots: Mapping[str, Any],
         made_for: tuple[Rule, Options, tf.distribute.Strategy],
-        on_resize: Callable[[Sequence[int]], None],
     ) -> None:
-        self.variable, self.slots, self._on_resize = variable, slots, on_resize
+        self.variable, self.slots = variable, slots
         self._rule, self._options, self._strategy = made_for
         idle, specs = self._rule.idle(), step.state(parameter, self._rule, self._options)
         super().__init__(_with_state(parameter, slots), specs, idle.roles if idle else {})
@@ -73,7 +74,6 @@ class VariableState(OptimizerState):
             keras_private.replace_value(slot, new.state[name])
             for part in parts_of(self.parameter.state[name]):
                 invalidate(part)
-        self._on_resize(new.shape)
 
 
 def _with_state(parameter: Parameter, slots: Mapping[str, Any]) -> Parameter:

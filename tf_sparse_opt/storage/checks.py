@@ -14,6 +14,20 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tf_compat import tf_private
 
+#: Under XLA, where shapes are static: the index of an entry that is left out on purpose.
+MASKED = -0x7654_3210
+
+
+def is_usable(ids: Tensor, size: int) -> Tensor:
+    return in_range(ids, size) | tf.equal(ids, integer(MASKED))
+
+
+def zeros_or_nan(ids: Tensor, dtype: tf.DType) -> Tensor:
+    """Under XLA, which cannot raise: the value for ids that are no rows. NaN unless masked."""
+    if not dtype.is_floating:
+        return tf.zeros_like(ids, dtype)
+    return tf.where(tf.equal(ids, integer(MASKED)), *(tf.constant(x, dtype) for x in (0, np.nan)))
+
 
 def in_range(ids: Tensor, size: int) -> Tensor:
     return tf.logical_and(ids >= 0, ids < size)

@@ -46,8 +46,6 @@ class Parameter:
     #: The variable's place among the copies of a mirrored variable.
     copy: int = 0
     decays: bool = True
-    #: The variable's own L2 factor, on top of the optimizer's `l2`.
-    l2: float = 0.0
     constraint: Callable[[Tensor], Tensor] | None = None
     #: If the constraint projects each row on its own, so that a second application changes nothing:
     #: a number that tells it from other constraints. Otherwise 0.

@@ -122,8 +122,12 @@ class Shards:
         return stored() if tf_private.in_saved_model() else self._joined()
 
     def _joined(self) -> Tensor:
+        """Eagerly it goes in parts, so that no device makes a copy of its shard."""
         with tf.device(HOST):
-            return self.rows(tf.identity, tf.range(self._own.shape[0], dtype=tf.int64))
+            if not (tf.executing_eagerly() and rows.is_large(self._own.shape)):
+                return self.rows(tf.identity, tf.range(self._own.shape[0], dtype=tf.int64))
+            parts = rows.in_parts(self._own.shape)
+            return tf.concat([self.rows(tf.identity, ids) for _, ids in parts], 0)
 
     def write_rows(self, ids: Tensor, values: Tensor) -> None:
         for part, (places, own) in zip(self.parts, route(ids, len(self.parts)), strict=True):
@@ -138,8 +142,14 @@ class Shards:
         if not tf_private.in_saved_model():
             with tf.device(HOST):
                 value = read(self._own)
-                for shard, part in self:
-                    part.assign(value[shard.number :: shard.of])
+                if tf.executing_eagerly() and rows.is_large(value.shape):
+                    for guard in filter(None, map(tf_views.guard_of, self.parts)):
+                        guard.before_write()
+                    for part, ids in rows.in_parts(value.shape):
+                        self.write_rows(ids, value[part])
+                else:
+                    for shard, variable in self:
+                        variable.assign(value[shard.number :: shard.of])
             self._empty()
 
     def _empty(self) -> None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import as_indices, check_range, in_range
+from tf_sparse_opt.storage.checks import as_indices, check_range, in_range, zeros_or_nan
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import copies
 from tf_sparse_opt.tables.deferred.pending_steps import TableGuard
@@ -41,10 +41,11 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
         rows = fused_sums(variable, Bags(tf.expand_dims(indices, -1), None, None, False), name)
         if rows is not None:
             return tf.cast(rows, tf_private.local_copy(variable).dtype)
-    # XLA cannot raise, and would give the nearest row. Give zeros instead.
-    values = _read(variable, indices, axis, name)
-    valid = in_range(indices, size)
-    return tf.where(valid[(..., *[None] * (rank - axis - 1))], values, tf.zeros([], values.dtype))
+    # XLA cannot raise, and would give the nearest row.
+    values, across = _read(variable, indices, axis, name), (..., *[None] * (rank - axis - 1))
+    return tf.where(
+        in_range(indices, size)[across], values, zeros_or_nan(indices, values.dtype)[across]
+    )
 
 
 def fused_sums(variable: Any, bags: Bags, name: str) -> Tensor | None:

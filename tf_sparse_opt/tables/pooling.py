@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import after, check_equal
+from tf_sparse_opt.storage.checks import MASKED, after, check_equal
 from tf_sparse_opt.tables.lookup import fused_sums, lookup
 from tf_sparse_opt.tf_compat import tf_private
 
@@ -148,8 +148,8 @@ class Pooler:
         if bags.mask_zero and not tf_private.in_xla():
             return self._sums_of_kept(bags)
         ids = bags.ids
-        if bags.mask_zero:  # Under XLA, an index past the end gives zeros and has no gradient.
-            ids = tf.where(tf.equal(ids, 0), tf.constant(self.rows, tf.int64), ids)
+        if bags.mask_zero:  # Under XLA, a masked index gives zeros and has no gradient.
+            ids = tf.where(tf.equal(ids, 0), tf.constant(MASKED, tf.int64), ids)
         rows = self._weighted_rows(ids, bags.weights)
         if bags.splits is None:
             return tf.reduce_sum(rows, -2)

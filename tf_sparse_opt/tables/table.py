@@ -73,8 +73,6 @@ class Table:
         self.devices: tuple[str, ...] = ()
         #: The `fused` of the optimizer that was last built for it, which lookups follow too.
         self.fused: bool | None = None
-        #: The `l2` that took the place of its regularizer.
-        self.l2 = 0.0
 
     @classmethod
     def of(cls, variable: Any) -> Table:
@@ -171,7 +169,6 @@ class Table:
 
         def commit() -> None:
             self._retire()
-            Table.of(new).l2 = self.l2
             install()
             for move in moves:
                 move()
@@ -197,6 +194,14 @@ class Table:
     def note_lookup(self) -> None:
         self.note_use(by_rows=True)
         self.usage.control_flow |= open_control_flow()
+        for graph in tf_private.traced_graphs():
+            tf_private.once_per_graph(Table, weakref.WeakSet, graph).add(self)
+
+    @staticmethod
+    def looked_up() -> set[Table]:
+        """The tables that the functions being traced have looked up so far."""
+        graphs = tf_private.traced_graphs()
+        return {t for g in graphs for t in tf_private.once_per_graph(Table, weakref.WeakSet, g)}
 
     def note_use(self, by_rows: bool) -> None:
         """A lookup or a step is about to use the variable."""

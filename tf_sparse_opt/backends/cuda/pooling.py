@@ -20,7 +20,7 @@ from tf_sparse_opt.backends.pooled_gradients import as_slices
 from tf_sparse_opt.backends.protocol import Pending
 from tf_sparse_opt.core.bags import Bags, Spread
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import after, check_equal, check_range
+from tf_sparse_opt.storage.checks import MASKED, after, check_equal, check_range
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tf_compat import ordering, tf_private
 
@@ -228,8 +228,8 @@ def _of_table(
 ) -> tf.IndexedSlices:
     ids, picks, dtype = tensors["ids"], _bag_of(read, tensors), read.layout.dtype
     scales = None if by_id is None else tf.cast(by_id, dtype)
-    if read.mask_zero and tf_private.in_xla():  # An index past the end is left out.
-        ids = tf.where(tf.equal(ids, 0), tf.constant(read.rows, tf.int64), ids)
+    if read.mask_zero and tf_private.in_xla():
+        ids = tf.where(tf.equal(ids, 0), tf.constant(MASKED, tf.int64), ids)
     elif read.mask_zero:
         kept = tf.where(tf.not_equal(ids, 0))[:, 0]
         ids, picks = tf.gather(ids, kept), tf.gather(picks, kept)

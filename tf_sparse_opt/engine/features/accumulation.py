@@ -15,7 +15,7 @@ from tf_sparse_opt.engine.update import Feature, Source, Update
 from tf_sparse_opt.rules.sgd import Sgd
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.regions import WHOLE, Region, both, gated
-from tf_sparse_opt.storage.variables import assign, beside
+from tf_sparse_opt.storage.variables import beside
 from tf_sparse_opt.tables.row_set import RowSet, chunk_size
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
@@ -71,9 +71,11 @@ class Accumulation(Feature):
         RowSet(update.parameter, WAITING).clear(gate)
 
 
-def start_from(parameter: Parameter, total: Tensor) -> None:
-    """Takes over a sum of gradients that waits. Its rows of zeros count as untouched."""
-    assign(parameter.state[SUM], tf.cast(total, parameter.compute_dtype))
+def start_from(parameter: Parameter, total: Tensor, is_waiting: bool) -> None:
+    """Takes over a sum of gradients. Its rows of zeros count as untouched."""
+    parameter.state[SUM].assign(total if is_waiting else tf.zeros_like(total))
+    if not is_waiting:
+        return
     region = WHOLE
     if len(parameter.shape) == 2 and Table.of(parameter.variable).owned_by_layer:
         region = Region(0, tf.where(tf.reduce_any(tf.not_equal(total, 0), axis=1))[:, 0])

@@ -18,7 +18,7 @@ from tf_sparse_opt.engine.update import Feature, Update
 from tf_sparse_opt.storage import integer_state
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.regions import WHOLE, Region, along, both, gated
-from tf_sparse_opt.storage.variables import assign, beside, copies
+from tf_sparse_opt.storage.variables import beside
 from tf_sparse_opt.tables.row_set import RowSet, chunk_size
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import ordering
@@ -73,12 +73,12 @@ class Averaging(Feature):
 
 def start_from(parameter: Parameter, average: Tensor, calls: int) -> None:
     """Takes over an average that is up to date after so many steps."""
-    assign(parameter.state[AVERAGE], tf.cast(average, parameter.compute_dtype))
-    for stamps in copies(parameter.state[STAMPS[0]]):
-        with beside(stamps):
-            integer_state.write(stamps, WHOLE, tf.fill([parameter.rows], integer(calls)))
+    parameter.state[AVERAGE].assign(average)
+    for stamps in (parameter.state[name] for name in STAMPS if name in parameter.state):
+        stamps.assign(tf.fill(stamps.shape, integer(calls)))
     if RowSet.state(parameter, CHANGED)[0].name in parameter.state:
-        RowSet(parameter, CHANGED).add(WHOLE, None)
+        for copy in parameter.copies():
+            RowSet(copy, CHANGED).add(WHOLE, None)
 
 
 def finish(parameter: Parameter, context: Context, overwrite: bool) -> None:

@@ -13,7 +13,7 @@ template <class Table, class Team = typename Table::Team>
 struct Bags {
   Table table;
   int64_t* sizes;  // By the indices of `Size`.
-  int64_t* ids;    // One that is not in [kFirstRow, kRows) counts as a row of zeros.
+  int64_t* ids;    // A 0 below kFirstRow is masked. Any other that is no row gives NaN.
   int64_t* splits;
   int64_t*
       lengths;  // The rows of the stamps, m, v and the row's v. One that is not in use has one.
@@ -54,8 +54,12 @@ struct Bags {
       return {entry, exists, table.Open(id), table.Load(id, column)};
     };
     InBatches<kAtOnce>(begin, end, load, [&](Item& item) {
-      if (!item.exists) return;
-      table.CatchUp(table.PendingFor(item.row), item.parts);
+      if (item.exists) {
+        table.CatchUp(table.PendingFor(item.row), item.parts);
+      } else {
+        if (ids[item.entry] == 0) return;
+        Team::ForEachElement([&](int i) { item.parts.w.at[i] = BitCast<float>(0x7fc00000); });
+      }
       visit(item.entry, item.parts.w);
     });
   }

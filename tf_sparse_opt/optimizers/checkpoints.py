@@ -1,0 +1,114 @@
+"""An optimizer's state in a `tf.train.Checkpoint`.
+
+TensorFlow would match the variables by position alone, whichever optimizer wrote them, and would
+keep those of an optimizer that is not built out of sight. So they take the way of other files.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.engine import step
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3 import weight_files
+from tf_sparse_opt.optimizers import saving
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.variables import HOST
+from tf_sparse_opt.tf_compat import restores, tf_views
+from tf_sparse_opt.tf_compat.restores import SavedObject
+
+_VARIABLES, _COUNTERS = "_variables", ("_iterations", "_learning_rate")
+#: Only a stock optimizer has one of these children.
+_STOCK = [
+    "_momentums",
+    "momentums",
+    "_velocities",
+    "_accumulators",
+    "_m",
+    "_accumulated_grads",
+    "_accumulated_gradients",
+    "_model_variables_moving_average",
+]
+
+
+class CheckpointedState(saving.SavedState):
+    """Mixin for one of this package's rules."""
+
+    def _lookup_dependency(self, name: str, *args: Any) -> Any:
+        if name == _VARIABLES or name in _COUNTERS:
+            return None  # TensorFlow then hands it to `_deferred_dependencies`.
+        return super()._lookup_dependency(name, *args)  # type: ignore[misc]
+
+    @property
+    def _deferred_dependencies(self) -> Any:
+        real = super()._deferred_dependencies  # type: ignore[misc]
+        return restores.Interceptor(real, _VARIABLES, self._take_checkpoint)
+
+    def _take_checkpoint(self, saved: SavedObject) -> None:
+        children = saved.children()
+        variables = list(children[_VARIABLES].children().values())
+        name = "".join(variables[0].variable_name.split("/")[-2:-1]) or None
+        is_stock, roles = not children.keys().isdisjoint(_STOCK), None
+        if not is_stock:
+            counters = sum(key in children for key in _COUNTERS)
+            roles = self._roles_in([each.variable_name for each in variables[counters:]])
+        if self.built and roles == self._roles() and not self._other_rule(name, False):
+            children[_VARIABLES].restore_into(keras_private.variable_list(self))
+            return
+        values = ((str(i), np.asarray(each.value())) for i, each in enumerate(variables))
+        entries = dict(values) if self.built else weight_files.kept(values)
+        if roles is not None:
+            saving.save_roles(entries, roles)
+        if self._load(entries, name):
+            mark = functools.partial(saved.mark_used, (children[_VARIABLES], *variables))
+            mark(keras_private.own_variables(self))
+            if self._waiting is not None:
+                self._waiting.on_use = mark
+
+    def _roles_in(self, names: Sequence[str]) -> list[str]:
+        """A state variable's name ends with its role."""
+        optimizer: Any = self
+        with tf.init_scope():
+            matrix = Parameter("", tf_views.without_value((1, 1), tf.float16, "any", False))
+        specs = step.state(matrix, optimizer._make_rule(), optimizer._options())
+        known = sorted((spec.name for spec in specs), key=len, reverse=True)
+        return [
+            next((role for role in known if name.endswith(f"_{role}")), name.rpartition("_")[2])
+            for name in names
+        ]
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = dict(super()._trackable_children(save_type, **kwargs))  # type: ignore[misc]
+        if self._waiting is None or save_type != "checkpoint":
+            return children
+        if not (own := self._waiting.children):  # A save asks twice, and needs the same objects.
+            own[_VARIABLES] = _WaitingVariables(self.name, self._counters(), self._waiting)
+            if saving.saved_roles(self._waiting.entries) is None:
+                own[_STOCK[0]] = tf.Module()
+        return children | own
+
+
+class _WaitingVariables(tf.Module):
+    """The variables that the optimizer would have, which are made only when they are saved."""
+
+    def __init__(self, name: str, counters: list[Any], waiting: Any) -> None:
+        untracked = {"_prefix": name, "_made": list(counters), "_waiting": weakref.proxy(waiting)}
+        for key, value in untracked.items():
+            object.__setattr__(self, key, value)
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **_: Any) -> dict[str, Any]:
+        entries, made = self._waiting.entries, self._made
+        count, roles = sum(map(str.isdigit, entries)), saving.saved_roles(entries)
+        for i in range(len(made), count):
+            name = f"{self._prefix}/waiting_{roles[i - count] if roles else i}"
+            with tf.device(HOST):
+                value = weight_files.read_whole(entries[str(i)])
+                made.append(tf_views.unmirrored(value, name, trainable=False))
+        self._waiting.on_use(made)
+        return {str(i): variable for i, variable in enumerate(made)}

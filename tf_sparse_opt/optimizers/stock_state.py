@@ -1,0 +1,103 @@
+"""The state of a stock optimizer, from a file or in memory, as that of its namesake here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.engine.features import accumulation, averaging
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3 import weight_files
+from tf_sparse_opt.optimizers.saving import warn_not_loaded
+from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.variables import HOST
+from tf_sparse_opt.tables.row_set import RowSet
+
+
+class Entry(NamedTuple):
+    """What one variable of a stock optimizer is for."""
+
+    #: The place of the weight that it belongs to, and its name here. Nadam has one for no weight.
+    place: int
+    name: str
+    shape: tuple[int, ...]
+
+
+def layouts(optimizer: Any, parameters: Sequence[Parameter]) -> list[list[Entry]]:
+    """The orders that its namesake's state has in releases of Keras: the installed one's first."""
+    names = {slot.name for slot in optimizer._make_rule().slots}
+    ordered = optimizer._state_in_keras_order(parameters)
+    slots = [Entry(i, spec.name, spec.shape) for i, spec in ordered if spec.name in names]
+    wanted = [averaging.AVERAGE] * optimizer.use_ema
+    wanted += [accumulation.SUM] * bool(optimizer.gradient_accumulation_steps)
+    by_name = [Entry(i, name, p.shape) for name in wanted for i, p in enumerate(parameters)]
+    by_place = sorted(by_name, key=lambda entry: entry.place)
+    scalar = [Entry(-1, "", ())] * optimizer._stock_has_a_scalar
+    newer = [e for e in by_name if e.name == accumulation.SUM or not parameters[e.place].overwrite]
+    orders = [newer + slots + scalar, by_place + scalar + slots]
+    orders = orders if keras_private.ADDS_SLOTS_BY_NAME else orders[::-1]
+    # Inside Keras's loss scaler, Nadam does not track its scalar.
+    return orders + [[e for e in order if e not in scalar] for order in orders if scalar]
+
+
+def layout_for(
+    optimizer: Any, parameters: Sequence[Parameter], values: Sequence[Any]
+) -> list[Entry] | None:
+    shapes = [tuple(value.shape) for value in values]
+    fitting = (each for each in layouts(optimizer, parameters) if [e.shape for e in each] == shapes)
+    return next(fitting, None)
+
+
+def restore(optimizer: Any, store: Any, first: int) -> bool:
+    """As `SavedState._restore`, for a file that a stock optimizer wrote."""
+    store, counters = weight_files.Store(store), optimizer._counters()
+    values = [store[str(i)] for i in range(sum(map(str.isdigit, store.keys())))]
+    scalars, rest = values[: len(counters)], values[len(counters) :]
+    layout = layout_for(optimizer, list(optimizer._registry.current().values()), rest)
+    # If it was saved before it was built, and no step has been taken here either, nothing is lost.
+    is_unused = values and not (rest or values[0] or counters[0].numpy())
+    if [value.shape for value in scalars] != [()] * len(counters) or (
+        layout is None and not is_unused
+    ):
+        misfit = (
+            f"the file's {len(values)} variables are not those of a stock one with its arguments"
+        )
+        warn_not_loaded(optimizer.name, misfit)
+        return False
+    for variable, value in list(zip(counters, scalars, strict=True))[first:]:
+        variable.assign(value)
+    if layout is not None:
+        take(optimizer, layout, rest)
+    return True
+
+
+def take(optimizer: Any, layout: Sequence[Entry], values: Sequence[Any]) -> None:
+    """Gives a built optimizer, whose step count is set, the state of a stock one."""
+    calls = int(optimizer._calls())
+    for place, state in enumerate(optimizer._registry.states.values()):
+        parameter = state.parameter
+        own = {e.name: value for e, value in zip(layout, values, strict=True) if e.place == place}
+        with tf.device(HOST if parameter.placed else None):
+            for each in RowSet.all_of(parameter):
+                each.clear(None)
+            slots = {name: _tensor(value, parameter) for name, value in own.items()}
+            average, total = (
+                slots.pop(name, None) for name in (averaging.AVERAGE, accumulation.SUM)
+            )
+            for name, value in (slots and optimizer._from_stock_slots(slots)).items():
+                state.slots[name].assign(value)
+            if average is not None and averaging.AVERAGE in state.slots:
+                averaging.start_from(parameter, average, calls)
+            if total is not None:
+                is_waiting = bool(calls % optimizer.gradient_accumulation_steps)
+                accumulation.start_from(parameter, total, is_waiting)
+
+
+def _tensor(value: Any, parameter: Parameter) -> tf.Tensor:
+    """Keras keeps the slots of a 16-bit variable in 16 bits."""
+    is_read = tf.is_tensor(value) or isinstance(value, np.ndarray)
+    value = value if is_read else weight_files.read_whole(value)
+    return tf.cast(tf.convert_to_tensor(value), parameter.compute_dtype)

@@ -1,0 +1,96 @@
+"""Taking over part of a `tf.train.Checkpoint`'s restore. It rests on private TensorFlow names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.checkpoint.restore import CheckpointPosition
+
+
+class SavedObject:
+    """One object in a checkpoint that is being restored."""
+
+    def __init__(self, checkpoint: Any, node: int) -> None:
+        self._checkpoint, self._node = checkpoint, node
+        self._proto = checkpoint.object_graph_proto.nodes[node]
+
+    @classmethod
+    def parent_of(cls, position: Any, name: str) -> SavedObject:
+        """The object that has this one as its child of that name."""
+        checkpoint, edge = position.checkpoint, (name, position.proto_id)
+        nodes = enumerate(checkpoint.object_graph_proto.nodes)
+        holders = (i for i, n in nodes if edge in ((c.local_name, c.node_id) for c in n.children))
+        return cls(checkpoint, next(holders))
+
+    @classmethod
+    def waiting_for(cls, trackable: Any, child: Any) -> SavedObject | None:
+        """The object that was restored into `trackable`, if some of its `child` still waits."""
+        waiting = [p for positions in child._deferred_dependencies.values() for p in positions]
+        if not waiting:
+            return None
+        checkpoint = max((p.checkpoint for p in waiting), key=lambda each: each.restore_uid)
+        nodes = (i for i, each in checkpoint.object_by_proto_id.items() if each is trackable)
+        return cls(checkpoint, next(nodes))
+
+    def children(self) -> dict[str, SavedObject]:
+        return {
+            c.local_name: SavedObject(self._checkpoint, c.node_id) for c in self._proto.children
+        }
+
+    @property
+    def variable_name(self) -> str:
+        return self._proto.attributes[0].full_name
+
+    def value(self) -> Any:
+        """The value of a variable."""
+        reader = tf.train.load_checkpoint(self._checkpoint.save_path_string)
+        return reader.get_tensor(self._proto.attributes[0].checkpoint_key)
+
+    def restore_into(self, trackable: Any) -> None:
+        CheckpointPosition(self._checkpoint, self._node).restore(trackable)
+
+    def mark_used(self, sources: Iterable[SavedObject], targets: Iterable[Any]) -> None:
+        """Lets the restore's assertions pass, after values were moved by other means."""
+        checkpoint = self._checkpoint
+        checkpoint._tso_user = user = _User(checkpoint.restore_uid)
+        for source in sources:
+            checkpoint.object_by_proto_id.setdefault(source._node, user)
+            checkpoint.matched_proto_ids.add(source._node)
+        for target in targets:
+            checkpoint.object_by_proto_id[-id(target)] = target
+
+
+class _User:
+    def __init__(self, uid: int) -> None:
+        self._update_uid = uid
+
+
+def forget_waiting(*trackables: Any) -> None:
+    for trackable in trackables:
+        trackable._deferred_dependencies.clear()
+
+
+class Interceptor(dict[str, Any]):
+    """Stands for an object's `_deferred_dependencies`, and hands one child's place to `take`."""
+
+    def __init__(
+        self, real: dict[str, Any], name: str, take: Callable[[SavedObject], None]
+    ) -> None:
+        self._real, self._name, self._take = real, name, take
+
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        return self if name == self._name else self._real.setdefault(name, default)
+
+    def append(self, position: Any) -> None:
+        self._take(SavedObject.parent_of(position, self._name))
+
+    def pop(self, name: str, default: Any = None) -> Any:
+        return self._real.pop(name, default)
+
+    def clear(self) -> None:
+        self._real.clear()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._real)
