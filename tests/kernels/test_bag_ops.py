@@ -6,6 +6,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.kernel_ops import group
 from tf_sparse_opt import kernels
 
 
@@ -18,8 +19,8 @@ def test_grouping_on_all_threads(count, rows, threads):
     rng = np.random.default_rng(count)
     ids = (rng.zipf(1.1, count) % 2**20 * 2**20 + 7) % rows
     bags, scales = rng.integers(0, 3, count, np.int32), np.arange(count, dtype=np.float64)
-    distinct, starts, order, (entries,) = kernels.ops().tso_group_bags(
-        ids, tf.zeros([3, 1]), bags, [scales], "w", [rows, 1], 0, threads
+    distinct, starts, order, entries = group(
+        ids, tf.zeros([3, 1]), [rows, 1], bags, scales, threads
     )
     entries, sizes = entries.numpy().astype(int), np.diff(starts)
     np.testing.assert_array_equal(distinct, np.unique(ids))
@@ -44,7 +45,7 @@ def test_pooling_over_many_tasks(lengths, dtype):
     )
     splits = [np.r_[0, sizes.cumsum()]]
     sums = kernels.ops().tso_pool(
-        [variable.handle], ids, splits, [], [], wide, dtype, True, "w", table.shape, 4
+        [variable.handle], ids, splits, [], wide, dtype, True, "w", table.shape, 4
     )
     expected = np.zeros((len(sizes), 70))
     np.add.at(expected, np.repeat(np.arange(len(sizes)), sizes), table[ids] * (ids != 0)[:, None])
@@ -62,7 +63,6 @@ def test_pooling_over_many_tasks(lengths, dtype):
         {"splits": [np.zeros(0, np.int64)]},
         {"weights": [tf.ones(1)]},
         {"weights": [tf.ones(2, tf.float64)]},
-        {"factors": [tf.ones([2, 11])]},
         {"T": tf.float64},
         {"variable_shape": [4, 2]},
     ],
@@ -70,7 +70,7 @@ def test_pooling_over_many_tasks(lengths, dtype):
 )
 def test_the_pool_checks_its_inputs(fault):
     table = tf.Variable(tf.ones([3, 2]))
-    arguments = {"ids": np.array([0, 2]), "splits": [], "weights": [], "factors": []}
+    arguments = {"ids": np.array([0, 2]), "splits": [], "weights": []}
     arguments |= {"T": tf.float32, "stored_as": tf.float32, "mask_zero": False, "threads": 0}
     arguments |= {"variable_name": "w", "variable_shape": [3, 2]}
     assert kernels.ops().tso_pool([table.handle], **arguments).numpy().tolist() == [2, 2]
@@ -86,18 +86,13 @@ def test_the_pool_checks_its_inputs(fault):
         {"bags": [0, 1]},
         {"bags": [0, -1]},
         {"values": tf.ones([1, 3])},
-        {"scales": [tf.ones(1)]},
-        {"scales": [tf.ones(2, tf.int32)]},
+        {"scales": tf.ones(1)},
+        {"scales": tf.ones(2, tf.int32)},
     ],
     ids=lambda fault: "-".join(fault),
 )
 def test_the_grouping_checks_its_inputs(fault):
-    arguments = {"indices": [2, 2], "values": tf.ones([1, 2]), "bags": [0, 0], "scales": []}
-    arguments |= {
-        "variable_name": "w",
-        "variable_shape": [3, 2],
-        "axis": 0,
-    }
-    assert kernels.ops().tso_group_bags(**arguments, threads=0).ids.numpy().tolist() == [2]
+    arguments = {"indices": [2, 2], "values": tf.ones([1, 2]), "shape": [3, 2], "bags": [0, 0]}
+    assert group(**arguments)[0].numpy().tolist() == [2]
     with pytest.raises(tf.errors.InvalidArgumentError):
-        kernels.ops().tso_group_bags(**arguments | fault, threads=0)
+        group(**arguments | fault)

@@ -203,21 +203,13 @@ def test_an_empty_table_steps_as_on_the_portable_path(name, dtype, options, shap
 def test_an_empty_table_is_caught_up(shape):
     table, slot = tf.Variable(tf.zeros(shape)), tf.Variable(tf.zeros(shape))
     stamps, unused = tf.Variable(tf.zeros(shape[:1])), tf.Variable(tf.zeros([1, *shape[1:]]))
-    no_row = tf.Variable([0.0]).handle
-    handles = [
-        stamps.handle,
-        slot.handle,
-        unused.handle,
-        no_row,
-        *[unused.handle] * 2,
-        table.handle,
-    ]
-    ids, factors = tf.range(shape[0], dtype=tf.int64), tf.ones([2, 12])
+    header, factors = tf.Variable(np.array([1, 0])), tf.Variable(tf.ones([8, 12]))
+    pending = [header, stamps, factors, slot, unused, tf.Variable([0.0]), unused, unused, table]
+    handles, ids = [v.handle for v in pending], tf.range(shape[0], dtype=tf.int64)
     attributes = {"variable_name": "w", "variable_shape": shape, "threads": 0}
     ops = kernels.ops()
-    rows = ops.tso_caught_up(*handles[:4], ids, factors, table, 1, **attributes)
-    assert rows.shape == shape
-    ops.tso_catch_up(*handles, ids, factors, True, 1.0, 0, **attributes)
-    assert stamps.numpy().tolist() == [1] * shape[0]
+    assert ops.tso_gather(handles[:6] + handles[8:], ids, tf.float32, **attributes).shape == shape
+    ops.tso_settle(handles, ids, epoch=1, seed=0, **attributes)
+    assert stamps.numpy().tolist() == [2.5] * shape[0]
     with pytest.raises(tf.errors.InvalidArgumentError, match="out of range"):
-        ops.tso_catch_up(*handles, [shape[0]], factors, True, 1.0, 0, **attributes)
+        ops.tso_settle(handles, [shape[0]], epoch=1, seed=0, **attributes)

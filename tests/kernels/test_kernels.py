@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import tf_sparse_opt as tso
 from support import harness
 from support.harness import FUSED_EAGER, KERAS_3, Run, check_against_reference, sparse
+from support.kernel_ops import described, group
 from support.large_steps import large_steps
 from support.processes import python
 from tf_sparse_opt import kernels
@@ -91,9 +92,7 @@ def test_drawn_sizes_and_index_patterns(case, shape, axis, count, pattern, dtype
 def test_ids_that_would_collide_in_a_weak_hash(stride):
     ids = (np.arange(50_000, dtype=np.uint64) * np.uint64(stride) % 2**62).astype(np.int64)
     both = np.r_[ids, ids]
-    distinct, starts, order = kernels.ops().tso_group(
-        both, tf.zeros(len(both)), "w", [2**62], 0, False
-    )
+    distinct, starts, order = group(both, tf.zeros(len(both)), [2**62])
     np.testing.assert_array_equal(distinct, ids)
     np.testing.assert_array_equal(starts, np.arange(0, len(both) + 1, 2))
     np.testing.assert_array_equal(both[order], ids.repeat(2))
@@ -137,8 +136,9 @@ def test_a_value_read_before_a_step_is_not_changed_by_it():
         {"rule": "adam"},
         {"layout": "diagonal"},
         {"master": True},
-        {"variable_shape": [4, 2]},
-        {"variable_shape": [2**62, 2**62]},
+        {"deferred": True},
+        {"shape": [4, 2]},
+        {"shape": [2**62, 2**62]},
         {"slot": tf.zeros([2, 2])},
         {"slot": tf.zeros([3, 2], tf.float16)},
         {"slot": tf.fill([3, 2], "text")},
@@ -158,21 +158,38 @@ def test_the_op_checks_everything_before_it_writes(fault):
             "order": [0, 1],
             "numbers": [1, np.inf, 1, 0, 0, 1, 0.5],
             "enabled": True,
-            "rounding_key": 0,
-            "extras": [],
-            "variable_name": "w",
-            "variable_shape": [3, 2],
+            "shape": [3, 2],
             "layout": "rows",
             "master": False,
-            "gathered": True,
-            "threads": 0,
+            "deferred": False,
             "rule": "momentum",
         }
-        kernels.ops().tso_apply([slot.handle, w.handle], **arguments | changes)
+        # The fault is in the second variable, so the first shows what was written too early.
+        pair, names = (
+            (arguments, arguments | changes),
+            ("values", "numbers", "ids", "starts", "order"),
+        )
+        lists = {name: [each[name] for each in pair] for name in names}
+        if pair[1]["layout"] == "dense":
+            lists |= {name: lists[name][:1] for name in names[2:]}
+        flags = {name: [int(each[name]) for each in pair] for name in ("master", "deferred")}
+        flags |= dict.fromkeys(("bagged", "scaled", "accumulated", "seeds"), [0, 0])  # noqa: RUF024
+        kernels.ops().tso_apply(
+            [tf.Variable(tf.zeros([3, 2])).handle, first.handle, slot.handle, w.handle],
+            scales=[],
+            enabled=pair[1]["enabled"],
+            calls=0,
+            layouts=[each["layout"] for each in pair],
+            gathered=True,
+            threads=0,
+            rule=pair[1]["rule"],
+            **lists | flags | described(*(each["shape"] for each in pair)),
+        )
 
-    w = tf.Variable(tf.ones([3, 2]))
+    first, w = tf.Variable(tf.ones([3, 2])), tf.Variable(tf.ones([3, 2]))
     with pytest.raises(tf.errors.InvalidArgumentError):
         apply(**fault)
+    assert (first.numpy() == 1).all()
     assert (w.numpy() == 1).all()
     apply()
     assert w.numpy()[:, 0].tolist() == [0, 0, 1]

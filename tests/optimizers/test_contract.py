@@ -95,7 +95,7 @@ def test_the_traced_train_step_is_flat_and_takes_the_chosen_path(front, name, ar
         graph = harness.train_step_graph(model, build_in_trace=fused is None)
     assert harness.table_sized(graph, 7001) == []
     applied = [op for op in harness.all_operations(graph) if op.type == "TsoApply"]
-    assert len(applied) == (3 if fused is None else 0)
+    assert len(applied) == (2 if fused is None else 0)  # The table; the dense variables.
 
 
 def test_the_flatness_check_sees_a_stock_embedding():

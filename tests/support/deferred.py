@@ -10,6 +10,17 @@ ROWS = 40
 INITIAL = np.random.default_rng(0).uniform(-1, 1, (ROWS, 3)).astype(np.float32)
 BATCHES = np.array([[20, 20, 31], [22, 23, 20], [25, 25, 25], [31, 26, 27], [28, 29, 29]])
 ADAM = {"beta_1": 0.75, "weight_decay": 0.5}
+BETAS = {"beta_1": 0.75, "beta_2": 0.984375, "weight_decay": 0.125}
+CASES = [
+    (name, arguments | (BETAS if "Adam" in name else {"weight_decay": 0.125}))
+    for name, arguments in harness.CASES
+    if name not in ("Ftrl", "Lion", "Nadam")
+]
+CASES += [
+    ("Ftrl", {"weight_decay": 0.125}),
+    ("Ftrl", {"l1_regularization_strength": 0.5, "l2_regularization_strength": 0.25, "beta": 0.5}),
+]
+CASES += [("SGD", arguments | {"l2": 0.25}) for name, arguments in CASES if name == "SGD"]
 
 
 def make(mode="defer", **arguments):

@@ -40,7 +40,7 @@ def test_each_table_gets_its_own_mode(recwarn):
 
     (weights, (deferred, small, still)), (expected, _) = run("auto"), run("update")
     assert_close(weights, expected)
-    assert still <= 40 < deferred < 500 and small == LARGE - 1
+    assert still == deferred <= 40 and small == LARGE - 1
     assert not told(recwarn)
 
 
@@ -74,7 +74,7 @@ def test_lookups_follow_the_fused_of_their_own_optimizer(first):
         model = make(tso.Adam(fused=fused), layer=tso.layers.Embedding)
         graph = harness.train_step_graph(model, build_in_trace=True)
         kernels = {op.type for op in harness.all_operations(graph) if op.type.startswith("Tso")}
-        assert "TsoCaughtUp" in kernels if fused is None else not kernels
+        assert "TsoGather" in kernels if fused is None else not kernels
 
 
 @pytest.mark.parametrize(

@@ -11,22 +11,10 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness, reference
+from support.deferred import CASES
 from support.harness import KERAS_3, Run, assert_close, random_sparse
 from support.replicas import assert_replicas_identical
-from tf_sparse_opt.rules.adam_idle import TOLERANCE, AdamIdle
-from tf_sparse_opt.rules.idle import HORIZON
-
-BETAS = {"beta_1": 0.75, "beta_2": 0.984375, "weight_decay": 0.125}
-CASES = [
-    (name, arguments | (BETAS if "Adam" in name else {"weight_decay": 0.125}))
-    for name, arguments in harness.CASES
-    if name not in ("Ftrl", "Lion", "Nadam")
-]
-CASES += [
-    ("Ftrl", {"weight_decay": 0.125}),
-    ("Ftrl", {"l1_regularization_strength": 0.5, "l2_regularization_strength": 0.25, "beta": 0.5}),
-]
-CASES += [("SGD", arguments | {"l2": 0.25}) for name, arguments in CASES if name == "SGD"]
+from tf_sparse_opt.rules.adam_idle import HORIZON, TOLERANCE, AdamIdle
 
 
 def flushes(recwarn):

@@ -10,10 +10,9 @@ import tf_sparse_opt as tso
 from support import harness
 from support.deferred import compile_, expected, make, train
 from support.harness import assert_close
-from tf_sparse_opt.backends.cpu import Cpu
-from tf_sparse_opt.backends.portable import Portable
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.tables.deferred import backlog
+from tf_sparse_opt.tf_compat import tf_private
 
 pytestmark = pytest.mark.filterwarnings("error:.*defer")
 
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*defer")
 @pytest.mark.parametrize("done", [0, 1, 4])
 def test_an_interrupted_flush_is_run_again(fused, done, monkeypatch):
     monkeypatch.setattr(rows, "PART", 27)  # Four chunks.
-    model, catch_up, calls = train(make(fused=fused)), backlog.Backlog._catch_up, []
+    model, catch_up, calls = train(make(fused=fused)), backlog.Backlog.settle, []
 
     def interrupted(*arguments):
         if len(calls) < done:
@@ -30,7 +29,7 @@ def test_an_interrupted_flush_is_run_again(fused, done, monkeypatch):
         if len(calls) == done:
             raise KeyboardInterrupt
 
-    with mock.patch.object(backlog.Backlog, "_catch_up", interrupted):  # noqa: SIM117
+    with mock.patch.object(backlog.Backlog, "settle", interrupted):  # noqa: SIM117
         with pytest.raises(KeyboardInterrupt):
             model.optimizer.flush()
     assert_close(model.get_weights(), expected())
@@ -38,17 +37,32 @@ def test_an_interrupted_flush_is_run_again(fused, done, monkeypatch):
     assert_close([harness.stored(model.weights[0])], expected())
 
 
-def test_an_eager_catch_up_is_one_call_on_each_path():
-    for backend, fused in ((Cpu, True), (Portable, False)):
-        model, eager, catch_up = train(make(fused=fused)), [], backend.catch_up
+@pytest.mark.parametrize("fused", [None, False])
+@pytest.mark.parametrize("done", range(5))
+def test_training_goes_on_after_a_flush_that_was_interrupted_as_it_started_over(fused, done):
+    model, assign, calls = train(make(fused=fused)), backlog.assign, []
 
-        def watched(*arguments, eager=eager, catch_up=catch_up):
-            eager.append(tf.executing_eagerly())
-            catch_up(*arguments)
+    def interrupted(*arguments):
+        if len(calls) == done:
+            raise KeyboardInterrupt
+        calls.append(assign(*arguments))
 
-        with mock.patch.object(backend, "catch_up", watched):
-            model.optimizer.flush()
-        assert eager == [fused]  # One op, or one traced function.
+    with mock.patch.object(backlog, "assign", interrupted), pytest.raises(KeyboardInterrupt):
+        model.optimizer.flush()
+    assert_close(train(model).get_weights(), train(train(make("update"))).get_weights())
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_an_eager_catch_up_is_one_op_or_one_traced_function(fused):
+    model, kinds = train(make(fused=fused)), []
+
+    def watch(kind, inputs):
+        kinds.extend([kind] * tf.executing_eagerly())
+
+    with tf_private.watching_ops(watch):
+        model.optimizer.flush()
+    assert kinds.count("TsoSettle") == fused and "ResourceScatterUpdate" not in kinds
+    assert_close([harness.stored(model.weights[0])], expected())
 
 
 @pytest.mark.parametrize("name, value", [("epsilon", 0.1), ("beta_1", 0.5), ("idle_rows", "skip")])

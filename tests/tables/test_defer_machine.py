@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import tf_sparse_opt as tso
 from support import harness
 from tf_sparse_opt.gathering import pool
-from tf_sparse_opt.rules.idle import HORIZON
+from tf_sparse_opt.rules.adam_idle import HORIZON
 
 ROWS, WIDTH = 30, 2
 ALL = tf.range(ROWS, dtype=tf.int64)

@@ -62,7 +62,7 @@ def test_a_step_is_whole_or_not_at_all(count, placement):
     loop = Loop(count, placement, "Adam", {}, True, lambda inner: tso.LossScaleOptimizer(inner, 8))
     loop.step([0, 1, 2, 4])
     loop.step([0, 1, 2, 5], factor=np.inf)
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[13\].*has 13 rows"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"Index\W+13\W.*has 13 rows"):
         loop.step([0, 1, 2, ROWS])
     loop.step([0, 1, 2, 5])
     assert int(loop.optimizer.skipped_steps.numpy()) == 1

@@ -12,7 +12,9 @@ import tensorflow as tf
 from tf_sparse_opt.backends.cuda import launch
 from tf_sparse_opt.tables.deferred.pending_steps import CORRECTION
 
-_SPARSE_READS = frozenset({"ResourceGather", "ResourceGatherNd", "TsoPool", "TsoPoolDots"})
+_SPARSE_READS = frozenset(
+    {"ResourceGather", "ResourceGatherNd", "TsoGather", "TsoPool", "TsoPoolDots"}
+)
 _ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 _GATHERS = frozenset({"Gather", "GatherNd", "GatherV2"})
 _SHAPES = frozenset({"Rank", "Shape", "ShapeN", "Size"})
@@ -75,7 +77,7 @@ class GraphUses:
         """Notes the consumers of `name`, which is the variable's handle or its whole value."""
         for node, place in body.consumers[name]:
             if not is_handle and CORRECTION in node.name:  # It stands for the value itself.
-                if node.op in ("AddV2", "TsoCaughtUp"):
+                if node.op in ("AddV2", "StatelessIf"):
                     self._follow(body, node.name, uses, is_handle)
                 continue
             inner = list(self._passed_on(node, place))

@@ -8,7 +8,6 @@ import math
 import tensorflow as tf
 
 from tf_sparse_opt.backends.protocol import Gradient
-from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Tensor
@@ -19,15 +18,12 @@ from tf_sparse_opt.tf_compat import tf_private
 def reads_may_be_fused(*inputs: tf.Variable | Tensor | None) -> bool:
     """A function that does not train may be frozen or converted, so it gets only stock ops.
 
-    Nor have the kernels a forward-mode derivative for these inputs.
+    Nor have the kernels a vectorised form, or a forward-mode derivative for these inputs.
     """
     trains = bool(tf.executing_eagerly()) or tf_private.under_tape()
-    return trains and not any(tf_private.has_tangent(x) for x in inputs if x is not None)
-
-
-def pooling_may_be_fused(variable: tf.Variable, bags: Bags) -> bool:
-    """The kernels that pool have no vectorised form."""
-    return reads_may_be_fused(variable, bags.weights) and not tf_private.in_vectorized_map()
+    if not trains or tf_private.in_vectorized_map():
+        return False
+    return not any(tf_private.has_tangent(x) for x in inputs if x is not None)
 
 
 class UnsummedGradient(Gradient):
@@ -47,9 +43,12 @@ class UnsummedGradient(Gradient):
             return self._measure(parameter, transform)
         # One pass serves the finite check, the clipping and the rule's norm.
         if self._plain_square_sum is None:
-            self._plain_square_sum = self._measure(parameter, Transform())
+            self._plain_square_sum = self._measure_plainly(parameter)
         factor = times(transform.scale, transform.shrink)
         return times(times(factor, factor), self._plain_square_sum)
+
+    def _measure_plainly(self, parameter: Parameter) -> Tensor:
+        return self._measure(parameter, Transform())
 
     @abc.abstractmethod
     def _measure(self, parameter: Parameter, transform: Transform) -> Tensor:

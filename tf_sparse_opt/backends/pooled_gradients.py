@@ -16,12 +16,15 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tf_compat import tf_private
 
 
+def dense_shape(shape: Sequence[int]) -> Tensor:
+    """As TensorFlow's own, or the gradient of a `tf.cond` would find its branches to differ."""
+    return tf.constant(shape, tf.int32 if shape[0] <= tf.int32.max else tf.int64)
+
+
 def as_slices(spread: Spread, ids: Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
-    # As TensorFlow's own, or the gradient of a `tf.cond` would find its branches to differ.
-    dense_shape = tf.constant(shape, tf.int32 if shape[0] <= tf.int32.max else tf.int64)
     if tf.executing_eagerly() and not tf_private.under_tape():
-        return SpreadSlices(spread, ids, dense_shape)
-    return tf.IndexedSlices(spread.values, ids, dense_shape)
+        return SpreadSlices(spread, ids, dense_shape(shape))
+    return tf.IndexedSlices(spread.values, ids, dense_shape(shape))
 
 
 def stored_values(gradient: RawGradient) -> Tensor:

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.rules.idle import Idle
-from tf_sparse_opt.storage import precision
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
 
@@ -44,45 +42,28 @@ class Gradient(abc.ABC):
         """The squared norm after `transform`, in float64."""
 
     @abc.abstractmethod
-    def update(
-        self,
-        parameter: Parameter,
-        rule: Rule,
-        coefficients: Any,
-        transform: Transform,
-        gate: Gate,
-        rounding_key: Tensor | None = None,
-        catch_up: CatchUp | None = None,
-    ) -> None:
+    def update(self, rule: Rule, job: Job) -> None:
         """Applies the rule to the region's weights and their per-element and per-row slots."""
 
 
-@dataclass(frozen=True, eq=False)
-class Pending:
-    """The idle steps that one copy of a table has yet to get. See rules/idle.py."""
-
-    table: Parameter
-    #: For each row, its place in `factors`; and a slot for each role. A variable that is not in
-    #: use has a single row of zeros.
-    stamps: tf.Variable
-    slots: Mapping[str, tf.Variable]
-    factors: Tensor
-    #: Whether "stamps" and each role are in use: a bool if that is known, else an int64 0 or 1.
-    in_use: Mapping[str, bool | Tensor]
-    #: The number of steps since the last flush, and the optimizer's count at the last of them.
-    steps: Tensor
-    last_step: Tensor
-
-    def rounding_key(self) -> Tensor | None:
-        return precision.rounding_key(self.table, self.last_step)
+class Ungrouped(NamedTuple):
+    raw: RawGradient
+    parameter: Parameter
+    #: Whether idle rows will be added.
+    sweeps: bool
 
 
-class CatchUp(NamedTuple):
-    """A catch-up of the rows of an update, which then get this stamp."""
+class Job(NamedTuple):
+    """What a rule is to do to one variable."""
 
-    pending: Pending
-    idle: Idle
-    stamp: Tensor
+    parameter: Parameter
+    coefficients: Any
+    transform: Transform
+    gate: Gate
+    #: The steps before this one, which seed stochastic rounding.
+    calls: Tensor | None = None
+    #: If the step defers: the rows are first caught up, and get the stamp of this step.
+    pending: Pending | None = None
 
 
 class Backend(abc.ABC):
@@ -91,10 +72,6 @@ class Backend(abc.ABC):
     #: Of the back ends that can serve a variable, that of the highest rank is chosen. Rank 0 is
     #: the one made of stock ops; the others are what `fused=True` asks for.
     rank: int
-
-    @abc.abstractmethod
-    def catches_up_in_update(self) -> bool:
-        """Whether `Gradient.update` by rows takes a `catch_up`, and so saves a pass over them."""
 
     @abc.abstractmethod
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
@@ -106,6 +83,14 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def lookup(self, variable: tf.Variable, ids: Tensor, axis: int) -> Tensor:
         """What one copy of a variable stores at these indices, which are in range."""
+
+    def can_gather(self, variable: tf.Variable) -> bool:
+        """Whether it has one op, for now, that checks ids, reads their rows and catches them up."""
+        return False
+
+    def gather(self, table: Parameter, ids: Tensor, pending: Pending | None) -> Tensor:
+        """The rows at int64 ids of any shape. Its gradient for the table is `tf.IndexedSlices`."""
+        raise NotImplementedError
 
     def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
         """Whether it has something better, for now, than looking up every row and then summing."""
@@ -119,8 +104,12 @@ class Backend(abc.ABC):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
-        """Checks a gradient and finds its duplicates. With `sweeps`, idle rows will be added."""
+    def group(self, gradients: Sequence[Ungrouped]) -> list[Gradient]:
+        """Checks the gradients of some variables of one device, and finds their duplicates."""
+
+    @abc.abstractmethod
+    def update(self, rule: Rule, jobs: Sequence[tuple[Gradient, Job]]) -> None:
+        """`Gradient.update` for some distinct variables of one device."""
 
     @abc.abstractmethod
     def waiting(self, name: str, parameter: Parameter, region: Region, sweeps: bool) -> Gradient:
@@ -143,12 +132,16 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def catch_up(self, pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
-        """Applies to distinct rows the factors that their stamps pick, and stamps them anew."""
+    def add_step(self, job: Job) -> None:
+        """Follows the updates of a step that defers: sweeps, and notes the step for all other rows.
+
+        A back end whose `update` does this too does nothing here.
+        """
 
     @abc.abstractmethod
-    def caught_up(self, pending: Pending, ids: Tensor, stored: Tensor) -> Tensor:
-        """What `catch_up` would make of the rows `stored` at `ids`, which have any shape.
+    def settle(self, pending: Pending, ids: Tensor) -> None:
+        """Catches up distinct rows in place, whoever the owner is, and marks those at rest."""
 
-        It writes nothing, and passes a gradient on to `stored` as if those were up to date.
-        """
+    @abc.abstractmethod
+    def gather_slot(self, pending: Pending, ids: Tensor, role: str) -> Tensor:
+        """What `settle` would make of some rows of the owner's slot. It writes nothing."""

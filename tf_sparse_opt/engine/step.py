@@ -8,31 +8,28 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.pooled_gradients import stored_values
-from tf_sparse_opt.backends.protocol import Backend, Gradient
+from tf_sparse_opt.backends.protocol import Gradient, Ungrouped
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.engine import idle_rows, norms, padding, replicas, sharding
+from tf_sparse_opt.engine import idle_rows, norms, padding, replicas, sharding, writing
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import FEATURES
 from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.engine.options import Options
-from tf_sparse_opt.engine.replacement import replace_value
 from tf_sparse_opt.engine.replicas import Total
-from tf_sparse_opt.engine.update import Source, Update, sweeps
+from tf_sparse_opt.engine.update import Update, batches
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.storage import precision
 from tf_sparse_opt.storage.checks import after, is_usable
 from tf_sparse_opt.storage.parameter import Parameter, State
-from tf_sparse_opt.storage.regions import both, gated
-from tf_sparse_opt.storage.variables import assign, beside, copies, increment, read
+from tf_sparse_opt.storage.variables import beside, copies, increment
 from tf_sparse_opt.tables.deferred.slots import DeferredSlots
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import ordering, tf_private
@@ -184,21 +181,23 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
             by_copy.append(idle_rows.prepare(parameter, raw, context, slots))
         else:
             by_copy.append(parameter.copies())
-        firsts.append(_grouped(context, by_copy[-1][0], backend, raw))
+        firsts.append(Update(context, by_copy[-1][0], backend, raw))
+    _find_duplicates(firsts)
 
     def write(gate: Gate) -> None:
         measured: dict[int, norms.Measured] = {}
         for device in range(max(map(len, by_copy), default=0)):
-            updates = {}
+            updates, regrouped = {}, []
             for place, (first, each, total) in enumerate(zip(firsts, by_copy, totals, strict=True)):
                 if device >= len(each):  # It has one copy, which is done with the first device's.
                     continue
+                updates[place] = replace(first, parameter=each[device], gate=gate)
                 # Duplicates are summed on one device, so that replicas get the very same sums.
                 if device and total and not isinstance(first.raw, Slices):
-                    raw = total[min(device, len(total) - 1)]
-                    first = _grouped(context, each[device], first.backend, raw)
-                updates[place] = replace(first, parameter=each[device], gate=gate)
-            measured = _apply_on_device(context, updates, measured)
+                    updates[place].raw = total[min(device, len(total) - 1)]
+                    regrouped.append(updates[place])
+            _find_duplicates(regrouped)
+            measured = writing.on_device(context, updates, measured)
 
     return Grouped([(first.parameter, first.gradient) for first in firsts if first.gradient], write)
 
@@ -209,86 +208,9 @@ def _noting_access(parameter: Parameter, total: Total) -> Parameter:
     return replace(parameter, sparse_access=table.usage.by_rows)
 
 
-def _grouped(
-    context: Context, parameter: Parameter, backend: Backend, raw: RawGradient | None
-) -> Update:
-    with beside(parameter.variable):
-        swept = sweeps(parameter)
-        gradient = None if raw is None else backend.group(raw, parameter, swept)
-    return Update(context, parameter, backend, raw, gradient, gate=None)
-
-
-def _apply_on_device(
-    context: Context, updates: Mapping[int, Update], measured: dict[int, norms.Measured]
-) -> dict[int, norms.Measured]:
-    """Only the first device takes the norms, and returns them for the others."""
-    for update in updates.values():
-        with beside(update.parameter.variable):
-            _collect(update)
-    # Every norm is taken before any weight moves: with `l2`, it depends on all shards' weights.
-    moving = {place: update for place, update in updates.items() if update.source}
-    if not measured:
-        measured = dict(zip(moving, norms.measure(context, list(moving.values())), strict=True))
-    begun: dict[Hashable, Any] = {}
-    for place, update in moving.items():
-        with beside(update.parameter.variable):
-            _write(update, measured[place], begun)
-    for update in updates.values():
-        for feature in update.features:
-            with beside(update.parameter.variable):
-                feature.close(update)
-    return measured
-
-
-def _collect(update: Update) -> None:
-    """Finds the update's features, and the gradient that is to reach the rule."""
-    parameter, gradient, due = update.parameter, update.gradient, update.context.due
-    if parameter.overwrite:
-        if update.raw is not None:
-            replace_value(parameter, update.raw, due, update.gate)
-        return
-    if gradient is not None and due is None:
-        part = gradient.with_idle_rows(parameter) if update.sweeps else gradient
-        update.source = Source(lambda visit: visit(part), gradient.region.is_nonempty, update.gate)
-    update.features = [feature() for feature in FEATURES if feature.applies(update)]
-    for feature in update.features:
-        feature.collect(update)
-
-
-def _write(update: Update, measured: norms.Measured, begun: dict[Hashable, Any]) -> None:
-    """`begun` has the coefficients of each variable so far, whose shards share them."""
-    assert update.source is not None
-    context, parameter, gate = update.context, update.parameter, update.source.gate
-    coefficients, decay = context.coefficients(parameter.decays)
-    transform = measured.transform._replace(decay=decay)
-    if measured.norm is not None:
-        square_sum, nonempty = measured.norm
-        group = parameter.shard.owner if parameter.shard else id(update)
-        if group not in begun:
-            begun[group] = _begin_variable(update, coefficients, square_sum, both(gate, nonempty))
-        coefficients = begun[group]
-    key = precision.rounding_key(parameter, context.calls)
-
-    def write_part(part: Gradient) -> float:
-        update.before_write(part.region, gate)
-        part.update(parameter, context.rule, coefficients, transform, gate, key, update.catch_up)
-        for feature in update.features:
-            feature.after_write(update, part.region, gate)
-        return 0.0
-
-    for feature in update.features:
-        feature.begin(update, gate)
-    update.source.over_parts(write_part)
-    for feature in update.features:
-        feature.end(update, coefficients, transform, gate)
-
-
-def _begin_variable(update: Update, coefficients: Any, square_sum: Tensor, gate: Gate) -> Any:
-    """Updates the slots that hold one number for the variable. Returns the new coefficients."""
-    rule = update.context.rule
-    slots = [update.parameter.state[name] for name in rule.slot_names("variable")]
-    old = [tf.cast(tf.reshape(read(slot), []), tf.float64) for slot in slots]
-    coefficients, *new = rule.begin_variable(coefficients, square_sum, *old)
-    for slot, value, before in zip(slots, new, old, strict=True):
-        assign(slot, tf.reshape(tf.cast(gated(gate, value, before), slot.dtype), slot.shape))
-    return coefficients
+def _find_duplicates(updates: Sequence[Update]) -> None:
+    for batch in batches(update for update in updates if update.raw is not None):
+        with beside(batch[0].parameter.variable):
+            given = [Ungrouped(update.raw, update.parameter, update.sweeps) for update in batch]
+            for update, gradient in zip(batch, batch[0].backend.group(given), strict=True):
+                update.gradient = gradient

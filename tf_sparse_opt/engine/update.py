@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tf_sparse_opt.backends.protocol import Backend, CatchUp, Gradient
+from tf_sparse_opt.backends.pending import Pending
+from tf_sparse_opt.backends.protocol import Backend, Gradient, Job
 from tf_sparse_opt.core.slices import RawGradient
-from tf_sparse_opt.core.transform import Transform
-from tf_sparse_opt.core.types import Gate, Number
+from tf_sparse_opt.core.types import Gate
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.tf_compat import tf_private
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +25,8 @@ class Source:
     into chunks of a static size.
     """
 
-    #: Sums a function over the parts.
-    over_parts: Callable[[Callable[[Gradient], Number]], Number]
+    #: Sums a function over the parts. For one part, it returns whatever the function does.
+    over_parts: Callable[[Callable[[Gradient], Any]], Any]
     #: Whether it had any entry before idle rows were added.
     is_nonempty: Callable[[], Gate]
     #: Whether it is applied.
@@ -39,18 +40,19 @@ class Update:
     backend: Backend
     #: The gradient of this call, as it came and with its duplicates found; None without one.
     raw: RawGradient | None
-    gradient: Gradient | None
+    gradient: Gradient | None = None
     #: Whether this call counts.
-    gate: Gate
+    gate: Gate = None
     features: list[Feature] = field(default_factory=list)
     #: None if the rule has nothing to do.
     source: Source | None = None
-    #: What the back end is to do to each row just before it applies the rule.
-    catch_up: CatchUp | None = None
+    #: If the step defers, the steps that its rows must get first.
+    pending: Pending | None = None
 
     @property
     def sweeps(self) -> bool:
-        return sweeps(self.parameter)
+        """Whether each step visits the idle rows too."""
+        return self.parameter.idle_rows == "update"
 
     @property
     def axis(self) -> int | None:
@@ -65,9 +67,14 @@ class Update:
             feature.before_write(self, region, gate)
 
 
-def sweeps(parameter: Parameter) -> bool:
-    """Whether each step visits the idle rows too."""
-    return parameter.idle_rows == "update"
+def batches(updates: Iterable[Update]) -> Iterable[list[Update]]:
+    """The updates, by back end and device. Under XLA, where each has its own loop, one by one."""
+    by_key: dict[Hashable, list[Update]] = {}
+    is_alone = tf_private.in_xla()
+    for update in updates:
+        key = update if is_alone else (update.backend, update.parameter.variable.device)
+        by_key.setdefault(key, []).append(update)
+    return by_key.values()
 
 
 class Feature:
@@ -95,8 +102,8 @@ class Feature:
     def after_write(self, update: Update, region: Region, gate: Gate) -> None:
         """The rule has changed them."""
 
-    def end(self, update: Update, coefficients: Any, transform: Transform, gate: Gate) -> None:
-        """The rule has been applied to every part, with these numbers."""
+    def end(self, update: Update, job: Job) -> None:
+        """The rule has been applied to every part."""
 
     def close(self, update: Update) -> None:
         """Every variable has been updated. Also called where the rule had nothing to do."""

@@ -18,6 +18,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
+from tf_sparse_opt.backends.protocol import Ungrouped
 from tf_sparse_opt.core.slices import ColumnSlices, RawGradient, Slices
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.engine import norms, step
@@ -159,7 +160,7 @@ class Hooks(FrontEnd, SavedState):
             first = parameter.copies()[0]
             backend = choose(parameter.variable, parameter.name, self._make_rule(), self.fused)
             with beside(first.variable):
-                grouped.append((first, backend.group(raw, first, False)))
+                grouped.append((first, backend.group([Ungrouped(raw, first, False)])[0]))
 
         def write() -> None:
             # A hook may write to any row, so no part of an average can be left for later.

@@ -38,6 +38,7 @@ class Adadelta(Rule):
 class AdadeltaIdle(Idle):
     """Both slots only fade."""
 
+    kernel = "adadelta"
     start = (1.0, 1.0)
 
     def __init__(self) -> None:

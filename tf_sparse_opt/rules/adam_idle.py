@@ -21,34 +21,39 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.rules.idle import HORIZON, Factors, Idle
+from tf_sparse_opt.rules.idle import Factors, Idle
 
 #: The largest relative error of the idle movement that is accepted.
 TOLERANCE = 1e-4
+#: No moving row is ever as far behind as this: two epochs of core/stamps.py.
+HORIZON = 1024
 
 
 class AdamIdle(Idle):
-    #: What is kept of w, m and v; epsilon; then the moments 0 to 3 of 1 - s.
-    start = (1.0, 1.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
+    #: What is kept of w, m and v; epsilon; the steps; then the moments 0 to 3 of 1 - s.
+    start = (1.0, 1.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0)
 
     def __init__(self, amsgrad: bool, v_role: str = "v") -> None:
-        self.amsgrad = amsgrad
+        self.amsgrad = self.is_exact = amsgrad
+        self.kernel = "amsgrad" if amsgrad else "adam"
         self.roles = {"m": "m", "v": "vhat", "u": "v"} if amsgrad else {"m": "m", v_role: "v"}
 
     def advance(
         self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
     ) -> Sequence[Tensor]:
-        w_kept, m_kept, v_kept, epsilon, *moments = history
+        w_kept, m_kept, v_kept, epsilon, age, *moments = history
         m_kept, v_kept = m_kept * (1 - c.one_minus_beta_1), v_kept * (1 - c.one_minus_beta_2)
         s = tf.ones_like(v_kept) if self.amsgrad else tf.sqrt(v_kept)
         term, x, sums = tf.math.divide_no_nan(c.rate * m_kept, s), 1 - s, []
         for moment in moments:
             sums.append(decay(moment) + term)
             term *= x
-        return [decay(w_kept), m_kept, v_kept, 0 * epsilon + c.epsilon, *sums]
+        if not self.is_exact:  # Only rows at rest have an older history, whose sums could overflow.
+            sums = [tf.where(age + 1 < HORIZON, each, tf.zeros_like(each)) for each in sums]
+        return [decay(w_kept), m_kept, v_kept, 0 * epsilon + c.epsilon, age + 1, *sums]
 
     def factors(self, history: Sequence[Tensor]) -> Factors:
-        w_kept, m_kept, v_kept, epsilon, total, first, second, third = history
+        w_kept, m_kept, v_kept, epsilon, _, total, first, second, third = history
         mean, second, third = (tf.math.divide_no_nan(x, total) for x in (first, second, third))
         variance = second - mean * mean
         skew = third - mean * (3 * variance + mean * mean)
@@ -95,7 +100,7 @@ class AdamIdle(Idle):
             exact = np.cumsum(a * s / (s * root + 1), axis=0)
             moments = [tf.constant(np.cumsum(a * (1 - s) ** n, axis=0)) for n in range(4)]
             one = tf.ones([], tf.float64)
-            factors = AdamIdle(False).factors([one, one, one, one, *moments])
+            factors = AdamIdle(False).factors([*[one] * 5, *moments])
             moved = -factors.weights(0 * one, {"m": one, "v": tf.constant(root**2)}).numpy()
             error = np.abs(moved - exact) / np.maximum(exact, 1e-300)
         return float(np.max(error)) if np.isfinite(error).all() else np.inf

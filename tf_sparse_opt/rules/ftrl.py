@@ -49,6 +49,7 @@ class Ftrl(Rule):
 class FtrlIdle(Idle):
     """An idle step computes the weight from the slots, which stay. So only the last counts."""
 
+    kernel = "ftrl"
     roles = {"m": "linear", "v": "accumulator"}  # noqa: RUF012
     #: What is kept of w; then the last step's inverse rate, ridge and l1.
     start = (1.0, 0.0, 1.0, 0.0)

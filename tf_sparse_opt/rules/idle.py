@@ -10,12 +10,11 @@ import abc
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Number, Tensor
 
-#: The length of the ring of histories. No row is ever as far behind as this.
-HORIZON = 1024
 #: The parts that a rule's slots can play: `m` moves the weight; the root of `v` damps that, or of
 #: `row_v`, which has one number for each row; `u` and `mean` only fade.
 ROLES = ("m", "v", "row_v", "u", "mean")
@@ -70,12 +69,16 @@ class Idle(abc.ABC):
     factors.
     """
 
+    #: The name of its twin in kernels/math/histories.h.
+    kernel: str
     #: The names of the slots that idle steps read or change, by role.
     roles: Mapping[str, str] = {}
     #: The history of no steps.
     start: tuple[float, ...]
     #: Whether the form still holds when `l2 * w` stands in for the zero gradient.
     takes_l2 = False
+    #: Whether the form holds for a moving row over any number of steps.
+    is_exact = True
 
     @abc.abstractmethod
     def advance(
@@ -85,6 +88,19 @@ class Idle(abc.ABC):
 
     @abc.abstractmethod
     def factors(self, history: Sequence[Tensor]) -> Factors: ...
+
+    def rounded_factors(self, history: Sequence[Tensor], dtype: tf.DType) -> Tensor:
+        """A row of factors for each history, in the dtype of the arithmetic.
+
+        Momentum dies out once what is left of it is below that dtype's precision, also beside what
+        is left of the root of `v`. So rows come to rest, and no slot sinks to subnormal numbers.
+        """
+        ones = tf.ones_like(history[0])
+        factors = Factors(*(x * ones if isinstance(x, float) else x for x in self.factors(history)))
+        precision, kept = float(np.finfo(dtype.as_numpy_dtype).eps), factors.m_kept
+        has_died = 16 * kept * kept < precision * precision * factors.v_kept
+        factors = factors._replace(m_kept=tf.where(has_died, tf.zeros_like(ones), kept))
+        return tf.cast(tf.stack(factors, axis=1), dtype)
 
     def terms(self, fixed: Mapping[str, float | None]) -> Hashable:
         """The hyper-parameters that must be the same for all steps of one history."""
@@ -98,6 +114,7 @@ class Idle(abc.ABC):
 class Shrinking(Idle):
     """Only weight decay acts, and under plain gradient descent `l2`."""
 
+    kernel = "shrinking"
     start = (1.0,)
 
     def __init__(self, takes_l2: bool = False) -> None:
@@ -121,8 +138,10 @@ class Coasting(Idle):
 
     start = (1.0, 0.0, 0.0, 1.0)
 
-    def __init__(self, update: Callable[..., Sequence[Tensor]], slot: str, takes_l2: bool) -> None:
-        self.update, self.roles, self.takes_l2 = update, {"m": slot}, takes_l2
+    def __init__(
+        self, kernel: str, update: Callable[..., Sequence[Tensor]], slot: str, takes_l2: bool
+    ) -> None:
+        self.kernel, self.update, self.roles, self.takes_l2 = kernel, update, {"m": slot}, takes_l2
 
     def advance(
         self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float

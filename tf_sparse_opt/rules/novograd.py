@@ -42,4 +42,5 @@ class NovoGrad(Rule):
         return w + m, m
 
     def idle(self) -> Idle:
-        return Coasting(self.update, "m", takes_l2=False)  # With `l2`, the norm needs every row.
+        # With `l2`, the norm needs every row.
+        return Coasting(self.kernel, self.update, "m", takes_l2=False)

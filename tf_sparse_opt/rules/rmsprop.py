@@ -56,6 +56,7 @@ class RmsProp(Rule):
 
 
 class RmsPropIdle(Idle):
+    kernel = "rmsprop"
     start = (1.0, 0.0, 1.0, 1.0)
 
     def __init__(self, rule: RmsProp) -> None:

@@ -26,6 +26,7 @@ class Sgd(Rule):
 
 
 class Momentum(Rule):
+    kernel: str
     slots = (Slot("momentum"),)
 
     class Coefficients(NamedTuple):
@@ -46,4 +47,4 @@ class Momentum(Rule):
         return w + (c.momentum * m - push if self.nesterov else m), m
 
     def idle(self) -> Idle:
-        return Coasting(self.update, "momentum", takes_l2=True)
+        return Coasting(self.kernel, self.update, "momentum", takes_l2=True)

@@ -42,12 +42,15 @@ def writes(
     return [*of_master, Write(region, parameter.variable, weights)]
 
 
-def rounding_key(parameter: Parameter, calls: Tensor) -> Tensor | None:
+def rounding_seed(parameter: Parameter) -> int:
+    return parameter.index + 1 + (parameter.shard.number << 20 if parameter.shard else 0)
+
+
+def rounding_key(parameter: Parameter, calls: Tensor | None) -> Tensor | None:
     """The seed of one step's rounding: the same on every replica, on both paths and in reruns."""
-    if not parameter.is_16_bit:
+    if not parameter.is_16_bit or calls is None:
         return None
-    number = parameter.index + 1 + (parameter.shard.number << 20 if parameter.shard else 0)
-    return _mix(tf.cast(calls, tf.uint32) + _mix(tf.constant(number, tf.uint32)))
+    return _mix(tf.cast(calls, tf.uint32) + _mix(tf.constant(rounding_seed(parameter), tf.uint32)))
 
 
 def round_stochastically(value: Tensor, dtype: tf.DType, counter: Tensor) -> Tensor:

@@ -17,12 +17,15 @@ from tf_sparse_opt.tf_compat import tf_private, tf_views
 PART = 1 << 20
 
 
-def in_parts(shape: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
-    """All rows of that shape, a few at a time: as a slice, and as ids."""
+def parts(shape: Sequence[int]) -> Iterator[slice]:
+    """All rows of that shape, a few at a time."""
     size = 1 + PART // max(math.prod(shape[1:]), 1)
-    for first in range(0, shape[0], size):
-        end = min(first + size, shape[0])
-        yield slice(first, end), tf.range(first, end, dtype=tf.int64)
+    return (slice(first, min(first + size, shape[0])) for first in range(0, shape[0], size))
+
+
+def in_parts(shape: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
+    """Each of `parts`, and its ids."""
+    return ((part, tf.range(part.start, part.stop, dtype=tf.int64)) for part in parts(shape))
 
 
 def is_large(shape: Sequence[int]) -> bool:

@@ -34,6 +34,8 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
     axis %= rank
     indices, size = as_indices(indices, name), variable.shape[axis]
     if not tf_private.in_xla():
+        if axis == 0 and (rows := _fused_rows(variable, indices, name)) is not None:
+            return rows
         with tf.control_dependencies(check_range(indices, name, size, min(axis, 1))):
             indices = tf.identity(indices)
         return _read(variable, indices, axis, name)
@@ -62,6 +64,20 @@ def fused_sums(variable: Any, bags: Bags, name: str) -> Tensor | None:
     table.note_lookup()
     with table.reading():
         return backend.pool(Parameter(name, local), bags, guard.for_reading() if guard else None)
+
+
+def _fused_rows(variable: Any, ids: Tensor, name: str) -> Tensor | None:
+    """The rows of a table that may have pending steps, if a back end has a kernel for that."""
+    local = tf_private.local_copy(variable) if isinstance(variable, tf.Variable) else None
+    if not isinstance(guard := tf_views.guard_of(local), TableGuard):
+        return None
+    table = Table.of(variable)
+    backend = choose(local, name, fused=table.fused)
+    if not backend.can_gather(local):
+        return None
+    table.note_lookup()
+    with table.reading():
+        return backend.gather(Parameter(name, local), ids, guard.for_reading())
 
 
 def is_traced_otherwise(parameter: Parameter, fused: bool | None) -> bool:

@@ -265,19 +265,6 @@ def is_captured(variable: tf.Variable) -> bool:
     return any(outer is variable.handle for outer in captures)
 
 
-def register_batching(op: str, call: Callable[..., Any], batched: tuple[int, ...]) -> None:
-    """Teaches `tf.vectorized_map` an op for which a further axis of these inputs is the batch."""
-
-    @pfor.RegisterPFor(op)
-    def convert(inputs: Any) -> Any:
-        is_batched = any(inputs.input(i).is_stacked for i in batched)
-        inputs.stack_inputs(list(batched) if is_batched else [])
-        names = [name for name in inputs.op.node_def.attr if name.islower() and name[0] != "_"]
-        tensors = [inputs.input(i).t for i in range(inputs.num_inputs)]
-        result = call(*tensors, **{name: inputs.get_attr(name) for name in names})
-        return pfor.wrap(result, is_batched)
-
-
 def once_per_graph(key: Hashable, make: Callable[[], Any], graph: Any = None) -> Any:
     """What `make` gives, shared within a graph: by default, the one being traced."""
     if tf.executing_eagerly():

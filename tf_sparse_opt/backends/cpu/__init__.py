@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import tensorflow as tf
 
 from tf_sparse_opt import kernels
-from tf_sparse_opt.backends.cpu import pooling
-from tf_sparse_opt.backends.cpu.gradient import FusedGradient, attributes
-from tf_sparse_opt.backends.fused import pooling_may_be_fused, reads_may_be_fused
+from tf_sparse_opt.backends.cpu import attributes, gathering, gradient, pooling
+from tf_sparse_opt.backends.cpu.gradient import FusedGradient
+from tf_sparse_opt.backends.fused import reads_may_be_fused
+from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.portable import Portable
-from tf_sparse_opt.backends.protocol import Gradient, Pending
+from tf_sparse_opt.backends.protocol import Gradient, Job, Ungrouped
+from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.bags import Bags
-from tf_sparse_opt.core.slices import RawGradient, Slices
+from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.idle import ROLES
-from tf_sparse_opt.storage import variables
+from tf_sparse_opt.storage import precision, variables
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.tf_compat import tf_private
@@ -27,9 +29,6 @@ from tf_sparse_opt.tf_compat import tf_private
 
 class Cpu(Portable):
     rank = 1
-
-    def catches_up_in_update(self) -> bool:
-        return True
 
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
         device = tf.DeviceSpec.from_string(variable.device)
@@ -45,21 +44,30 @@ class Cpu(Portable):
             kernels.warn_of_absence()
         return kernels.absence()
 
+    def can_gather(self, variable: tf.Variable) -> bool:
+        return reads_may_be_fused(variable)
+
+    def gather(self, table: Parameter, ids: Tensor, pending: Pending | None) -> Tensor:
+        return gathering.gather(table, ids, pending)
+
     def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
-        return pooling_may_be_fused(variable, bags)
+        return reads_may_be_fused(variable, bags.weights)
 
     def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
         return pooling.pool(table, bags, pending)
 
-    def group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
-        return FusedGradient(raw, parameter, sweeps)
+    def group(self, gradients: Sequence[Ungrouped]) -> list[Gradient]:
+        return list(gradient.group(gradients))
+
+    def update(self, rule: Rule, jobs: Sequence[tuple[Gradient, Job]]) -> None:
+        gradient.update(rule, cast(Sequence[tuple[FusedGradient, Job]], jobs))
 
     def waiting(self, name: str, parameter: Parameter, region: Region, sweeps: bool) -> Gradient:
         if region.axis == 0 and not sweeps:
             return FusedGradient.waiting_in(name, parameter, region)
         values = region.read(parameter.state[name])
         raw = values if region.axis is None else Slices(values, region.ids, region.axis)
-        return FusedGradient(raw, parameter, sweeps)
+        return self.group([Ungrouped(raw, parameter, sweeps)])[0]
 
     def average(
         self,
@@ -82,7 +90,7 @@ class Cpu(Portable):
                 tf.reshape(shares[0], [-1, 1]),
                 True if gate is None else gate,
                 overwrite=overwrite,
-                **attributes(parameter),
+                **attributes.of_one(parameter),
             )
 
         if region.axis != 0 or parameter.is_16_bit:
@@ -92,38 +100,28 @@ class Cpu(Portable):
         else:  # A row has one share, unless some of its columns were caught up on their own.
             tf.cond(tf.reduce_any(shares[1] > 0), lambda: by_elements(), by_rows)
 
-    def catch_up(self, pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
-        changed = [pending.stamps, *(pending.slots[role] for role in ROLES), pending.table.variable]
-        kernels.ops().tso_catch_up(
-            *(variable.handle for variable in changed),
+    def add_step(self, job: Job) -> None:
+        """`TsoApply` has done it."""
+
+    def settle(self, pending: Pending, ids: Tensor) -> None:
+        table = pending.table
+        kernels.ops().tso_settle(
+            attributes.table_handles(table, pending, ROLES),
             ids,
-            pending.factors,
-            True if gate is None else gate,
-            stamp,
-            0 if (key := pending.rounding_key()) is None else key,
-            **attributes(pending.table),
+            epoch=stamps.EPOCH,
+            seed=precision.rounding_seed(table),
+            **attributes.of_one(table),
         )
 
-    def caught_up(self, pending: Pending, ids: Tensor, stored: Tensor) -> Tensor:
-        if not reads_may_be_fused(stored):
-            return super().caught_up(pending, ids, stored)
-        return _caught_up(
-            *pooling.handles_to_read(pending),
+    def gather_slot(self, pending: Pending, ids: Tensor, role: str) -> Tensor:
+        table = pending.table
+        return kernels.ops().tso_gather_slot(
+            attributes.table_handles(table, pending, ROLES),
             ids,
-            pending.factors,
-            stored,
-            pending.steps,
-            **attributes(pending.table),
+            T=table.compute_dtype,
+            role=ROLES.index(role),
+            **attributes.of_one(table),
         )
 
-
-def _caught_up(*inputs: Tensor, **attributes: Any) -> Tensor:
-    rows = kernels.ops().tso_caught_up(*inputs, **attributes)
-    rows.set_shape(inputs[-2].shape)
-    return rows
-
-
-tf.RegisterGradient("TsoCaughtUp")(lambda op, gradient: [*[None] * 6, gradient, None])
-tf_private.register_batching("TsoCaughtUp", _caught_up, batched=(4, 6))
 
 BACKEND = Cpu()

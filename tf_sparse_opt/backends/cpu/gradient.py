@@ -1,22 +1,25 @@
-"""A gradient in the hands of the C++ ops."""
+"""Gradients in the hands of the C++ ops, each of which serves many variables at once."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_opt import kernels
+from tf_sparse_opt.backends.cpu import attributes
 from tf_sparse_opt.backends.fused import UnsummedGradient
 from tf_sparse_opt.backends.pooled_gradients import spread_of
-from tf_sparse_opt.backends.protocol import CatchUp
+from tf_sparse_opt.backends.protocol import Job, Ungrouped
+from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.scalars import identities
-from tf_sparse_opt.core.slices import RawGradient, Slices
+from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.transform import Transform
-from tf_sparse_opt.core.types import Gate, Number, Tensor
+from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.idle import ROLES
 from tf_sparse_opt.storage import precision
@@ -30,50 +33,27 @@ _ROLE_LETTERS = dict(zip(ROLES, "mvrun", strict=True))
 
 
 class FusedGradient(UnsummedGradient):
-    #: The state that holds the gradient in place of `values`, if any.
-    _source: tuple[str, ...] = ()
-    #: Whether `values` has a row for each bag, and then perhaps a list of one factor for each id.
-    _bagged = False
-    _scales: Sequence[Tensor] = ()
+    """It is dense until it is given its groups."""
 
-    def __init__(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> None:
-        if not isinstance(raw, Slices):
-            self.values, self.layout, self.region = raw, "dense", WHOLE
-            self.groups = [_constant([], dtype) for dtype in (tf.int64, tf.int32, tf.int32)]
-            self.checks = check_shape(raw, parameter)
-            return
-        self.layout, ops = ("rows", "columns")[raw.axis], kernels.ops()
-        about = {
-            "variable_name": parameter.name,
-            "variable_shape": parameter.shape,
-            "axis": raw.axis,
-        }
-        if spread := spread_of(raw):
-            self.values, self._bagged = spread.rows, True
-            scales = (
-                [] if spread.scales is None else [tf.cast(spread.scales, parameter.compute_dtype)]
-            )
-            *self.groups, self._scales = ops.tso_group_bags(
-                tf.cast(raw.indices, tf.int64),
-                spread.rows,
-                spread.picks,
-                scales,
-                threads=kernels.threads(),
-                **about,
-            )
-        else:
-            self.values = raw.values
-            in_order = sweeps or raw.axis == 1
-            self.groups = list(ops.tso_group(raw.indices, raw.values, sorted=in_order, **about))
-        self.groups[0].set_shape([None])
-        self.region, self.checks = Region(raw.axis, self.groups[0]), self.groups[:1]
+    layout, region = "dense", WHOLE
+    #: The ids, starts and order of kernels/tf/group_op.cc.
+    groups: Sequence[Tensor] = ()
+    #: The state that holds the gradient in place of `values`, if any.
+    source: tuple[str, ...] = ()
+    #: Whether `values` has a row for each bag, and then perhaps a list of one factor for each id.
+    is_bagged = False
+    scales: Sequence[Tensor] = ()
+    #: Gives the plain square sum, from one op for all the gradients that were grouped together.
+    measure_with_others: Callable[[], Tensor] | None = None
+
+    def __init__(self, values: Tensor) -> None:
+        self.values, self.checks = values, []
 
     @classmethod
     def waiting_in(cls, name: str, parameter: Parameter, region: Region) -> FusedGradient:
         """Distinct rows of a state variable, read where they lie. `update` zeroes them."""
-        gradient, count = cls.__new__(cls), tf.size(region.ids)
-        gradient._source, gradient.layout, gradient.region = (name,), "rows", region
-        gradient.values, gradient.checks = tf.zeros([0], parameter.compute_dtype), []
+        gradient, count = cls(tf.zeros([0], parameter.compute_dtype)), tf.size(region.ids)
+        gradient.source, gradient.layout, gradient.region = (name,), "rows", region
         gradient.groups = [region.ids, tf.range(count + 1), tf.range(count)]
         gradient.clears_itself = True
         return gradient
@@ -85,71 +65,164 @@ class FusedGradient(UnsummedGradient):
         swept.layout, swept.region = f"all_{self.layout}", WHOLE
         return swept
 
-    def update(
-        self,
-        parameter: Parameter,
-        rule: Rule,
-        coefficients: Any,
-        transform: Transform,
-        gate: Gate,
-        rounding_key: Tensor | None = None,
-        catch_up: CatchUp | None = None,
-    ) -> None:
-        slots = [*self._source, *rule.slot_names("element"), *rule.slot_names("row")]
-        handles, extras, pending = _handles(parameter, slots), list(self._scales), ""
-        if catch_up is not None:
-            letters = {name: _ROLE_LETTERS[role] for role, name in catch_up.idle.roles.items()}
-            pending = "".join(letters.get(name, "-") for name in [*slots, "weights"])
-            handles.insert(0, catch_up.pending.stamps.handle)
-            extras += [catch_up.pending.factors, catch_up.stamp]
-        kernels.ops().tso_apply(
-            handles,
-            self.values,
-            *self.groups,
-            _pack(transform, coefficients),
-            _constant(True, tf.bool) if gate is None else gate,
-            _constant(0, tf.uint32) if rounding_key is None else rounding_key,
-            extras,
-            rule=rule.kernel,
-            pending=pending,
-            **self._attributes(parameter),
-        )
+    def update(self, rule: Rule, job: Job) -> None:
+        update(rule, [(self, job)])
+
+    def is_gathered(self, parameter: Parameter) -> bool:
+        """Whether its variables are to be in TensorFlow's mode for sparse access."""
+        return parameter.sparse_access or self.layout != "dense"
 
     def _measure(self, parameter: Parameter, transform: Transform) -> Tensor:
-        total = kernels.ops().tso_measure(
-            _handles(parameter, [*self._source]) if transform.l2 or self._source else [],
-            self.values,
-            *self.groups,
-            _pack(transform),
-            list(self._scales),
-            **self._attributes(parameter),
-        )
+        handles = _handles(parameter, self.source) if transform.l2 or self.source else []
+        return _square_sums([self], [parameter], transform, handles)[0]
+
+    def _measure_plainly(self, parameter: Parameter) -> Tensor:
+        if self.measure_with_others is None:
+            return super()._measure_plainly(parameter)
+        return self.measure_with_others()
+
+
+def group(given: Sequence[Ungrouped]) -> list[FusedGradient]:
+    gradients, sparse = [], []
+    for each in given:
+        is_sparse = isinstance(each.raw, Slices)
+        gradients.append(FusedGradient(None if is_sparse else each.raw))
+        if is_sparse:
+            sparse.append((gradients[-1], each))
+        else:
+            gradients[-1].checks = check_shape(each.raw, each.parameter)
+    if sparse:
+        _group_sparse(sparse)
+
+    # Copies, or the gradients would be in a cycle, and their memory would wait for the collector.
+    measured = list(map(copy.copy, gradients)), [each.parameter for each in given]
+    sums = functools.cache(lambda: _square_sums(*measured, Transform(), []))
+    for place, gradient in enumerate(gradients):
+        gradient.measure_with_others = functools.partial(lambda place: sums()[place], place)
+    return gradients
+
+
+def _group_sparse(pairs: Sequence[tuple[FusedGradient, Ungrouped]]) -> None:
+    indices, bags, axes, in_order = [], [], [], []
+    for gradient, (raw, parameter, sweeps) in pairs:
+        spread = spread_of(raw)
+        gradient.values = raw.values if spread is None else spread.rows
+        indices.append(raw.indices if spread is None else tf.cast(raw.indices, tf.int64))
+        axes.append(raw.axis)
+        in_order.append(int(sweeps or raw.axis == 1))
+        if spread is not None:
+            gradient.is_bagged = True
+            bags.append(spread.picks)
+            if spread.scales is not None:
+                gradient.scales = [tf.cast(spread.scales, parameter.compute_dtype)]
+    gradients = [gradient for gradient, _ in pairs]
+    *groups, scales = kernels.ops().tso_group(
+        indices,
+        [gradient.values for gradient in gradients],
+        bags,
+        [scales for gradient in gradients for scales in gradient.scales],
+        N=len(pairs),
+        axes=axes,
+        sorted=in_order,
+        **_about_bags(gradients),
+        **attributes.of_many([each.parameter for _, each in pairs]),
+    )
+    ordered = iter(scales)
+    for gradient, axis, ids, *rest in zip(gradients, axes, *groups, strict=True):
+        ids.set_shape([None])
+        gradient.layout, gradient.region = ("rows", "columns")[axis], Region(axis, ids)
+        gradient.groups, gradient.checks = [ids, *rest], [ids]
+        gradient.scales = [next(ordered) for _ in gradient.scales]
+
+
+def update(rule: Rule, jobs: Iterable[tuple[FusedGradient, Job]]) -> None:
+    """One op serves all the jobs that have the same gate and mode of access."""
+    batches: dict[Hashable, list[tuple[FusedGradient, Job]]] = {}
+    for gradient, job in jobs:
+        key = id(job.gate), id(job.calls), gradient.is_gathered(job.parameter)
+        batches.setdefault(key, []).append((gradient, job))
+    for batch in batches.values():
+        _apply(rule, [gradient for gradient, _ in batch], [job for _, job in batch])
+
+
+def _apply(rule: Rule, gradients: Sequence[FusedGradient], jobs: Sequence[Job]) -> None:
+    slots = [*rule.slot_names("element"), *rule.slot_names("row")]
+    handles, packed, numbers = [], {}, []
+    deferral: dict[str, Any] = {}
+    for gradient, job in zip(gradients, jobs, strict=True):
+        if (p := job.pending) is not None:
+            assert p.idle is not None
+            backlog = p.header, p.stamps, p.factors, p.histories, p.epoch_factors
+            handles += [variable.handle for variable in backlog]
+            letters = {name: _ROLE_LETTERS[role] for role, name in p.idle.roles.items()}
+            deferral = {
+                "roles": "".join(letters.get(name, "-") for name in slots),
+                "history": p.idle.kernel,
+                "epoch": stamps.EPOCH,
+                "sweep_seed": precision.rounding_seed(p.table),
+            }
+        handles += _handles(job.parameter, [*gradient.source, *slots])
+        if (key := identities([*job.transform, *job.coefficients])) not in packed:
+            packed[key] = _pack(job.transform, job.coefficients)
+        numbers.append(packed[key])
+    parameters, gate, calls = [job.parameter for job in jobs], jobs[0].gate, jobs[0].calls
+    kernels.ops().tso_apply(
+        handles,
+        *_inputs(gradients, numbers),
+        True if gate is None else gate,
+        0 if calls is None else calls,
+        rule=rule.kernel,
+        seeds=list(map(precision.rounding_seed, parameters)),
+        deferred=[int(job.pending is not None) for job in jobs],
+        **deferral,
+        **_attributes(gradients, parameters),
+    )
+
+
+def _square_sums(
+    gradients: Sequence[FusedGradient],
+    parameters: Sequence[Parameter],
+    transform: Transform,
+    handles: Sequence[Tensor],
+) -> Sequence[Tensor]:
+    inputs = _inputs(gradients, [_pack(transform)] * len(gradients))
+    totals: Sequence[Tensor] = kernels.ops().tso_measure(
+        handles, *inputs, **_attributes(gradients, parameters)
+    )
+    for total in totals:
         total.set_shape([])
-        return total
-
-    def _attributes(self, parameter: Parameter) -> dict[str, Any]:
-        return {
-            **attributes(parameter),
-            "layout": self.layout,
-            "bagged": self._bagged,
-            "scaled": bool(self._scales),
-            "accumulated": bool(self._source),
-            "master": precision.MASTER in parameter.state,
-            "gathered": parameter.sparse_access,
-        }
+    return totals
 
 
-def attributes(parameter: Parameter) -> dict[str, Any]:
-    """What every op that updates a variable is told about it."""
+def _inputs(gradients: Sequence[FusedGradient], numbers: list[Tensor]) -> list[list[Tensor]]:
+    """Those of kernels/tf/step_inputs.h that follow the handles."""
+    groups = ([g.groups[place] for g in gradients if g.groups] for place in range(3))
+    scales = [scales for gradient in gradients for scales in gradient.scales]
+    return [[gradient.values for gradient in gradients], numbers, *groups, scales]
+
+
+def _attributes(
+    gradients: Sequence[FusedGradient], parameters: Sequence[Parameter]
+) -> dict[str, Any]:
     return {
-        "variable_name": parameter.name,
-        "variable_shape": parameter.shape,
-        "threads": kernels.threads(),
+        **attributes.of_many(parameters),
+        **_about_bags(gradients),
+        "layouts": [gradient.layout for gradient in gradients],
+        "accumulated": [len(gradient.source) for gradient in gradients],
+        "master": [int(precision.MASTER in parameter.state) for parameter in parameters],
+        "gathered": gradients[0].is_gathered(parameters[0]),
     }
 
 
-def _handles(parameter: Parameter, slots: list[str]) -> list[Tensor]:
-    names = slots + [precision.MASTER] * (precision.MASTER in parameter.state)
+def _about_bags(gradients: Sequence[FusedGradient]) -> dict[str, list[int]]:
+    return {
+        "bagged": [int(gradient.is_bagged) for gradient in gradients],
+        "scaled": [len(gradient.scales) for gradient in gradients],
+    }
+
+
+def _handles(parameter: Parameter, slots: Sequence[str]) -> list[Tensor]:
+    names = [*slots, *[precision.MASTER] * (precision.MASTER in parameter.state)]
     return [parameter.state[name].handle for name in names] + [parameter.variable.handle]
 
 
@@ -159,7 +232,3 @@ def _pack(transform: Transform, coefficients: Iterable[Number] = ()) -> Tensor:
     numbers = [*finite, *coefficients]
     key = identities(numbers)
     return tf_private.once_per_graph(key, lambda: tf.convert_to_tensor(numbers, tf.float64))
-
-
-def _constant(value: Any, dtype: tf.DType) -> Tensor:
-    return tf_private.once_per_graph((repr(value), dtype), lambda: tf.constant(value, dtype))

@@ -8,8 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt import kernels
+from tf_sparse_opt.backends.cpu import attributes
+from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.pooled_gradients import as_slices
-from tf_sparse_opt.backends.protocol import Pending
 from tf_sparse_opt.core.bags import Bags, Spread
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.idle import MOVING_ROLES
@@ -18,24 +19,17 @@ from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tf_compat import tf_private
 
 
-def handles_to_read(pending: Pending) -> list[Tensor]:
-    return [pending.stamps.handle, *(pending.slots[role].handle for role in MOVING_ROLES)]
-
-
 def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
     tf_private.note_access(table.variable)
     sums = kernels.ops().tso_pool(
-        [*(handles_to_read(pending) if pending else ()), table.variable.handle],
+        attributes.table_handles(table, pending, MOVING_ROLES),
         bags.ids,
         _listed(bags.splits),
         _listed(bags.weights),
-        _listed(pending.factors if pending else None),
         T=table.compute_dtype,
         stored_as=table.dtype,
         mask_zero=bags.mask_zero,
-        variable_name=table.name,
-        variable_shape=table.shape,
-        threads=kernels.threads(),
+        **attributes.of_one(table),
     )
     if bags.splits is not None:
         count = bags.splits.shape.num_elements()
@@ -57,9 +51,9 @@ def _gradient(op: Any, gradient: Tensor) -> list[Any]:
 
 
 def _of_inputs(op: Any, gradient: Tensor) -> list[Any]:
-    inputs, lists = iter(op.inputs), ("Tsplits", "Tweights", "Tfactors")
+    inputs, lists = iter(op.inputs), ("Tsplits", "Tweights")
     handles, ids = [next(inputs) for _ in range(op.get_attr("N"))], next(inputs)
-    splits, weights, factors = ([next(inputs) for _ in op.get_attr(name)] for name in lists)
+    splits, weights = ([next(inputs) for _ in op.get_attr(name)] for name in lists)
     gradient, mask_zero = tf.convert_to_tensor(gradient), op.get_attr("mask_zero")
     shape, dtype = op.get_attr("variable_shape"), op.get_attr("stored_as")
 
@@ -81,9 +75,9 @@ def _of_inputs(op: Any, gradient: Tensor) -> list[Any]:
     place = len(handles) + 1 + len(splits)
     if weights and tf_private.is_gradient_wanted(op, place):
         names = ("stored_as", "mask_zero", "variable_name", "variable_shape", "threads")
-        attributes = {name: op.get_attr(name) for name in names}
+        about = {name: op.get_attr(name) for name in names}
         results[place] = kernels.ops().tso_pool_dots(
-            handles, ids, splits, weights, factors, op.outputs[0], gradient, **attributes
+            handles, ids, splits, weights, op.outputs[0], gradient, **about
         )
         results[place].set_shape(weights[0].shape)
     return results

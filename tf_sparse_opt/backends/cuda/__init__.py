@@ -8,12 +8,15 @@ from tf_sparse_opt.backends.cuda import arguments, pooling, support
 from tf_sparse_opt.backends.cuda.arguments import Layout
 from tf_sparse_opt.backends.cuda.compiling import padded
 from tf_sparse_opt.backends.cuda.gradient import CudaGradient
-from tf_sparse_opt.backends.fused import pooling_may_be_fused
+from tf_sparse_opt.backends.fused import reads_may_be_fused
+from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.portable import Portable
-from tf_sparse_opt.backends.protocol import Gradient, Pending
+from tf_sparse_opt.backends.portable.backlog import Sweep
+from tf_sparse_opt.backends.protocol import Gradient
 from tf_sparse_opt.core.bags import Bags
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import RawGradient, Slices
-from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.idle import ROLES
 from tf_sparse_opt.storage import variables
@@ -38,30 +41,34 @@ class Cuda(Portable):
 
     def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
         has_work = bags.ids.shape.rank is not None and bags.ids.shape.num_elements() != 0
-        return has_work and Layout.fits(variable.shape) and pooling_may_be_fused(variable, bags)
+        fits = has_work and Layout.fits(variable.shape)
+        return fits and reads_may_be_fused(variable, bags.weights)
 
     def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
         return pooling.pool(table, bags, pending)
 
-    def group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
+    def _group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
         by_rows = isinstance(raw, Slices) and raw.axis == 0 and not sweeps
         if by_rows and raw.indices.shape.num_elements() != 0 and Layout.fits(parameter.shape):
             return CudaGradient(raw, parameter)
-        return super().group(raw, parameter, sweeps)
+        return super()._group(raw, parameter, sweeps)
 
-    def catch_up(self, pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
-        is_known = all(isinstance(in_use, bool) for in_use in pending.in_use.values())
-        if not (is_known and ids.shape[0] != 0 and Layout.fits(pending.table.shape)):
-            return super().catch_up(pending, ids, stamp, gate)
-        roles = [role for role in ROLES if pending.in_use[role] and role != "row_v"]
-        layout = Layout.of(pending.table, roles, pending.in_use["row_v"])
+    def _sweep(self, pending: Pending, sweep: Sweep) -> None:
+        if not Layout.fits(pending.table.shape):
+            return super()._sweep(pending, sweep)
+        snapshot, ids = (
+            pending.snapshot(at_epoch=True),
+            tf.where(sweep.is_due, sweep.ids, integer(-1)),
+        )
+        roles = [role for role in ROLES if snapshot.in_use[role] and role != "row_v"]
+        layout = Layout.of(pending.table, roles, snapshot.in_use["row_v"])
         changed = {arguments.WEIGHTS: pending.table.variable, arguments.STAMPS: pending.stamps}
         changed |= {arguments.slot_field(i): pending.slots[role] for i, role in enumerate(roles)}
         if layout.has_row_v:
             changed[arguments.ROW_SLOT] = pending.slots["row_v"]
-        tensors = {"ids": padded(ids, -1), **arguments.factors_of(pending)}
-        tensors["numbers"] = arguments.numbers(layout.compute_dtype, gate, stamp)
-        if (key := pending.rounding_key()) is not None:
+        tensors = {"ids": padded(ids, -1), **arguments.factors_of(snapshot)}
+        tensors["numbers"] = arguments.numbers(layout.compute_dtype, stamp=sweep.history)
+        if (key := snapshot.rounding_key()) is not None:
             tensors[arguments.ROUNDING_KEY] = key
         blocks = layout.blocks(None if tf.executing_eagerly() else ids.shape[0])
         kernel = f"CatchUp<{layout.table}>"

@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.cuda import launch
 from tf_sparse_opt.backends.cuda.compiling import under_xla
-from tf_sparse_opt.backends.protocol import Pending
+from tf_sparse_opt.backends.pending import Snapshot
+from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
-from tf_sparse_opt.rules.idle import HORIZON, ROLES, Factors
+from tf_sparse_opt.rules.idle import ROLES, Factors
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tf_compat import ordering
 
@@ -82,7 +83,9 @@ class Layout:
         places = {role: self.slots.index(role) if role in self.slots else -1 for role in ROLES}
         roles = ", ".join(map(str, (places | {"row_v": self.has_row_v - 1}).values()))
         stored = launch.TYPES[self.dtype].cpp
-        return f"Table<{self.team}, {stored}, {len(self.slots)}, Roles<{roles}>, {HORIZON}>"
+        return (
+            f"Table<{self.team}, {stored}, {len(self.slots)}, Roles<{roles}>, {stamps.histories()}>"
+        )
 
     def blocks(self, tasks: int | None) -> int:
         """For a team to each task."""
@@ -101,8 +104,8 @@ class Layout:
         return values
 
 
-def factors_of(pending: Pending) -> dict[str, Tensor]:
-    return {FACTORS: tf.ensure_shape(pending.factors, [HORIZON, len(Factors._fields)])}
+def factors_of(pending: Snapshot) -> dict[str, Tensor]:
+    return {FACTORS: tf.ensure_shape(pending.factors, [stamps.histories(), len(Factors._fields)])}
 
 
 def numbers(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any
 
 import tensorflow as tf
 
@@ -14,10 +13,11 @@ from tf_sparse_opt.backends.cuda.compiling import padded, under_xla
 from tf_sparse_opt.backends.fused import UnsummedGradient
 from tf_sparse_opt.backends.pooled_gradients import spread_of
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
-from tf_sparse_opt.backends.protocol import CatchUp, Gradient
+from tf_sparse_opt.backends.protocol import Gradient, Job
+from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.transform import Transform
-from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import precision
 from tf_sparse_opt.storage.checks import after, check_equal, check_range, check_shape, in_range
@@ -65,29 +65,24 @@ class CudaGradient(UnsummedGradient):
     def with_idle_rows(self, parameter: Parameter) -> Gradient:
         return PortableGradient.of(self._slices, parameter, static=True).with_idle_rows(parameter)
 
-    def update(
-        self,
-        parameter: Parameter,
-        rule: Rule,
-        coefficients: Any,
-        transform: Transform,
-        gate: Gate,
-        rounding_key: Tensor | None = None,
-        catch_up: CatchUp | None = None,
-    ) -> None:
+    def update(self, rule: Rule, job: Job) -> None:
+        parameter, pending = job.parameter, job.pending
         slots, state = rule.slot_names("element"), parameter.state
-        roles = {name: role for role, name in catch_up.idle.roles.items()} if catch_up else {}
+        idle = pending and pending.idle
+        roles = {name: role for role, name in idle.roles.items()} if idle else {}
         layout = Layout.of(parameter, map(roles.get, slots), "row_v" in roles.values())
         variables = _weights_of(parameter)
         variables |= {arguments.slot_field(i): state[name] for i, name in enumerate(slots)}
         for name in rule.slot_names("row"):
             variables[arguments.ROW_SLOT] = state[name]
-        stamp = catch_up.stamp if catch_up else 0.0
-        scalars = numbers(layout.compute_dtype, gate, stamp, transform, coefficients)
-        tensors = {**self._runs, "numbers": scalars}
-        if catch_up is not None:
-            variables[arguments.STAMPS] = catch_up.pending.stamps
-            tensors |= arguments.factors_of(catch_up.pending)
+        tensors, stamp = dict(self._runs), 0.0
+        if pending is not None:
+            variables[arguments.STAMPS], snapshot = pending.stamps, pending.snapshot()
+            tensors |= arguments.factors_of(snapshot)
+            stamp = stamps.of_step(snapshot.steps + 1)
+        scalars = job.gate, stamp, job.transform, job.coefficients
+        tensors["numbers"] = numbers(layout.compute_dtype, *scalars)
+        rounding_key = precision.rounding_key(parameter, job.calls)
         if rounding_key is not None and arguments.MASTER not in variables:
             tensors[arguments.ROUNDING_KEY] = rounding_key
         functor = _functors()[rule.kernel].replace("<T", f"<{layout.number}")

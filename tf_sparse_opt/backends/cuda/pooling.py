@@ -16,12 +16,13 @@ import tensorflow as tf
 from tf_sparse_opt.backends.cuda import arguments, launch
 from tf_sparse_opt.backends.cuda.arguments import WEIGHTS, Layout, length, sizes
 from tf_sparse_opt.backends.cuda.compiling import padded, under_xla
+from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.pooled_gradients import as_slices
-from tf_sparse_opt.backends.protocol import Pending
 from tf_sparse_opt.core.bags import Bags, Spread
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.checks import MASKED, after, check_equal, check_range
 from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.variables import read as read_variable
 from tf_sparse_opt.tf_compat import ordering, tf_private
 
 #: The variables of a table's pending steps, in the order of `lengths` in kernels/cuda/pooling.h.
@@ -63,7 +64,7 @@ def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
     if pending is not None:
         state = {"stamps": pending.stamps, **pending.slots}
         variables |= {field: state[role] for role, field in _STATE.items()}
-        tensors[arguments.FACTORS] = pending.factors  # A blank backlog has a single row.
+        tensors[arguments.FACTORS] = read_variable(pending.factors)  # A blank one has one row.
     tensors |= {field: variable.handle for field, variable in variables.items()}
     if bags.weights is not None:
         tensors["weights"] = tf.reshape(bags.weights, [-1])

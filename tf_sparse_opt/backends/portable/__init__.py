@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.portable import idle, summation
+from tf_sparse_opt.backends.pending import STEPS, Pending
+from tf_sparse_opt.backends.portable import backlog, idle, summation
 from tf_sparse_opt.backends.portable.gradient import PortableGradient, Waiting
 from tf_sparse_opt.backends.portable.rows import read_rows
-from tf_sparse_opt.backends.protocol import Backend, Gradient, Pending
+from tf_sparse_opt.backends.protocol import Backend, Gradient, Job, Ungrouped
+from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
@@ -25,10 +27,6 @@ class Portable(Backend):
 
     rank = 0
 
-    def catches_up_in_update(self) -> bool:
-        # Eager ops could be interrupted between a row and its stamp.
-        return not tf.executing_eagerly()
-
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
         return None
 
@@ -39,8 +37,15 @@ class Portable(Backend):
         whole = variable.read_value() if tf_private.in_xla() else variable.read_value_no_copy()
         return tf.gather(whole, ids, axis=axis)
 
-    def group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
+    def group(self, gradients: Sequence[Ungrouped]) -> list[Gradient]:
+        return [self._group(*gradient) for gradient in gradients]
+
+    def _group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
         return PortableGradient.of(raw, parameter, summation.needs_static_shapes(parameter))
+
+    def update(self, rule: Rule, jobs: Sequence[tuple[Gradient, Job]]) -> None:
+        for gradient, job in jobs:
+            gradient.update(rule, job)
 
     def waiting(self, name: str, parameter: Parameter, region: Region, sweeps: bool) -> Gradient:
         return Waiting(region, parameter.state[name])
@@ -64,11 +69,24 @@ class Portable(Backend):
         if overwrite:
             store(precision.writes(parameter, region, new, weights, gate, key=None))
 
-    def catch_up(self, pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
-        idle.catch_up(pending, ids, stamp, gate)
+    def add_step(self, job: Job) -> None:
+        assert job.pending is not None
+        self._sweep(job.pending, backlog.plan_sweep(job.pending, job.gate))
+        backlog.advance(job.pending, job)
 
-    def caught_up(self, pending: Pending, ids: Tensor, stored: Tensor) -> Tensor:
-        return idle.caught_up(pending, ids, stored)
+    def _sweep(self, pending: Pending, sweep: backlog.Sweep) -> None:
+        ids, gate = sweep.ids, sweep.is_due
+        if not summation.needs_static_shapes(pending.table):
+            ids, gate = tf.gather(ids, tf.where(gate)[:, 0]), None
+        idle.catch_up(pending, ids, sweep.history, gate, at_epoch=True)
+
+    def settle(self, pending: Pending, ids: Tensor) -> None:
+        steps = pending.read_header()[STEPS]
+        # Without steps there may be only the first history.
+        idle.catch_up(pending, ids, stamps.of_step(steps) * tf.minimum(steps, 1))
+
+    def gather_slot(self, pending: Pending, ids: Tensor, role: str) -> Tensor:
+        return idle.caught_up_slot(pending.snapshot(), ids, role)
 
 
 BACKEND = Portable()

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse_opt.backends.pending import STEPS, Pending
 from tf_sparse_opt.backends.portable import idle, summation
-from tf_sparse_opt.backends.protocol import CatchUp, Gradient
+from tf_sparse_opt.backends.protocol import Gradient, Job
+from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.scalars import cast_fields, integer
 from tf_sparse_opt.core.slices import RawGradient, Slices, swap_axis
 from tf_sparse_opt.core.transform import Transform
@@ -33,7 +35,7 @@ class _Numbers(NamedTuple):
     transform: Transform
     gate: Gate
     rounding_key: Tensor | None
-    catch_up: CatchUp | None
+    pending: Pending | None
 
 
 class PortableGradient(Gradient):
@@ -74,18 +76,17 @@ class PortableGradient(Gradient):
         g = cast_fields(transform, parameter.compute_dtype).gradient(self.values, w)
         return tf.cast(tf.reduce_sum(tf.square(self.region.once(g))), tf.float64)
 
-    def update(
-        self,
-        parameter: Parameter,
-        rule: Rule,
-        coefficients: Any,
-        transform: Transform,
-        gate: Gate,
-        rounding_key: Tensor | None = None,
-        catch_up: CatchUp | None = None,
-    ) -> None:
-        c, transform = (cast_fields(x, parameter.compute_dtype) for x in (coefficients, transform))
-        self._apply(parameter, _Numbers(rule, c, transform, gate, rounding_key, catch_up))
+    def update(self, rule: Rule, job: Job) -> None:
+        parameter, pending = job.parameter, job.pending
+        if pending is not None and tf.executing_eagerly():
+            history = stamps.of_step(pending.read_header()[STEPS] + 1)
+            idle.catch_up(pending, self.region.ids, history, job.gate, may_rest=False)
+            pending = None
+        numbers = (
+            cast_fields(x, parameter.compute_dtype) for x in (job.coefficients, job.transform)
+        )
+        (c, transform), key = numbers, precision.rounding_key(parameter, job.calls)
+        self._apply(parameter, _Numbers(rule, c, transform, job.gate, key, pending))
 
     def _apply(self, parameter: Parameter, numbers: _Numbers) -> None:
         size = _rows_at_once(parameter) if self.region is WHOLE else None
@@ -107,7 +108,7 @@ class PortableGradient(Gradient):
 
     def _writes(self, parameter: Parameter, numbers: _Numbers) -> list[Write]:
         """Reads each variable once, and writes nothing yet."""
-        rule, c, transform, gate, key, catch_up = numbers
+        rule, c, transform, gate, key, pending = numbers
         region, rows, state = self.region, self.region.of_axis(0), parameter.state
         elements, per_row = rule.slot_names("element"), rule.slot_names("row")
         old_w = precision.load(parameter, region)
@@ -115,8 +116,8 @@ class PortableGradient(Gradient):
         old |= {name: along(rows.read(state[name]), 0, len(parameter.shape)) for name in per_row}
         w, slots = old_w, old
         writes: list[Write] = []
-        if catch_up is not None:
-            w, slots, writes = idle.within_update(catch_up, region, w, slots, gate)
+        if pending is not None:
+            w, slots, writes = idle.within_update(pending, region, w, slots, gate)
 
         g = transform.gradient(self.values, w)
         for name in per_row:

@@ -3,51 +3,99 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.protocol import CatchUp, Pending
+from tf_sparse_opt.backends.pending import Pending, Snapshot
 from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.stamps import AT_REST, of_step
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.idle import MOVING_ROLES, ROLES, Factors
 from tf_sparse_opt.storage import precision, variables
-from tf_sparse_opt.storage.regions import Region, Write, both, gated, store
+from tf_sparse_opt.storage.regions import Region, Write, along, both, gated, store
 from tf_sparse_opt.tf_compat import tf_private
 
 
-def catch_up(pending: Pending, ids: Tensor, stamp: Tensor, gate: Gate) -> None:
-    rows = Region(0, ids)
+def catch_up(
+    pending: Pending,
+    ids: Tensor,
+    history: Tensor,
+    gate: Gate = None,
+    at_epoch: bool = False,
+    may_rest: bool = True,
+) -> None:
+    """Applies to distinct rows the factors that their stamps pick, and gives them that history.
+
+    `gate` may have an entry for each row. Unless `may_rest`, no row is marked as at rest.
+    """
+    if not tf.executing_eagerly():
+        _catch_up(pending.snapshot(at_epoch), ids, history, gate, may_rest)
+        return
+    # Several eager ops could be interrupted between a row and its stamp.
+    if (key := (at_epoch, may_rest)) not in pending.traces:
+        any_owner = replace(pending, idle=None)
+
+        def traced(ids: Tensor, history: Tensor, gate: Tensor) -> None:
+            _catch_up(any_owner.snapshot(at_epoch), ids, history, gate, may_rest)
+
+        specs = tf.TensorSpec([None], tf.int64), history, tf.TensorSpec([None], tf.bool)
+        pending.traces[key] = tf.function(traced, autograph=False).get_concrete_function(*specs)
+    pending.traces[key](ids, history, tf.reshape(True if gate is None else gate, [-1]))
+
+
+def _catch_up(pending: Snapshot, ids: Tensor, history: Tensor, gate: Gate, may_rest: bool) -> None:
+    rows, rank = Region(0, ids), len(pending.table.shape)
+    across = None if gate is None else along(gate, 0, rank)
     w = precision.load(pending.table, rows)
     stamps, slots = _gathered(pending, ids, ROLES)
     factors, slots = _broadcast(pending, stamps, slots)
     new_w, key = factors.weights(w, slots), pending.rounding_key()
-    store(precision.writes(pending.table, rows, new_w, w, gate, key))
+    store(precision.writes(pending.table, rows, new_w, w, across, key))
+    new = {role: factors.slot(role, w, slots) for role in slots}
     for role, old in slots.items():
         in_use = None if pending.in_use[role] is True else pending.in_use[role] > 0
-        new = gated(both(gate, in_use), factors.slot(role, w, slots), old)
-        _rows(pending, role, ids).write(pending.slots[role], _as_stored(role, new, ids))
-    new_stamps = gated(gate, tf.zeros_like(stamps) + stamp, stamps)
-    _rows(pending, "stamps", ids).write(pending.stamps, new_stamps)
+        new[role] = gated(both(across, in_use), new[role], old)
+        _rows(pending, role, ids).write(pending.slots[role], _as_stored(role, new[role], ids))
+    stamp = tf.zeros_like(stamps) + tf.cast(history, tf.float32)
+    if may_rest:
+        stamp += rest_marks(new["m"]) if "m" in new else AT_REST
+    _rows(pending, "stamps", ids).write(pending.stamps, gated(gate, stamp, stamps))
+
+
+def rest_marks(m: Tensor) -> Tensor:
+    """What the stamps of these rows have beyond their history."""
+    is_at_rest = tf.reduce_all(tf.equal(m, 0), list(range(1, m.shape.rank)))
+    return tf.cast(is_at_rest, tf.float32) * AT_REST
+
+
+def mark_rest(pending: Snapshot, ids: Tensor, may_rest: bool = True) -> None:
+    """Marks distinct rows as at rest or not, by their `m` as it is stored."""
+    stamps, slots = _gathered(pending, ids, ["m"] * may_rest)
+    marks = rest_marks(slots["m"]) if may_rest else 0
+    _rows(pending, "stamps", ids).write(pending.stamps, tf.floor(stamps) + marks)
 
 
 def within_update(
-    catch_up: CatchUp, rows: Region, w: Tensor, slots: Mapping[str, Tensor], gate: Gate
+    pending: Pending, rows: Region, w: Tensor, slots: Mapping[str, Tensor], gate: Gate
 ) -> tuple[Tensor, dict[str, Tensor], list[Write]]:
     """Rows and their slots, by name, as `catch_up` would make them; and the write of the stamps."""
-    stamps, _ = _gathered(catch_up.pending, rows.ids, ())
-    factors, _ = _broadcast(catch_up.pending, stamps, {})
-    roles = catch_up.idle.roles
+    assert pending.idle is not None
+    snapshot, roles = pending.snapshot(), pending.idle.roles
+    stamps, _ = _gathered(snapshot, rows.ids, ())
+    factors, _ = _broadcast(snapshot, stamps, {})
     by_role = {role: slots[name] for role, name in roles.items()}
     new = {name: factors.slot(role, w, by_role) for role, name in roles.items()}
-    stamped = gated(gate, tf.zeros_like(stamps) + catch_up.stamp, stamps)
-    return (
-        factors.weights(w, by_role),
-        {**slots, **new},
-        [Write(rows, catch_up.pending.stamps, stamped)],
-    )
+    stamp = tf.cast(of_step(snapshot.steps + 1), tf.float32)
+    stamped = Write(rows, pending.stamps, gated(gate, tf.zeros_like(stamps) + stamp, stamps))
+    return factors.weights(w, by_role), {**slots, **new}, [stamped]
 
 
-def caught_up(pending: Pending, ids: Tensor, stored: Tensor) -> Tensor:
+def caught_up(pending: Snapshot, ids: Tensor, stored: Tensor) -> Tensor:
+    """What `catch_up` would make of the rows `stored` at `ids`, which have any shape.
+
+    It writes nothing, and passes a gradient on to `stored` as if those were up to date.
+    """
     any_steps = tf.minimum(pending.steps, 1)
     if _may_branch(pending, stored):
         return _in_branch(pending, ids, stored, any_steps)
@@ -61,7 +109,7 @@ def caught_up(pending: Pending, ids: Tensor, stored: Tensor) -> Tensor:
     return _plus(stored, change)
 
 
-def _may_branch(pending: Pending, stored: Tensor) -> bool:
+def _may_branch(pending: Snapshot, stored: Tensor) -> bool:
     """In training, a branch would make a GPU wait for the host on every step."""
     if tf.executing_eagerly() or tf_private.in_xla() or tf_private.in_vectorized_map():
         return False
@@ -69,7 +117,7 @@ def _may_branch(pending: Pending, stored: Tensor) -> bool:
     return not (trains_on_gpu or tf_private.has_tangent(stored))
 
 
-def _in_branch(pending: Pending, ids: Tensor, stored: Tensor, any_steps: Tensor) -> Tensor:
+def _in_branch(pending: Snapshot, ids: Tensor, stored: Tensor, any_steps: Tensor) -> Tensor:
     """While nothing is pending, no slot is read and the rows pass as they are."""
     with tf.control_dependencies([stored]):  # On one thread, or they would hold up the gather.
         size = tf.size(tf.identity(ids), tf.int64)
@@ -92,7 +140,7 @@ def _in_branch(pending: Pending, ids: Tensor, stored: Tensor, any_steps: Tensor)
 
 
 def _change(
-    pending: Pending, stored: Tensor, stamps: Tensor, slots: Mapping[str, Tensor]
+    pending: Snapshot, stored: Tensor, stamps: Tensor, slots: Mapping[str, Tensor]
 ) -> Tensor:
     w = tf.cast(tf.stop_gradient(stored), pending.table.compute_dtype)
     factors, slots = _broadcast(pending, stamps, slots)
@@ -103,7 +151,7 @@ def _plus(stored: Tensor, change: Tensor) -> Tensor:
     return tf.cast(tf.cast(stored, change.dtype) + tf.stop_gradient(change), stored.dtype)
 
 
-def caught_up_slot(pending: Pending, ids: Tensor, role: str) -> Tensor:
+def caught_up_slot(pending: Snapshot, ids: Tensor, role: str) -> Tensor:
     """What `catch_up` would make of a slot's rows. Writes nothing."""
     factors, slots = _broadcast(pending, *_gathered(pending, ids, ROLES))
     w = precision.load(pending.table, Region(0, ids))
@@ -114,14 +162,14 @@ def _as_stored(role: str, rows: Tensor, ids: Tensor) -> Tensor:
     return tf.reshape(rows, tf.shape(ids)) if role == "row_v" else rows
 
 
-def _rows(pending: Pending, name: str, ids: Tensor) -> Region:
+def _rows(pending: Snapshot, name: str, ids: Tensor) -> Region:
     """Of a variable that is not in use, its one row stands in for each of the ids."""
     in_use = pending.in_use[name]
     return Region(0, ids if in_use is True else ids * in_use)
 
 
 def _gathered(
-    pending: Pending, ids: Tensor, roles: Iterable[str]
+    pending: Snapshot, ids: Tensor, roles: Iterable[str]
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The stamps of some rows, and their slots as they are stored."""
     used = (role for role in roles if pending.in_use[role] is not False)
@@ -130,7 +178,7 @@ def _gathered(
 
 
 def _broadcast(
-    pending: Pending, stamps: Tensor, slots: Mapping[str, Tensor]
+    pending: Snapshot, stamps: Tensor, slots: Mapping[str, Tensor]
 ) -> tuple[Factors, dict[str, Tensor]]:
     """The rows' factors and slots, shaped to go with their weights."""
     rank = len(pending.table.shape)

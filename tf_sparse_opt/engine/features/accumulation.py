@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.backends.protocol import Gradient, Job
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.engine.options import Options
@@ -67,8 +66,8 @@ class Accumulation(Feature):
         if self._to_clear is not None:
             _clear(update.parameter, self._to_clear, gate)
 
-    def end(self, update: Update, coefficients: Any, transform: Transform, gate: Gate) -> None:
-        RowSet(update.parameter, WAITING).clear(gate)
+    def end(self, update: Update, job: Job) -> None:
+        RowSet(update.parameter, WAITING).clear(job.gate)
 
 
 def start_from(parameter: Parameter, total: Tensor, is_waiting: bool) -> None:
@@ -90,7 +89,7 @@ def _add(parameter: Parameter, gradient: Gradient, scale: Number, gate: Gate) ->
     usage.by_rows |= gradient.region.axis is not None
     # Adding a gradient is a step of gradient descent at a rate of -1.
     target = Parameter(parameter.name, total, sparse_access=usage.by_rows)
-    gradient.update(target, Sgd(), Sgd.Coefficients(-1.0), Transform(scale), gate)
+    gradient.update(Sgd(), Job(target, Sgd.Coefficients(-1.0), Transform(scale), gate))
 
 
 def _clear(parameter: Parameter, region: Region, gate: Gate) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.backends.protocol import Job
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.engine.update import Feature, Update
 from tf_sparse_opt.storage.parameter import Parameter
@@ -52,9 +52,9 @@ class Constraint(Feature):
         if not self._mixes:
             _apply(update.parameter, region, gate)
 
-    def end(self, update: Update, coefficients: Any, transform: Transform, gate: Gate) -> None:
+    def end(self, update: Update, job: Job) -> None:
         if self._mixes:
-            _apply(update.parameter, WHOLE, gate)
+            _apply(update.parameter, WHOLE, job.gate)
 
     def close(self, update: Update) -> None:
         if update.parameter.idle_rows == "project":

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from tf_sparse_opt.core.transform import Transform
+from tf_sparse_opt.backends.protocol import Job
 from tf_sparse_opt.core.types import Gate
 from tf_sparse_opt.engine.update import Feature, Update
-from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.tables.table import Table
 
 
@@ -19,18 +16,10 @@ class Deferral(Feature):
     def begin(self, update: Update, gate: Gate) -> None:
         pending, idle = Table.of(update.parameter.variable).pending, update.context.idle
         assert pending is not None and idle is not None
-        self._backlog = pending.backlogs[update.parameter.copy]
-        self._catch_up = self._backlog.begin_step(update.backend, idle, gate)
+        update.pending = pending.backlogs[update.parameter.copy].for_step(idle)
 
-    def before_write(self, update: Update, region: Region, gate: Gate) -> None:
-        if region.axis == 0 and update.backend.catches_up_in_update():
-            update.catch_up = self._catch_up
-        else:
-            self._backlog.catch_up(update.backend, self._catch_up, region, gate)
-
-    def end(self, update: Update, coefficients: Any, transform: Transform, gate: Gate) -> None:
-        calls = update.context.calls
-        self._backlog.add_step(self._catch_up.idle, coefficients, transform, calls, gate)
+    def end(self, update: Update, job: Job) -> None:
+        update.backend.add_step(job)
 
 
 class Flushing(Feature):

@@ -1,45 +1,58 @@
-// Applies to some rows the idle steps that they have missed, with a functor of math/idle_rules.h.
+// Applies to rows the idle steps that they have missed, with a functor of math/idle_rules.h.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
 #include "tf_sparse_opt/kernels/cpu/dtype.h"
+#include "tf_sparse_opt/kernels/cpu/simd.h"
 #include "tf_sparse_opt/kernels/math/functor.h"
+#include "tf_sparse_opt/kernels/math/idle_rules.h"
 
 namespace tso {
 
-// T is float or double.
+// A table and its pending steps. T is the type of the arithmetic.
 template <class T>
 struct IdleRows {
-  const int64_t* ids;  // In range.
-  int64_t count, width;
-  const T* factors;  // One set for each history.
-  int64_t histories;
-  float* stamps;  // The history of each row of the table. If null, each id has its own.
-  T* slots[kMaxSlots];
-  T* row_slot;  // May be null.
+  static constexpr int kFactors = sizeof(idle::Factors<T>) / sizeof(T);
+
   Dtype dtype = kDtype<T>;
-  void* weights;  // The table or, if `gathered`, a row for each id.
-  bool gathered;
-  // A row for each id: of `dtype` if `gathered`, else of T. Null to catch the table up in place.
-  void* output;
-  float stamp;            // What rows caught up in place are stamped with.
-  uint32_t rounding_key;  // For 16-bit rows caught up in place.
+  void* weights = nullptr;
+  int64_t width = 0;
+  float* stamps = nullptr;     // Null if no step can be pending.
+  const T* factors = nullptr;  // One set for each history.
+  int64_t histories = 0;
+  // The slot in each role, or null; and those with a number for each element, side by side.
+  T *m = nullptr, *v = nullptr, *row_v = nullptr, *u = nullptr, *mean = nullptr;
+  T* slots[kMaxSlots] = {};
+  int slot_count = 0;
+  uint32_t rounding_key = 0;
+  // Applies one set of factors to a row, in place.
+  void (*move)(const IdleRows&, const T* factors, int64_t id) = nullptr;
+
+  const T* FactorsOf(float stamp) const {
+    return factors + idle::HistoryOf(stamp, histories) * kFactors;
+  }
+  void CatchUp(int64_t id, float stamp) const {
+    move(*this, FactorsOf(stamps[id]), id);
+    stamps[id] = stamp;
+  }
+  void PrefetchWeights(int64_t id) const {
+    const int64_t bytes = width * (dtype == kDtype<T> ? sizeof(T) : 2);
+    Prefetch(static_cast<const char*>(weights) + id * bytes, bytes);
+  }
 };
 
+// The `move` of the closed form of that name; null if there is none.
 template <class T>
-struct CompiledIdleRule {
-  int slots = 0, factors = 0;
-  void (*catch_up)(const IdleRows<T>&, int64_t begin, int64_t end) = nullptr;
-};
+decltype(IdleRows<T>::move) FindIdleRule(const std::string& name);
 
-// The closed form of that name; its `catch_up` is null if there is none.
+// Catches up distinct rows on this thread. They get `stamp`, and a mark if they are at rest.
 template <class T>
-CompiledIdleRule<T> FindIdleRule(const std::string& name);
+void Settle(const IdleRows<T>& rows, const int64_t* ids, int64_t count, float stamp);
 
-// Catches up all the ids, which must be distinct to work in place.
+// Moves distinct rows on this thread, each by its own one of `factors`.
 template <class T>
-void CatchUp(const CompiledIdleRule<T>& rule, const IdleRows<T>& rows, int threads);
+void MoveEach(const IdleRows<T>& rows, const int64_t* ids, int64_t count, const T* factors);
 
 }  // namespace tso

@@ -31,8 +31,8 @@ CompiledRule<T> Compile(std::index_sequence<kSlot...>) {
                                   const Gradient& gradient, const Table<T>& table, int64_t begin,
                                   int64_t end) {
     Vectorised([&] {
-      UpdatePlainRows(FromCoefficients<Rule>(coefficients), transform, gradient, table.row_slot,
-                      begin, end, static_cast<T*>(table.weights), table.slots[kSlot]...);
+      UpdatePlainRows(FromCoefficients<Rule>(coefficients), transform, gradient, table, begin, end,
+                      table.slots[kSlot]...);
     });
   };
   if constexpr (kHasRowSlot<Rule>) {

@@ -7,6 +7,7 @@
 
 #include "tf_sparse_opt/kernels/cpu/dtype.h"
 #include "tf_sparse_opt/kernels/cpu/simd.h"
+#include "tf_sparse_opt/kernels/cpu/work.h"
 
 namespace tso {
 
@@ -27,7 +28,7 @@ struct Gradient {
   Dtype dtype;
   void* values;
   int64_t rows, width, elements;  // Of the variable. The last dense row may be short.
-  // What `Grouping::Write` gives, with its sizes.
+  // What `Groups::Write` gives, with its sizes.
   const int64_t* ids;
   const int32_t *starts, *order;
   int64_t groups, entries;
@@ -38,17 +39,20 @@ struct Gradient {
 
   // Tasks are cut by the amount of work alone, so no sum depends on the number of threads.
   int64_t Tasks() const {
-    constexpr int64_t kTaskElements = 1 << 16, kNarrowestLine = 32;
+    return std::min(layout == Layout::kRows ? groups : rows, 1 + Effort() / kTaskElements);
+  }
+
+  // In elements.
+  int64_t Effort() const {
+    constexpr int64_t kNarrowestLine = 32;
     const int64_t length = std::max(layout == Layout::kColumns ? groups : width, kNarrowestLine);
-    const int64_t lines = layout == Layout::kRows ? groups : rows;
-    const int64_t work = layout == Layout::kRows ? Cost(groups) / 2 : rows;
-    return std::min(lines, 1 + work * length / kTaskElements);
+    return (layout == Layout::kRows ? Cost(groups) / 2 : rows) * length;
   }
 
   // The first line of a task. Rows with many duplicates get tasks with fewer rows.
   int64_t FirstLine(int64_t task, int64_t tasks) const {
     if (layout != Layout::kRows) return rows / tasks * task + std::min(task, rows % tasks);
-    const int64_t target = static_cast<__int128>(Cost(groups)) * task / tasks;
+    const int64_t target = ShareOf(Cost(groups), task, tasks);
     const auto before = [&](const int32_t& start) { return Cost(&start - starts) < target; };
     return std::partition_point(starts, starts + groups, before) - starts;
   }

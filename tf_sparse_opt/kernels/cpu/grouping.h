@@ -9,22 +9,31 @@
 
 namespace tso {
 
-// One group for each distinct index, in order of first appearance until sorted.
-class Grouping {
+// One group for each distinct index.
+struct Groups {
+  virtual ~Groups() = default;
+
+  virtual int32_t size() const = 0;
+
+  // Entries order[starts[u]] ... order[starts[u + 1] - 1] all have the index ids[u], and keep the
+  // order that they had. The arrays hold `size()` and `size() + 1` elements, and one for each
+  // entry.
+  virtual void Write(int64_t* ids, int32_t* starts, int32_t* order) const = 0;
+};
+
+// Groups by a hash table, in order of first appearance until sorted.
+class Grouping : public Groups {
  public:
   // `Index` is int32_t or int64_t.
   template <class Index>
   Grouping(const Index* indices, int32_t count);
 
-  int32_t groups() const { return groups_; }
+  int32_t size() const override { return groups_; }
+  void Write(int64_t* ids, int32_t* starts, int32_t* order) const override;
 
   const int64_t* distinct() const { return ids(); }
 
   void Sort();
-
-  // Entries order[starts[u]] ... order[starts[u + 1] - 1] all have the index ids[u], and keep the
-  // order that they had. The arrays hold `groups()`, `groups() + 1` and `count` elements.
-  void Write(int64_t* ids, int32_t* starts, int32_t* order) const;
 
  private:
   int64_t* ids() const { return padded_ids_.get() + 1; }

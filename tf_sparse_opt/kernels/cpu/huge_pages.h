@@ -25,6 +25,9 @@ inline bool AllowsHugePages(const char* path = "/sys/kernel/mm/transparent_hugep
 
 class HugePages {
  public:
+  // With the other buffers of a `Table`, and its stamps.
+  static constexpr size_t kMostInputs = kMaxSlots + 5;
+
   // Call with each buffer on each step. One that has stayed in place for a few steps is advised
   // once; one that its owner keeps replacing is not worth it.
   void Notice(size_t input, void* data, size_t bytes) {
@@ -37,7 +40,6 @@ class HugePages {
  private:
   static constexpr size_t kPage = 2 << 20, kFewestBytes = 8 * kPage;
   static constexpr int64_t kSteps = 3;
-  static constexpr size_t kMostInputs = kMaxSlots + 4;  // With the other buffers of a `Table`.
   static inline const bool disabled_ = std::getenv("TF_SPARSE_OPT_NO_HUGE_PAGES") != nullptr;
 
   // A forked child could inherit a mutex as held. A race here at worst mistimes the advice.

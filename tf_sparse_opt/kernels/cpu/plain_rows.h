@@ -1,4 +1,4 @@
-// The usual case of row_loop.h, with the same results: rows of one tile, in the arithmetic's type.
+// The usual case of row_loop.h, with the same results: rows of one tile, with no master copy.
 //
 // Scattered rows come from memory no faster than the processor can run ahead to ask for them, so
 // here the rule is inlined and next to nothing is decided row by row.
@@ -6,18 +6,22 @@
 
 #include "tf_sparse_opt/kernels/cpu/elements.h"
 #include "tf_sparse_opt/kernels/cpu/gradient.h"
+#include "tf_sparse_opt/kernels/cpu/half_rows.h"
+#include "tf_sparse_opt/kernels/cpu/table.h"
 #include "tf_sparse_opt/kernels/math/functor.h"
 
 namespace tso {
 
-template <class T>
-bool ArePlainRows(const Gradient& gradient) {
-  return gradient.layout == Layout::kRows && gradient.dtype == kDtype<T> && gradient.width <= kTile;
+inline bool ArePlainRows(const Gradient& gradient) {
+  return gradient.layout == Layout::kRows && gradient.width <= kTile;
 }
 
 template <class T>
 const T* SummedRow(const Gradient& gradient, int64_t group, T* buffer) {
   const Line line{0, 0, gradient.width, gradient.starts[group], gradient.starts[group + 1]};
+  if constexpr (std::is_same_v<T, float>) {
+    if (gradient.dtype != kDtype<T>) return SumHalfRows(gradient, line, buffer), buffer;
+  }
   return gradient.SumRows(static_cast<const T*>(gradient.values), line, line.length, buffer);
 }
 
@@ -33,29 +37,41 @@ double MeasurePlainRows(const Gradient gradient, int64_t begin, int64_t end) {
 
 template <class Rule, class T, class... Slots>
 void UpdatePlainRows(const Rule rule, const Transform<T> transform, const Gradient gradient,
-                     [[maybe_unused]] T* row_slot, int64_t begin, int64_t end, T* weights,
-                     Slots*... slots) {
+                     const Table<T> table, int64_t begin, int64_t end, Slots*... slots) {
   constexpr int64_t kRowsAhead = 16 / (1 + sizeof...(Slots));
-  const int width = gradient.width;
+  constexpr bool kMayBe16Bit = std::is_same_v<T, float>;
+  const bool is_16_bit = kMayBe16Bit && table.dtype != kDtype<T>;
+  const int width = gradient.width, bytes = width * (is_16_bit ? 2 : sizeof(T));
+  const float* const stamps = table.pending != nullptr ? table.pending->stamps : nullptr;
   const auto prefetch = [&](int64_t row) {
-    Prefetch(weights + row * width, width * sizeof(T));
+    Prefetch(static_cast<const char*>(table.weights) + row * bytes, bytes);
     (Prefetch(slots + row * width, width * sizeof(T)), ...);
-    if constexpr (kHasRowSlot<Rule>) Prefetch(row_slot + row, sizeof(T));
+    if constexpr (kHasRowSlot<Rule>) __builtin_prefetch(table.row_slot + row);
+    if (stamps != nullptr) __builtin_prefetch(stamps + row);
   };
-  alignas(64) T sum[kTile];
+  alignas(64) T sum[kTile], widened[kTile];
   for (int64_t u = begin; u < std::min(begin + kRowsAhead, end); ++u) prefetch(gradient.ids[u]);
   for (int64_t u = begin; u < end; ++u) {
     if (u + kRowsAhead < gradient.groups) prefetch(gradient.ids[u + kRowsAhead]);
     const int64_t row = gradient.ids[u];
+    if (stamps != nullptr) table.pending->CatchUp(row, table.stamp);
     const T* g = SummedRow(gradient, u, sum);
-    T* w = weights + row * width;
+    T* w = is_16_bit ? widened : static_cast<T*>(table.weights) + row * width;
+    if constexpr (kMayBe16Bit) {
+      if (is_16_bit) Widen(table.dtype, table.weights, row * width, width, w);
+    }
     Rule for_row = rule;
     if constexpr (kHasRowSlot<Rule>) {
       alignas(64) T seen[kTile];
       for_row.BeginRow(MeanSquare(SumOfTransformedSquares(transform, width, g, w, seen), width),
-                       row_slot[row]);
+                       table.row_slot[row]);
     }
     UpdateElements(for_row, transform, width, w, g, slots + row * width...);
+    if constexpr (kMayBe16Bit) {
+      if (is_16_bit) {
+        StoreStochastically(table.dtype, table.weights, row * width, width, w, table.rounding_key);
+      }
+    }
   }
 }
 

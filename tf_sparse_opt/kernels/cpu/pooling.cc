@@ -5,24 +5,19 @@
 #include <cstring>
 #include <vector>
 
+#include "tf_sparse_opt/kernels/cpu/current_rows.h"
 #include "tf_sparse_opt/kernels/cpu/simd.h"
-#include "tf_sparse_opt/kernels/cpu/thread_pool.h"
+#include "tf_sparse_opt/kernels/cpu/work.h"
 
 namespace tso {
 namespace {
 
-// The rows that are caught up at once fit in the first-level cache.
-constexpr int64_t kBlockElements = 2048, kTaskElements = 1 << 16, kRowsAhead = 32;
-
-int64_t BlockRows(int64_t width) { return 1 + kBlockElements / std::max<int64_t>(width, 1); }
+constexpr int64_t kRowsAhead = 32;
 
 // The first bag of a task. Each bag is summed by one thread, in order.
 int64_t FirstBag(const Bags& bags, int64_t task, int64_t tasks) {
-  const auto share = [&](int64_t all) {
-    return int64_t(static_cast<__int128>(all) * task / tasks);
-  };
-  if (bags.splits == nullptr) return share(bags.count);
-  const int64_t target = share(bags.entries + bags.count);
+  if (bags.splits == nullptr) return ShareOf(bags.count, task, tasks);
+  const int64_t target = ShareOf(bags.entries + bags.count, task, tasks);
   const auto before = [&](const int64_t& start) { return start + (&start - bags.splits) < target; };
   return std::partition_point(bags.splits, bags.splits + bags.count, before) - bags.splits;
 }
@@ -30,13 +25,13 @@ int64_t FirstBag(const Bags& bags, int64_t task, int64_t tasks) {
 // Calls `body(bag, row_of, spare)` for each bag, in parallel. `row_of(entry, width)` must be asked
 // in ascending order. `spare` has room for one row.
 template <class T, class Body>
-void ForEachBag(const PooledTable<T>& table, const Bags bags, int threads, const Body& body) {
-  const int64_t width = table.width, block = BlockRows(width);
+void ForEachBag(const IdleRows<T>& table, const Bags bags, int threads, const Body& body) {
+  const int64_t width = table.width;
   const int64_t work = (bags.entries + bags.count) * std::max<int64_t>(width, 16);
   const int64_t tasks = std::min(bags.count, 1 + work / kTaskElements);
-  const int64_t room =
-      (1 + (table.pending_rule.catch_up != nullptr ? block : 0)) * width + kCacheLine;
+  const int64_t room = width + kCacheLine;
   std::vector<T> scratch(room * Workers(tasks, threads));
+  const auto readers = MakeReaders(Workers(tasks, threads), table, bags.ids, bags.entries);
 
   ParallelFor(tasks, threads, [&](int64_t task, int worker) {
     const int64_t first = FirstBag(bags, task, tasks), last = FirstBag(bags, task + 1, tasks);
@@ -46,20 +41,12 @@ void ForEachBag(const PooledTable<T>& table, const Bags bags, int threads, const
       for (int64_t bag = first; bag < last; ++bag) body(bag, row_of, spare);
     };
     Vectorised([&] {
-      if (table.pending_rule.catch_up != nullptr) {
-        IdleRows<T> pending = table.pending;
-        pending.output = spare + width;
-        int64_t from = begin, to = begin;
-        return run([&](int64_t entry, int64_t) -> const T* {
-          if (entry >= to) {
-            from = entry, to = std::min(entry + block, end);
-            pending.ids = bags.ids + from, pending.count = end - from;
-            table.pending_rule.catch_up(pending, 0, to - from);
-          }
-          return spare + (1 + entry - from) * width;
-        });
+      if (!readers.empty()) {
+        CurrentRows<T>& reader = *readers[worker];
+        reader.Begin(begin, end);
+        return run([&](int64_t entry, int64_t width) { return reader(entry, width); });
       }
-      WithType<T>(table.dtype, table.data, [&](const auto* data) {
+      WithType<T>(table.dtype, table.weights, [&](const auto* data) {
         const auto prefetch = [&](int64_t entry, int64_t width) {
           if (entry < end) Prefetch(data + bags.ids[entry] * width, width * sizeof *data);
         };
@@ -105,7 +92,7 @@ T Dot(const T* a, const V* b, int64_t size) {
 }  // namespace
 
 template <class T>
-void Pool(const PooledTable<T>& table, const Bags& bags, const T* weights, T* sums, int threads) {
+void Pool(const IdleRows<T>& table, const Bags& bags, const T* weights, T* sums, int threads) {
   const int64_t width = table.width;
   ForEachBag(table, bags, threads, [=](int64_t bag, const auto& row_of, T*) {
     const auto sum_into = [&](int64_t size, T* sum) {
@@ -117,7 +104,7 @@ void Pool(const PooledTable<T>& table, const Bags& bags, const T* weights, T* su
       sum_into(size, sum);
       std::copy_n(sum, size.value, sums + bag * width);
     };
-    if constexpr (std::is_same_v<decltype(row_of(0, 0)), const float*>) {
+    if constexpr (std::is_same_v<T, float>) {
       if (width == 64) return sum_at(std::integral_constant<int64_t, 64>());
       if (width == 32) return sum_at(std::integral_constant<int64_t, 32>());
       if (width == 16) return sum_at(std::integral_constant<int64_t, 16>());
@@ -127,7 +114,7 @@ void Pool(const PooledTable<T>& table, const Bags& bags, const T* weights, T* su
 }
 
 template <class T>
-bool PoolDots(const PooledTable<T>& table, const Bags& bags, const T* weights, const T* sums,
+bool PoolDots(const IdleRows<T>& table, const Bags& bags, const T* weights, const T* sums,
               const T* gradient, T* dots, int threads) {
   const int64_t width = table.width;
   std::atomic<bool> same{true};
@@ -163,11 +150,11 @@ void ListEntries(const Bags& bags, int64_t* ids, int32_t* bag_of, int32_t* place
   }
 }
 
-template void Pool(const PooledTable<float>&, const Bags&, const float*, float*, int);
-template void Pool(const PooledTable<double>&, const Bags&, const double*, double*, int);
-template bool PoolDots(const PooledTable<float>&, const Bags&, const float*, const float*,
+template void Pool(const IdleRows<float>&, const Bags&, const float*, float*, int);
+template void Pool(const IdleRows<double>&, const Bags&, const double*, double*, int);
+template bool PoolDots(const IdleRows<float>&, const Bags&, const float*, const float*,
                        const float*, float*, int);
-template bool PoolDots(const PooledTable<double>&, const Bags&, const double*, const double*,
+template bool PoolDots(const IdleRows<double>&, const Bags&, const double*, const double*,
                        const double*, double*, int);
 
 }  // namespace tso

@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "tf_sparse_opt/kernels/cpu/catch_up.h"
-#include "tf_sparse_opt/kernels/cpu/dtype.h"
 
 namespace tso {
 
@@ -20,25 +19,14 @@ struct Bags {
   bool Counts(int64_t entry) const { return !mask_zero || ids[entry] != 0; }
 };
 
-// T is the type of the arithmetic.
-template <class T>
-struct PooledTable {
-  Dtype dtype;
-  void* data;
-  int64_t width;
-  // The rows' pending steps. Without any, `pending_rule.catch_up` is null.
-  CompiledIdleRule<T> pending_rule;
-  IdleRows<T> pending;
-};
-
 // Writes a row of `sums` for each bag. `weights` may be null.
 template <class T>
-void Pool(const PooledTable<T>& table, const Bags& bags, const T* weights, T* sums, int threads);
+void Pool(const IdleRows<T>& table, const Bags& bags, const T* weights, T* sums, int threads);
 
 // Writes for each id the dot product of its row with its bag's row of `gradient`; zero if masked.
 // Returns whether the table still gives `sums`, bit for bit.
 template <class T>
-bool PoolDots(const PooledTable<T>& table, const Bags& bags, const T* weights, const T* sums,
+bool PoolDots(const IdleRows<T>& table, const Bags& bags, const T* weights, const T* sums,
               const T* gradient, T* dots, int threads);
 
 // The number of ids that are not masked.

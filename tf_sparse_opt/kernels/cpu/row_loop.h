@@ -22,11 +22,12 @@ class RowLoop {
       : gradient_(gradient), table_(table), transform_(transform), columns_(gradient_, scratch) {}
 
   void Update(int64_t begin, int64_t end, const CompiledRule<T>& rule, const T* coefficients) {
-    if (plain_ && table_.dtype == kDtype<T>) {
+    if (plain_ && table_.master == nullptr) {
       return rule.update_plain_rows(coefficients, transform_, gradient_, table_, begin, end);
     }
     const auto prefetch = [&](int64_t row) { PrefetchRow(row); };
     gradient_.ForEachLine(begin, end, prefetch, [&](const Line& line) {
+      if (table_.pending != nullptr) table_.pending->CatchUp(line.row, table_.stamp);
       T row_coefficients[kMaxCoefficients];
       const T* summed = nullptr;
       if (rule.begin_row != nullptr) {
@@ -100,6 +101,7 @@ class RowLoop {
     if (table_.master != nullptr) fetch(table_.master);
     if (table_.sums != nullptr) fetch(table_.sums);
     if (table_.row_slot != nullptr) Prefetch(table_.row_slot + row, sizeof(T));
+    if (table_.pending != nullptr) Prefetch(table_.pending->stamps + row, 1);
   }
 
   // Open gives a tile's elements side by side: in place, or copied to `buffer` until Close.
@@ -150,6 +152,8 @@ class RowLoop {
       } else if (table_.master != nullptr) {
         for (int i = 0; i < tile.size; ++i) table_.master[tile.Offset(i)] = w[i];
         for (int i = 0; i < tile.size; ++i) data[tile.Offset(i)] = Stored::Nearest(w[i]);
+      } else if (tile.columns == nullptr) {
+        StoreStochastically(table_.dtype, data, tile.Offset(0), tile.size, w, table_.rounding_key);
       } else {
         for (int i = 0; i < tile.size; ++i) {
           const uint32_t counter = table_.rounding_key + static_cast<uint32_t>(tile.Offset(i));
@@ -168,7 +172,7 @@ class RowLoop {
   const Table<T> table_;
   const Transform<T> transform_;
   ColumnSums<T> columns_;
-  const bool plain_ = ArePlainRows<T>(gradient_) && table_.sums == nullptr;
+  const bool plain_ = ArePlainRows(gradient_) && table_.sums == nullptr;
   alignas(64) T g_[kTile], w_[kTile], seen_[kTile], slots_[kMaxSlots][kTile];
 };
 

@@ -12,20 +12,19 @@ namespace tso {
 namespace {
 
 constexpr int kLabelBits = 31, kMostDigitBits = 11;
-// Fewer ids than this are not worth another thread.
-constexpr int64_t kChunkIds = 1 << 14;
 
 int Bits(uint64_t number) { return number == 0 ? 0 : 64 - __builtin_clzll(number); }
 
 // A key is an id followed by its label. Only the digits that an id can have are sorted.
 template <class Key>
-class Sorter {
+class Sorter : public Groups {
  public:
   Sorter(int32_t count, int threads)
       : count_(count),
         threads_(threads),
         chunks_(Workers(std::max<int64_t>(count / kChunkIds, 1), threads)),
-        keys_(new Key[count]) {}
+        keys_(new Key[count]),
+        before_(chunks_ + 1) {}
 
   template <class KeyAt>
   void Sort(int id_bits, const KeyAt& key_at) {
@@ -39,38 +38,42 @@ class Sorter {
       Pass(kLabelBits + pass * bits, bits, from, other.get());
       keys_.swap(other);
     }
+    CountGroups();
   }
 
-  void Write(int32_t* order, const std::function<GroupArrays(int32_t)>& allocate) const {
+  int32_t size() const override { return before_.back(); }
+
+  void Write(int64_t* ids, int32_t* starts, int32_t* order) const override {
     const Key* const keys = keys_.get();
-    const auto id_before = [keys](int64_t i) {
-      return i == 0 ? -1 : int64_t(keys[i - 1] >> kLabelBits);
-    };
-    std::vector<int32_t> before(chunks_ + 1);
-    ForEachChunk([&](int64_t chunk, int64_t begin, int64_t end) {
-      int32_t groups = 0;
-      for (int64_t i = begin, last = id_before(begin); i < end; ++i) {
-        order[i] = keys[i] & ((Key{1} << kLabelBits) - 1);
-        const int64_t id = keys[i] >> kLabelBits;
-        groups += id != std::exchange(last, id);
-      }
-      before[chunk + 1] = groups;
-    });
-    std::partial_sum(before.begin(), before.end(), before.begin());
-    const GroupArrays out = allocate(before.back());
-    ForEachChunk([&, out](int64_t chunk, int64_t begin, int64_t) {
+    ForEachChunk([=](int64_t chunk, int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) order[i] = keys[i] & ((Key{1} << kLabelBits) - 1);
       // Whether an id is new cannot be predicted, so each is written, and a repeat is overwritten.
-      int64_t next = before[chunk], last = id_before(begin);
-      for (int64_t i = begin, stop = before[chunk + 1]; next < stop; ++i) {
+      int64_t next = before_[chunk], last = IdBefore(begin);
+      for (int64_t i = begin, stop = before_[chunk + 1]; next < stop; ++i) {
         const int64_t id = keys[i] >> kLabelBits;
-        out.ids[next] = id, out.starts[next] = i;
+        ids[next] = id, starts[next] = i;
         next += id != std::exchange(last, id);
       }
     });
-    out.starts[before.back()] = count_;
+    starts[size()] = count_;
   }
 
  private:
+  int64_t IdBefore(int64_t i) const { return i == 0 ? -1 : int64_t(keys_[i - 1] >> kLabelBits); }
+
+  void CountGroups() {
+    const Key* const keys = keys_.get();
+    ForEachChunk([&](int64_t chunk, int64_t begin, int64_t end) {
+      int32_t groups = 0;
+      for (int64_t i = begin, last = IdBefore(begin); i < end; ++i) {
+        const int64_t id = keys[i] >> kLabelBits;
+        groups += id != std::exchange(last, id);
+      }
+      before_[chunk + 1] = groups;
+    });
+    std::partial_sum(before_.begin(), before_.end(), before_.begin());
+  }
+
   template <class Body>
   void ForEachChunk(const Body& body) const {
     ParallelFor(chunks_, threads_, [&](int64_t chunk, int) {
@@ -107,23 +110,23 @@ class Sorter {
   const int64_t count_;
   const int threads_, chunks_;
   std::unique_ptr<Key[]> keys_;
+  std::vector<int32_t> before_;  // The groups that begin before each chunk.
 };
 
 }  // namespace
 
-void SortIntoGroups(const int64_t* ids, const int32_t* labels, int32_t count, int64_t limit,
-                    int32_t* order, const std::function<GroupArrays(int32_t)>& allocate,
-                    int threads) {
+std::unique_ptr<Groups> SortIntoGroups(const int64_t* ids, const int32_t* labels, int32_t count,
+                                       int64_t limit, int threads) {
   const int id_bits = Bits(std::max<int64_t>(limit - 1, 0));
-  const auto run = [&](auto zero) {
+  const auto run = [&](auto zero) -> std::unique_ptr<Groups> {
     using Key = decltype(zero);
-    Sorter<Key> sorter(count, threads);
-    sorter.Sort(id_bits, [ids, labels](int64_t i) {
+    auto sorter = std::make_unique<Sorter<Key>>(count, threads);
+    sorter->Sort(id_bits, [ids, labels](int64_t i) {
       return static_cast<Key>(ids[i]) << kLabelBits | (labels != nullptr ? labels[i] : i);
     });
-    sorter.Write(order, allocate);
+    return sorter;
   };
-  id_bits + kLabelBits < 64 ? run(uint64_t{}) : run(static_cast<unsigned __int128>(0));
+  return id_bits + kLabelBits < 64 ? run(uint64_t{}) : run(static_cast<unsigned __int128>(0));
 }
 
 }  // namespace tso

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "tf_sparse_opt/kernels/cpu/catch_up.h"
 #include "tf_sparse_opt/kernels/cpu/dtype.h"
 #include "tf_sparse_opt/kernels/math/functor.h"
 
@@ -19,6 +20,9 @@ struct Table {
   T* slots[kMaxSlots] = {};
   int slot_count = 0;
   uint32_t rounding_key = 0;
+  // If rows have pending steps: each is caught up just before its update, and gets this stamp.
+  const IdleRows<T>* pending = nullptr;
+  float stamp = 0;
 };
 
 }  // namespace tso

@@ -126,7 +126,7 @@ struct Update : Numbers<typename Team::T> {
   }
 };
 
-// Applies their pending steps to some rows. Repeats of an id must be neighbours.
+// Applies their pending steps to distinct rows, and marks those that are at rest.
 template <class Table, class Team = typename Table::Team>
 struct CatchUp : Numbers<typename Team::T> {
   Table table;
@@ -137,17 +137,17 @@ struct CatchUp : Numbers<typename Team::T> {
     if (!this->Gate()) return;
     Team::ForEachTask(sizes[0], [&](uint32_t task) {
       const int64_t id = ids[task];
-      if (id < 0 || id >= sizes[1] || (task > 0 && ids[task - 1] == id)) return;
+      if (id < 0 || id >= sizes[1]) return;
       auto row = table.Open(id);
       const auto pending = table.PendingFor(row);
-      if (pending.any) {
-        Team::ForEachColumn([&](int column) {
-          auto parts = table.Load(id, column);
-          table.CatchUp(pending, parts);
-          table.Store(id, column, parts);
-        });
-      }
-      table.Close(row, this->Stamp());
+      typename Team::T moving = 0;
+      Team::ForEachColumn([&](int column) {
+        auto parts = table.Load(id, column);
+        table.CatchUp(pending, parts);
+        if (pending.any) table.Store(id, column, parts);
+        moving += table.Moves(parts);
+      });
+      table.Close(row, this->Stamp() + (Team::Sum(moving) == 0 ? idle::kAtRest : 0));
     });
   }
 };

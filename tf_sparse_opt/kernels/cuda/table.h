@@ -98,6 +98,14 @@ struct Table {
     });
   }
 
+  bool Moves(const Parts& parts) const {
+    bool moves = false;
+    if constexpr (Role::kM >= 0) {
+      Team::ForEachElement([&](int i) { moves |= parts.slots[Role::kM].at[i] != 0; });
+    }
+    return moves;
+  }
+
   void Store(int64_t id, int column, const Parts& parts) const {
     if constexpr (kIs16Bit) {
       auto rounded = Vector<Stored, sizeof(Part) / sizeof(T)>{};

@@ -66,6 +66,9 @@ inline uint32_t Mix(uint32_t x) {
   return x ^ x >> 16;
 }
 
+// The twin of `rounding_key` in storage/precision.py, whose `rounding_seed` gives `seed`.
+inline uint32_t RoundingKey(int64_t calls, int64_t seed) { return Mix(calls + Mix(seed)); }
+
 // Rounds to one of the two neighbours, with odds that make the mean exact. The twin of
 // `round_stochastically` in storage/precision.py.
 template <class Half>
@@ -77,5 +80,14 @@ Half RoundStochastically(float value, uint32_t counter) {
   const float rounded = (below + (chance < steps - below ? 1.0f : 0.0f)) * gap;
   return Half::Nearest(std::fabs(rounded) < INFINITY ? rounded : value);
 }
+
+// The same bits, from a carry out of the half that is dropped. That holds for zero and for every
+// number whose gap is a normal float, and that cannot be rounded to infinity.
+inline BFloat16 RoundByCarry(float value, uint32_t counter) {
+  const uint32_t x = BitCast<uint32_t>(value), chance = Mix(counter) >> 16;
+  const uint32_t flip = ~static_cast<uint32_t>(static_cast<int32_t>(x) >> 31) >> 16;
+  return {static_cast<uint16_t>((x + (chance ^ flip)) >> 16)};
+}
+constexpr uint32_t kLeastByCarry = 8 << 23, kMostByCarry = 0x7f7f0000;
 
 }  // namespace tso

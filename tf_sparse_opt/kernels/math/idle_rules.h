@@ -20,6 +20,8 @@ struct Factors {
            v_kept == 1 && u_kept == 1 && u_from_mean == 0;
   }
 
+  bool Pulls() const { return (near_weight != 0) | (far_weight != 0); }
+
   void Move(T& w) const { w *= w_kept; }
   void Move(T& w, T& m) const { Pull(w, m, m * near_weight); }
   void Move(T& w, T& m, T& v) const {
@@ -53,6 +55,11 @@ struct Factors {
 inline int64_t HistoryOf(float stamp, int64_t histories) {
   return stamp > 0 && stamp < histories ? static_cast<int64_t>(stamp) : 0;
 }
+
+// What a stamp has beyond its history if the row is at rest: its m is zero, or there is no m.
+constexpr float kAtRest = 0.5f;
+
+inline bool IsAtRest(float stamp) { return stamp != std::floor(stamp); }
 
 template <class... T>
 struct Slots {};

@@ -1,17 +1,15 @@
 // The ops of a pooled lookup.
 //
-// A bag is the last axis of `ids` or, given `splits`, a range of them. `splits`, `weights` and
-// `factors` are lists of one tensor or none. With `factors`, the table follows the stamps and the
-// slots m, v and the row's v, and its rows are caught up as they are read.
+// A bag is the last axis of `ids` or, given `splits`, a range of them. `splits` and `weights` are
+// lists of one tensor or none. If the table follows its pending steps (see pending.h), its rows are
+// caught up as they are read.
 //
 // TsoPool sums the weighted rows of each bag. TsoPoolDots gives the gradient of the weights.
 // TsoEntries lists the bag of each id for the gradient of the table, and with a mask the ids kept.
 #include <climits>
 
-#include "tf_sparse_opt/kernels/cpu/grouping.h"
 #include "tf_sparse_opt/kernels/cpu/huge_pages.h"
 #include "tf_sparse_opt/kernels/cpu/pooling.h"
-#include "tf_sparse_opt/kernels/cpu/thread_pool.h"
 #include "tf_sparse_opt/kernels/tf/dtypes.h"
 #include "tf_sparse_opt/kernels/tf/pending.h"
 
@@ -54,14 +52,12 @@ class PoolOp : BagOp {
  public:
   explicit PoolOp(const Attributes& attributes)
       : BagOp(attributes),
-        name_(attributes.String("variable_name")),
-        shape_(attributes.Ints("variable_shape")),
+        table_(attributes),
         variables_(attributes.Int("N")),
         weighted_(attributes.Length("Tweights") != 0),
-        pending_(attributes.Length("Tfactors") != 0),
         is_double_(attributes.Type("T") == TF_DOUBLE),
-        threads_(std::min<int64_t>(attributes.Int("threads"), kMostThreads)) {
-    Require(shape_.size() == 2, "Variable '", name_, "' is not a matrix.");
+        threads_(Threads(attributes)) {
+    Require(table_.shape.size() == 2, "Variable '", table_.name, "' is not a matrix.");
   }
 
   void Compute(Call& call) { is_double_ ? Run<double>(call) : Run<float>(call); }
@@ -72,20 +68,20 @@ class PoolOp : BagOp {
     int next = variables_;
     Shape shape;
     const Bags bags = CheckedBags(call, next, shape);
-    if (const std::optional<int64_t> bad = FirstOutOfRange(bags.ids, bags.entries, shape_[0])) {
-      Require(false, "Index ", *bad, " is out of range for variable '", name_, "', which has ",
-              shape_[0], " rows.");
-    }
+    table_.RequireInRange(bags.ids, bags.entries);
     const Shape ids_shape = call.Input(variables_).shape();
     const T* weights = weighted_ ? Checked<T>(call.Input(next++), ids_shape, "weights") : nullptr;
-    const PooledTable<T> table = CheckedTable<T>(call, next);
-    shape.push_back(shape_[1]);
+    const std::vector<Tensor>& variables = call.Variables(variables_);
+    const IdleRows<T> table = TakeTable<T>(variables, table_);
+    huge_pages_.Notice(0, table.weights, variables.back().bytes());
+    shape.push_back(table_.shape[1]);
     const TF_DataType dtype = is_double_ ? TF_DOUBLE : TF_FLOAT;
     if constexpr (kDots) {
       const T* sums = Checked<T>(call.Input(next++), shape, "sums");
       const T* gradient = Checked<T>(call.Input(next++), shape, "gradients");
       T* dots = call.Output(0, dtype, ids_shape).data<T>();
-      Require(PoolDots(table, bags, weights, sums, gradient, dots, threads_), "Variable '", name_,
+      Require(PoolDots(table, bags, weights, sums, gradient, dots, threads_), "Variable '",
+              table_.name,
               "' has changed since it was pooled, so the gradient of the ids' weights is lost. "
               "Take all gradients before you apply any.");
     } else {
@@ -96,32 +92,14 @@ class PoolOp : BagOp {
   template <class T>
   const T* Checked(const Tensor& tensor, const Shape& shape, const char* what) const {
     Require(tensor.shape() == shape && ToDtype(tensor.dtype()) == kDtype<T>, "The ", what,
-            " for variable '", name_, "' must be floats of shape ", shape,
+            " for variable '", table_.name, "' must be floats of shape ", shape,
             ". Received: ", tensor.shape());
     return tensor.data<T>();
   }
 
-  template <class T>
-  PooledTable<T> CheckedTable(Call& call, int& next) {
-    const std::vector<Tensor>& variables = call.Variables(variables_);
-    const Tensor& variable = variables.back();
-    const std::optional<Dtype> dtype = ToDtype(variable.dtype());
-    Require(variable.shape() == shape_ && dtype && ComputesIn<T>(*dtype), "Variable '", name_,
-            "' has the wrong shape or dtype.");
-    huge_pages_.Notice(0, variable.data(), variable.bytes());
-    PooledTable<T> table{*dtype, variable.data(), shape_[1], {}, {}};
-    if (pending_) {
-      table.pending_rule =
-          TakePending(variables, 0, "mvr", call.Input(next++), shape_, name_, table.pending);
-      table.pending.dtype = *dtype, table.pending.weights = variable.data();
-    }
-    return table;
-  }
-
-  const std::string name_;
-  const Shape shape_;
+  const Described table_;
   const int variables_;
-  const bool weighted_, pending_, is_double_;
+  const bool weighted_, is_double_;
   const int threads_;
   HugePages huge_pages_;
 };
@@ -149,9 +127,8 @@ class EntriesOp : BagOp {
 
 }  // namespace
 
-#define TSO_POOL_INPUTS                                                            \
-  "variables: N * resource", "ids: int64", "splits: Tsplits", "weights: Tweights", \
-      "factors: Tfactors"
+#define TSO_POOL_INPUTS \
+  "variables: N * resource", "ids: int64", "splits: Tsplits", "weights: Tweights"
 
 void RegisterBagOps() {
   const Specs attributes = {"N: int >= 1",
@@ -159,11 +136,8 @@ void RegisterBagOps() {
                             "stored_as: type",
                             "Tsplits: list(type) >= 0",
                             "Tweights: list(type) >= 0",
-                            "Tfactors: list(type) >= 0",
                             "mask_zero: bool",
-                            "variable_name: string",
-                            "variable_shape: list(int)",
-                            "threads: int >= 0"};
+                            TSO_ONE_VARIABLE};
   Register<PoolOp<false>>("TsoPool", /*stateful=*/true, {TSO_POOL_INPUTS}, {"sums: T"}, attributes);
   Register<PoolOp<true>>("TsoPoolDots", /*stateful=*/true,
                          {TSO_POOL_INPUTS, "sums: T", "gradient: T"}, {"dots: T"}, attributes);

@@ -1,131 +1,196 @@
-// TsoGroup: checks a sparse gradient, and finds which of its entries share an index.
+// TsoGroup: checks sparse gradients, and finds which entries of each share an index.
 //
-// The outputs are those of `Grouping::Write`. The ids come in order of first appearance, or sorted.
+// The outputs are those of `Groups::Write`. The ids come in order of first appearance, or sorted.
 //
-// TsoGroupBags does so for a gradient whose entries are rows of `values`, picked by `bags` and
-// perhaps multiplied by `scales`. Its `order` holds those rows, and its ids are always sorted.
+// The entries of a gradient that is `bagged` are rows of its `values`, picked by its `bags` and, if
+// it is `scaled`, multiplied by its `scales`. Its `order` holds those rows, and its ids are sorted.
 #include <climits>
+#include <exception>
 
 #include "tf_sparse_opt/kernels/cpu/grouping.h"
 #include "tf_sparse_opt/kernels/cpu/sorting.h"
 #include "tf_sparse_opt/kernels/cpu/thread_pool.h"
-#include "tf_sparse_opt/kernels/tf/op.h"
+#include "tf_sparse_opt/kernels/tf/variables.h"
 
 namespace tso {
 namespace {
 
-class IndicesOp {
- protected:
-  explicit IndicesOp(const Attributes& attributes)
-      : name_(attributes.String("variable_name")),
-        shape_(attributes.Ints("variable_shape")),
-        axis_(attributes.Int("axis")) {
-    Require(axis_ < static_cast<int64_t>(shape_.size()), "Variable '", name_, "' has no axis ",
-            axis_);
-  }
-
-  void RequireInRange(const int64_t* ids, int64_t count) const {
-    if (const std::optional<int64_t> bad = FirstOutOfRange(ids, count, shape_[axis_])) {
-      Require(false, "Index ", *bad, " is out of range for variable '", name_, "', which has ",
-              shape_[axis_], axis_ == 0 ? " rows." : " columns.");
-    }
-  }
-
-  const std::string name_;
-  const Shape shape_;
-  const int64_t axis_;
-};
-
-class GroupOp : IndicesOp {
+// The grouping of one gradient. Only the op's own thread may ask TensorFlow for anything, so the
+// steps that do so take turns with `Find` and `Write`, which run on any.
+class Job {
  public:
-  explicit GroupOp(const Attributes& attributes)
-      : IndicesOp(attributes), sorted_(attributes.Bool("sorted")) {}
-
-  void Compute(Call& call) const {
-    const Tensor indices = call.Input(0), values = call.Input(1);
-    Shape expected = shape_;
-    expected[axis_] = indices.size();
-    Require(indices.shape().size() == 1 && values.shape() == expected, "The gradient of variable '",
-            name_, "' of shape ", shape_, " has indices of shape ", indices.shape(),
-            ", so its values must have shape ", expected, ". Received: ", values.shape());
-    Require(indices.size() < INT32_MAX, "The gradient of variable '", name_, "' has ",
+  // `bags` and `scales` are the numbers of those inputs, or -1.
+  Job(const Call& call, const Described& variable, int64_t axis, bool sorted, int indices_input,
+      int values_input, int bags, int scales)
+      : variable_(variable), axis_(axis), sorted_(sorted) {
+    const Tensor indices = call.Input(indices_input);
+    const Shape values = call.Input(values_input).shape(), one_each = {indices.size()};
+    Shape expected = variable.shape;
+    expected[axis] = bags >= 0 && !values.empty() ? values[0] : indices.size();
+    Require(indices.shape() == one_each && values == expected, "The gradient of variable '",
+            variable.name, "' of shape ", variable.shape, " has indices of shape ", indices.shape(),
+            ", so its values must have shape ", expected, ". Received: ", values);
+    Require(indices.size() < INT32_MAX, "The gradient of variable '", variable.name, "' has ",
             indices.size(), " indices; the limit is ", INT32_MAX - 1);
-
-    const int32_t count = indices.size();
-    Grouping grouping = indices.dtype() == TF_INT32 ? Grouping(indices.data<int32_t>(), count)
-                                                    : Grouping(indices.data<int64_t>(), count);
-    RequireInRange(grouping.distinct(), grouping.groups());
-    if (sorted_) grouping.Sort();
-
-    const Tensor ids = call.Output(0, TF_INT64, {grouping.groups()}),
-                 starts = call.Output(1, TF_INT32, {grouping.groups() + 1}),
-                 order = call.Output(2, TF_INT32, {count});
-    grouping.Write(ids.data<int64_t>(), starts.data<int32_t>(), order.data<int32_t>());
+    is_wide_ = indices.dtype() == TF_INT64;
+    Require(is_wide_ || (indices.dtype() == TF_INT32 && bags < 0), "The indices of variable '",
+            variable.name, "' have the wrong dtype.");
+    indices_ = indices.data(), count_ = indices.size(), sources_ = expected[axis];
+    const auto one_for_each = [&](int input) {
+      Tensor tensor = call.Input(input);
+      Require(tensor.shape() == one_each, "The gradient of variable '", variable.name,
+              "' has indices of shape ", one_each, ", which do not fit ", tensor.size(),
+              " rows of values.");
+      return tensor;
+    };
+    is_bagged_ = bags >= 0;
+    if (is_bagged_) bag_of_ = one_for_each(bags).data<int32_t>();
+    if (scales < 0) return;
+    const Tensor given = one_for_each(scales);
+    scales_ = given.data(), scales_dtype_ = given.dtype();
+    Require(given.dtype() == TF_FLOAT || given.dtype() == TF_DOUBLE, "Scales must be floats.");
   }
 
- private:
-  const bool sorted_;
-};
+  int64_t count() const { return count_; }
+  bool HasUseForThreads() const { return is_bagged_ && count_ >= 2 * kChunkIds; }
 
-class GroupBagsOp : IndicesOp {
- public:
-  explicit GroupBagsOp(const Attributes& attributes)
-      : IndicesOp(attributes),
-        scaled_(attributes.Length("Tscales") != 0),
-        threads_(std::min<int64_t>(attributes.Int("threads"), kMostThreads)) {}
+  void Find(int threads) {
+    const auto* wide = static_cast<const int64_t*>(indices_);
+    if (!is_bagged_) {
+      auto hashed = is_wide_
+                        ? std::make_unique<Grouping>(wide, count_)
+                        : std::make_unique<Grouping>(static_cast<const int32_t*>(indices_), count_);
+      variable_.RequireInRange(hashed->distinct(), hashed->size(), axis_);
+      if (sorted_) hashed->Sort();
+      groups_ = std::move(hashed);
+      return;
+    }
+    variable_.RequireInRange(wide, count_);
+    const uint32_t bags = std::min<int64_t>(sources_, INT32_MAX);
+    int faults = 0;
+    for (int32_t i = 0; i < count_; ++i) faults |= static_cast<uint32_t>(bag_of_[i]) >= bags;
+    Require(!faults, "A bag of variable '", variable_.name, "' has no gradient.");
+    groups_ =
+        SortIntoGroups(wide, scales_dtype_ ? nullptr : bag_of_, count_, variable_.Rows(), threads);
+  }
 
-  void Compute(Call& call) const {
-    const Tensor indices = call.Input(0), values = call.Input(1), bags = call.Input(2);
-    const Shape shape = values.shape(), one_each = {indices.size()};
-    Require(axis_ == 0 && shape_.size() == 2 && shape.size() == 2 && shape[1] == shape_[1] &&
-                indices.shape() == one_each && bags.shape() == one_each &&
-                indices.size() < INT32_MAX && (!scaled_ || call.Input(3).size() == indices.size()),
-            "The gradient of variable '", name_, "' of shape ", shape_, " has indices of shape ",
-            indices.shape(), ", which do not fit ", bags.size(), " rows of values from ", shape);
-    const int32_t count = indices.size();
-    const int32_t* bag_of = bags.data<int32_t>();
-    RequireInRange(indices.data<int64_t>(), count);
-    const auto is_bag = [&](int32_t bag) { return bag >= 0 && bag < shape[0]; };
-    Require(std::all_of(bag_of, bag_of + count, is_bag), "A bag of variable '", name_,
-            "' has no gradient.");
+  // This is gradient number `place` of `all`. It takes the output `next_scales` if it needs one.
+  void Allocate(const Call& call, int place, int all, int& next_scales) {
+    ids_ = call.Output(place, TF_INT64, {groups_->size()}).data<int64_t>();
+    starts_ = call.Output(all + place, TF_INT32, {groups_->size() + 1}).data<int32_t>();
+    order_ = call.Output(2 * all + place, TF_INT32, {count_}).data<int32_t>();
+    if (scales_dtype_) ordered_ = call.Output(next_scales++, *scales_dtype_, {count_}).data();
+  }
 
-    int32_t* order = call.Output(2, TF_INT32, {count}).data<int32_t>();
-    const auto allocate = [&](int32_t groups) {
-      return GroupArrays{call.Output(0, TF_INT64, {groups}).data<int64_t>(),
-                         call.Output(1, TF_INT32, {groups + 1}).data<int32_t>()};
-    };
-    SortIntoGroups(indices.data<int64_t>(), scaled_ ? nullptr : bag_of, count, shape_[0], order,
-                   allocate, threads_);
-    if (!scaled_) return;
-    const Tensor scales = call.Input(3), ordered = call.Output(3, scales.dtype(), {count});
-    Require(scales.dtype() == TF_FLOAT || scales.dtype() == TF_DOUBLE, "Scales must be floats.");
-    scales.dtype() == TF_FLOAT ? Pick(scales.data<float>(), order, count, ordered.data<float>())
-                               : Pick(scales.data<double>(), order, count, ordered.data<double>());
-    Pick(bag_of, order, count, order);
+  void Write() {
+    groups_->Write(ids_, starts_, order_);
+    groups_.reset();
+    if (!scales_dtype_) return;
+    scales_dtype_ == TF_FLOAT ? Pick<float>(scales_, ordered_) : Pick<double>(scales_, ordered_);
+    Pick<int32_t>(bag_of_, order_);
   }
 
  private:
   template <class T>
-  static void Pick(const T* from, const int32_t* order, int32_t count, T* to) {
-    for (int32_t k = 0; k < count; ++k) to[k] = from[order[k]];
+  void Pick(const void* from, void* to) const {
+    for (int32_t k = 0, count = count_; k < count; ++k) {
+      static_cast<T*>(to)[k] = static_cast<const T*>(from)[order_[k]];
+    }
   }
 
-  const bool scaled_;
-  const int threads_;
+  const Described& variable_;
+  const int axis_;
+  const bool sorted_;
+  bool is_wide_, is_bagged_;
+  const void *indices_, *scales_ = nullptr;
+  const int32_t* bag_of_ = nullptr;
+  std::optional<TF_DataType> scales_dtype_;
+  int32_t count_;
+  int64_t sources_;
+  std::unique_ptr<Groups> groups_;
+  int64_t* ids_;
+  int32_t *starts_, *order_;
+  void* ordered_;
+};
+
+class GroupOp {
+ public:
+  explicit GroupOp(const Attributes& attributes)
+      : variables_(DescribeAll(attributes)),
+        axes_(ForEachVariable(attributes, "axes")),
+        sorted_(ForEachVariable(attributes, "sorted")),
+        bagged_(ForEachVariable(attributes, "bagged")),
+        scaled_(ForEachVariable(attributes, "scaled")),
+        bags_(attributes.Int("B")),
+        threads_(Threads(attributes)) {
+    const int all = variables_.size();
+    int bags = 0, scales = 0;
+    for (int i = 0; i < all; ++i) {
+      Require(axes_[i] >= 0 && axes_[i] < static_cast<int64_t>(variables_[i].shape.size()),
+              "Variable '", variables_[i].name, "' has no axis ", axes_[i]);
+      Require(bagged_[i] ? axes_[i] == 0 : !scaled_[i], "Bags go by rows, and scales with bags.");
+      bags += bagged_[i] != 0, scales += scaled_[i] != 0;
+    }
+    Require(attributes.Int("N") == all && attributes.Length("Tindices") == all &&
+                attributes.Length("Tvalues") == all && bags == bags_ &&
+                scales == attributes.Length("Tscales"),
+            "The inputs do not fit the variables.");
+  }
+
+  void Compute(Call& call) const {
+    const int all = variables_.size();
+    std::vector<Job> jobs;
+    jobs.reserve(all);
+    for (int i = 0, bags = 2 * all, scales = bags + bags_; i < all; ++i) {
+      jobs.emplace_back(call, variables_[i], axes_[i], sorted_[i], i, all + i,
+                        bagged_[i] ? bags++ : -1, scaled_[i] ? scales++ : -1);
+    }
+    ForEach(jobs, [](Job& job, int threads) { job.Find(threads); });
+    for (int i = 0, scales = 3 * all; i < all; ++i) jobs[i].Allocate(call, i, all, scales);
+    ForEach(jobs, [](Job& job, int) { job.Write(); });
+  }
+
+ private:
+  // Long jobs get all threads in turn, and the others one each. The first error is thrown.
+  template <class Visit>
+  void ForEach(std::vector<Job>& jobs, const Visit& visit) const {
+    std::vector<Job*> others;
+    int64_t ids = 0;
+    for (Job& job : jobs) {
+      if (job.HasUseForThreads()) {
+        visit(job, threads_);
+      } else {
+        others.push_back(&job), ids += job.count();
+      }
+    }
+    std::vector<std::exception_ptr> errors(others.size());
+    ParallelFor(others.size(), Workers(1 + ids / kChunkIds, threads_), [&](int64_t i, int) {
+      try {
+        visit(*others[i], 1);
+      } catch (...) {
+        errors[i] = std::current_exception();
+      }
+    });
+    for (const std::exception_ptr& error : errors) {
+      if (error) std::rethrow_exception(error);
+    }
+  }
+
+  const std::vector<Described> variables_;
+  const Shape axes_, sorted_, bagged_, scaled_;
+  const int bags_, threads_;
 };
 
 }  // namespace
 
 void RegisterGroupOp() {
-  Register<GroupOp>("TsoGroup", /*stateful=*/false, {"indices: Tindices", "values: T"},
-                    {"ids: int64", "starts: int32", "order: int32"},
-                    {"Tindices: {int32, int64}", "T: type", "variable_name: string",
-                     "variable_shape: list(int)", "axis: int >= 0", "sorted: bool"});
-  Register<GroupBagsOp>("TsoGroupBags", /*stateful=*/false,
-                        {"indices: int64", "values: T", "bags: int32", "scales: Tscales"},
-                        {"ids: int64", "starts: int32", "order: int32", "ordered_scales: Tscales"},
-                        {"T: type", "Tscales: list(type) >= 0", "variable_name: string",
-                         "variable_shape: list(int)", "axis: int >= 0", "threads: int >= 0"});
+  Register<GroupOp>(
+      "TsoGroup", /*stateful=*/false,
+      {"indices: Tindices", "values: Tvalues", "bags: B * int32", "scales: Tscales"},
+      {"ids: N * int64", "starts: N * int32", "order: N * int32", "ordered_scales: Tscales"},
+      {"N: int >= 1", "B: int >= 0", "Tindices: list(type)", "Tvalues: list(type)",
+       "Tscales: list(type) >= 0", TSO_MANY_VARIABLES, "axes: list(int)", "sorted: list(int)",
+       "bagged: list(int)", "scaled: list(int)"});
 }
 
 }  // namespace tso

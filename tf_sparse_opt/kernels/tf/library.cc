@@ -29,6 +29,7 @@ bool FindApi() {
   RegisterBagOps();
   RegisterGroupOp();
   RegisterInvalidateOp();
+  RegisterLookupOps();
   RegisterStepOps();
   RegisterCatchUpOps();
   return true;

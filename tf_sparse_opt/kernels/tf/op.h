@@ -18,6 +18,7 @@ namespace tso {
 void RegisterBagOps();
 void RegisterGroupOp();
 void RegisterInvalidateOp();
+void RegisterLookupOps();
 void RegisterStepOps();
 void RegisterCatchUpOps();
 
@@ -101,6 +102,19 @@ class Attributes {
     return value;
   }
 
+  std::vector<std::string> Strings(const char* name) const {
+    const int count = Length(name);
+    std::vector<char*> starts(count);
+    std::vector<size_t> lengths(count);
+    std::string storage(std::max(Sizes(name).second, 0), '\0');
+    tf.OpKernelConstruction_GetAttrStringList(node_, name, starts.data(), lengths.data(), count,
+                                              storage.data(), storage.size(), status_.get());
+    status_.Check();
+    std::vector<std::string> values;
+    for (int i = 0; i < count; ++i) values.emplace_back(starts[i], lengths[i]);
+    return values;
+  }
+
   Shape Ints(const char* name) const {
     Shape value(std::max(Sizes(name).first, 0));
     tf.OpKernelConstruction_GetAttrInt64List(node_, name, value.data(), value.size(),
@@ -158,12 +172,6 @@ class Call {
     status_.Check();
   }
 
-  // Makes a tensor an output, without a copy.
-  void Forward(const Tensor& tensor, int index) const {
-    tf.SetOutput(context_, index, tensor.get(), status_.get());
-    status_.Check();
-  }
-
   // The buffers of the variables that are the first `count` inputs, locked and shared with no
   // reader. If `sparse`, they enter the mode in which dense reads copy a variable. If not, those
   // that are in that mode are copied here.
@@ -173,11 +181,10 @@ class Call {
   // Entering it may replace the buffer, so even an op that only reads takes the lock alone.
   const std::vector<Tensor>& Variables(int count, bool sparse = true) {
     Lock(count, sparse);
+    buffers_.reserve(count);
     for (int i = 0; i < count; ++i) buffers_.push_back(Variable(i, sparse));
     return buffers_;
   }
-
-  const std::vector<Tensor>& buffers() const { return buffers_; }
 
  private:
   // TensorFlow mistakes positions in this list for input numbers, so variables must come first

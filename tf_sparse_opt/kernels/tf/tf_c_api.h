@@ -72,6 +72,8 @@ using ShapeFn = void (*)(TF_ShapeInferenceContext*, TF_Status*);
     (TF_OpKernelConstruction*, const char*, int32_t*, int32_t*, TF_Status*))                     \
   X(void, OpKernelConstruction_GetAttrString,                                                    \
     (TF_OpKernelConstruction*, const char*, char*, size_t, TF_Status*))                          \
+  X(void, OpKernelConstruction_GetAttrStringList,                                                \
+    (TF_OpKernelConstruction*, const char*, char**, size_t*, int, void*, size_t, TF_Status*))    \
   X(void, OpKernelConstruction_GetAttrInt64,                                                     \
     (TF_OpKernelConstruction*, const char*, int64_t*, TF_Status*))                               \
   X(void, OpKernelConstruction_GetAttrInt64List,                                                 \
@@ -82,7 +84,6 @@ using ShapeFn = void (*)(TF_ShapeInferenceContext*, TF_Status*);
     (TF_OpKernelConstruction*, const char*, TF_DataType*, TF_Status*))                           \
   X(void, OpKernelContext_Failure, (TF_OpKernelContext*, TF_Status*))                            \
   X(void, GetInput, (TF_OpKernelContext*, int, TF_Tensor**, TF_Status*))                         \
-  X(void, SetOutput, (TF_OpKernelContext*, int, const TF_Tensor*, TF_Status*))                   \
   X(TF_Tensor*, AllocateOutput,                                                                  \
     (TF_OpKernelContext*, int, TF_DataType, const int64_t*, int, size_t, TF_Status*))            \
   X(void, MaybeLockVariableInputMutexesInOrder,                                                  \

@@ -19,7 +19,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
-from tf_sparse_opt.backends.protocol import Backend, Pending
+from tf_sparse_opt.backends.pending import Pending
+from tf_sparse_opt.backends.portable.idle import caught_up
+from tf_sparse_opt.backends.protocol import Backend
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.storage.parameter import Parameter
@@ -208,6 +210,12 @@ class TableGuard:
         return self.pending.backlogs[self.index].for_reading()
 
     def rows(self, stored: Callable[[Tensor], Tensor], ids: Any) -> Tensor:
+        if not self.pending.may_have_steps(self.index):
+            return stored(ids)
+        backend, ids = self.pending.backend(self.index), tf.convert_to_tensor(ids)
+        if ids.dtype.is_integer and backend.can_gather(self._variable):
+            table = self.pending._tables[self.index]
+            return backend.gather(table, tf.cast(ids, tf.int64), self.for_reading())
         return self._current(stored(ids), lambda: tf.cast(ids, tf.int64))
 
     def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
@@ -240,4 +248,4 @@ class TableGuard:
         with tf.name_scope(CORRECTION):
             if (pending := self.for_reading()) is None:
                 return stored
-            return self.pending.backend(self.index).caught_up(pending, ids(), stored)
+            return caught_up(pending.snapshot(), ids(), stored)

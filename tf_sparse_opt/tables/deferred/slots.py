@@ -18,6 +18,7 @@ from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region, gated
 from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.tables.deferred.backlog import Backlog
 from tf_sparse_opt.tables.deferred.pending_steps import Flush, Owner, PendingSteps
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
@@ -126,9 +127,14 @@ class _SlotGuard:
             if not self._may_have_moved():
                 return stored(ids)
             backlog, ids = self._backlog(), tf.cast(ids, tf.int64)
+            # The function being traced may be exported, and so gets no kernel of this package.
+            backend = self.slots.pending.backend(self.index, tf.inside_function())
+            rows = backlog.slot_rows(backend, self.role, ids)
+            if tf.executing_eagerly():
+                return rows
             moved = backlog.is_owned_by(self.slots.number)
             own = Region(0, ids * tf.cast(~moved, tf.int64)).read(self.own)
-            return tf.where(moved, backlog.slot_rows(self.role, ids), own)
+            return tf.where(moved, rows, own)
 
     def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
         with self.slots.pending.lock:
@@ -147,23 +153,32 @@ class _SlotGuard:
             self.slots.pending.before_outside_write(self.index, ids)
             backlog = self._backlog()
             if tf.executing_eagerly():
+                if self.role == "m":  # In case of an interruption.
+                    backlog.mark_rest(ids, may_rest=False)
                 Region(0, ids).write(backlog.slots[self.role], values)
-                return
-            moved = backlog.is_owned_by(self.slots.number)
-            for variable, holds in ((backlog.slots[self.role], moved), (self.own, ~moved)):
-                region = Region(0, ids * tf.cast(holds, tf.int64))
-                region.write(variable, gated(holds, values, region.read(variable)))
+            else:
+                moved = backlog.is_owned_by(self.slots.number)
+                for variable, holds in ((backlog.slots[self.role], moved), (self.own, ~moved)):
+                    region = Region(0, ids * tf.cast(holds, tf.int64))
+                    region.write(variable, gated(holds, values, region.read(variable)))
+            if self.role == "m":
+                backlog.mark_rest(ids)
 
     def before_write(self) -> tf.Variable | None:
-        if not (self._may_have_moved() and self.slots.claim(None)):
+        if not self._stays_in_backlog():
             return None
         self.slots.pending.before_outside_write(self.index)
         return self._backlog().slots[self.role]
 
     def after_write(self) -> None:
-        pass
+        if self.role == "m" and self._stays_in_backlog():
+            self._backlog().mark_rest()
 
-    def _backlog(self) -> Any:
+    def _stays_in_backlog(self) -> bool:
+        """Asks for the slots back, which a function that also defers is refused."""
+        return bool(self._may_have_moved() and self.slots.claim(None))
+
+    def _backlog(self) -> Backlog:
         backlog = self.slots.pending.backlogs[self.index]
         backlog.declare_use()
         return backlog

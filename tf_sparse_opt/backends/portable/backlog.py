@@ -1,0 +1,108 @@
+"""What a deferring step does beyond its own rows, in stock ops. See core/stamps.py."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.pending import HEADER_SIZE, LAST_STEP, STEPS, Pending
+from tf_sparse_opt.backends.protocol import Job
+from tf_sparse_opt.core import stamps
+from tf_sparse_opt.core.scalars import identities, integer
+from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.rules.idle import Factors, Idle
+from tf_sparse_opt.storage.regions import Region, both, gated
+from tf_sparse_opt.storage.variables import assign, read
+from tf_sparse_opt.tf_compat import tf_private
+
+
+class Sweep(NamedTuple):
+    """One step's share of the rows. Those that are due get the epoch's factors and history."""
+
+    ids: Tensor
+    is_due: Tensor
+    history: Tensor
+
+
+def plan_sweep(pending: Pending, gate: Gate) -> Sweep:
+    assert pending.idle is not None
+    rows, is_exact = pending.table.rows, pending.idle.is_exact
+    share = -(-rows // stamps.EPOCH)
+
+    def plan(header: Tensor, sizes: Tensor, factors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (rows, share), epoch = tf.unstack(sizes), header[STEPS] // stamps.EPOCH
+        first = tf.minimum(header[STEPS] % stamps.EPOCH * share, rows - share)
+        return first, _due_stamps(epoch, factors, is_exact), stamps.of_epoch(epoch)
+
+    inputs = pending.read_header(), integer([rows, share]), _read_factors(pending.epoch_factors)
+    first, due, history = _shared(("sweep", is_exact, inputs[-1].dtype), plan, *inputs)
+    ids = first + tf.range(share, dtype=tf.int64)
+    places = tf.cast(Region(0, ids).read(pending.stamps) * 2, tf.int64)
+    return Sweep(ids, both(tf.gather(due, places), gate), history)
+
+
+def _due_stamps(epoch: Tensor, epoch_factors: Tensor, is_exact: bool) -> Tensor:
+    """For each history, whether its moving rows are due in this epoch, and then those at rest."""
+    places = tf.range(stamps.histories(), dtype=tf.int64)
+    is_recent = (places > 0) & (places <= stamps.recent())
+    of_last_epoch = (places - 1 - (epoch - 1) * stamps.EPOCH) % stamps.recent() < stamps.EPOCH
+    expires = tf.where(is_recent, of_last_epoch, tf.equal(places, stamps.of_epoch(epoch + 1)))
+    moves_on = ~is_recent & tf.not_equal(places, stamps.of_epoch(epoch))
+    if is_exact:  # Then a moving row is rewritten only to be marked as at rest.
+        factors = Factors(*tf.unstack(epoch_factors, axis=1))
+        moves_on &= tf.equal(factors.m_kept, 0) & tf.equal(factors.m_from_w, 0)
+    return tf.reshape(tf.stack([expires | moves_on, expires], axis=1), [-1]) & (epoch > 0)
+
+
+def advance(pending: Pending, job: Job) -> None:
+    """Adds the job's step to every history, and counts it."""
+    assert pending.idle is not None
+    idle, transform, gate = pending.idle, job.transform, job.gate
+
+    def advanced(header: Tensor, old: Tensor, epoch_factors: Tensor) -> tuple[Tensor, ...]:
+        new = idle.advance(tf.unstack(old), job.coefficients, transform.weight, transform.l2)
+        steps = header[STEPS] + 1
+        ends_epoch = tf.equal(steps % stamps.EPOCH, 0)
+        of_epoch = tf.where(ends_epoch, stamps.of_epoch(steps // stamps.EPOCH), integer(-1))
+        begin = tf.stack([stamps.of_step(steps), stamps.of_step(steps + 1), of_epoch])
+        places = tf.range(stamps.histories(), dtype=tf.int64)
+        begins = tf.reduce_any(tf.equal(places, begin[:, None]), axis=0)
+        histories = gated(gate, tf.where(begins, start_of(idle), tf.stack(new)), old)
+        factors = idle.rounded_factors(tf.unstack(histories), epoch_factors.dtype)
+        epoch_factors = tf.where(both(gate, ends_epoch), factors, epoch_factors)
+        entries = tf.range(HEADER_SIZE)
+        counted = tf.where(tf.equal(entries, STEPS), steps, header)
+        counted = tf.where(tf.equal(entries, LAST_STEP), job.calls, counted)
+        return histories, factors, epoch_factors, gated(gate, counted, header)
+
+    old = read(pending.histories)
+    old.set_shape([len(idle.start), stamps.histories()])
+    inputs = pending.read_header(), old, _read_factors(pending.epoch_factors)
+    numbers = identities([*job.coefficients, transform.decay, transform.l2, job.calls, gate])
+    new = _shared((idle, inputs[-1].dtype, numbers), advanced, *inputs)
+    changed = pending.histories, pending.factors, pending.epoch_factors, pending.header
+    for variable, value in zip(changed, new, strict=True):
+        assign(variable, value)
+
+
+def start_of(idle: Idle) -> Tensor:
+    """The history of no steps, as a column."""
+    return tf.constant([[number] for number in idle.start], tf.float64)
+
+
+def _read_factors(variable: tf.Variable) -> Tensor:
+    factors = read(variable)
+    factors.set_shape([stamps.histories(), len(Factors._fields)])
+    return factors
+
+
+def _shared(key: Hashable, function: Callable[..., Any], *tensors: Tensor) -> Any:
+    """Calls a pure function, which is traced once for all tables of a step."""
+    if tf.executing_eagerly():
+        return function(*tensors)
+    traced = tf_private.once_per_graph(
+        key, lambda: tf.function(function, autograph=False).get_concrete_function(*tensors)
+    )
+    return traced(*tensors)
