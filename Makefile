@@ -15,8 +15,6 @@ SANITIZED_PYTEST = cd $(SANITIZED) && PYTHONPATH=$$PWD TSO_EXAMPLES=$${TSO_EXAMP
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0 \
 	$(CURDIR)/$(BIN)/python -m pytest -q --capture=sys
-# The release that the time to trace is compared with.
-BASELINE := build/c479090
 GPU_COMPILER := build/gpu/compile_for_a100
 GPU_BUNDLE := out/gpu_bundle
 
@@ -79,9 +77,10 @@ sanitize: .venv/test-tools
 stress: .venv/test-tools
 	$(BIN)/pytest -q tests/stress
 
-bench: .venv/test-tools .venv-addons/installed .venv-torch/installed $(BASELINE)/built
+bench: .venv/test-tools .venv-addons/installed .venv-torch/installed
 	$(BIN)/python benchmarks/pooled.py --torch .venv-torch/bin/python
-	$(BIN)/python benchmarks/first_step.py $(BASELINE)/package
+	$(BIN)/python benchmarks/first_step.py
+	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/peers.py --addons .venv-addons/bin/python --torch .venv-torch/bin/python
 	$(BIN)/python benchmarks/fit_steps.py
 	$(BIN)/python benchmarks/lookups.py
@@ -107,11 +106,6 @@ clean:
 .venv-addons/installed:
 	$(or $(ADDONS_PYTHON),$(error TensorFlow Addons needs Python 3.10 or 3.11: set ADDONS_PYTHON)) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile tensorflow==2.15.1 tensorflow-addons==0.23.0 pytest
-	touch $@
-
-$(BASELINE)/built: | .venv/installed
-	rm -rf $(@D) && mkdir -p $(@D)/source && git archive $(notdir $(@D)) | tar -x -C $(@D)/source
-	$(BIN)/pip install --quiet --no-deps --target $(@D)/package $(@D)/source
 	touch $@
 
 # It is built against the headers of TensorFlow 2.22, whose libraries hold XLA's compiler for GPUs.

@@ -1,20 +1,19 @@
-"""The first step of a model with 260 tables, which is nearly all tracing, beside another release.
+"""The first step of a model with 130 tables, which is nearly all tracing.
 
-Usage: python benchmarks/first_step.py [CHECKOUT]
+Each figure is the least of three, each from a fresh process.
 
-CHECKOUT is a built checkout of another commit. Each figure is from a fresh process.
+Usage: python benchmarks/first_step.py
 """
 
 from __future__ import annotations
 
-import os
 import subprocess
 import sys
 import time
 
 from measuring import digits, print_table
 
-TABLES = 260
+TABLES = 130
 
 
 def first_step(layer: str, mode: str) -> float:
@@ -37,23 +36,18 @@ def first_step(layer: str, mode: str) -> float:
     return time.perf_counter() - start
 
 
-def in_new_process(layer: str, mode: str, checkout: str = "") -> str:
-    command, variables = (
-        [sys.executable, __file__, layer, mode],
-        {**os.environ, "PYTHONPATH": checkout},
-    )
-    output = subprocess.run(command, env=variables, capture_output=True, check=True).stdout
-    return digits(float(output))
+def row(layer: str) -> list[str]:
+    def in_new_process(mode: str) -> float:
+        command = [sys.executable, __file__, layer, mode]
+        return float(subprocess.run(command, capture_output=True, check=True).stdout)
+
+    runs = [[in_new_process(mode) for mode in ("skip", "defer")] for _ in range(3)]
+    lazy, deferred = map(min, zip(*runs, strict=True))
+    return [f"`{layer}`", digits(lazy), digits(deferred), f"{deferred / lazy:.2f}"]
 
 
 if __name__ == "__main__" and len(sys.argv) == 3:
     print(first_step(*sys.argv[1:]))
 elif __name__ == "__main__":
-    entries = {"`EmbeddingBag`": ["EmbeddingBag"], "`Embedding`, then a sum": ["Embedding"]}
-    if sys.argv[1:]:
-        entries["The same in the other checkout"] = ["Embedding", sys.argv[1]]
-    rows = (
-        [name, *(in_new_process(entry[0], mode, *entry[1:]) for mode in ("skip", "defer"))]
-        for name, entry in entries.items()
-    )
-    print_table(f"The first step of {TABLES} tables, seconds", ["", '`"skip"`', '`"defer"`'], rows)
+    header, rows = ["", '`"skip"`', '`"defer"`', "Ratio"], map(row, ("EmbeddingBag", "Embedding"))
+    print_table(f"The first step of {TABLES} tables, seconds", header, rows)

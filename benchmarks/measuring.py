@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,8 @@ Key = TypeVar("Key")
 Timer = Callable[[], list[float]]
 
 IDS, WIDTH = 16_384, 64
+#: The steps before the steady state of deferral, and the rows of the 26 tables of a DLRM.
+SETTLING, MIXED = 2000, np.geomspace(1e3, 1e6, 26).astype(int).tolist()
 
 
 def _let_malloc_keep(size: int = 32 << 20) -> None:
@@ -33,14 +35,20 @@ def _let_malloc_keep(size: int = 32 << 20) -> None:
 _let_malloc_keep()  # So that timings before and after a use of the memory gauge compare.
 
 
+def id_stream(distribution: str, rows: int, count: int) -> Iterator[np.ndarray]:
+    """Ever new batches of ids."""
+    rng = np.random.default_rng(0)
+    while distribution == "uniform":
+        yield rng.integers(0, rows, count)
+    odds = np.cumsum(np.arange(1, rows + 1) ** -1.05)
+    while True:
+        ranks = np.searchsorted(odds, np.sort(rng.random(count)) * odds[-1])
+        yield rng.permutation(ranks) * 2_654_435_761 % rows  # Popular ids are scattered.
+
+
 def id_batches(distribution: str, rows: int, count: int, batches: int = 16) -> np.ndarray:
     """Batches of ids; enough of them that their rows do not stay in the caches."""
-    rng = np.random.default_rng(0)
-    if distribution == "uniform":
-        return rng.integers(0, rows, (batches, count))
-    odds = np.cumsum(np.arange(1, rows + 1) ** -1.05)
-    ranks = np.searchsorted(odds, rng.random((batches, count)) * odds[-1])
-    return ranks * 2_654_435_761 % rows  # Popular ids are scattered over the table.
+    return np.stack(list(itertools.islice(id_stream(distribution, rows, count), batches)))
 
 
 def timer(step: Callable[[Any], Any], batches: Sequence[Any], most: int = 16) -> Timer:
@@ -124,6 +132,10 @@ def spread(times: np.ndarray) -> str:
     """The median, and half the distance between the quartiles."""
     low, middle, high = np.percentile(times, [25, 50, 75])
     return f"{digits(middle)} ±{digits((high - low) / 2, 1)}"
+
+
+def ratio(times: np.ndarray, others: np.ndarray) -> str:
+    return f"{np.median(times) / np.median(others):.2f}"
 
 
 def digits(number: float, count: int = 3) -> str:

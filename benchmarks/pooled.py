@@ -1,6 +1,7 @@
 """Whole pooled steps, here and in FBGEMM and PyTorch: lookup, pooling, backward pass and update.
 
 Each TensorFlow contestant runs with oneDNN on and off. The gradient of the bags is given.
+A whole DLRM runs here too, beside the step of its tables alone.
 """
 
 from __future__ import annotations
@@ -15,11 +16,20 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from arena import ask, start_worker
-from measuring import digits, interleave, print_table, spread
+from arena import RULES, ask, start_worker
+from measuring import (
+    MIXED,
+    SETTLING,
+    copy_bandwidth,
+    digits,
+    id_batches,
+    interleave,
+    print_table,
+    ratio,
+    spread,
+)
 
 LARGE = [1_000_000]
-MIXED = np.geomspace(1e3, 1e6, 26).astype(int).tolist()
 PEERS = {
     "SGD": ["FBGEMM", "PyTorch"],
     "Adagrad": ["FBGEMM", "PyTorch"],
@@ -35,6 +45,20 @@ class Load(NamedTuple):
     bags: int
     length: int
     distribution: str
+    #: The steps that come first.
+    settling: int = 0
+
+    def bytes_touched(self) -> float:
+        """Each distinct row is read for the lookup, then read and written with its slots.
+
+        The ids are read twice, the bags written and their gradient read.
+        """
+        count, total = self.bags * self.length, 0.0
+        for rows in self.sizes:
+            distinct = len(np.unique(id_batches(self.distribution, rows, count, 1)))
+            rows_touched = distinct * (3 + 2 * RULES[self.rule][0]) + 2 * self.bags
+            total += 4 * self.width * rows_touched + 16 * count
+        return total
 
 
 class Workers:
@@ -54,12 +78,15 @@ class Workers:
         """The times of each entry, which names a worker and a contestant of it."""
         for where, name in entries:
             self.call(where, "create_pooled", name, *load)
+        times = self.time(entries)
+        self.clear()
+        return times
+
+    def time(self, entries: list[tuple[str, str]]) -> list[np.ndarray]:
         timers = {
             entry: functools.partial(self.call, entry[0], "time", entry[1]) for entry in entries
         }
-        times = interleave(timers, rounds=12)
-        self.clear()
-        return list(times.values())
+        return list(interleave(timers, rounds=12).values())
 
     def clear(self) -> None:
         for where in self._of:
@@ -79,12 +106,15 @@ def agreement(workers: Workers) -> None:
 
 
 def beside_peers(workers: Workers) -> None:
+    bandwidth = copy_bandwidth()
+
     def row(title: str, load: Load) -> list[str]:
         peers = PEERS[load.rule]
         times = workers.race(load, [(o, "skip") for o in OURS] + [(peer, peer) for peer in peers])
         best = min(map(np.median, times[2:]))
         cells = [*map(spread, times), *[""] * (2 - len(peers))]
-        return [title, *cells, *(f"{best / np.median(t):.1f}" for t in times[:2])]
+        limit = digits(1e3 * load.bytes_touched() / bandwidth, 2)
+        return [title, limit, *cells, *(f"{best / np.median(t):.1f}" for t in times[:2])]
 
     def rows() -> Iterator[list[str]]:
         for rule in PEERS:
@@ -94,26 +124,74 @@ def beside_peers(workers: Workers) -> None:
             load = Load("Row-wise Adagrad", MIXED, 32, bags, length, "zipf")
             yield row(f"26 tables, {bags:,} bags of {length}", load)
 
-    header = ["", *OURS, "FBGEMM", "PyTorch", "Faster peer / ours, on", "Off"]
+    header = ["", "Streaming", *OURS, "FBGEMM", "PyTorch", "Faster peer / ours, on", "Off"]
     print_table("A whole pooled step, ms", header, rows())
 
 
 def deferred(workers: Workers) -> None:
-    def rows() -> Iterator[list[str]]:
-        for rule in ("Row-wise Adagrad", "Adam"):
-            for distribution in ("uniform", "zipf"):
-                load = Load(rule, LARGE, 64, 2048, 32, distribution)
-                entries = [(o, f"{mode}, decay") for o in OURS for mode in ("skip", "defer")]
-                times = workers.race(load, entries)
-                ratios = (np.median(times[i + 1]) / np.median(times[i]) for i in (0, 2))
-                yield [
-                    f"{rule}, {distribution}",
-                    *map(spread, times),
-                    *(f"{r:.2f}" for r in ratios),
-                ]
+    def row(rule: str, distribution: str) -> list[str]:
+        entries = [(OURS[0], f"{mode}, decay") for mode in ("skip", "defer")]
+        for where, name in entries:
+            load = Load(rule, LARGE, 64, 2048, 32, distribution, SETTLING)
+            workers.call(where, "create_pooled", name, *load)
+        times, subnormals = (
+            workers.time(entries),
+            workers.call(OURS[0], "subnormals", entries[1][1]),
+        )
+        workers.clear()
+        return [f"{rule}, {distribution}", *map(spread, times), ratio(*times[::-1]), subnormals]
 
-    header = ["", '`"skip"`, on', '`"defer"`, on', '`"skip"`, off', '`"defer"`, off']
-    print_table("With weight decay, ms", [*header, "Ratio, on", "Off"], rows())
+    rows = (row(rule, ids) for rule in ("Row-wise Adagrad", "Adam") for ids in ("uniform", "zipf"))
+    header = ["", '`"skip"`', '`"defer"`', "Ratio", "Subnormal numbers"]
+    print_table(f"With weight decay, after {SETTLING:,} steps, ms", header, rows)
+
+
+def table_size(workers: Workers) -> None:
+    def row(distribution: str) -> list[str]:
+        entries = []
+        for rows in (5_000_000, 50_000_000):
+            entries.append((OURS[0], f"defer, decay, {rows}"))
+            load = Load("Adam", [rows], 8, 2048, 32, distribution, SETTLING)
+            workers.call(OURS[0], "create_pooled", entries[-1][1], *load)
+        times = workers.time(entries)
+        workers.clear()
+        return [distribution, *map(spread, times), ratio(*times[::-1])]
+
+    header = ["", "5,000,000 rows", "50,000,000 rows", "Ratio"]
+    print_table("Deferred AdamW at width 8, ms", header, map(row, ("uniform", "zipf")))
+
+
+def bfloat16(workers: Workers) -> None:
+    def row(distribution: str) -> list[str]:
+        load = Load("Row-wise Adagrad", LARGE, 64, 2048, 32, distribution)
+        times = workers.race(load, [(OURS[0], "skip"), (OURS[0], "skip, bfloat16")])
+        return [distribution, *map(spread, times), ratio(*times[::-1])]
+
+    header = ["", "float32", "bfloat16", "Ratio"]
+    print_table("Row-wise Adagrad by dtype, ms", header, map(row, ("uniform", "zipf")))
+
+
+def dlrm(workers: Workers) -> None:
+    load, entries = Load("Row-wise Adagrad", MIXED, 32, 2048, 8, "zipf"), []
+    sides = {OURS[0]: "skip", OURS[1]: "skip", "FBGEMM": "FBGEMM"}
+    for where, name in sides.items():
+        workers.call(where, "create_dlrm", "model", load.sizes, load.width, load.bags, load.length)
+        workers.call(where, "create_pooled", name, *load)
+        entries += [(where, "model"), (where, name)]
+    times = workers.time(entries)
+    workers.clear()
+    rows = (
+        [
+            "PyTorch with FBGEMM" if where == "FBGEMM" else f"`fit`, {where}",
+            spread(model),
+            spread(tables),
+            f"{1 - np.median(tables) / np.median(model):.0%}",
+            ratio(times[-2], model),
+        ]
+        for where, model, tables in zip(sides, times[::2], times[1::2], strict=True)
+    )
+    header = ["", "Whole step", "Tables alone", "Outside the tables", "Speed-up"]
+    print_table("A DLRM with 26 tables, ms", header, rows)
 
 
 def memory(workers: Workers) -> None:
@@ -130,7 +208,8 @@ def memory(workers: Workers) -> None:
 
 
 def main() -> None:
-    sections = {f.__name__: f for f in (agreement, beside_peers, deferred, memory)}
+    parts = agreement, beside_peers, dlrm, bfloat16, deferred, table_size, memory
+    sections = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torch", required=True, help="a Python with torch and fbgemm-gpu-cpu")
     parser.add_argument("--only", choices=list(sections))

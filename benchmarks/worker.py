@@ -14,27 +14,27 @@ from typing import Any
 
 import numpy as np
 
-from contestants import Contestant
-from measuring import Timer, extra_memory, id_batches, timer
+from contestants import Contestant, Pooled
+from measuring import Timer, extra_memory, id_batches, id_stream, timer
 
 
 class Worker:
     def __init__(self, module: str) -> None:
-        contestants = importlib.import_module(f"contestants.{module}")
-        self._make, self._make_pooled = contestants.make, contestants.make_pooled
+        self._module = importlib.import_module(f"contestants.{module}")
+        self._pooled: dict[str, Pooled] = {}
         self._contestants: dict[str, tuple[Contestant, int, int]] = {}
         self._timers: dict[str, Timer] = {}
 
     def check(self, name: str, rule: str) -> list[list[float]]:
         """A small table after three steps that repeat some rows and leave others idle."""
-        contestant, rng = self._make(name, rule, 6, 8), np.random.default_rng(0)
+        contestant, rng = self._module.make(name, rule, 6, 8), np.random.default_rng(0)
         for ids in ([0, 1, 1, 2], [1, 3, 3, 3], [0, 0, 2, 4]):
             values = contestant.tensor(0.5 + rng.random((4, 8), np.float32))
             contestant.step(contestant.gradient(np.array(ids), values))
         return contestant.weights().tolist()
 
     def create(self, name: str, rule: str, rows: int, width: int) -> None:
-        self._contestants[name] = self._make(name, rule, rows, width), rows, width
+        self._contestants[name] = self._module.make(name, rule, rows, width), rows, width
 
     def feed(self, name: str, distribution: str, count: int) -> None:
         contestant, rows, width = self._contestants[name]
@@ -53,16 +53,33 @@ class Worker:
         bags: int,
         length: int,
         distribution: str,
+        settling: int = 0,
     ) -> None:
-        pooled = self._make_pooled(name, rule, sizes, width)
-        ids = np.stack([id_batches(distribution, rows, bags * length) for rows in sizes], axis=1)
+        """With `settling`, it first takes so many steps, and no batch comes twice."""
+        pooled = self._pooled[name] = self._module.make_pooled(name, rule, sizes, width)
+        streams = [id_stream(distribution, rows, bags * length) for rows in sizes]
         gradient = np.random.default_rng(0).standard_normal((len(sizes), bags, width), "f4")
-        batches = pooled.batches(ids.reshape(len(ids), len(sizes), bags, length), gradient)
-        self._timers[name] = timer(pooled.step, batches)
+
+        def batches(count: int) -> list[Any]:
+            ids = np.array([list(map(next, streams)) for _ in range(count)])
+            return pooled.batches(ids.reshape(count, len(sizes), bags, length), gradient)
+
+        for _ in range(settling):
+            pooled.step(*batches(1))
+        self._timers[name] = timer(pooled.step, batches(256 if settling else 16))
+
+    def create_dlrm(self, name: str, sizes: list[int], width: int, bags: int, length: int) -> None:
+        ids = np.stack([id_batches("zipf", rows, bags * length, 34) for rows in sizes], axis=1)
+        ids = ids.reshape(len(ids), len(sizes), bags, length)
+        self._timers[name] = self._module.make_dlrm(sizes, width, ids)
+
+    def subnormals(self, name: str) -> int:
+        floats = (x for x in self._pooled[name].stored() if x.dtype.kind == "f")
+        return sum(int(np.sum((x != 0) & (abs(x) < np.finfo(x.dtype).tiny))) for x in floats)
 
     def check_pooled(self, name: str, rule: str) -> list[Any]:
         """The bags of two small tables, after three steps that repeat some rows."""
-        pooled, rng = self._make_pooled(name, rule, [6, 9], 8), np.random.default_rng(0)
+        pooled, rng = self._module.make_pooled(name, rule, [6, 9], 8), np.random.default_rng(0)
         batches = pooled.batches(
             rng.integers(0, 5, (4, 2, 3, 4)), 0.5 + rng.random((2, 3, 8), "f4")
         )
@@ -77,6 +94,7 @@ class Worker:
     def clear(self) -> None:
         self._contestants.clear()
         self._timers.clear()
+        self._pooled.clear()
         gc.collect()
         extra_memory(gc.collect)  # Which also hands free memory back to the system.
 

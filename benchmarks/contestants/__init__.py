@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 RATE, EPSILON = 0.01, 1e-7
+#: The hidden layers of the DLRM, which take the products of all pairs of its bags.
+HIDDEN = (128, 64)
 
 
 @dataclass
@@ -34,3 +36,5 @@ class Pooled:
     step: Callable[[Any], Any]
     #: Gives those as [bags, tables * width].
     as_array: Callable[[Any], np.ndarray]
+    #: What lies in the memory of the deferred tables and their slots.
+    stored: Callable[[], Iterable[np.ndarray]] = tuple

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from contestants import RATE, Contestant, Pooled
+from contestants import HIDDEN, RATE, Contestant, Pooled
+from measuring import Timer
 
 tf.config.set_visible_devices(tf.config.list_physical_devices("CPU"))
 
@@ -54,13 +56,14 @@ def make(name: str, rule: str, rows: int, width: int) -> Contestant:
 
 
 def make_pooled(name: str, rule: str, sizes: list[int], width: int) -> Pooled:
-    """`name` is the `idle_rows`, perhaps followed by ", decay"."""
+    """`name` is the `idle_rows`, perhaps followed by ", decay" or ", bfloat16"."""
     tso, (kind, arguments) = importlib.import_module("tf_sparse_opt"), _RULES[rule]
-    mode, _, decay = name.partition(", ")
+    mode, *extras = name.split(", ")
     optimizer = getattr(tso, kind)(
-        RATE, idle_rows=mode, weight_decay=0.01 if decay else None, **arguments
+        RATE, idle_rows=mode, weight_decay=0.01 if "decay" in extras else None, **arguments
     )
-    layers = [tso.layers.EmbeddingBag(rows, width, "ones", combiner="sum") for rows in sizes]
+    dtype = "bfloat16" if "bfloat16" in extras else "float32"
+    layers = [tso.layers.EmbeddingBag(n, width, "ones", combiner="sum", dtype=dtype) for n in sizes]
     for layer in layers:
         layer.build()
     tables = [layer.weights[0] for layer in layers]
@@ -74,7 +77,35 @@ def make_pooled(name: str, rule: str, sizes: list[int], width: int) -> Pooled:
         return bags
 
     def batches(ids: np.ndarray, gradient: np.ndarray) -> list[Any]:
-        shared = tf.constant(gradient)
+        shared = tf.cast(gradient, dtype)
         return [(tf.constant(batch), shared) for batch in ids]
 
-    return Pooled(batches, lambda batch: step(*batch), lambda bags: np.concatenate(bags, 1))
+    def stored() -> Iterator[np.ndarray]:
+        for table in tables:
+            pending = tso.tables.table.Table.of(table.value).pending
+            for variable in (table.value, *pending.private_variables()):
+                yield tso.storage.variables.read(variable).numpy()
+
+    return Pooled(batches, lambda batch: step(*batch), lambda bags: np.concatenate(bags, 1), stored)
+
+
+def make_dlrm(sizes: list[int], width: int, ids: np.ndarray) -> Timer:
+    """Steps of `fit`. `ids` has the shape [batches, tables, bags, length]."""
+    import keras
+
+    import tf_sparse_opt as tso
+    from fit_steps import INITIAL, fit_timer
+
+    inputs = keras.Input((len(sizes), ids.shape[-1]), dtype="int64")
+    pairs = zip(sizes, keras.ops.unstack(inputs, axis=1), strict=True)
+    bags = [tso.layers.EmbeddingBag(n, width, INITIAL, combiner="sum")(own) for n, own in pairs]
+    vectors = keras.ops.stack(bags, axis=1)
+    x = keras.layers.Flatten()(keras.layers.Dot(axes=2)([vectors, vectors]))
+    for units in HIDDEN:
+        x = keras.layers.Dense(units, "relu")(x)
+    model = keras.Model(inputs, keras.layers.Dense(1)(x))
+    arguments = {"learning_rate": RATE, "initial_accumulator_value": 0.0}
+    model.compile(
+        tso.SplitOptimizer(tso.RowwiseAdagrad(**arguments), tso.Adagrad(**arguments)), "mse"
+    )
+    return fit_timer(model, ids.swapaxes(1, 2))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from typing import Any
 
 import numpy as np
 import torch
 
-from contestants import EPSILON, RATE, Contestant, Pooled
+from contestants import EPSILON, HIDDEN, RATE, Contestant, Pooled
+from measuring import Timer, timer
 
 
 def make(name: str, rule: str, rows: int, width: int) -> Contestant:
@@ -111,3 +113,26 @@ def _pooled_fbgemm(rule: str, sizes: list[int], width: int) -> Pooled:
         return [(torch.from_numpy(batch.ravel()), offsets, shared) for batch in ids]
 
     return Pooled(batches, step, lambda bags: bags.detach().numpy())
+
+
+def make_dlrm(sizes: list[int], width: int, ids: np.ndarray) -> Timer:
+    """Steps of a plain loop. `ids` has the shape [batches, tables, bags, length]."""
+    tables = _fbgemm_tables("Row-wise Adagrad", sizes, width)
+    for table in tables.split_embedding_weights():
+        table.fill_(0.01)
+    units = itertools.pairwise([len(sizes) ** 2, *HIDDEN, 1])
+    layers = [layer for pair in units for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
+    network = torch.nn.Sequential(*layers[:-1])
+    optimizer = _optimizer("Adagrad", list(network.parameters()))
+    offsets = torch.arange(0, ids[0].size + 1, ids.shape[-1])
+    targets = np.random.default_rng(0).random((len(ids), ids.shape[2], 1), np.float32)
+
+    def step(batch: Any) -> None:
+        optimizer.zero_grad()
+        vectors = tables(batch[0], offsets).view(-1, len(sizes), width)
+        scores = network(torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1))
+        torch.nn.functional.mse_loss(scores, batch[1]).backward()
+        optimizer.step()
+
+    pairs = zip(ids, targets, strict=True)
+    return timer(step, [(torch.from_numpy(x.ravel()), torch.from_numpy(y)) for x, y in pairs])

@@ -193,3 +193,21 @@ def test_the_op_checks_everything_before_it_writes(fault):
     assert (w.numpy() == 1).all()
     apply()
     assert w.numpy()[:, 0].tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("width", [3, 16, 64, 70, 600])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_rows_round_to_the_bits_of_the_portable_path(dtype, width):
+    """From zero at a rate of one, the new weight is exact until it is rounded."""
+    rng = np.random.default_rng(width)
+    halves = rng.normal(size=(2, 40, width)) * 2.0 ** rng.integers(-9, 9, (2, 40, width))
+    edges = [0.0, 2.0**-119, 2.0**-120, -(2.0**-125), 2.0**-20, 6e4, -1.69e38, np.inf, np.nan]
+    halves[:, : len(edges), 1] = edges  # Each sends its own row down the slow way, or just not.
+    halves[1, : len(edges), 1] *= 1 + 2.0**-7
+    gradient = sparse(np.concatenate(halves), np.tile(np.arange(40), 2))
+    fused, portable = (
+        Run(KERAS_3, path, "SGD", [np.zeros((40, width))], 1.0, dtype).step(gradient).weights
+        for path in (FUSED_EAGER, harness.PORTABLE_EAGER)
+    )
+    harness.assert_identical(fused, portable)
+    assert np.count_nonzero(fused[0]) > 30 * width

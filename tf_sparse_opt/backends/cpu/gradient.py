@@ -106,7 +106,9 @@ def _group_sparse(pairs: Sequence[tuple[FusedGradient, Ungrouped]]) -> None:
     indices, bags, axes, in_order = [], [], [], []
     for gradient, (raw, parameter, sweeps) in pairs:
         spread = spread_of(raw)
-        gradient.values = raw.values if spread is None else spread.rows
+        # The few rows of bags are widened once, and not once for each of their ids.
+        rows = None if spread is None else tf.cast(spread.rows, parameter.compute_dtype)
+        gradient.values = raw.values if rows is None else rows
         indices.append(raw.indices if spread is None else tf.cast(raw.indices, tf.int64))
         axes.append(raw.axis)
         in_order.append(int(sweeps or raw.axis == 1))

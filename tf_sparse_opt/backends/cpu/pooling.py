@@ -57,12 +57,10 @@ def _of_inputs(op: Any, gradient: Tensor) -> list[Any]:
     gradient, mask_zero = tf.convert_to_tensor(gradient), op.get_attr("mask_zero")
     shape, dtype = op.get_attr("variable_shape"), op.get_attr("stored_as")
 
-    kept, bags, places = kernels.ops().tso_entries(
-        ids, splits, mask_zero=mask_zero, with_places=bool(weights)
-    )
-    kept = kept if mask_zero else tf.reshape(ids, [-1])
-    for vector in (kept, bags, places):
-        vector.set_shape([None])
+    kept, bags, places = _entries(ids, splits, mask_zero, with_places=bool(weights))
+    if tf.is_symbolic_tensor(gradient) and gradient.op.type == "Cast":
+        narrow = gradient.op.inputs[0]  # A 16-bit layer's gradient need not go there and back.
+        gradient = narrow if narrow.dtype == dtype and not weights else gradient
     rows, scales = gradient, None
     if gradient.shape.rank != 2:
         rows = tf.reshape(gradient, [tf.reduce_prod(tf.shape(gradient)[:-1]), shape[1]])
@@ -81,3 +79,18 @@ def _of_inputs(op: Any, gradient: Tensor) -> list[Any]:
         )
         results[place].set_shape(weights[0].shape)
     return results
+
+
+def _entries(
+    ids: Tensor, splits: list[Tensor], mask_zero: bool, with_places: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The ids that are not masked, the bag of each, and with a mask their places."""
+    count = ids.shape.num_elements()
+    if count and not (mask_zero or splits or tf.executing_eagerly()):  # The bags are a constant.
+        key = __name__, count, ids.shape[-1]
+        bags = tf_private.once_per_graph(key, lambda: tf.range(count) // ids.shape[-1])
+        return tf.reshape(ids, [-1]), bags, None
+    entries = kernels.ops().tso_entries(ids, splits, mask_zero=mask_zero, with_places=with_places)
+    for vector in entries:
+        vector.set_shape([None])
+    return entries.kept if mask_zero else tf.reshape(ids, [-1]), entries.bags, entries.places

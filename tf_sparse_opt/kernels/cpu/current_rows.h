@@ -28,18 +28,15 @@ class CurrentRows {
 
   // The entries of [begin, end) are next. Each must be read, in ascending order.
   void Begin(int64_t begin, int64_t end) {
-    window_end_ = begin, end_ = end;
-    for (int64_t i = begin; i < std::min(begin + kRowsAhead, end); ++i)
-      rows_.PrefetchWeights(ids_[i]);
+    end_ = end;
+    for (int64_t i = begin - kStampsAhead; i < begin; ++i) LookAhead(i, begin);
   }
 
   // The row is valid until the next call.
   const T* operator()(int64_t entry, int64_t width) {
-    if (entry == window_end_) FindRowsBehind(entry);
-    if (entry + kRowsAhead < end_) rows_.PrefetchWeights(ids_[entry + kRowsAhead]);
+    LookAhead(entry, entry);
     const int64_t id = ids_[entry];
-    if (entry != behind_[next_].entry) return static_cast<const T*>(rows_.weights) + id * width;
-    if (++next_ + kSlotsAhead <= count_) PrefetchSlots(behind_[next_ + kSlotsAhead - 1]);
+    if (!is_behind_[entry % kStampsAhead]) return static_cast<const T*>(rows_.weights) + id * width;
     const size_t place = (id * 0x9e3779b97f4a7c15 >> 40) & (cached_ids_.size() - 1);
     T* const row = cache_.get() + place * width;
     if (cached_ids_[place] != id) ReadCaughtUp(rows_, cached_ids_[place] = id, row);
@@ -47,12 +44,7 @@ class CurrentRows {
   }
 
  private:
-  static constexpr int64_t kWindow = 2048, kRowsAhead = 24, kSlotsAhead = 8, kCacheBytes = 1 << 16;
-
-  struct Behind {
-    int64_t entry;
-    bool moves;
-  };
+  static constexpr int64_t kStampsAhead = 64, kRowsAhead = 16, kCacheBytes = 1 << 16;
 
   static size_t CacheSize(int64_t count, int64_t width) {
     int64_t size = 1;
@@ -62,27 +54,18 @@ class CurrentRows {
     return size;
   }
 
-  // Which rows are behind cannot be predicted, so nothing here branches on it.
-  void FindRowsBehind(int64_t begin) {
-    const int64_t end = window_end_ = std::min(begin + kWindow, end_);
-    const bool is_16_bit = rows_.dtype != kDtype<T>;
-    int64_t count = 0;
-    for (int64_t i = begin; i < end; ++i) __builtin_prefetch(rows_.stamps + ids_[i]);
-    for (int64_t i = begin; i < end; ++i) {
-      const float stamp = rows_.stamps[ids_[i]];
-      const auto factors = FromCoefficients<idle::Factors<T>>(rows_.FactorsOf(stamp));
-      const bool moves = factors.Pulls() & !idle::IsAtRest(stamp);
-      behind_[count] = {i, moves};
-      count += moves | is_16_bit | (factors.w_kept != 1);
-    }
-    behind_[count].entry = -1;
-    next_ = 0, count_ = count;
-    for (int64_t i = 0; i < std::min(kSlotsAhead, count); ++i) PrefetchSlots(behind_[i]);
-  }
-
-  void PrefetchSlots(const Behind& row) const {
-    if (!row.moves) return;
-    const int64_t id = ids_[row.entry], width = rows_.width;
+  // Fetches the stamp of a far entry, and what a nearer one needs by its stamp.
+  void LookAhead(int64_t entry, int64_t begin) {
+    if (entry + kStampsAhead < end_) __builtin_prefetch(rows_.stamps + ids_[entry + kStampsAhead]);
+    entry += kRowsAhead;
+    if (entry < begin || entry >= end_) return;
+    const int64_t id = ids_[entry], width = rows_.width;
+    const float stamp = rows_.stamps[id];
+    const auto& factors = *reinterpret_cast<const idle::Factors<T>*>(rows_.FactorsOf(stamp));
+    const bool moves = factors.Pulls() & !idle::IsAtRest(stamp);
+    is_behind_[entry % kStampsAhead] = moves | (rows_.dtype != kDtype<T>) | (factors.w_kept != 1);
+    rows_.PrefetchWeights(id);
+    if (!moves) return;
     if (rows_.m != nullptr) Prefetch(rows_.m + id * width, width * sizeof(T));
     if (rows_.v != nullptr) Prefetch(rows_.v + id * width, width * sizeof(T));
     if (rows_.row_v != nullptr) Prefetch(rows_.row_v + id, sizeof(T));
@@ -92,8 +75,8 @@ class CurrentRows {
   const int64_t* const ids_;
   std::vector<int64_t> cached_ids_;
   const std::unique_ptr<T[]> cache_;
-  int64_t window_end_ = 0, end_ = 0, next_ = 0, count_ = 0;
-  Behind behind_[kWindow + 1];
+  int64_t end_ = 0;
+  bool is_behind_[kStampsAhead];
 };
 
 // A reader for each thread; none if no step is pending.

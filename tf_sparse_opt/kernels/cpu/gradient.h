@@ -92,12 +92,13 @@ struct Gradient {
 
   template <class V, class T>
   const T* SumRows(const V* from, const Line& line, int size, T* __restrict buffer) const {
-    const auto entry = [&](int64_t k) {
+    const auto entry_of = [&](int64_t k, int64_t size) {
       if (k + kEntriesAhead < entries) {
         Prefetch(from + order[k + kEntriesAhead] * width, size * sizeof(V));
       }
       return from + order[k] * width;
     };
+    const auto entry = [&](int64_t k) { return entry_of(k, size); };
     if (line.first == line.last) return std::fill_n(buffer, size, T(0)) - size;
     const V* head = entry(line.first);
     if (const T* scale = static_cast<const T*>(scales)) {
@@ -109,12 +110,20 @@ struct Gradient {
       return buffer;
     }
     if (line.last == line.first + 1) return Convert(head, size, buffer);
-    const V* second = entry(line.first + 1);
-    for (int i = 0; i < size; ++i) buffer[i] = static_cast<T>(head[i]) + static_cast<T>(second[i]);
-    for (int32_t k = line.first + 2; k < line.last; ++k) {
-      const V* next = entry(k);
-      for (int i = 0; i < size; ++i) buffer[i] += static_cast<T>(next[i]);
-    }
+    const auto sum_into = [&](int64_t size, T* __restrict sum) {
+      for (int i = 0; i < size; ++i) sum[i] = static_cast<T>(head[i]);
+      for (int32_t k = line.first + 1; k < line.last; ++k) {
+        const V* next = entry_of(k, size);
+#pragma omp simd
+        for (int i = 0; i < size; ++i) sum[i] += static_cast<T>(next[i]);
+      }
+    };
+    const auto sum_at = [&](auto size) {
+      T sum[size.value];
+      sum_into(size, sum);
+      for (int i = 0; i < size; ++i) buffer[i] = sum[i];
+    };
+    if (!AtUsualWidth<V>(size, sum_at)) sum_into(size, buffer);
     return buffer;
   }
 

@@ -15,18 +15,6 @@ void WithHalf(Dtype dtype, const void* data, const Body& body) {
                            : Vectorised([=] { body(static_cast<BFloat16*>(untyped)); });
 }
 
-// Returns whether that was right for every element.
-bool StoreByCarry(BFloat16* to, int64_t size, const float* from, uint32_t counter) {
-  uint32_t least = ~0u, most = 0;
-#pragma omp simd reduction(min : least) reduction(max : most)
-  for (int64_t i = 0; i < size; ++i) {
-    const uint32_t magnitude = BitCast<uint32_t>(from[i]) & ~kSignBit;
-    least = std::min(least, magnitude - 1), most = std::max(most, magnitude);
-    to[i].bits = RoundByCarry(from[i], counter + i).bits;
-  }
-  return least >= kLeastByCarry && most <= kMostByCarry;
-}
-
 }  // namespace
 
 void Widen(Dtype dtype, const void* data, int64_t offset, int64_t size, float* to) {
@@ -43,7 +31,7 @@ void StoreNearest(Dtype dtype, void* data, int64_t offset, int64_t size, const f
   });
 }
 
-void StoreStochastically(Dtype dtype, void* data, int64_t offset, int64_t size, const float* from,
+void StoreStochastically(Dtype dtype, void* data, int64_t offset, int size, const float* from,
                          uint32_t key) {
   WithHalf(dtype, data, [=](auto* to) {
     using Half = std::remove_pointer_t<decltype(to)>;
@@ -51,7 +39,7 @@ void StoreStochastically(Dtype dtype, void* data, int64_t offset, int64_t size, 
     if constexpr (std::is_same_v<Half, BFloat16>) {
       if (StoreByCarry(to + offset, size, from, counter)) return;
     }
-    for (int64_t i = 0; i < size; ++i) {
+    for (int i = 0; i < size; ++i) {
       to[offset + i] = RoundStochastically<Half>(from[i], counter + i);
     }
   });

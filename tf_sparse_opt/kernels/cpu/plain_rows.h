@@ -56,9 +56,14 @@ void UpdatePlainRows(const Rule rule, const Transform<T> transform, const Gradie
     const int64_t row = gradient.ids[u];
     if (stamps != nullptr) table.pending->CatchUp(row, table.stamp);
     const T* g = SummedRow(gradient, u, sum);
+    [[maybe_unused]] BFloat16* const halves = static_cast<BFloat16*>(table.weights) + row * width;
     T* w = is_16_bit ? widened : static_cast<T*>(table.weights) + row * width;
     if constexpr (kMayBe16Bit) {
-      if (is_16_bit) Widen(table.dtype, table.weights, row * width, width, w);
+      if (table.dtype == Dtype::kBFloat16) {
+#pragma omp simd
+        for (int i = 0; i < width; ++i) w[i] = static_cast<float>(halves[i]);
+      } else if (is_16_bit)
+        Widen(table.dtype, table.weights, row * width, width, w);
     }
     Rule for_row = rule;
     if constexpr (kHasRowSlot<Rule>) {
@@ -68,6 +73,8 @@ void UpdatePlainRows(const Rule rule, const Transform<T> transform, const Gradie
     }
     UpdateElements(for_row, transform, width, w, g, slots + row * width...);
     if constexpr (kMayBe16Bit) {
+      const uint32_t counter = table.rounding_key + static_cast<uint32_t>(row * width);
+      if (table.dtype == Dtype::kBFloat16 && StoreByCarry(halves, width, w, counter)) continue;
       if (is_16_bit) {
         StoreStochastically(table.dtype, table.weights, row * width, width, w, table.rounding_key);
       }

@@ -98,18 +98,12 @@ void Pool(const IdleRows<T>& table, const Bags& bags, const T* weights, T* sums,
     const auto sum_into = [&](int64_t size, T* sum) {
       SumBag(bags, bag, weights, size, row_of, sum, [](int64_t, const auto*) {});
     };
-    // At the usual widths, the sum stays in registers.
     const auto sum_at = [&](auto size) {
       T sum[size.value];
       sum_into(size, sum);
       std::copy_n(sum, size.value, sums + bag * width);
     };
-    if constexpr (std::is_same_v<T, float>) {
-      if (width == 64) return sum_at(std::integral_constant<int64_t, 64>());
-      if (width == 32) return sum_at(std::integral_constant<int64_t, 32>());
-      if (width == 16) return sum_at(std::integral_constant<int64_t, 16>());
-    }
-    sum_into(width, sums + bag * width);
+    if (!AtUsualWidth<T>(width, sum_at)) sum_into(width, sums + bag * width);
   });
 }
 

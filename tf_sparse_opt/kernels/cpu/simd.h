@@ -41,6 +41,18 @@ auto Vectorised(const Body& body) {
   return RunBaseline(body);
 }
 
+// Calls `body` with the width as a constant if it is a usual one, at which a row of sums stays in
+// registers. Returns whether it did.
+template <class T, class Body>
+bool AtUsualWidth(int64_t width, const Body& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (width == 64) return body(std::integral_constant<int64_t, 64>()), true;
+    if (width == 32) return body(std::integral_constant<int64_t, 32>()), true;
+    if (width == 16) return body(std::integral_constant<int64_t, 16>()), true;
+  }
+  return false;
+}
+
 // One element from each half of a cache line's worth of an array.
 template <class T>
 struct TwoElements {

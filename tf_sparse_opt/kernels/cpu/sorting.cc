@@ -104,6 +104,8 @@ class Sorter : public Groups {
         total += size;
       }
     }
+    // Lines that are not in the cache arrive far sooner in order than as the keys ask for them.
+    if (chunks_ == 1) std::fill_n(to, count_, Key{});
     for_each_key([to](Key key, int32_t place) { to[place] = key; });
   }
 

@@ -60,9 +60,14 @@ float WithMaster(float weight, float master) {
   return static_cast<float>(Half::Nearest(master)) == weight ? master : weight;
 }
 
-inline uint32_t Mix(uint32_t x) {
+// Its high half is that of `Mix`.
+inline uint32_t MixHighHalf(uint32_t x) {
   x = (x ^ x >> 16) * 0x85ebca6b;
-  x = (x ^ x >> 13) * 0xc2b2ae35;
+  return (x ^ x >> 13) * 0xc2b2ae35;
+}
+
+inline uint32_t Mix(uint32_t x) {
+  x = MixHighHalf(x);
   return x ^ x >> 16;
 }
 
@@ -84,9 +89,8 @@ Half RoundStochastically(float value, uint32_t counter) {
 // The same bits, from a carry out of the half that is dropped. That holds for zero and for every
 // number whose gap is a normal float, and that cannot be rounded to infinity.
 inline BFloat16 RoundByCarry(float value, uint32_t counter) {
-  const uint32_t x = BitCast<uint32_t>(value), chance = Mix(counter) >> 16;
-  const uint32_t flip = ~static_cast<uint32_t>(static_cast<int32_t>(x) >> 31) >> 16;
-  return {static_cast<uint16_t>((x + (chance ^ flip)) >> 16)};
+  const uint32_t x = BitCast<uint32_t>(value), flip = ~(static_cast<int32_t>(x) >> 31);
+  return {static_cast<uint16_t>((x + ((MixHighHalf(counter) ^ flip) >> 16)) >> 16)};
 }
 constexpr uint32_t kLeastByCarry = 8 << 23, kMostByCarry = 0x7f7f0000;
 

@@ -151,13 +151,15 @@ class GroupOp {
   }
 
  private:
-  // Long jobs get all threads in turn, and the others one each. The first error is thrown.
+  // A job that would outlast all others gets all threads, and they get one each. The first error is
+  // thrown.
   template <class Visit>
   void ForEach(std::vector<Job>& jobs, const Visit& visit) const {
     std::vector<Job*> others;
-    int64_t ids = 0;
+    int64_t ids = 0, all = 0;
+    for (const Job& job : jobs) all += job.count();
     for (Job& job : jobs) {
-      if (job.HasUseForThreads()) {
+      if (job.HasUseForThreads() && job.count() > all / Workers(kMostThreads, threads_)) {
         visit(job, threads_);
       } else {
         others.push_back(&job), ids += job.count();
