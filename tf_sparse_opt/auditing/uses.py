@@ -77,7 +77,7 @@ class GraphUses:
         """Notes the consumers of `name`, which is the variable's handle or its whole value."""
         for node, place in body.consumers[name]:
             if not is_handle and CORRECTION in node.name:  # It stands for the value itself.
-                if node.op in ("AddV2", "StatelessIf"):
+                if node.op in ("AddV2", "StatelessIf", "Identity"):
                     self._follow(body, node.name, uses, is_handle)
                 continue
             inner = list(self._passed_on(node, place))

@@ -13,6 +13,8 @@ stays there, unwritten, until a batch touches it or the slow ring comes round.
 
 from __future__ import annotations
 
+import tensorflow as tf
+
 from tf_sparse_opt.core.types import Tensor
 
 #: The steps in an epoch, and the histories in the ring of epochs.
@@ -33,6 +35,11 @@ def histories() -> int:
 def of_step(steps: Tensor) -> Tensor:
     """The history that begins after so many steps."""
     return 1 + steps % recent()
+
+
+def of_now(steps: Tensor) -> Tensor:
+    """A history of no steps. Before any step it is the first, which may then be the only one."""
+    return of_step(steps) * tf.minimum(steps, 1)
 
 
 def of_epoch(epoch: Tensor) -> Tensor:

@@ -15,11 +15,14 @@ from tf_sparse_opt.tf_compat import tf_private
 class Private(ResourceVariable):
     """A variable that is used through its handle, and that exports see with its first value.
 
-    No strategy mirrors it. Its first axis may change in size.
+    No strategy mirrors it. Its first `free_axes` axes may change in size.
     """
 
-    def __init__(self, blank: Tensor, name: str, stays_in_place: bool = False) -> None:
-        super().__init__(blank, trainable=False, name=name, shape=[None, *blank.shape[1:]])
+    def __init__(
+        self, blank: Tensor, name: str, stays_in_place: bool = False, free_axes: int = 1
+    ) -> None:
+        shape = [*[None] * free_axes, *blank.shape[free_axes:]]
+        super().__init__(blank, trainable=False, name=name, shape=shape)
         self.blank, self.stand_in = blank, _StandIn(self.handle, blank)
         self.stays_in_place = stays_in_place
         # A loop makes a gradient of zeros for every variable that it uses, and a branch around the

@@ -35,8 +35,10 @@ def overflow_changes_nothing(path):
     expected = harness.reference.Reference(
         "Adam", weights, RATE, **arguments | {"idle_rows": "update"}
     )
-    for overflows in (False, True, False):
-        values, ids, _ = gradient = gradient_with_runs(rng, [1, 70, 3], 20)
+    # The last step's rows have missed those before.
+    for overflows, shift in ((False, 0), (True, 0), (False, 0), (False, 1)):
+        values, ids, _ = gradient_with_runs(rng, [1, 70, 3], 20)
+        values, ids, _ = gradient = values, ids + shift, 0
         if overflows:
             values[-1, -1] = np.inf
         else:

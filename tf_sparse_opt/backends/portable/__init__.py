@@ -81,9 +81,7 @@ class Portable(Backend):
         idle.catch_up(pending, ids, sweep.history, gate, at_epoch=True)
 
     def settle(self, pending: Pending, ids: Tensor) -> None:
-        steps = pending.read_header()[STEPS]
-        # Without steps there may be only the first history.
-        idle.catch_up(pending, ids, stamps.of_step(steps) * tf.minimum(steps, 1))
+        idle.catch_up(pending, ids, stamps.of_now(pending.read_header()[STEPS]))
 
     def gather_slot(self, pending: Pending, ids: Tensor, role: str) -> Tensor:
         return idle.caught_up_slot(pending.snapshot(), ids, role)

@@ -44,7 +44,7 @@ class CurrentRows {
   }
 
  private:
-  static constexpr int64_t kStampsAhead = 64, kRowsAhead = 16, kCacheBytes = 1 << 16;
+  static constexpr int64_t kStampsAhead = 64, kCacheBytes = 1 << 16;
 
   static size_t CacheSize(int64_t count, int64_t width) {
     int64_t size = 1;
@@ -57,7 +57,7 @@ class CurrentRows {
   // Fetches the stamp of a far entry, and what a nearer one needs by its stamp.
   void LookAhead(int64_t entry, int64_t begin) {
     if (entry + kStampsAhead < end_) __builtin_prefetch(rows_.stamps + ids_[entry + kStampsAhead]);
-    entry += kRowsAhead;
+    entry += rows_ahead_;
     if (entry < begin || entry >= end_) return;
     const int64_t id = ids_[entry], width = rows_.width;
     const float stamp = rows_.stamps[id];
@@ -73,6 +73,7 @@ class CurrentRows {
 
   const IdleRows<T> rows_;
   const int64_t* const ids_;
+  const int64_t rows_ahead_ = std::clamp<int64_t>(512 / std::max<int64_t>(rows_.width, 1), 8, 24);
   std::vector<int64_t> cached_ids_;
   const std::unique_ptr<T[]> cache_;
   int64_t end_ = 0;

@@ -39,7 +39,7 @@ class Backlog:
         self._header = Private(tf.zeros([HEADER_SIZE], tf.int64), "header")
         # Floats, which GPUs and TFLite gather and scatter where they lie.
         self._stamps = Private(tf.zeros([1], tf.float32), "stamps")
-        self._histories = Private(tf.zeros([1, stamps.histories()], tf.float64), "histories")
+        self._histories = Private(tf.zeros([1, 1], tf.float64), "histories", free_axes=2)
         self._factors = Private(nothing, "factors"), Private(nothing, "epoch_factors")
         #: The owner's slots that idle steps touch, by role.
         self.slots = {
@@ -117,9 +117,8 @@ class Backlog:
                 self.settle(backend, ids)
             # All starts over, as it does in a run that is resumed from this state. Every history
             # becomes that of no steps before any row leaves its own.
-            histories = read(self._histories)
-            start = tf.gather(histories, [stamps.of_step(header[STEPS])], axis=1)
-            assign(self._histories, tf.tile(start, [1, stamps.histories()]))
+            start = tf.gather(read(self._histories), [stamps.of_now(header[STEPS])], axis=1)
+            assign(self._histories, tf.broadcast_to(start, _shape_of(self._histories)))
             for factors in self._factors:
                 assign(factors, tf.broadcast_to(factors.blank, _shape_of(factors)))
             assign(self._stamps, read(self._stamps) % 1)
