@@ -162,7 +162,8 @@ def test_nothing_is_as_large_as_the_classes():
     for step in (model.train_step, model.test_step, lambda data: head.top_k(data[0][0], 3)):
         graph = tf.function(step, autograph=False).get_concrete_function((data,)).graph
         assert harness.table_sized(graph, 50_000) == []
-        assert "TsoGather" in {op.type for op in harness.all_operations(graph)}
+        gather = "TsoGather" if step == model.train_step else "ResourceGather"
+        assert gather in {op.type for op in harness.all_operations(graph)}
 
 
 @pytest.mark.parametrize("policy, error", [("mixed_float16", 0.005), ("mixed_bfloat16", 0.04)])
