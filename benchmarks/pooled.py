@@ -106,14 +106,12 @@ def agreement(workers: Workers) -> None:
 
 
 def beside_peers(workers: Workers) -> None:
-    bandwidth = copy_bandwidth()
-
     def row(title: str, load: Load) -> list[str]:
         peers = PEERS[load.rule]
         times = workers.race(load, [(o, "skip") for o in OURS] + [(peer, peer) for peer in peers])
         best = min(map(np.median, times[2:]))
         cells = [*map(spread, times), *[""] * (2 - len(peers))]
-        limit = digits(1e3 * load.bytes_touched() / bandwidth, 2)
+        limit = digits(1e3 * load.bytes_touched() / copy_bandwidth(), 2)
         return [title, limit, *cells, *(f"{best / np.median(t):.1f}" for t in times[:2])]
 
     def rows() -> Iterator[list[str]]:
@@ -147,18 +145,18 @@ def deferred(workers: Workers) -> None:
 
 
 def table_size(workers: Workers) -> None:
-    def row(distribution: str) -> list[str]:
+    def row(mode: str, distribution: str) -> list[str]:
         entries = []
         for rows in (5_000_000, 50_000_000):
-            entries.append((OURS[0], f"defer, decay, {rows}"))
+            entries.append((OURS[0], f"{mode}, decay, {rows}"))
             load = Load("Adam", [rows], 8, 2048, 32, distribution, SETTLING)
             workers.call(OURS[0], "create_pooled", entries[-1][1], *load)
         times = workers.time(entries)
         workers.clear()
-        return [distribution, *map(spread, times), ratio(*times[::-1])]
+        return [f'`"{mode}"`, {distribution}', *map(spread, times), ratio(*times[::-1])]
 
-    header = ["", "5,000,000 rows", "50,000,000 rows", "Ratio"]
-    print_table("Deferred AdamW at width 8, ms", header, map(row, ("uniform", "zipf")))
+    rows = (row(mode, ids) for mode in ("defer", "skip") for ids in ("uniform", "zipf"))
+    print_table("AdamW at width 8, ms", ["", "5,000,000 rows", "50,000,000 rows", "Ratio"], rows)
 
 
 def bfloat16(workers: Workers) -> None:
