@@ -66,9 +66,9 @@ sanitize: .venv/test-tools
 	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r tf_sparse_opt tests pyproject.toml $(SANITIZED)
 	$(CXX) $$(cat $(KERNELS)/compile_flags.txt) $(SANITIZERS) -fPIC -shared -I. $(KERNELS)/*/*.cc \
 		-o $(SANITIZED)/$(KERNELS)/libtso_kernels.so
-	$(SANITIZED_PYTEST) tests/kernels tests/tables \
+	$(SANITIZED_PYTEST) tests/kernels tests/tables tests/keys \
 		tests/layers/test_embedding_bag.py -k "test_kernels or test_threads or test_bag_ops or empty or prepared \
-		or every_kernel or (fused and (dense_optimizer or drawn_bags or 16_bit))"
+		or every_kernel or (fused and (dense_optimizer or drawn_bags or 16_bit or drawn_histories))"
 	export TSO_CUDA=1 TSO_CUDA_FLAGS="$(SANITIZERS)" TSO_EXAMPLES=$${TSO_EXAMPLES:-25} && \
 		$(SANITIZED_PYTEST) tests/cuda/test_runs.py tests/cuda/test_lookups.py \
 		tests/optimizers/test_contract.py tests/core/test_16_bit.py tests/core/test_bad_input.py \
@@ -77,8 +77,9 @@ sanitize: .venv/test-tools
 stress: .venv/test-tools
 	$(BIN)/pytest -q tests/stress
 
-bench: .venv/test-tools .venv-addons/installed .venv-torch/installed
+bench: .venv/test-tools .venv-addons/installed .venv-torch/installed .venv-tfra/installed
 	$(BIN)/python benchmarks/pooled.py --torch .venv-torch/bin/python
+	$(BIN)/python benchmarks/keys.py --tfra .venv-tfra/bin/python
 	$(BIN)/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/peers.py --addons .venv-addons/bin/python --torch .venv-torch/bin/python
@@ -119,6 +120,12 @@ $(GPU_COMPILER): tools/gpu/compile_for_a100.cc .venv/test-tools
 .venv-jax/installed:
 	$(JAX_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile jax==0.11.2
+	touch $@
+
+.venv-tfra/installed:
+	$(or $(ADDONS_PYTHON),$(error TFRA needs Python 3.10 or 3.11: set ADDONS_PYTHON)) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile tensorflow==2.16.2 tf-keras==2.16.0 \
+		tensorflow-recommenders-addons==0.8.1
 	touch $@
 
 .venv-torch/installed:

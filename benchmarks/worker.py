@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import gc
 import importlib
+import itertools
 import json
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from contestants import Contestant, Pooled
-from measuring import Timer, extra_memory, id_batches, id_stream, timer
+from measuring import WIDTH, Timer, extra_memory, id_batches, id_stream, timer
 
 
 class Worker:
@@ -24,6 +26,7 @@ class Worker:
         self._pooled: dict[str, Pooled] = {}
         self._contestants: dict[str, tuple[Contestant, int, int]] = {}
         self._timers: dict[str, Timer] = {}
+        self._admitted: dict[str, Callable[[], float]] = {}
 
     def check(self, name: str, rule: str) -> list[list[float]]:
         """A small table after three steps that repeat some rows and leave others idle."""
@@ -72,6 +75,30 @@ class Worker:
         ids = np.stack([id_batches("zipf", rows, bags * length, 34) for rows in sizes], axis=1)
         ids = ids.reshape(len(ids), len(sizes), bags, length)
         self._timers[name] = self._module.make_dlrm(sizes, width, ids)
+
+    def create_keyed(self, name: str, known: int, capacity: int, factor: int, new: float) -> None:
+        """The table starts full. Keys are ids times `factor`; a share of them has never come."""
+        keyed, rng = self._module.make_keyed(name, capacity, WIDTH), np.random.default_rng(0)
+        shape, count = (2048, 32), 2048 * 32
+        gradient = keyed.tensor(rng.standard_normal((shape[0], WIDTH), "f4"))
+        for end in range(capacity, 0, -count):  # The keys of the batches come last.
+            keyed.step(
+                keyed.tensor(np.arange(end - count, end).reshape(shape).clip(0) * factor), gradient
+            )
+        batches = id_batches("zipf", known, count, 256)
+        is_new = rng.random(batches.shape) < new
+        batches[is_new] = capacity + np.arange(is_new.sum())
+        steps, before = itertools.count(), keyed.admitted()
+
+        def step(keys: Any) -> None:
+            keyed.step(keys, gradient), next(steps)
+
+        self._timers[name] = timer(step, [keyed.tensor(b.reshape(shape) * factor) for b in batches])
+        self._admitted[name] = lambda: (keyed.admitted() - before) / (next(steps) * count)
+
+    def admitted(self, name: str) -> float:
+        """The keys admitted since the table was full, as a share of those looked up."""
+        return self._admitted.pop(name)()
 
     def subnormals(self, name: str) -> int:
         floats = (x for x in self._pooled[name].stored() if x.dtype.kind == "f")

@@ -10,10 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_opt.core.keys import FIRST, MOST_CAPACITY
 from tf_sparse_opt.keras3 import initial_values
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_built_model, table_of
 from tf_sparse_opt.layers import PartialFC
+from tf_sparse_opt.layers.keyed_table import KeyedTable
 from tf_sparse_opt.layers.softmax_head import check_integer
 from tf_sparse_opt.layers.table_owner import TableOwner
 from tf_sparse_opt.optimizers.base import SparseOptimizer
@@ -30,6 +32,7 @@ def resize(model: Any, rows: Mapping[Any, int], optimizer: Any = None) -> None:
     Args:
         model: A built Keras 3 model.
         rows: For each `Embedding`, `EmbeddingBag` or `PartialFC`, or its name, the new number.
+            For a keyed layer it is the capacity; keys that no longer fit are evicted.
         optimizer: The one that trains the tables. By default, the compiled one.
 
     Example:
@@ -51,7 +54,7 @@ def resize(model: Any, rows: Mapping[Any, int], optimizer: Any = None) -> None:
     commits = [_prepare(layer, size, optimizer) for layer, size in wanted.items()]
     earlier = vars(model).get("set_weights") or _EarlierSizes(model)
     for layer in wanted:
-        earlier.note(layer._table()[0])
+        earlier.note(layer)
     for commit in commits:
         commit()
     vars(model)["set_weights"] = earlier
@@ -66,16 +69,23 @@ class _EarlierSizes:
 
     def __init__(self, model: Any) -> None:
         self._model = weakref.ref(model)
-        self._shapes: set[tuple[int, tuple[int, ...]]] = set()
+        self._layers: dict[tuple[int, tuple[int, ...]], Any] = {}
 
-    def note(self, table: Any) -> None:
-        self._shapes.add((id(table), tuple(table.shape)))
+    def note(self, layer: Any) -> None:
+        table = layer._table()[0]
+        self._layers[id(table), tuple(table.shape)] = layer
 
     def __call__(self, weights: Sequence[Any]) -> None:
         model: Any = self._model()
         weights = list(weights)
         for place, (variable, value) in enumerate(zip(model.weights, weights, strict=False)):
-            if value.shape != variable.shape and (id(variable), tuple(value.shape)) in self._shapes:
+            layer = self._layers.get((id(variable), tuple(value.shape)))
+            if value.shape == variable.shape or layer is None:
+                continue
+            if isinstance(layer, KeyedTable):
+                own = slice(place, place + len(layer.weights))
+                weights[own] = layer._fitted(weights[own])
+            else:
                 weights[place] = np.array(variable.numpy())
                 weights[place][: len(value)] = value[: variable.shape[0]]
         type(model).set_weights(model, weights)
@@ -95,12 +105,13 @@ def _by_layer(model: Any, rows: Any) -> dict[Any, int]:
             )
         if not isinstance(layer := found[0], TableOwner):
             raise TypeError(
-                f"Layer '{layer.name}' is not an Embedding, EmbeddingBag or PartialFC of this "
-                "package. For a stock Embedding, call `tso.convert(model)` first."
+                f"Layer '{layer.name}' is not an Embedding, EmbeddingBag, keyed layer or PartialFC "
+                "of this package. For a stock Embedding, call `tso.convert(model)` first."
             )
         if layer in wanted:
             raise ValueError(f"Layer '{layer.name}' was given twice.")
-        wanted[layer] = check_integer("rows", size, 1 + isinstance(layer, PartialFC), 2**63 - 1)
+        most = MOST_CAPACITY if isinstance(layer, KeyedTable) else 2**63 - 1
+        wanted[layer] = check_integer("rows", size, 1 + isinstance(layer, PartialFC), most)
     return wanted
 
 
@@ -115,8 +126,10 @@ def _prepare(layer: Any, size: int, optimizer: Any) -> Callable[[], None]:
             f"Layer '{layer.name}' is trained by a stock {type(stock[0]).__name__}, whose "
             "state cannot be resized. Call `tso.convert(model)` first."
         )
-    if size == variable.shape[0]:
+    if size == getattr(layer, layer._size_name):
         return lambda: None
+    if isinstance(layer, KeyedTable):
+        return layer._resized(size, _new_table(layer, variable, initializer, size + FIRST))
     if size < variable.shape[0] and isinstance(initializer, keras.initializers.Constant):
         value = np.asarray(initializer.value)  # Loading a model calls its initializers again.
         is_matrix = value.ndim == 2 and len(value) > 1

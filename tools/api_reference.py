@@ -22,6 +22,10 @@ INTRODUCTION = """# API reference
 METHODS = {
     "optimizer": (tso.SGD, ["flush", "get_slot", "reset_rows"]),
     "layer": (tso.layers.PartialFC, ["assign_rows", "top_k", "assign_kernel"]),
+    "keyed_layer": (
+        tso.layers.KeyedEmbedding,
+        ["items", "assign", "remove", "stats", "from_lookup"],
+    ),
 }
 
 
@@ -64,6 +68,7 @@ def sections() -> Iterator[str]:
     yield "## Layers\n"
     yield from (entry(f"layers.{name}", getattr(tso.layers, name)) for name in tso.layers.__all__)
     yield from methods("layer")
+    yield from methods("keyed_layer")
     yield "## Functions and gradients\n"
     yield from (entry(name, target) for name, target in public.items() if name not in rules)
 

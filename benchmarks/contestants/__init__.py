@@ -38,3 +38,14 @@ class Pooled:
     as_array: Callable[[Any], np.ndarray]
     #: What lies in the memory of the deferred tables and their slots.
     stored: Callable[[], Iterable[np.ndarray]] = tuple
+
+
+@dataclass(frozen=True)
+class Keyed:
+    """A pooled table by raw key, with Adagrad."""
+
+    tensor: Callable[[np.ndarray], Any]
+    #: Takes bags of keys, and their gradient.
+    step: Callable[[Any, Any], Any]
+    #: The keys admitted so far.
+    admitted: Callable[[], int]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from contestants import HIDDEN, RATE, Contestant, Pooled
+from contestants import HIDDEN, RATE, Contestant, Keyed, Pooled
 from measuring import Timer
 
 tf.config.set_visible_devices(tf.config.list_physical_devices("CPU"))
@@ -87,6 +87,28 @@ def make_pooled(name: str, rule: str, sizes: list[int], width: int) -> Pooled:
                 yield tso.storage.variables.read(variable).numpy()
 
     return Pooled(batches, lambda batch: step(*batch), lambda bags: np.concatenate(bags, 1), stored)
+
+
+def make_keyed(name: str, capacity: int, width: int) -> Keyed:
+    import tf_sparse_opt as tso
+
+    is_plain = name == "Plain ids"
+    kind = tso.layers.EmbeddingBag if is_plain else tso.layers.KeyedEmbeddingBag
+    layer, optimizer = (
+        kind(capacity, width, combiner="sum"),
+        tso.Adagrad(RATE, fused="portable" not in name),
+    )
+    layer.build()
+    optimizer.build(layer.trainable_weights)
+
+    @tf.function
+    def step(keys: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            bags = layer(keys, training=True)
+        optimizer.apply(tape.gradient(bags, layer.trainable_weights, gradient))
+        return bags
+
+    return Keyed(tf.constant, step, lambda: 0 if is_plain else layer.stats()["admitted"])
 
 
 def make_dlrm(sizes: list[int], width: int, ids: np.ndarray) -> Timer:

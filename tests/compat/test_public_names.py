@@ -1,4 +1,4 @@
-"""The public names of the first release, and their arguments.
+"""The public names of the releases, and their arguments.
 
 A name, or an optional argument after the others, may be added. Nothing here may go or change.
 Signatures are written as lambdas. What goes through `*args` and `**kwargs` is checked by calls.
@@ -57,6 +57,10 @@ NAMES = {
     "resize": lambda model, rows, optimizer=None: ...,
     "layers.Embedding": lambda *, placement="replicated", **kwargs: ...,
     "layers.EmbeddingBag": lambda *, combiner="mean", **kwargs: ...,
+    "layers.KeyedEmbedding": lambda capacity, output_dim, embeddings_initializer="uniform", *,
+        key_dtype="int64", min_count=1, evict="lru", max_idle_steps=None, mask_key=None, seed=None,
+        placement="replicated", **kwargs: ...,
+    "layers.KeyedEmbeddingBag": lambda *, combiner="mean", **kwargs: ...,
     "layers.PartialFC": lambda num_classes, sample_rate=0.1, *, logits="plain", scale=None,
         margin=None, centers_initializer="random_normal", chunk_size=8192, seed=None,
         placement="replicated", **kwargs: ...,
@@ -93,6 +97,13 @@ KERAS_2_METHODS = {
 }
 EXCLUSION = {"exclude_from_weight_decay": lambda self, var_list=None, var_names=None: ...}
 ROWS = {"assign_rows": lambda self, ids, values=None: ...}
+KEYS = {
+    "items": lambda self: ...,
+    "assign": lambda self, keys, values: ...,
+    "remove": lambda self, keys: ...,
+    "stats": lambda self: ...,
+    "from_lookup": lambda lookup, embedding, **arguments: ...,
+}
 SCALING = {
     "exclude_from_weight_decay": lambda self, **kwargs: ...,
     "get_scaled_loss": lambda self, loss: ...,
@@ -109,6 +120,8 @@ METHODS = {
     "SplitOptimizer": KERAS_3_METHODS | EXCLUSION | {"build": lambda self, variables: ...},
     "legacy.LossScaleOptimizer": KERAS_2_METHODS | SCALING,
     "layers.Embedding": ROWS,
+    "layers.KeyedEmbedding": KEYS,
+    "layers.KeyedEmbeddingBag": KEYS | {"call": lambda self, keys, weights=None: ...},
     "layers.EmbeddingBag": ROWS | {"call": lambda self, ids, weights=None: ...},
     "legacy.layers.EmbeddingBag": {"call": lambda self, indices, weights=None: ...},
     "layers.PartialFC": ROWS | {
@@ -153,6 +166,7 @@ KERAS_3_TAIL = [
 MODULES = {
     "layers.embedding": ["Embedding"],
     "layers.embedding_bag": ["EmbeddingBag"],
+    "layers.keyed_embedding": ["KeyedEmbedding", "KeyedEmbeddingBag"],
     "layers.partial_fc": ["PartialFC"],
     "layers.top_k": ["PartialFCTopK"],
     "optimizers.family": list(OPTIMIZERS),

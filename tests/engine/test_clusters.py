@@ -76,6 +76,13 @@ def test_two_workers_fit_on_keras_2(workers):
     check_workers(workers.results("fit"), expected)
 
 
+def test_two_workers_admit_the_keys_of_the_joined_batch(workers):
+    expected, (first, second) = multi_worker.keyed(ONE_DEVICE), workers.results("keyed")
+    harness.assert_identical(first, second)
+    harness.assert_identical(first[1:], expected[1:])
+    harness.assert_close(first[:1], expected[:1])
+
+
 def test_keras_3_fit_fails_on_two_workers(workers):
     check_fit_fails(workers.results("keras3_fit_ours")[0], workers.results("keras3_fit_stock")[0])
 

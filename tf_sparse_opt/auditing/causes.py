@@ -19,6 +19,7 @@ from tf_sparse_opt.engine import idle_rows
 from tf_sparse_opt.engine.features import constraints
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import acts_on_rows, is_zero, reads_whole_table
+from tf_sparse_opt.keras3.variables import constraint_of
 from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
@@ -156,7 +157,7 @@ def _reads(table: Weight, trained: bool, is_dense: bool) -> Iterator[Finding]:
 
 def in_optimizer(table: Weight, model: Any) -> Iterator[Finding]:
     """The causes in the update."""
-    optimizer, constraint = table.optimizer, table.variable.constraint
+    optimizer, constraint = table.optimizer, constraint_of(table.variable)
     compiled = optimizer is model.optimizer
     if optimizer is None:
         return

@@ -7,6 +7,7 @@ import math
 
 import tensorflow as tf
 
+from tf_sparse_opt import kernels
 from tf_sparse_opt.backends.protocol import Gradient
 from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.transform import Transform
@@ -20,7 +21,7 @@ def reads_may_be_fused(*inputs: tf.Variable | Tensor | None) -> bool:
 
     Nor have the kernels a vectorised form, or a forward-mode derivative for these inputs.
     """
-    trains = bool(tf.executing_eagerly()) or tf_private.under_tape()
+    trains = bool(tf.executing_eagerly()) or tf_private.under_tape() or kernels.in_use()
     if not trains or tf_private.in_vectorized_map():
         return False
     return not any(tf_private.has_tangent(x) for x in inputs if x is not None)

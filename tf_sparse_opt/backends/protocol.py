@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.core.bags import Bags
+from tf_sparse_opt.core.keys import Admission, KeyWeights, Policy
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
@@ -102,6 +103,16 @@ class Backend(abc.ABC):
         It checks the ids. Its gradient for the table is `tf.IndexedSlices`, without masked ids.
         """
         raise NotImplementedError
+
+    @abc.abstractmethod
+    def admit(
+        self, weights: KeyWeights, policy: Policy, keys: Tensor, exempt: Tensor, width: int
+    ) -> Admission:
+        """Stamps the known ones among a vector of keys, counts the others, and admits those due.
+
+        `exempt` are distinct keys that need not wait for `min_count`. All back ends write the same
+        bits, and admit keys in the order in which they first occur.
+        """
 
     @abc.abstractmethod
     def group(self, gradients: Sequence[Ungrouped]) -> list[Gradient]:

@@ -31,6 +31,7 @@ from tf_sparse_opt.storage.checks import after, is_usable
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.variables import beside, copies, increment
 from tf_sparse_opt.tables.deferred.slots import DeferredSlots
+from tf_sparse_opt.tables.optimizer_state import OptimizerState
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import ordering, tf_private
 
@@ -54,6 +55,8 @@ class Step:
     scale: tuple[DynamicScale, int] | None = None
     #: For each variable or shard, the slots that move if its steps are deferred. Keras 2 has none.
     deferred_slots: Sequence[DeferredSlots | None] = ()
+    #: The optimizer's state for each keyed table, and whether that has a gradient.
+    keyed: Sequence[tuple[OptimizerState, bool]] = ()
     #: Other optimizers' parts of the same step. All share this one's sum, checks and gate, and
     #: what they ask of `summed`, `guard`, the counters and `scale` must be asked here.
     others: Sequence[Step | ExternalPart] = ()
@@ -185,6 +188,9 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
     _find_duplicates(firsts)
 
     def write(gate: Gate) -> None:
+        for state, has_gradient in step.keyed:  # Their keys were admitted, whatever the gate.
+            assert state.table.keys is not None
+            state.table.keys.end_step(state.table, state, has_gradient)
         measured: dict[int, norms.Measured] = {}
         for device in range(max(map(len, by_copy), default=0)):
             updates, regrouped = {}, []

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from keras import initializers
 
@@ -15,6 +16,8 @@ from tf_sparse_opt.tables import placement
 from tf_sparse_opt.tf_compat import tf_private
 
 _DRAWN = (initializers.RandomUniform, initializers.RandomNormal, initializers.TruncatedNormal)
+#: The standard deviation of a standard normal distribution that is cut off at -2 and 2.
+_TRUNCATED = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(2**0.5))
 
 
 def new_table(
@@ -67,6 +70,36 @@ def fresh_rows(initializer: Any, variable: tf.Variable, ids: Tensor, seed: int) 
         own = config["seed"] if isinstance(config["seed"], int) else 0
         initializer = type(initializer).from_config({**config, "seed": (own + seed) % 2**31})
     return initializer(shape, dtype=dtype)
+
+
+def by_draws(initializer: Any, width: int) -> Callable[[Tensor], Tensor]:
+    """What makes rows with the initializer's distribution out of uniform draws, one an element.
+
+    Both fans of a `VarianceScaling` are the width, so that the rows do not depend on their number.
+    """
+    kind, mean = initializer, getattr(initializer, "mean", 0.0)
+    if _is_stock(kind, initializers.VarianceScaling):
+        deviation = math.sqrt(kind.scale / width)
+        kind = {
+            "uniform": initializers.RandomUniform(-(3**0.5) * deviation, 3**0.5 * deviation, 0),
+            "untruncated_normal": initializers.RandomNormal(0.0, deviation, 0),
+            "truncated_normal": initializers.TruncatedNormal(0.0, deviation / _TRUNCATED, 0),
+        }[kind.distribution]
+    if _is_stock(kind, initializers.RandomUniform):
+        return lambda draws: draws * float(kind.maxval - kind.minval) + float(kind.minval)
+    if _is_stock(kind, initializers.RandomNormal, initializers.TruncatedNormal):
+        share = math.erf(2**0.5) if isinstance(kind, initializers.TruncatedNormal) else 1.0
+        scale = 2**0.5 * kind.stddev
+        return lambda draws: tf.math.erfinv((2 * draws - 1) * share) * scale + float(mean)
+    if _is_stock(kind, initializers.Zeros, initializers.Ones, initializers.Constant):
+        row = np.asarray(getattr(kind, "value", float(isinstance(kind, initializers.Ones))), float)
+        if row.shape in ((), (width,), (1, width)):
+            return lambda draws: tf.broadcast_to(row, tf.shape(draws))
+    raise ValueError(
+        "A new row depends on its key alone, so `embeddings_initializer` must be one of Keras's "
+        "uniform, normal or variance-scaling ones, or a constant number or row. To give keys rows "
+        f"of your own, use `assign`. Received: {getattr(kind, '__name__', type(kind).__name__)}"
+    )
 
 
 def _fan(initializer: Any, shape: tuple[int, ...]) -> float:

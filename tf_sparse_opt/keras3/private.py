@@ -95,6 +95,17 @@ def stateless_value(variable: Any) -> Any:
     return scope and scope.state_mapping.get(id(variable))
 
 
+def in_stateless_scope() -> bool:
+    from keras.src.backend.common.stateless_scope import get_stateless_scope
+
+    return get_stateless_scope() is not None
+
+
+def leave_inputs_alone(layer: Any) -> None:
+    """Keras then hands lists and arrays to the layer's `call` as they are."""
+    layer._convert_input_args, layer._allow_non_tensor_positional_args = False, True
+
+
 def embedding_table(layer: Any) -> Any:
     """The table of an Embedding; its `embeddings` property would add LoRA to every row."""
     return getattr(layer, "_embeddings", None)

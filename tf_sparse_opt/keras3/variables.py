@@ -46,19 +46,27 @@ def describe(variable: Any) -> Parameter:
     if not isinstance(variable, keras.Variable | tf.Variable):
         raise TypeError(f"Optimizers update variables. Received: {type(variable).__name__}")
     inner = keras_private.tf_variable(variable)
+    is_keyed = inner is not None and Table.of(inner).keys is not None
     return Parameter(
         name_of(variable),
         inner,
-        constraint=variable.constraint,
+        constraint=constraint_of(variable),
         projection=projection_of(variable),
-        overwrite=getattr(variable, "overwrite_with_gradient", False),
+        overwrite=not is_keyed and getattr(variable, "overwrite_with_gradient", False),
         placed=bool(inner is not None and Table.of(inner).devices),
     )
 
 
+def constraint_of(variable: Any) -> Any:
+    """The one that its user gave it. That of a keyed table is meant for stock optimizers."""
+    if isinstance(variable, keras.Variable):
+        return keras.Variable.constraint.fget(variable)
+    return variable.constraint
+
+
 def projection_of(variable: Any) -> int:
     """See `Parameter.projection`. It is known only of Keras's own constraints."""
-    constraint, kinds = variable.constraint, keras.constraints
+    constraint, kinds = constraint_of(variable), keras.constraints
     if type(constraint) not in (kinds.NonNeg, kinds.MaxNorm, kinds.UnitNorm, kinds.MinMaxNorm):
         return 0
     config, rank = constraint.get_config(), max(len(variable.shape), 1)

@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.kernels import integrity
+from tf_sparse_opt.tf_compat import tf_private
 
 LIBRARY = Path(__file__).with_name("libtso_kernels.so")
 
@@ -31,8 +32,14 @@ def _load() -> tuple[Any, str | None]:
 
 
 def ops() -> Any:
-    """The module that holds the ops, or None."""
+    """The module that holds the ops, or None, for a caller that is about to use one."""
+    tf_private.notes_of_function().add(__name__)
     return _load()[0]
+
+
+def in_use() -> bool:
+    """Whether the function being traced holds one of the ops, so that more are no obstacle."""
+    return __name__ in tf_private.notes_of_function()
 
 
 def absence() -> str | None:
@@ -58,7 +65,7 @@ def fused_available() -> bool:
     >>> tso.fused_available() in (True, False)
     True
     """
-    return ops() is not None
+    return _load()[0] is not None
 
 
 def threads() -> int:

@@ -70,13 +70,17 @@ class EmbeddingBag(Embedding):
         return (*ids_shape[:-1], self.output_dim)
 
     def compute_output_spec(self, ids: Any, weights: Any = None) -> Any:
-        if weights is not None and not tf.TensorShape(weights.shape).is_compatible_with(ids.shape):
-            raise ValueError(
-                f"The weights of layer '{self.name}' must have the shape of the ids. "
-                f"Received: {weights.shape} and {ids.shape}"
-            )
+        check_weights_spec(self.name, ids, weights)
         ragged = {"ragged": True} if getattr(ids, "ragged", False) and len(ids.shape) > 2 else {}
         return keras.KerasTensor(self.compute_output_shape(ids.shape), self.compute_dtype, **ragged)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "combiner": self.combiner}
+
+
+def check_weights_spec(layer: str, ids: Any, weights: Any) -> None:
+    if weights is not None and not tf.TensorShape(weights.shape).is_compatible_with(ids.shape):
+        raise ValueError(
+            f"The weights of layer '{layer}' must have the shape of the ids. "
+            f"Received: {weights.shape} and {ids.shape}"
+        )

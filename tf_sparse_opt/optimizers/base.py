@@ -239,6 +239,9 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             guard=guard,
             counters=[counter],
             deferred_slots=[slots for state in states for slots in state.deferred_slots()],
+            keyed=[
+                (s, g is not None) for s, g in zip(states, gradients, strict=True) if s.table.keys
+            ],
         )
 
     def _match(

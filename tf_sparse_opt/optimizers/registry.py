@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-from tf_sparse_opt.keras3.variables import projection_of
+from tf_sparse_opt.keras3.variables import constraint_of, projection_of
 from tf_sparse_opt.optimizers import converted_tables
 from tf_sparse_opt.optimizers.variable_state import VariableState
 from tf_sparse_opt.storage.parameter import Parameter
@@ -29,7 +29,7 @@ class Registry:
         return {
             key: replace(
                 state.parameter,
-                constraint=state.variable.constraint,
+                constraint=constraint_of(state.variable),
                 projection=projection_of(state.variable),
             )
             for key, state in self.states.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.hashing import mix32, top_bits
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region, Write, gated
@@ -50,7 +50,8 @@ def rounding_key(parameter: Parameter, calls: Tensor | None) -> Tensor | None:
     """The seed of one step's rounding: the same on every replica, on both paths and in reruns."""
     if not parameter.is_16_bit or calls is None:
         return None
-    return _mix(tf.cast(calls, tf.uint32) + _mix(tf.constant(rounding_seed(parameter), tf.uint32)))
+    seed = tf.constant(rounding_seed(parameter), tf.uint32)
+    return mix32(tf.cast(calls, tf.uint32) + mix32(seed))
 
 
 def round_stochastically(value: Tensor, dtype: tf.DType, counter: Tensor) -> Tensor:
@@ -58,7 +59,7 @@ def round_stochastically(value: Tensor, dtype: tf.DType, counter: Tensor) -> Ten
     gap, usable = _gap(value, dtype)
     steps = value / gap
     below = tf.floor(steps)
-    chance = tf.cast(_shift(_mix(counter), 8), tf.float32) * 2.0**-24
+    chance = tf.cast(top_bits(mix32(counter), 24), tf.float32) * 2.0**-24
     rounded = (below + tf.cast(chance < steps - below, tf.float32)) * gap
     return tf.where(usable & tf.math.is_finite(rounded), rounded, value)
 
@@ -76,13 +77,3 @@ def _gap(value: Tensor, dtype: tf.DType) -> tuple[Tensor, Tensor]:
     gap = tf.maximum(tf.bitcast(exponent, tf.float32) * precision, smallest)
     usable = gap > 0  # That of a tiny bfloat16 is flushed to zero.
     return tf.where(usable, gap, tf.ones_like(gap)), usable
-
-
-def _shift(x: Tensor, bits: int) -> Tensor:
-    return tf.bitwise.right_shift(x, tf.constant(bits, tf.uint32))
-
-
-def _mix(x: Tensor) -> Tensor:
-    for bits, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        x = tf.bitwise.bitwise_xor(x, _shift(x, bits)) * integer(factor, tf.uint32)
-    return tf.bitwise.bitwise_xor(x, _shift(x, 16))

@@ -57,7 +57,8 @@ def write(variable: tf.Variable, ids: Tensor, values: Tensor) -> None:
                 Region(0, ids).write(copy, values)
 
 
-def copy_common(source: tf.Variable, target: tf.Variable) -> None:
-    """Copies the rows that both variables have."""
-    for _, ids in in_parts(min(tuple(source.shape), tuple(target.shape))):
-        write(target, ids, read(source, ids))
+def copy_common(source: tf.Variable, target: tf.Variable, kept: Tensor | None = None) -> None:
+    """Copies the rows that both variables have; or the `kept` ones, to the target's first."""
+    shape = min(tuple(source.shape), tuple(target.shape))
+    for part, ids in in_parts(shape if kept is None else (len(kept), *shape[1:])):
+        write(target, ids, read(source, ids if kept is None else kept[part]))

@@ -11,7 +11,8 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.precision import MASTER
-from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.variables import beside, copies
 from tf_sparse_opt.tables.deferred.slots import DeferredSlots
 from tf_sparse_opt.tables.row_set import RowSet
 from tf_sparse_opt.tables.table import Table
@@ -74,25 +75,41 @@ class OptimizerState(abc.ABC):
 
     def reset_rows(self, ids: Tensor) -> None:
         """`ids` are distinct. The rows first get their pending steps."""
-        for spec in self.specs:
-            if spec.by_rows and spec.name != MASTER:
+        self._write_rows(ids, [spec for spec in self.specs if spec.name != MASTER], None)
+
+    def renew_rows(self, ids: Tensor, sources: Tensor | None = None) -> None:
+        """The same for rows that have new weights. The first ones take the state of `sources`."""
+        self._write_rows(ids, self.specs, sources)
+
+    def _write_rows(self, ids: Tensor, specs: Sequence[State], sources: Tensor | None) -> None:
+        for spec in (spec for spec in specs if spec.by_rows):
+            variable = self.parameter.state[spec.name]
+            with beside(copies(variable)[0]):
                 initial = tf.constant(spec.initial, spec.dtype)
                 values = tf.fill([tf.size(ids), *spec.shape[1:]], initial)
-                rows.write(self.parameter.state[spec.name], ids, values)
+                if sources is not None:
+                    first = tf.range(tf.size(sources))[:, None]
+                    values = tf.tensor_scatter_nd_update(
+                        values, first, rows.read(variable, sources)
+                    )
+            rows.write(variable, ids, values)
         for each in RowSet.all_of(self.parameter):
             with beside(each.header):
+                heirs = None if sources is None else ids[: tf.size(sources)][each.holds(sources)]
                 each.remove_rows(ids)
+                if heirs is not None:
+                    each.add(Region(0, heirs), tf.size(heirs) > 0)
 
-    def resize(self, variable: tf.Variable) -> Callable[[], None]:
+    def resize(self, variable: tf.Variable, kept: Tensor | None) -> Callable[[], None]:
         old, (new, specs) = self.parameter, self._fresh_for(variable)
         for spec in specs:
             if spec.by_rows:
-                rows.copy_common(old.state[spec.name], new.state[spec.name])
+                rows.copy_common(old.state[spec.name], new.state[spec.name], kept)
             elif not RowSet.has_state(old, spec.name):
                 new.state[spec.name].assign(old.state[spec.name])
         for source, target in zip(RowSet.all_of(old), RowSet.all_of(new), strict=True):
             with beside(target.header):
-                target.copy_from(source)
+                target.copy_from(source, kept)
         fused = self.table.fused
 
         def commit() -> None:

@@ -88,6 +88,12 @@ class RowSet:
             self.header, gated(gate, tf.stack([count + tf.reduce_sum(added), axis, dense]), header)
         )
 
+    def holds(self, ids: Tensor) -> Tensor:
+        """Whether each of these rows is listed."""
+        count, axis, _ = tf.unstack(read(self.header))
+        places = integer_state.read(self.places, Region(0, ids))
+        return tf.equal(axis, 0) & (places < count) & tf.equal(self._members_at(places), ids)
+
     def _members_at(self, places: Tensor) -> Tensor:
         return integer_state.read(self.members, Region(0, places))
 
@@ -99,8 +105,7 @@ class RowSet:
         """Takes distinct rows out, at their cost alone. The last members fill the gaps."""
         count, axis, dense = tf.unstack(read(self.header))
         spare = integer(self.places.shape[0] - 1)
-        places = integer_state.read(self.places, Region(0, ids))
-        present = tf.equal(axis, 0) & (places < count) & tf.equal(self._members_at(places), ids)
+        places, present = integer_state.read(self.places, Region(0, ids)), self.holds(ids)
         left = count - tf.reduce_sum(tf.cast(present, tf.int64))
         gaps = tf.where(present, places, spare)
         integer_state.write(self.members, Region(0, gaps), tf.zeros_like(gaps) + spare)
@@ -112,10 +117,12 @@ class RowSet:
         integer_state.write(self.places, Region(0, movers), gaps)
         assign(self.header, tf.stack([left, axis, dense]))
 
-    def copy_from(self, source: RowSet) -> None:
-        """Eagerly adds the members of another set that lie within this one's variable."""
+    def copy_from(self, source: RowSet, kept: Tensor | None = None) -> None:
+        """Eagerly adds the members of another set whose rows `rows.copy_common` would copy."""
         count, axis, dense = read(source.header).numpy()
         members = source._members_at(tf.range(count, dtype=tf.int64))
+        if kept is not None and axis == 0:
+            members = tf.where(source.holds(kept))[:, 0]
         self.add(Region(int(axis), members[members < self.shape[axis]]), None)
         if dense:
             self.add(WHOLE, None)

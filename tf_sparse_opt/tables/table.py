@@ -29,8 +29,17 @@ class RowState(Protocol):
 
     def reset_rows(self, ids: Tensor) -> None: ...
 
-    def resize(self, variable: tf.Variable) -> Callable[[], None]:
+    def renew_rows(self, ids: Tensor, sources: Tensor | None = None) -> None: ...
+
+    def resize(self, variable: tf.Variable, kept: Tensor | None) -> Callable[[], None]:
         """Makes the state for a resized table. Returns the function that puts it in place."""
+
+
+class Keys(Protocol):
+    """What hands out the rows of a keyed table."""
+
+    def end_step(self, table: Table, state: RowState, has_gradient: bool) -> None:
+        """The step of that state's optimizer is about to write."""
 
 
 @dataclass
@@ -73,6 +82,8 @@ class Table:
         self.devices: tuple[str, ...] = ()
         #: The `fused` of the optimizer that was last built for it, which lookups follow too.
         self.fused: bool | None = None
+        #: None unless it is looked up by keys.
+        self.keys: Keys | None = None
 
     @classmethod
     def of(cls, variable: Any) -> Table:
@@ -130,6 +141,11 @@ class Table:
             for pending in self.pending_steps():
                 pending.set_owner(None)
 
+    @property
+    def has_optimizer(self) -> bool:
+        """Whether one of this package's has been built for it."""
+        return bool(self._states)
+
     def set_fused(self, fused: bool | None) -> None:
         for table in (self, *self.parts()):
             table.fused = fused
@@ -152,20 +168,28 @@ class Table:
         for each in list(self._states) if state is None else [state]:
             each.reset_rows(ids)
 
+    def clear_rows(self, ids: Tensor) -> None:
+        """Makes the rows zero, and leaves no trace of them in any optimizer."""
+        rows.write(self.variable, ids, tf.zeros([tf.size(ids), *self.variable.shape[1:]]))
+        for state in list(self._states):
+            state.renew_rows(ids)
+
     def flush(self) -> None:
         """Applies all pending steps; within a replica, to its own copy."""
         for pending in self.pending_steps():
             pending.flush(tf_private.local_replica())
 
-    def resize(self, new: tf.Variable, install: Callable[[], None]) -> Callable[[], None]:
+    def resize(
+        self, new: tf.Variable, install: Callable[[], None], kept: Tensor | None = None
+    ) -> Callable[[], None]:
         """Eagerly copies the rows into a variable of another size, and all their state likewise.
 
         That changes nothing. The function that it returns does: it calls `install`, which gives
-        the layer its new variable, and frees the old memory.
+        the layer its new variable, and frees the old memory. See `rows.copy_common` for `kept`.
         """
         old = self.variable
-        rows.copy_common(old, new)
-        moves = [state.resize(new) for state in list(self._states)]
+        rows.copy_common(old, new, kept)
+        moves = [state.resize(new, kept) for state in list(self._states)]
 
         def commit() -> None:
             self._retire()

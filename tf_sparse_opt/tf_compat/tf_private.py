@@ -167,7 +167,12 @@ def local_replica() -> int | None:
     replica = tf.distribute.get_replica_context()
     if replica is None or replica.num_replicas_in_sync == 1:
         return None
-    return replica._replica_id_in_sync_group % len(replica.strategy.extended.worker_devices)
+    return replica_number() % len(replica.strategy.extended.worker_devices)
+
+
+def replica_number() -> int:
+    """The place of the current replica among those of all workers."""
+    return int(tf.distribute.get_replica_context()._replica_id_in_sync_group)
 
 
 @contextlib.contextmanager
@@ -274,6 +279,13 @@ def once_per_graph(key: Hashable, make: Callable[[], Any], graph: Any = None) ->
     if key not in made:
         made[key] = make()
     return made[key]
+
+
+def notes_of_function() -> set[str]:
+    """A set that the innermost function being traced shares with its branches and loops."""
+    functions = (graph for graph in traced_graphs() if not graph.is_control_flow_graph)
+    graph = next(functions, None)
+    return set() if graph is None else once_per_graph(notes_of_function, set, graph)
 
 
 def without_second_trace() -> contextlib.AbstractContextManager[Any]:

@@ -95,6 +95,26 @@ def fit(strategy):
     return outcome(harness.LEGACY, model, model.optimizer, harness.train_step_graph(model))
 
 
+def keyed(strategy):
+    """The workers draw different seeds, and the first one's holds."""
+    keras.utils.set_random_seed(own(strategy, [0, 1])[0])
+    with strategy.scope():
+        layer, optimizer = tso.layers.KeyedEmbeddingBag(3, 4, min_count=2), tso.Adam(harness.RATE)
+        layer.build()
+
+    def on_replica(keys):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.square(layer(keys, training=True) - 1))
+        optimizer.apply(tape.gradient(loss, layer.trainable_weights), layer.trainable_weights)
+
+    step = tf.function(
+        lambda keys: strategy.run(on_replica, (keys,)), input_signature=SIGNATURE[:1]
+    )
+    for seed, split in enumerate(SPLITS):
+        step(batch(strategy, split, seed)[0] % 3 + seed)
+    return layer.get_weights()
+
+
 def keras_3_fit(strategy, layer):
     with strategy.scope():
         model = harness.table_model(harness.KERAS_3, layer=layer)
@@ -110,6 +130,7 @@ def main():
         record(f"{front}_options", with_options, strategy, front)
         record(f"{front}_overflows", overflows, strategy, front)
     record("fit", fit, strategy)
+    record("keyed", keyed, strategy)
     for key, layer in {"ours": tso.layers.Embedding, "stock": keras.layers.Embedding}.items():
         record(f"keras3_fit_{key}", error_of, keras_3_fit, strategy, layer)
 

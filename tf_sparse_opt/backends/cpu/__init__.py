@@ -17,6 +17,7 @@ from tf_sparse_opt.backends.portable import Portable
 from tf_sparse_opt.backends.protocol import Gradient, Job, Ungrouped
 from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.bags import Bags
+from tf_sparse_opt.core.keys import Admission, KeyWeights, Policy
 from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
@@ -55,6 +56,24 @@ class Cpu(Portable):
 
     def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
         return pooling.pool(table, bags, pending)
+
+    def admit(
+        self, weights: KeyWeights, policy: Policy, keys: Tensor, exempt: Tensor, width: int
+    ) -> Admission:
+        result = kernels.ops().tso_admit(
+            [variable.handle for variable in weights],
+            keys,
+            exempt,
+            min_count=policy.min_count,
+            evict=policy.evict or "",
+            max_idle_steps=-1 if policy.max_idle_steps is None else policy.max_idle_steps,
+            mask_key=[] if policy.mask_key is None else [policy.mask_key],
+            width=width,
+            threads=kernels.threads(),
+        )
+        for tensor, shape in zip(result, (*[[None]] * 5, [None, width], [], []), strict=True):
+            tensor.set_shape(shape)
+        return Admission(*result)
 
     def group(self, gradients: Sequence[Ungrouped]) -> list[Gradient]:
         return list(gradient.group(gradients))

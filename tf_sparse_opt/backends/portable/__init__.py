@@ -10,9 +10,11 @@ import tensorflow as tf
 from tf_sparse_opt.backends.pending import STEPS, Pending
 from tf_sparse_opt.backends.portable import backlog, idle, summation
 from tf_sparse_opt.backends.portable.gradient import PortableGradient, Waiting
+from tf_sparse_opt.backends.portable.keys import PortableKeys
 from tf_sparse_opt.backends.portable.rows import read_rows
 from tf_sparse_opt.backends.protocol import Backend, Gradient, Job, Ungrouped
 from tf_sparse_opt.core import stamps
+from tf_sparse_opt.core.keys import Admission, KeyWeights, Policy
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
@@ -36,6 +38,11 @@ class Portable(Backend):
         # This read shares the variable's memory, and lets go of it once the columns are taken.
         whole = variable.read_value() if tf_private.in_xla() else variable.read_value_no_copy()
         return tf.gather(whole, ids, axis=axis)
+
+    def admit(
+        self, weights: KeyWeights, policy: Policy, keys: Tensor, exempt: Tensor, width: int
+    ) -> Admission:
+        return PortableKeys(weights, policy).admit(keys, exempt, width)
 
     def group(self, gradients: Sequence[Ungrouped]) -> list[Gradient]:
         return [self._group(*gradient) for gradient in gradients]

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "tf_sparse_opt/kernels/math/hashing.h"
+
 namespace tso {
 
 template <class To, class From>
@@ -58,17 +60,6 @@ struct Float16 {
 template <class Half>
 float WithMaster(float weight, float master) {
   return static_cast<float>(Half::Nearest(master)) == weight ? master : weight;
-}
-
-// Its high half is that of `Mix`.
-inline uint32_t MixHighHalf(uint32_t x) {
-  x = (x ^ x >> 16) * 0x85ebca6b;
-  return (x ^ x >> 13) * 0xc2b2ae35;
-}
-
-inline uint32_t Mix(uint32_t x) {
-  x = MixHighHalf(x);
-  return x ^ x >> 16;
 }
 
 // The twin of `rounding_key` in storage/precision.py, whose `rounding_seed` gives `seed`.

@@ -26,6 +26,7 @@ bool FindApi() {
 // Without the API nothing is registered, which the Python loader reports.
 [[maybe_unused]] const bool registered = [] {
   if (!FindApi()) return false;
+  RegisterAdmitOp();
   RegisterBagOps();
   RegisterGroupOp();
   RegisterInvalidateOp();

@@ -15,6 +15,7 @@
 
 namespace tso {
 
+void RegisterAdmitOp();
 void RegisterBagOps();
 void RegisterGroupOp();
 void RegisterInvalidateOp();

@@ -18,6 +18,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt import kernels
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.portable.idle import caught_up
@@ -98,7 +99,9 @@ class PendingSteps:
             return self.owner is not None and self._backlogs[index].has_steps()
         return tf_private.in_lasting_function()
 
-    def backend(self, index: int, stock_ops: bool = False) -> Backend:
+    def backend(self, index: int, outside_step: bool = False) -> Backend:
+        """Outside a step, a function gets no first kernel of this package: it may be exported."""
+        stock_ops = outside_step and tf.inside_function() and not kernels.in_use()
         # `fused=True` is about the step. A lookup or a flush under XLA must still work.
         table, fused = self._tables[index], False if stock_ops or self.fused is False else None
         return choose(table.variable, table.name, fused=fused)
@@ -123,8 +126,7 @@ class PendingSteps:
     def before_outside_write(self, index: int, ids: Tensor | None = None) -> None:
         """Catches up some distinct rows of one copy, or all rows."""
         if self.may_have_steps(index):
-            # The function being traced may be exported, and so gets no kernel of this package.
-            backlog, backend = self.backlogs[index], self.backend(index, tf.inside_function())
+            backlog, backend = self.backlogs[index], self.backend(index, outside_step=True)
             backlog.declare_use()
             with beside(self._tables[index].variable):
                 backlog.flush(backend) if ids is None else backlog.settle(backend, ids)

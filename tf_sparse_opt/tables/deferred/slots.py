@@ -114,7 +114,7 @@ class _Claim:
 class _SlotGuard:
     """Stands between one copy of a slot and everyone but the step.
 
-    A traced function uses both places that the rows may be in: at the wrong one, its first row.
+    A function that takes no step uses both places of the rows: at the wrong one, its first row.
     """
 
     slots: DeferredSlots
@@ -127,10 +127,9 @@ class _SlotGuard:
             if not self._may_have_moved():
                 return stored(ids)
             backlog, ids = self._backlog(), tf.cast(ids, tf.int64)
-            # The function being traced may be exported, and so gets no kernel of this package.
-            backend = self.slots.pending.backend(self.index, tf.inside_function())
+            backend = self.slots.pending.backend(self.index, outside_step=True)
             rows = backlog.slot_rows(backend, self.role, ids)
-            if tf.executing_eagerly():
+            if self._is_known():
                 return rows
             moved = backlog.is_owned_by(self.slots.number)
             own = Region(0, ids * tf.cast(~moved, tf.int64)).read(self.own)
@@ -152,8 +151,8 @@ class _SlotGuard:
                 return
             self.slots.pending.before_outside_write(self.index, ids)
             backlog = self._backlog()
-            if tf.executing_eagerly():
-                if self.role == "m":  # In case of an interruption.
+            if self._is_known():
+                if self.role == "m" and tf.executing_eagerly():  # In case of an interruption.
                     backlog.mark_rest(ids, may_rest=False)
                 Region(0, ids).write(backlog.slots[self.role], values)
             else:
@@ -184,4 +183,12 @@ class _SlotGuard:
         return backlog
 
     def _may_have_moved(self) -> bool:
-        return self.slots.is_owner() if tf.executing_eagerly() else tf_private.in_lasting_function()
+        if tf.executing_eagerly():
+            return self.slots.is_owner()
+        if not tf_private.in_lasting_function():
+            return False
+        return not self._is_known() or self.slots.claim(None) is not None
+
+    def _is_known(self) -> bool:
+        """Whether the place of the rows is certain, as it is once a function has asked for one."""
+        return bool(tf.executing_eagerly()) or tf_private.hook_of(self.slots) is not None

@@ -1,0 +1,127 @@
+"""`KeyedEmbedding` and `KeyedEmbeddingBag`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.core.keys import PADDING
+from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.gathering import gather, pool
+from tf_sparse_opt.layers import raw_keys
+from tf_sparse_opt.layers.embedding_bag import check_weights_spec
+from tf_sparse_opt.layers.keyed_table import KeyedTable
+from tf_sparse_opt.tables.pooling import check_combiner
+
+
+@keras.saving.register_keras_serializable("tf_sparse_opt")
+class KeyedEmbedding(KeyedTable):
+    """An embedding that is looked up by raw keys, and gives a key its row when training meets it.
+
+    Keys may be a tensor, a `tf.RaggedTensor` or a `tf.SparseTensor`. Only a call with
+    `training=True` admits them. Those without a row share one, which starts at zero.
+
+    Args:
+        capacity: The most keys that have rows at one time.
+        output_dim: The width of a row.
+        embeddings_initializer: The distribution of new rows: one of Keras's uniform, normal or
+            variance-scaling initializers, or a constant.
+        key_dtype: `"int64"` or `"string"`.
+        min_count: The sighting in training on which a key gets its row.
+        evict: Which keys make room in a full table. `"lru"`: those seen longest ago. `"lfu"`:
+            those seen least often. `None`: no key does, and new ones share the unknown row.
+        max_idle_steps: A key loses its row when more steps than this in a row lack it.
+        mask_key: The padding, which gives zeros and is masked.
+        seed: With a key, it decides that key's first row.
+        placement: As for `Embedding`.
+        **kwargs: Those of any Keras layer.
+
+    Example:
+
+    >>> layer = tso.layers.KeyedEmbedding(1000, 2, "ones", key_dtype="string")
+    >>> _ = layer(tf.constant(["seen"]), training=True)
+    >>> print(layer(tf.constant(["seen", "never"])).numpy())
+    [[1. 1.]
+     [0. 0.]]
+    """
+
+    def call(self, keys: Any, training: Any = None) -> Any:
+        ids = self._ids(keys, training)
+        if isinstance(ids, tf.SparseTensor):
+            return self._rows(_dense(ids), has_padding=True)
+        if isinstance(ids, tf.RaggedTensor):
+            return ids.with_flat_values(self._rows(ids.flat_values, self.mask_key is not None))
+        return self._rows(ids, self.mask_key is not None)
+
+    def _rows(self, ids: Tensor, has_padding: bool) -> Tensor:
+        rows = tf.cast(gather(self.embeddings, ids), self.compute_dtype)
+        if not has_padding:
+            return rows
+        return tf.where(tf.not_equal(ids, PADDING)[..., None], rows, tf.zeros([], rows.dtype))
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        if self.mask_key is None:
+            return None
+        if isinstance(inputs, keras.KerasTensor):
+            return keras.KerasTensor(inputs.shape, "bool")
+        keys, padding = raw_keys.checked(inputs, self.key_dtype, self.name), self._policy.mask_key
+        is_key = raw_keys.map_keys(lambda keys: tf.not_equal(keys, integer(padding)), keys)
+        return _dense(is_key) if isinstance(is_key, tf.SparseTensor) else is_key
+
+    def compute_output_shape(self, keys_shape: Any) -> tuple[int | None, ...]:
+        return (*keys_shape, self.output_dim)
+
+    def compute_output_spec(self, keys: Any, training: Any = None) -> Any:
+        return self._output_spec(keys, self.compute_output_shape(keys.shape))
+
+
+@keras.saving.register_keras_serializable("tf_sparse_opt")
+class KeyedEmbeddingBag(KeyedTable):
+    """`KeyedEmbedding`, pooled and called as `EmbeddingBag` is: `layer(keys, weights=None)`.
+
+    Args:
+        combiner: `"sum"`, `"mean"` or `"sqrtn"`, as for `EmbeddingBag`.
+        *args, **kwargs: As for `KeyedEmbedding`. The `mask_key` and its weight are left out.
+
+    Example:
+
+    >>> layer = tso.layers.KeyedEmbeddingBag(1000, 1, mask_key=0)
+    >>> layer.assign([-7, 2**62], [[1.0], [2.0]])
+    >>> print(layer(np.array([[-7, 2**62, 0]])).numpy())
+    [[1.5]]
+    """
+
+    def __init__(self, *args: Any, combiner: str = "mean", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.combiner = check_combiner(combiner)
+
+    def call(self, keys: Any, weights: Any = None, training: Any = None) -> Any:
+        ids, is_masked = self._ids(keys, training), self.mask_key is not None
+        sums = pool(self.embeddings, ids, weights, self.combiner, is_masked)
+        return tf.cast(sums, self.compute_dtype)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        return None
+
+    def compute_output_shape(self, keys_shape: Any) -> tuple[int | None, ...]:
+        return (*keys_shape[:-1], self.output_dim)
+
+    def compute_output_spec(self, keys: Any, weights: Any = None, training: Any = None) -> Any:
+        check_weights_spec(self.name, keys, weights)
+        return self._output_spec(keys, self.compute_output_shape(keys.shape))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "combiner": self.combiner}
+
+    @classmethod
+    def _arguments_like(cls, embedding: Any) -> dict[str, Any]:
+        return {"combiner": getattr(embedding, "combiner", "mean")}
+
+
+def _dense(sparse: tf.SparseTensor) -> Tensor:
+    dense = tf.sparse.to_dense(sparse, validate_indices=False)
+    dense.set_shape(sparse.shape)
+    return dense

@@ -1,0 +1,318 @@
+"""What the keyed layers have in common: their arguments, their weights and their methods."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.backends.portable.keys import PortableKeys
+from tf_sparse_opt.core import keys as layout
+from tf_sparse_opt.core.keys import FIRST, Header, KeyWeights, Policy
+from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.keras3 import initial_values, keyed_tables, weight_files
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import keep_on_host, require_tensorflow, table_of
+from tf_sparse_opt.layers import raw_keys, vocabularies
+from tf_sparse_opt.layers.softmax_head import check_integer
+from tf_sparse_opt.layers.table_owner import TableOwner
+from tf_sparse_opt.storage.variables import HOST, beside, invalidate, read
+from tf_sparse_opt.tables.keys import editing
+from tf_sparse_opt.tables.keys.key_map import KeyMap
+from tf_sparse_opt.tf_compat import tf_private, tf_views
+
+
+class KeyedTable(TableOwner):
+    _table_names, _size_name = ("embeddings",), "capacity"
+    built: bool
+
+    def __init__(
+        self,
+        capacity: int,
+        output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        *,
+        key_dtype: str = "int64",
+        min_count: int = 1,
+        evict: str | None = "lru",
+        max_idle_steps: int | None = None,
+        mask_key: Any = None,
+        seed: int | None = None,
+        placement: str = "replicated",
+        **kwargs: Any,
+    ) -> None:
+        require_tensorflow(type(self).__name__)
+        super().__init__(**kwargs)
+        keras_private.leave_inputs_alone(self)
+        self._place(placement)
+        self.supports_jit, self.supports_masking = False, True
+        for name, value, allowed in (
+            ("key_dtype", key_dtype, raw_keys.KEY_DTYPES),
+            ("evict", evict, layout.POLICIES),
+        ):
+            if value not in allowed:
+                raise ValueError(f"`{name}` must be one of {allowed}. Received: {name}={value!r}")
+        self.capacity = check_integer("capacity", capacity, 1, layout.MOST_CAPACITY)
+        self.output_dim = check_integer("output_dim", output_dim, 1, 2**31 - 1)
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        initial_values.by_draws(self.embeddings_initializer, self.output_dim)  # It may raise.
+        self.key_dtype = "string" if key_dtype == "string" else "int64"
+        self.seed = None if seed is None else check_integer("seed", seed, -(2**63), 2**63 - 1)
+        if max_idle_steps is not None:
+            max_idle_steps = check_integer("max_idle_steps", max_idle_steps, 0, 2**62)
+        min_count = check_integer("min_count", min_count, 1, layout.MOST_MIN_COUNT)
+        self._policy = Policy(min_count, evict, max_idle_steps)
+        self.mask_key: int | str | None = None
+        if mask_key is not None:
+            self._set_mask_key(mask_key)
+
+    def _set_mask_key(self, mask_key: Any) -> None:
+        with tf.init_scope():
+            key = raw_keys.checked(mask_key, self.key_dtype, self.name)
+            if key.shape.rank:
+                raise ValueError(f"`mask_key` must be one key. Received: mask_key={mask_key!r}")
+            self._policy = replace(self._policy, mask_key=int(raw_keys.as_int64(key)[0]))
+            is_text = self.key_dtype == "string"
+            self.mask_key = key.numpy().decode() if is_text else self._policy.mask_key
+
+    min_count = property(lambda self: self._policy.min_count)
+    evict = property(lambda self: self._policy.evict)
+    max_idle_steps = property(lambda self: self._policy.max_idle_steps)
+
+    def get_config(self) -> dict[str, Any]:
+        names = "capacity", "output_dim", "key_dtype", "min_count", "evict", "max_idle_steps"
+        return {
+            **super().get_config(),
+            **{name: getattr(self, name) for name in (*names, "mask_key", "seed")},
+            "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
+        }
+
+    # Weights.
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
+            raise ValueError(
+                f"Layer '{self.name}' needs workers that step together, as those of "
+                "`MultiWorkerMirroredStrategy` do and those of `ParameterServerStrategy` do not."
+            )
+        shape = self.capacity + FIRST, self.output_dim
+        self.embeddings = self.add_weight(shape=shape, initializer="zeros", name="embeddings")
+        self._declare_table(self.embeddings)
+        shapes = layout.shapes(self.capacity, self.min_count)
+        for name, shape, dtype in zip(KeyWeights._fields, shapes, layout.DTYPES, strict=True):
+            add = functools.partial(
+                self.add_weight, shape=shape, initializer="zeros", dtype=dtype.name, name=name
+            )
+            make = functools.partial(self._new_key_weight, name, shape, dtype)
+            weight = keras_private.made_by(functools.partial(add, trainable=False), make)
+            setattr(self, f"_{name}", keep_on_host(weight))
+        keras_private.once_initialized(weight, self._connect)
+        self.built = True
+
+    def _new_key_weight(self, name: str, shape: Any, dtype: tf.DType, _: Any) -> tf.Variable:
+        with tf.init_scope(), tf_private.without_second_trace(), tf.device(HOST):
+            value = self._first_header() if name == "header" else tf.zeros(shape, dtype)
+            return tf_views.unmirrored(value, name, trainable=False)
+
+    def _first_header(self) -> Tensor:
+        seeds = self.seed, self.embeddings_initializer.get_config().get("seed")
+        seed = next((each for each in seeds if isinstance(each, int)), None)
+        seed = random.getrandbits(63) if seed is None else seed
+        salt = np.random.SeedSequence(seed % 2**64).generate_state(1, np.uint64).view(np.int64)[0]
+        # A strategy gives every worker the first one's value.
+        shared = tf.Variable(integer(list(Header(layout.FIRST_STEP, salt))), trainable=False)
+        return tf.identity(read(shared))
+
+    def _key_weights(self) -> list[Any]:
+        return [getattr(self, f"_{name}") for name in KeyWeights._fields]
+
+    def _connect(self) -> None:
+        table, weights = (
+            table_of(self.embeddings),
+            map(keras_private.tf_variable, self._key_weights()),
+        )
+        new_rows = initial_values.by_draws(self.embeddings_initializer, self.output_dim)
+        table.keys = KeyMap(self.name, table.variable, KeyWeights(*weights), self._policy, new_rows)
+        self.embeddings.__class__ = keyed_tables.Variable
+
+    def _table(self) -> tuple[Any, Any]:
+        return self.embeddings, keras.initializers.Zeros()
+
+    def _goes_in_parts(self) -> bool:
+        return bool(self.built)
+
+    def load_own_variables(self, store: Any) -> None:
+        entries, variables = weight_files.Store(store), keras_private.layer_variables(self)
+        if not self.built or len(entries.keys()) != len(variables):
+            super().load_own_variables(store)
+            return
+        entries.check_whole()
+        values = [entries[str(place)] for place in range(len(variables))]
+        if (saved := values[0].shape) != self.embeddings.shape:
+            raise ValueError(
+                f"Layer '{self.name}' has a capacity of {self.capacity} and a width of "
+                f"{self.output_dim}, and in the file {saved[0] - FIRST} and {saved[1]}. Load the "
+                "file at its own capacity, and then call `tso.resize`."
+            )
+        if values[-1].shape != self._counters.shape:  # Only one side counts sightings.
+            values[-1] = np.zeros(self._counters.shape, np.int32)
+        for variable, value in zip(variables, values, strict=True):
+            weight_files.assign(variable, value)
+
+    def _resized(self, capacity: int, table: tf.Variable) -> Callable[[], None]:
+        """Fills a new table. Returns the function that puts it in place, with a map to match."""
+        old = self._key_map("resize").weights
+        with tf.device(HOST):
+            new, kept = editing.resized(self.name, old, self._policy, capacity)
+
+        def install() -> None:
+            weights = self.embeddings, *self._key_weights()
+            for variable, value in zip(weights, (table, *new), strict=True):
+                keras_private.replace_value(variable, value)
+            for variable in old:
+                invalidate(variable)
+            self.capacity = capacity
+            self._declare_table(self.embeddings)
+            self._connect()
+
+        return table_of(self.embeddings).resize(table, install, kept)
+
+    def _fitted(self, values: Sequence[Any]) -> list[Any]:
+        """The layer's weights from before a resize, as they would be at its capacity."""
+        with tf.device(HOST):
+            old = KeyWeights(*map(tf.convert_to_tensor, values[1:]))
+            new, kept = editing.resized(self.name, old, self._policy, self.capacity)
+        spare = self.capacity + FIRST - len(kept)
+        return [np.pad(values[0][kept.numpy()], [(0, spare), (0, 0)]), *(v.numpy() for v in new)]
+
+    # Lookups.
+
+    @tf.autograph.experimental.do_not_convert
+    def _ids(self, keys: Any, training: Any) -> Any:
+        """The row of each key, in the shape and form of the keys."""
+        keys = raw_keys.checked(keys, self.key_dtype, self.name)
+        if tf_private.in_scratch_graph():
+            return raw_keys.map_keys(tf.zeros_like, keys)
+        table, is_trained = table_of(self.embeddings), self.embeddings.trainable
+        key_map: Any = table.keys
+        stand_ins = list(map(keras_private.stateless_value, self._key_weights()))
+        if tf_private.under_tape():
+            key_map.had_unsure_lookup = training is None
+        if training and is_trained and not tf_private.in_saved_model():
+            if keras_private.in_stateless_scope():
+                raise ValueError(f"Layer '{self.name}' cannot admit keys in a stateless call.")
+            return raw_keys.map_keys(functools.partial(key_map.admit, table), keys)
+        pairs = zip(key_map.weights, stand_ins, strict=True)
+        weights = KeyWeights(*(own if other is None else other for own, other in pairs))
+        with beside(key_map.weights.header):
+            return raw_keys.map_keys(PortableKeys(weights, self._policy).ids, keys)
+
+    def _output_spec(self, keys: Any, shape: Any) -> Any:
+        raw_keys.check_dtype(keys.dtype, self.key_dtype, self.name)
+        ragged = {"ragged": True} if getattr(keys, "ragged", False) and len(shape) > 2 else {}
+        return keras.KerasTensor(shape, self.compute_dtype, **ragged)
+
+    # Keys and rows, by hand.
+
+    def _key_map(self, action: str) -> Any:
+        if not tf.executing_eagerly():
+            raise RuntimeError(f"`{action}` cannot be called inside `tf.function`.")
+        if not self.built:
+            self.build()
+        return table_of(self.embeddings).keys
+
+    def _given(self, keys: Any) -> tuple[Tensor, Any]:
+        """Keys for an edit, as an int64 vector, and their shape."""
+        is_fingerprints = self.key_dtype == "string" and getattr(keys, "dtype", None) == np.uint64
+        keys = raw_keys.checked(keys, "int64" if is_fingerprints else self.key_dtype, self.name)
+        if not isinstance(keys, tf.Tensor):
+            raise TypeError(f"`keys` must be a list or an array. Received: {type(keys).__name__}")
+        return raw_keys.as_int64(keys), keys.shape
+
+    def items(self) -> tuple[Any, Any]:
+        """An array of the keys that have rows, and one of those rows.
+
+        Strings are not stored. In their place come their fingerprints, as uint64, which `assign`
+        and `remove` take too.
+        """
+        with tf.device(HOST):
+            keys, values = editing.items(self._key_map("items"), table_of(self.embeddings))
+        return keys.view(np.uint64 if self.key_dtype == "string" else np.int64), values
+
+    def assign(self, keys: Any, values: Any) -> None:
+        """Gives keys these rows. A key that had one keeps its optimizer's state.
+
+        New keys are admitted whatever `min_count`, and evict others if they must. If there is no
+        room for all, it raises and changes nothing.
+
+        Args:
+            keys: Distinct keys, of any shape.
+            values: A row for each key, or one for all.
+        """
+        key_map, table = self._key_map("assign"), table_of(self.embeddings)
+        with tf.device(HOST):
+            (keys, shape), width = self._given(keys), self.output_dim
+            values = tf.convert_to_tensor(values, dtype_hint=table.variable.dtype)
+            if values.shape not in ([width], [*shape, width]) and (len(keys) or tf.size(values)):
+                raise ValueError(
+                    f"`values` must have shape {[*shape, width]} or [{width}]. "
+                    f"Received: {values.shape}"
+                )
+            if not (values.dtype.is_floating or values.dtype.is_integer):
+                raise TypeError(f"`values` must be numbers. Received: {values.dtype.name}")
+            if len(tf.unique(keys).y) < len(keys):
+                raise ValueError("`keys` has the same key more than once. Give each one row.")
+            if self.mask_key is not None and self._policy.mask_key in keys.numpy():
+                raise ValueError(f"Key {self.mask_key!r} is the `mask_key`, which has no row.")
+            values = tf.broadcast_to(tf.reshape(values, [-1, width]), [len(keys), width])
+            editing.assign(key_map, table, keys, values)
+
+    def remove(self, keys: Any) -> None:
+        """Forgets keys, with their rows, counts and optimizer's state. Unknown ones are ignored."""
+        key_map = self._key_map("remove")
+        with tf.device(HOST):
+            editing.remove(key_map, table_of(self.embeddings), self._given(keys)[0])
+
+    def stats(self) -> dict[str, int]:
+        """The `keys` that have rows now, the `capacity`, and counts since training began.
+
+        Those are the `steps`; the keys `admitted`, `evicted` or expired, and `removed`; the
+        sightings in training that got the `unknown` row; and the keys `turned_away` for lack of
+        room, once for each lookup.
+        """
+        with tf.device(HOST):
+            return editing.stats(self._key_map("stats"))
+
+    @classmethod
+    def from_lookup(cls, lookup: Any, embedding: Any, **arguments: Any) -> Any:
+        """A keyed layer that gives what a trained pair of layers gives.
+
+        Several out-of-vocabulary rows become their mean.
+
+        Args:
+            lookup: A `keras.layers.IntegerLookup` or `StringLookup`.
+            embedding: The `Embedding` or `EmbeddingBag` after it.
+            **arguments: For the new layer. The default `capacity` is twice the vocabulary.
+        """
+        vocabulary = vocabularies.read(lookup, embedding)
+        defaults = {"capacity": max(2 * len(vocabulary.keys), 1), "dtype": embedding.dtype_policy}
+        layer = cls(**defaults | vocabulary.arguments | cls._arguments_like(embedding) | arguments)
+        layer.assign(vocabulary.keys, vocabulary.rows)
+        table_of(layer.embeddings).assign_rows(integer([layout.UNKNOWN]), vocabulary.unknown[None])
+        return layer
+
+    @classmethod
+    def _arguments_like(cls, embedding: Any) -> dict[str, Any]:
+        return {}
+
+    def assign_rows(self, ids: Any, values: Any = None) -> None:
+        raise TypeError(f"The rows of layer '{self.name}' belong to keys. Use `assign`.")

@@ -1,0 +1,82 @@
+"""Keys as users give them, turned into int64."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.core.types import Tensor
+
+KEY_DTYPES = ("int64", "string")
+
+
+def check_dtype(dtype: Any, key_dtype: str, layer: str) -> None:
+    dtype = tf.as_dtype(dtype)
+    if dtype == tf.string if key_dtype == "string" else dtype.is_integer:
+        return
+    hint = ""
+    if dtype.is_floating:
+        hint = (
+            " A float cannot hold every key, and Keras makes floats of a model's inputs unless it "
+            f'begins with `keras.Input(shape, dtype="{key_dtype}")`.'
+        )
+    elif dtype == tf.string:
+        hint = ' For strings, give the layer `key_dtype="string"`.'
+    kind = "strings" if key_dtype == "string" else "integers"
+    raise TypeError(f"The keys of layer '{layer}' must be {kind}. Received: {dtype.name}.{hint}")
+
+
+def checked(keys: Any, key_dtype: str, layer: str) -> Any:
+    """A tensor, or a ragged or sparse one, of keys that fit the layer."""
+    if not any(map(tf.is_tensor, tf.nest.flatten(keys))):
+        keys = _array(keys, key_dtype, layer)
+    if not isinstance(keys, tf.RaggedTensor | tf.SparseTensor):
+        keys = tf.convert_to_tensor(keys)
+    check_dtype(keys.dtype, key_dtype, layer)
+    return keys
+
+
+def _array(keys: Any, key_dtype: str, layer: str) -> Any:
+    """NumPy would make floats of large numbers beside negative ones, and strings of numbers."""
+    if hasattr(keys, "dtype") and np.asarray(keys).dtype != object:
+        return np.asarray(keys)
+    array = np.array(keys, object)
+    kinds = (str, bytes) if key_dtype == "string" else (int, np.integer)
+    for key in array.flat:
+        if not isinstance(key, kinds) or isinstance(key, bool):
+            if isinstance(key, str | bytes | float | int | np.generic):
+                check_dtype(tf.constant(key).dtype, key_dtype, layer)
+            raise TypeError(
+                f"Layer '{layer}' cannot take {key!r} for a key. Lists of different lengths must "
+                "be padded, or made a `tf.RaggedTensor`."
+            )
+        if key_dtype == "int64" and not -(2**63) <= int(key) < 2**64:
+            raise ValueError(f"The keys of layer '{layer}' must fit 64 bits. Received: {key!r}")
+    if key_dtype == "string":
+        return tf.constant(array, tf.string)
+    bits = np.array([int(key) % 2**64 for key in array.flat], np.uint64)
+    return bits.view(np.int64).reshape(array.shape)
+
+
+def as_int64(keys: Tensor) -> Tensor:
+    """A vector of the keys: for strings their fingerprints, and for uint64 the same bits."""
+    keys = tf.reshape(keys, [-1])
+    if keys.dtype == tf.string:
+        return tf.reshape(tf.bitcast(tf.fingerprint(keys, "farmhash64"), tf.int64), [-1])
+    return tf.bitcast(keys, tf.int64) if keys.dtype == tf.uint64 else tf.cast(keys, tf.int64)
+
+
+def map_keys(function: Callable[[Tensor], Tensor], keys: Any) -> Any:
+    """What a function of an int64 vector gives for each key, in the shape and form of the keys."""
+    if isinstance(keys, tf.RaggedTensor):
+        return keys.with_flat_values(map_keys(function, keys.flat_values))
+    if isinstance(keys, tf.SparseTensor):
+        mapped = keys.with_values(map_keys(function, keys.values))
+        mapped.set_shape(keys.shape)
+        return mapped
+    mapped = tf.reshape(function(as_int64(keys)), tf.shape(keys))
+    mapped.set_shape(keys.shape)
+    return mapped

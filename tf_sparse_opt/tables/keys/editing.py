@@ -1,0 +1,162 @@
+"""Listing, assigning and removing keys, and fitting a map to another capacity. All is eager."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.backends.portable.keys import PortableKeys, positions
+from tf_sparse_opt.core import keys as layout
+from tf_sparse_opt.core.keys import BUCKET, FIRST, Header, KeyWeights, Policy
+from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.variables import HOST, read
+from tf_sparse_opt.tables.keys.key_map import KeyMap
+from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import tf_views
+
+
+def variables_of(values: Sequence[Any]) -> KeyWeights:
+    """Whatever the strategy, a worker has one map, in the memory of its host."""
+    with tf.device(HOST):
+        named = zip(values, KeyWeights._fields, strict=True)
+        return KeyWeights._make(tf_views.unmirrored(value, name, False) for value, name in named)
+
+
+def live_rows(weights: KeyWeights, policy: Policy) -> Tensor:
+    is_live = policy.is_live(tf.convert_to_tensor(weights.stamps), weights.read_header().step)
+    return tf.where(is_live)[:, 0]
+
+
+def items(key_map: KeyMap, table: Table) -> tuple[Any, Any]:
+    """The keys in rising order, and their rows."""
+    ids = live_rows(key_map.weights, key_map.policy).numpy()
+    keys = tf.gather(key_map.weights.keys, ids).numpy()
+    order, variable = np.argsort(keys), table.variable
+    values = np.empty((len(ids), variable.shape[1]), variable.dtype.as_numpy_dtype)
+    for part in rows.parts(values.shape):
+        values[part] = rows.read(variable, tf.constant(ids[order[part]])).numpy()
+    return keys[order], values
+
+
+def stats(key_map: KeyMap) -> dict[str, int]:
+    header = Header(*map(int, key_map.weights.read_header()))
+    keys = len(live_rows(key_map.weights, key_map.policy))
+    return {
+        "keys": keys,
+        "capacity": key_map.weights.capacity,
+        "admitted": header.admitted,
+        "evicted": header.admitted - header.removed - keys,
+        "removed": header.removed,
+        "unknown": header.unknown,
+        "turned_away": header.turned_away,
+        "steps": header.step - layout.FIRST_STEP,
+    }
+
+
+def assign(key_map: KeyMap, table: Table, keys: Tensor, values: Tensor) -> None:
+    """Writes the rows of distinct keys, which then count as seen in the last step."""
+    weights, vector = key_map.weights, read(key_map.weights.header)
+    portable = PortableKeys(weights, key_map.policy)
+    step, parts = portable.header.step, list(_parts(len(keys)))
+    ids = tf.concat([keys[:0], *(portable.live_rows(keys[part]) for part in parts)], 0)
+    known, is_new = Region(0, ids[ids > 0]), tf.equal(ids, 0)
+    stamps, new_keys = known.read(weights.stamps), keys[is_new]
+    try:
+        known.write(weights.stamps, layout.with_step(stamps, step))  # So that none is chosen.
+        new_rows = portable.choose(integer(len(new_keys)), thorough=True)
+    finally:
+        known.write(weights.stamps, stamps)
+    if len(new_rows) < len(new_keys):
+        raise ValueError(
+            f"Layer '{key_map.name}' has room for {len(new_rows)} of these {len(new_keys)} new "
+            f"keys. Raise its capacity of {weights.capacity} with `tso.resize`."
+        )
+    known.write(weights.stamps, tf.maximum(stamps, layout.with_step(stamps, step - 1)))
+    was_used = new_rows < FIRST + portable.header.used
+    marks = tf.cast(was_used, tf.int64) * layout.MARK
+    Region(0, new_rows).write(weights.stamps, layout.with_step(marks, step - 1))
+    for part in _parts(len(new_keys)):
+        portable.forget_counts(new_keys[part])
+        portable.replace(new_rows[part], new_keys[part])
+    marked = new_rows[was_used]
+    table.clear_rows(marked)
+    ids = tf.tensor_scatter_nd_update(ids, tf.where(is_new), new_rows)
+    for part in rows.parts(values.shape):
+        table.assign_rows(ids[part], values[part])
+    change = Header(used=len(new_rows) - len(marked), admitted=len(new_rows))
+    _note(key_map, vector, change, marked, keys)
+
+
+def remove(key_map: KeyMap, table: Table, keys: Tensor) -> None:
+    vector, portable = read(key_map.weights.header), PortableKeys(key_map.weights, key_map.policy)
+    if portable.header.stock_steps and not table.has_optimizer:
+        raise ValueError(
+            f"Layer '{key_map.name}' is trained by a stock optimizer, which would hand the state "
+            "of a removed key on to the next one. Call `tso.convert(model)` first."
+        )
+    keys = tf.unique(keys).y
+    removed = tf.math.count_nonzero(portable.live_rows(keys))
+    marked = portable.remove(keys)
+    table.clear_rows(marked)
+    _note(key_map, vector, Header(removed=removed), marked, keys)
+
+
+def _note(key_map: KeyMap, vector: Tensor, change: Header, marked: Tensor, keys: Tensor) -> None:
+    """Between a lookup and its step, nothing that an edit has replaced may come back."""
+    entries = key_map.journal.read(vector)
+    kept = positions(entries.evicted[:, 0], keys) < 0
+    entries = entries._replace(
+        moves=entries.moves[positions(entries.moves[:, 0], marked) < 0],
+        evicted=entries.evicted[kept],
+        weights=entries.weights[kept],
+    )
+    change = change._replace(marked=len(marked))
+    key_map.add_to_header(vector, change, entries.extended(marked=marked))
+
+
+def resized(name: str, old: KeyWeights, policy: Policy, capacity: int) -> tuple[KeyWeights, Tensor]:
+    """New variables, and the old rows that are their first ones. The others' keys are evicted."""
+    header, live = old.read_header(), live_rows(old, policy)
+    if len(live) > capacity:
+        if policy.evict is None:
+            raise ValueError(
+                f"Layer '{name}' has {len(live)} keys and `evict=None`, so its capacity cannot be "
+                f"{capacity}. Take keys out with `remove` first."
+            )
+        worth = policy.worth(tf.gather(old.stamps, live), header.step)
+        live = tf.sort(tf.gather(live, tf.math.top_k(worth, capacity, sorted=False).indices))
+    kept, spare = tf.concat([tf.range(FIRST, dtype=tf.int64), live], 0), capacity - len(live)
+    stamps, shapes = tf.gather(old.stamps, kept), layout.shapes(capacity, policy.min_count)
+    marked = tf.math.count_nonzero(layout.is_marked(stamps))
+    new = variables_of(
+        [
+            tf.stack(header._replace(used=integer(len(live)), marked=marked)),
+            tf.zeros(shapes.keys, tf.int64),
+            tf.pad(stamps, [[0, spare]]),
+            tf.zeros(shapes.buckets, tf.int32),
+            _rebucketed(np.asarray(old.counters), shapes.counters[0], policy.min_count - 1),
+        ]
+    )
+    portable, ids = PortableKeys(new, policy), FIRST + tf.range(len(live), dtype=tf.int64)
+    for part in _parts(len(live)):
+        portable.replace(ids[part], tf.gather(old.keys, live[part]), tf.zeros_like(ids[part]))
+    return new, kept
+
+
+def _rebucketed(counters: Any, buckets: int, most: int) -> Any:
+    """Each bucket becomes several, or several become one that keeps their highest counts."""
+    if buckets >= len(counters):
+        return np.repeat(counters, buckets // len(counters), 0)
+    merged = counters.reshape(buckets, -1)
+    order = np.argsort(-(merged & (2 ** most.bit_length() - 1)), 1, kind="stable")
+    return np.take_along_axis(merged, order[:, :BUCKET], 1)
+
+
+def _parts(count: int) -> Any:
+    return rows.parts((count, 2 * BUCKET))

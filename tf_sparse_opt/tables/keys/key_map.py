@@ -1,0 +1,209 @@
+"""A map from keys to the rows of a table, in training: its lookups, and the end of each step."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from tf_sparse_opt.backends.choice import choose
+from tf_sparse_opt.backends.fused import reads_may_be_fused
+from tf_sparse_opt.backends.portable.keys import positions
+from tf_sparse_opt.backends.protocol import Backend
+from tf_sparse_opt.core import keys as layout
+from tf_sparse_opt.core.keys import Admission, Header, KeyWeights, Policy
+from tf_sparse_opt.core.scalars import integer
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.variables import HOST, assign, read
+from tf_sparse_opt.tables.keys.journal import Entries, Journal
+from tf_sparse_opt.tables.keys.replicas import on_joined_batch
+from tf_sparse_opt.tables.table import RowState, Table
+from tf_sparse_opt.tf_compat import ordering, tf_private
+
+
+class KeyMap:
+    """A lookup writes the weights of new rows. Their state is left to the step, since a function
+    may be traced before its optimizer is built. `new_rows` makes rows of `Admission.draws`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        table: tf.Variable,
+        weights: KeyWeights,
+        policy: Policy,
+        new_rows: Callable[[Tensor], Tensor],
+    ) -> None:
+        self.name, self.weights, self.policy, self._new_rows = name, weights, policy, new_rows
+        self.journal = Journal(table.shape[1], table.dtype)
+        #: Whether the last lookup under a gradient tape was not told if it is in training.
+        self.had_unsure_lookup = False
+        #: The optimizers that have stepped it, with the number of each one's turn.
+        self._turns: weakref.WeakKeyDictionary[RowState, int] = weakref.WeakKeyDictionary()
+        self._turn = 0
+
+    def admit(self, table: Table, keys: Tensor) -> Tensor:
+        """The rows of a vector of keys, once they are counted and those that are due admitted."""
+        self._refuse_xla()
+        fused = table.fused if reads_may_be_fused() else False
+        backend = choose(self.weights.header, self.name, fused=fused)
+        return on_joined_batch(functools.partial(self._admit, table, backend), keys)
+
+    def _admit(self, table: Table, backend: Backend, keys: Tensor) -> Tensor:
+        with tf_private.unrecorded(), ordering.unclustered(), tf.device(HOST):
+            vector, variable = read(self.weights.header), table.variable
+            header, entries = Header(*tf.unstack(vector)), self.journal.read(vector)
+            done = backend.admit(
+                self.weights, self.policy, keys, entries.evicted[:, 0], variable.shape[1]
+            )
+            values, count = tf.cast(self._new_rows(done.draws), variable.dtype), _size(done.rows)
+            change = Header(
+                used=tf.minimum(count, integer(self.weights.capacity) - header.used),
+                admitted=count,
+                unknown=done.unknown,
+                turned_away=done.turned_away,
+                marked=count,
+            )
+            entries = entries.extended(marked=done.rows)
+            if self.policy.evict is not None:
+                values, entries, returned = self._bring_back(done, values, entries)
+                change = change._replace(admitted=count - returned)
+                entries = self._keep_evicted(table, done, header, entries)
+            rows.write(variable, done.rows, values)
+            self.add_to_header(vector, change, entries)
+            self._warn_if_full(table, done.turned_away)
+            return done.ids
+
+    def _bring_back(
+        self, done: Admission, values: Tensor, entries: Entries
+    ) -> tuple[Tensor, Entries, Tensor]:
+        """For keys that this very step has evicted. Returns their number too."""
+        found = positions(done.keys, entries.evicted[:, 0])
+        which = tf.where(found >= 0)
+        found, targets = tf.gather_nd(found, which), tf.gather_nd(done.rows, which)
+        _, sources, stamps = tf.unstack(tf.gather(entries.evicted, found), 3, axis=1)
+        if self.policy.evict == "lfu":
+            region = Region(0, targets)
+            counted = layout.with_more_sightings(
+                region.read(self.weights.stamps), layout.count_of(stamps)
+            )
+            region.write(self.weights.stamps, counted)
+        has_state = tf.where(~layout.is_marked(stamps))
+        moves = tf.gather_nd(tf.stack([targets, sources], 1), has_state)
+        values = tf.tensor_scatter_nd_update(values, which, tf.gather(entries.weights, found))
+        return values, entries.extended(moves=moves), _size(found)
+
+    def _keep_evicted(
+        self, table: Table, done: Admission, header: Header, entries: Entries
+    ) -> Entries:
+        was_live = tf.where(self.policy.is_live(done.old_stamps, header.step))
+        evicted = tf.gather_nd(tf.stack([done.old_keys, done.rows, done.old_stamps], 1), was_live)
+        return entries.extended(evicted=evicted, weights=rows.read(table.variable, evicted[:, 1]))
+
+    def add_to_header(self, vector: Tensor, change: Header, entries: Entries) -> None:
+        """`vector` is the header as it was. The journal then has these entries."""
+        vector += tf.stack([x if tf.is_tensor(x) else integer(x) for x in change])
+        assign(self.weights.header, vector)
+        self.journal.write(vector, entries)
+
+    def _warn_if_full(self, table: Table, turned_away: Tensor) -> None:
+        cause = "One step has more keys than it has rows"
+        if self.policy.evict is None:
+            cause = "It is full, and has `evict=None`"
+        message = (
+            f"Layer '{self.name}' has no room for some new keys, which share the unknown row. "
+            f"{cause}. Raise its capacity of {self.weights.capacity} with `tso.resize`."
+        )
+
+        def warn() -> None:
+            tf.numpy_function(lambda: table.warn_once("full", message), [], [])
+
+        if not tf.executing_eagerly():
+            tf.cond(turned_away > 0, warn, lambda: None)
+        elif turned_away > 0:
+            table.warn_once("full", message)
+
+    # The end of a step.
+
+    def end_step(self, table: Table, state: RowState, has_gradient: bool) -> None:
+        """Gives the marked rows fresh state, and moves the clock on."""
+        self._refuse_xla()
+        if has_gradient and self.had_unsure_lookup:
+            self._ask_for_training(table)
+        if self.policy.takes_rows_back:
+            turn = _Turn(self, state)
+            turn.run() if tf.executing_eagerly() else turn.nest()
+        state.renew_rows(*self._next_step(is_stock=False))
+
+    def end_stock_step(self) -> None:
+        """A stock optimizer has no state to renew, since none of its rows is used twice."""
+        if not tf_private.local_replica():
+            self._next_step(is_stock=True)
+
+    def _next_step(self, is_stock: bool) -> tuple[Tensor, Tensor]:
+        """Returns the rows that were marked, and the sources of the state of the first of them."""
+        with ordering.unclustered(), tf.device(HOST):
+            vector, stamps = read(self.weights.header), self.weights.stamps
+            header, entries = Header(*tf.unstack(vector)), self.journal.read(vector)
+            is_lost = tf.cast(tf.not_equal(_size(entries.marked), header.marked), tf.int64)
+            searched = Region(0, tf.range(integer(stamps.shape[0]) * is_lost)).read(stamps)
+            found = tf.reshape(tf.where(layout.is_marked(searched)), [-1])
+            targets, sources = tf.unstack(entries.moves, 2, axis=1)
+            marked = Region(0, tf.unique(tf.concat([targets, entries.marked, found], 0)).y)
+            marked.write(stamps, tf.bitwise.bitwise_and(marked.read(stamps), integer(~layout.MARK)))
+            stock_steps = 1 if is_stock else -header.stock_steps
+            change = Header(step=1, marked=-header.marked, stock_steps=stock_steps)
+            self.add_to_header(vector, change, self.journal.blank)
+            return marked.ids, sources
+
+    def take_turn(self, state: RowState) -> None:
+        """Only the optimizer that steps learns which rows have changed hands."""
+        if state not in self._turns:
+            self._turns[state] = self._turn = self._turn + 1
+        if self._turns[state] != self._turn:
+            raise ValueError(
+                f"Layer '{self.name}' evicts keys, and another optimizer has trained it since this "
+                "one did, whose state may therefore belong to keys that are gone. Train it with "
+                "one optimizer at a time, or give it `evict=None` and no `max_idle_steps`."
+            )
+
+    def _ask_for_training(self, table: Table) -> None:
+        message = (
+            f"Layer '{self.name}' is being trained, but admits no keys, since it was called "
+            "without `training=True`. Pass that to the model; the `call` of a subclassed one needs "
+            "a `training` argument. To train only the keys that it has, pass `training=False`."
+        )
+        with tf.init_scope():
+            if not self.weights.read_header().admitted:
+                raise ValueError(message)
+        table.warn_once("training", message)
+
+    def _refuse_xla(self) -> None:
+        if tf_private.in_xla():
+            raise ValueError(
+                f"XLA cannot train layer '{self.name}', whose number of new keys varies. Compile "
+                "with `jit_compile=False`, or compile only the part of the model after the lookups."
+            )
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """The hook, and its key, of a function in which an optimizer steps a table that evicts."""
+
+    key_map: KeyMap
+    state: RowState
+
+    def run(self) -> None:
+        self.key_map.take_turn(self.state)
+
+    def nest(self) -> None:
+        tf_private.before_each_call(self, self)
+
+
+def _size(vector: Tensor) -> Tensor:
+    return tf.size(vector, tf.int64)
