@@ -63,11 +63,11 @@ class KeyedEmbedding(KeyedTable):
         return tf.where(tf.not_equal(ids, PADDING)[..., None], rows, tf.zeros([], rows.dtype))
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        if self.mask_key is None:
+        if (padding := self._policy.mask_key) is None:
             return None
         if isinstance(inputs, keras.KerasTensor):
             return keras.KerasTensor(inputs.shape, "bool")
-        keys, padding = raw_keys.checked(inputs, self.key_dtype, self.name), self._policy.mask_key
+        keys = raw_keys.checked(inputs, self.key_dtype, self.name)
         is_key = raw_keys.map_keys(lambda keys: tf.not_equal(keys, integer(padding)), keys)
         return _dense(is_key) if isinstance(is_key, tf.SparseTensor) else is_key
 
