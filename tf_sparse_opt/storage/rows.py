@@ -41,6 +41,15 @@ def distinct(ids: Tensor, size: int) -> Tensor:
     return tf.where(is_repeat, integer(size), ids)
 
 
+def replaced(values: Tensor, places: Tensor, new: Tensor) -> Tensor:
+    """`values` with new rows at some places. If there are none, it copies nothing."""
+    return tf.cond(
+        tf.size(places) > 0,
+        lambda: tf.tensor_scatter_nd_update(values, tf.reshape(places, [-1, 1]), new),
+        lambda: values,
+    )
+
+
 def read(variable: tf.Variable, ids: Tensor) -> Tensor:
     with tf_private.unrecorded():
         return copies(variable)[0].sparse_read(ids)

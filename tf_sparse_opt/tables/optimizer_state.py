@@ -88,10 +88,8 @@ class OptimizerState(abc.ABC):
                 initial = tf.constant(spec.initial, spec.dtype)
                 values = tf.fill([tf.size(ids), *spec.shape[1:]], initial)
                 if sources is not None:
-                    first = tf.range(tf.size(sources))[:, None]
-                    values = tf.tensor_scatter_nd_update(
-                        values, first, rows.read(variable, sources)
-                    )
+                    first = tf.range(tf.size(sources))
+                    values = rows.replaced(values, first, rows.read(variable, sources))
             rows.write(variable, ids, values)
         for each in RowSet.all_of(self.parameter):
             with beside(each.header):

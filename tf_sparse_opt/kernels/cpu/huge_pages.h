@@ -38,7 +38,7 @@ class HugePages {
   }
 
  private:
-  static constexpr size_t kPage = 2 << 20, kFewestBytes = 8 * kPage;
+  static constexpr size_t kPage = 2 << 20, kFewestBytes = 2 * kPage;
   static constexpr int64_t kSteps = 3;
   static inline const bool disabled_ = std::getenv("TF_SPARSE_OPT_NO_HUGE_PAGES") != nullptr;
 

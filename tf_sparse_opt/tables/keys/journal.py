@@ -30,8 +30,12 @@ class Entries(NamedTuple):
     weights: Tensor
 
     def extended(self, **more: Tensor) -> Entries:
-        joined = {name: tf.concat([getattr(self, name), more[name]], 0) for name in more}
-        return self._replace(**joined)
+        return self._replace(**{name: _joined(getattr(self, name), more[name]) for name in more})
+
+
+def _joined(first: Tensor, second: Tensor) -> Tensor:
+    """In the first lookup of a step there is nothing to join, and so no need for a copy."""
+    return tf.cond(tf.size(first) > 0, lambda: tf.concat([first, second], 0), lambda: second)
 
 
 class Journal:

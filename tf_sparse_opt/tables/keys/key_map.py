@@ -95,7 +95,7 @@ class KeyMap:
             region.write(self.weights.stamps, counted)
         has_state = tf.where(~layout.is_marked(stamps))
         moves = tf.gather_nd(tf.stack([targets, sources], 1), has_state)
-        values = tf.tensor_scatter_nd_update(values, which, tf.gather(entries.weights, found))
+        values = rows.replaced(values, which, tf.gather(entries.weights, found))
         return values, entries.extended(moves=moves), _size(found)
 
     def _keep_evicted(
