@@ -80,6 +80,7 @@ stress: .venv/test-tools
 bench: .venv/test-tools .venv-addons/installed .venv-torch/installed .venv-tfra/installed
 	$(BIN)/python benchmarks/pooled.py --torch .venv-torch/bin/python
 	$(BIN)/python benchmarks/keys.py --tfra .venv-tfra/bin/python
+	$(BIN)/python benchmarks/increments.py
 	$(BIN)/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/peers.py --addons .venv-addons/bin/python --torch .venv-torch/bin/python

@@ -16,8 +16,9 @@ from tf_sparse_opt.kernels import fused_available
 __all__ = ["ColumnSlices", "fused_available", "gather"]
 
 if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
-    from tf_sparse_opt import layers, optimizers
+    from tf_sparse_opt import callbacks, layers, optimizers
     from tf_sparse_opt.auditing.auditor import audit
+    from tf_sparse_opt.checkpointing.manager import CheckpointManager
     from tf_sparse_opt.converting.converter import convert
     from tf_sparse_opt.optimizers import (
         SGD,
@@ -38,6 +39,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         SplitOptimizer,
     )
     from tf_sparse_opt.resizing import resize
+    from tf_sparse_opt.serving.publisher import Publisher
 
     __all__ += [
         "SGD",
@@ -46,17 +48,20 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         "Adam",
         "AdamW",
         "Adamax",
+        "CheckpointManager",
         "Ftrl",
         "LazyAdam",
         "Lion",
         "LossScaleOptimizer",
         "Nadam",
         "NovoGrad",
+        "Publisher",
         "RMSprop",
         "RowwiseAdagrad",
         "RowwiseAdam",
         "SplitOptimizer",
         "audit",
+        "callbacks",
         "convert",
         "layers",
         "optimizers",

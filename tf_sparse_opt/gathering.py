@@ -57,7 +57,9 @@ def _resolved(variable: Any, axis: int) -> tuple[Any, str, Any]:
     """What to read in the variable's place, its name, and the dtype that a read of it gives."""
     if HAS_KERAS_3 and isinstance(variable, keras.Variable):
         inner = keras_private.tf_variable(variable)
-        if inner is None or keras_private.stateless_value(variable) is not None:
+        if isinstance(stand_in := keras_private.stateless_value(variable), tf.Variable):
+            return stand_in, variable.path, variable.dtype
+        if inner is None or stand_in is not None:
             return tf.convert_to_tensor(variable.value), variable.path, variable.dtype
         if axis in (0, -len(variable.shape)):
             track(variable)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -99,6 +99,33 @@ def in_stateless_scope() -> bool:
     from keras.src.backend.common.stateless_scope import get_stateless_scope
 
     return get_stateless_scope() is not None
+
+
+@contextlib.contextmanager
+def standing_in(pairs: Sequence[tuple[Any, tf.Variable]]) -> Iterator[None]:
+    """In this thread, each Keras variable is read and written as the other one of its pair."""
+    with keras.StatelessScope(initialize_variables=False) as scope:
+        scope.state_mapping.update((id(variable), other) for variable, other in pairs)
+        yield
+    for variable, other in pairs:
+        if (assigned := scope.state_mapping[id(variable)]) is not other:
+            other.assign(assigned)
+
+
+def export_signature(model: Any, given: Any) -> list[Any]:
+    """The specs with which `model.export` would trace the model."""
+    from keras.src.export import export_utils
+
+    def spec(x: Any) -> Any:
+        return x if isinstance(x, tf.TypeSpec) else export_utils.make_tf_tensor_spec(x)
+
+    given = export_utils.get_input_signature(model) if given is None else given
+    return list(keras.tree.map_structure(spec, given))
+
+
+def start_fit_at(model: Any, epoch: int | None) -> None:
+    """`fit` reads it just after `on_train_begin`. With None, its own `initial_epoch` holds."""
+    model._initial_epoch = epoch
 
 
 def leave_inputs_alone(layer: Any) -> None:

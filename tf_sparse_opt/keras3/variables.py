@@ -24,17 +24,26 @@ def require_tensorflow(what: str) -> None:
         )
 
 
-def require_built_model(model: Any, what: str) -> None:
+def require_model(model: Any, what: str) -> None:
     require_tensorflow(what)
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"`model` must be a Keras 3 model; `{what}` does not support Keras 2. "
             f"Received: {type(model).__module__}.{type(model).__name__}"
         )
+
+
+def require_built_model(model: Any, what: str) -> None:
+    require_model(model, what)
     if not model.built:
         raise ValueError(
             f"`{what}` creates no weights, and the model is not built. Call it on a batch first."
         )
+
+
+def variables_of(model: Any) -> list[Any]:
+    """Its weights and seeds, each once."""
+    return list({id(variable): variable for variable in model.variables}.values())
 
 
 def name_of(variable: Any) -> str:

@@ -20,11 +20,15 @@ def _rule_of(name: str) -> str | None:
     return _RULES.get(re.sub(r"_\d+$", "", name).replace("_", "").lower())
 
 
+def rule_of_class(kind: type) -> str | None:
+    return next(filter(None, (_rule_of(each.__name__) for each in kind.__mro__)), None)
+
+
 def misfit(optimizer: Any, name: str | None, is_stock: bool) -> str:
     """Why the state of an optimizer of that name is not for this one; empty if it may be."""
     if name is None or name == optimizer.name:
         return ""
-    own = next(filter(None, (_rule_of(kind.__name__) for kind in type(optimizer).__mro__)), None)
+    own = rule_of_class(type(optimizer))
     saved = _rule_of(name)
     if saved is None and is_stock:  # This package's files at least say what each slot is for.
         return (

@@ -12,7 +12,7 @@ from tf_sparse_opt.storage.shards import Shard, parts_of, shards_of
 from tf_sparse_opt.storage.variables import copies
 from tf_sparse_opt.tf_compat import tf_private
 
-_COMPUTE_DTYPES = {
+COMPUTE_DTYPES = {
     tf.float16: tf.float32,
     tf.bfloat16: tf.float32,
     tf.float32: tf.float32,
@@ -62,7 +62,7 @@ class Parameter:
     shard: Shard | None = None
 
     def __post_init__(self) -> None:
-        if self.dtype not in _COMPUTE_DTYPES or not self.variable.shape.is_fully_defined():
+        if self.dtype not in COMPUTE_DTYPES or not self.variable.shape.is_fully_defined():
             raise ValueError(
                 f"Variable '{self.name}' must have a fixed shape and be float16, bfloat16, float32 "
                 f"or float64. Received: shape={self.variable.shape}, dtype={self.dtype.name}"
@@ -86,7 +86,7 @@ class Parameter:
 
     @property
     def compute_dtype(self) -> tf.DType:
-        return _COMPUTE_DTYPES[self.dtype]
+        return COMPUTE_DTYPES[self.dtype]
 
     @property
     def is_16_bit(self) -> bool:

@@ -73,6 +73,9 @@ class OptimizerState(abc.ABC):
     def averages(self) -> list[tf.Variable]:
         return [self.parameter.state[spec.name] for spec in self.specs if spec.is_average]
 
+    def by_rows(self) -> list[tf.Variable]:
+        return [self.parameter.state[spec.name] for spec in self.specs if spec.by_rows]
+
     def reset_rows(self, ids: Tensor) -> None:
         """`ids` are distinct. The rows first get their pending steps."""
         self._write_rows(ids, [spec for spec in self.specs if spec.name != MASTER], None)

@@ -27,6 +27,8 @@ class RowState(Protocol):
 
     def averages(self) -> list[tf.Variable]: ...
 
+    def by_rows(self) -> list[tf.Variable]: ...
+
     def reset_rows(self, ids: Tensor) -> None: ...
 
     def renew_rows(self, ids: Tensor, sources: Tensor | None = None) -> None: ...
@@ -37,6 +39,8 @@ class RowState(Protocol):
 
 class Keys(Protocol):
     """What hands out the rows of a keyed table."""
+
+    def by_rows(self) -> list[tf.Variable]: ...
 
     def end_step(self, table: Table, state: RowState, has_gradient: bool) -> None:
         """The step of that state's optimizer is about to write."""
@@ -102,6 +106,11 @@ class Table:
     def parts(self) -> list[Table]:
         """The tables of its shards; without any, itself."""
         return list(map(Table.of, parts_of(self.variable)))
+
+    def by_rows(self) -> list[tf.Variable]:
+        """The other variables whose rows go with its own."""
+        holders: list[RowState | Keys] = [*self._states, *([self.keys] if self.keys else [])]
+        return [variable for holder in holders for variable in holder.by_rows()]
 
     # Its layer, and its optimizers.
 

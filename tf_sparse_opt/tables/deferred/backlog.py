@@ -8,8 +8,11 @@ None of this is saved. To a checkpoint or an export, the table is caught up.
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -26,6 +29,12 @@ from tf_sparse_opt.storage.variables import assign, hand_over, read
 from tf_sparse_opt.tf_compat import tf_private
 from tf_sparse_opt.tf_compat.host_variables import stays_in_place
 from tf_sparse_opt.tf_compat.private_variables import Private
+
+
+class Watcher(Protocol):
+    """What must tell a change of a row from its catch-up."""
+
+    def around_flush(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Backlog:
@@ -51,6 +60,7 @@ class Backlog:
         ring = self._header, self._stamps, self._histories, *self._factors
         self._pending = Pending(table, *ring, self.slots)
         self.variables = (*ring, self.projection, *self.slots.values())
+        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
     # Eager only: an optimizer moves in and out.
 
@@ -124,7 +134,10 @@ class Backlog:
             assign(self._stamps, read(self._stamps) % 1)
             assign(self._header, header * (np.arange(HEADER_SIZE) != STEPS).astype(np.int64))
 
-        flush() if tf_private.in_xla() else tf.cond(header[STEPS] > 0, flush, lambda: None)
+        with contextlib.ExitStack() as watching:
+            for watcher in list(self.watchers) if tf.executing_eagerly() and header[STEPS] else ():
+                watching.enter_context(watcher.around_flush())
+            flush() if tf_private.in_xla() else tf.cond(header[STEPS] > 0, flush, lambda: None)
 
     def settle(self, backend: Backend, ids: Tensor) -> None:
         """Catches up some distinct rows, whoever the owner is."""

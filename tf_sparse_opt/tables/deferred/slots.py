@@ -40,7 +40,7 @@ class DeferredSlots:
         ]
         for index, slots in enumerate(self._slots):
             for role, slot in slots.items():
-                tf_views.view(slot, _SlotGuard(self, index, role, tf_views.bare(slot)))
+                tf_views.view(slot, SlotGuard(self, index, role, tf_views.bare(slot)))
 
     def for_step(self, parameter: Parameter, idle: Idle | None, terms: Hashable) -> list[Parameter]:
         """The parameter's copies, with the slots where this step finds them.
@@ -111,7 +111,7 @@ class _Claim:
 
 
 @dataclass(frozen=True, eq=False)
-class _SlotGuard:
+class SlotGuard:
     """Stands between one copy of a slot and everyone but the step.
 
     A function that takes no step uses both places of the rows: at the wrong one, its first row.

@@ -47,6 +47,9 @@ class KeyMap:
         self._turns: weakref.WeakKeyDictionary[RowState, int] = weakref.WeakKeyDictionary()
         self._turn = 0
 
+    def by_rows(self) -> list[tf.Variable]:
+        return [self.weights.keys, self.weights.stamps]
+
     def admit(self, table: Table, keys: Tensor) -> Tensor:
         """The rows of a vector of keys, once they are counted and those that are due admitted."""
         self._refuse_xla()

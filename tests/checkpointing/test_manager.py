@@ -1,0 +1,210 @@
+"""Which saves a manager writes, keeps and refuses, and the callback around it."""
+
+import tracemalloc
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_sparse_opt as tso
+from support.increments import (
+    ROWS,
+    WIDTH,
+    assert_same,
+    fit,
+    make,
+    manifest,
+    numbers,
+    state,
+    train,
+)
+from tf_sparse_opt.storage import rows
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+Checkpoint = tso.callbacks.IncrementalCheckpoint
+
+
+def lazy(**arguments):
+    return make(tso.LazyAdam(0.05), **arguments)
+
+
+def is_full(folder, number):
+    return not manifest(folder, number)["parents"]
+
+
+def test_an_empty_folder_has_nothing_to_restore(tmp_path):
+    assert tso.CheckpointManager(lazy(), tmp_path / "new").restore() is None
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_save_follows_when_the_increments_outgrow_it(tmp_path):
+    manager = tso.CheckpointManager(model := make(), tmp_path)
+    kinds = []
+    for day in range(10):
+        model.layers[0].assign_rows(np.arange(ROWS // 4), np.full(WIDTH, day))
+        kinds.append(is_full(tmp_path, manager.save()))
+    assert kinds == [day % 3 == 0 for day in range(10)]
+    assert numbers(tmp_path) == [7, 8, 9, 10]
+
+
+def test_a_resize_leads_to_a_full_save(tmp_path):
+    manager = tso.CheckpointManager(model := train(lazy(), 0), tmp_path)
+    manager.save()
+    tso.resize(model, {model.layers[0]: ROWS + 5})
+    assert [is_full(tmp_path, manager.save()) for _ in range(2)] == [True, False]
+    tso.CheckpointManager(larger := lazy(rows=ROWS + 5), tmp_path).restore()
+    assert_same(state(larger), state(model))
+
+
+def test_a_run_can_go_on_from_an_earlier_save(tmp_path):
+    manager = tso.CheckpointManager(model := lazy(), tmp_path)
+    for day in range(3):
+        train(model, day), manager.save()
+    assert manager.restore(2) == 2
+    train(model, 5)
+    assert [number for number, _ in manifest(tmp_path, manager.save())["parents"]] == [1, 2]
+    assert_same(state(model), state(train(train(train(lazy(), 0), 1), 5)))
+    tso.CheckpointManager(resumed := lazy(seed=1), tmp_path).restore()
+    assert_same(state(resumed), state(model))
+
+
+OTHERS = {
+    r"shape \[1201, 4\], and there .*resized": lambda: lazy(rows=ROWS + 1),
+    "is float64": lambda: lazy(dtype="float64"),
+    "has 4 variables, and this one has 9": lambda: lazy(table=tso.layers.KeyedEmbedding),
+    "optimizer is adam, and this one is adamax": lambda: make(tso.Adamax()),
+    "this one is keras.optimizers.Adam": lambda: make(keras.optimizers.Adam()),
+    "keeps .* and this one .*average": lambda: make(tso.LazyAdam(use_ema=True)),
+}
+
+
+@pytest.mark.parametrize("message", OTHERS)
+def test_another_run_s_save_changes_nothing(tmp_path, message):
+    tso.CheckpointManager(train(lazy(seed=5), 0), tmp_path).save()
+    other = OTHERS[message]()
+    other.optimizer.build(other.trainable_variables)
+    before = state(other)
+    with pytest.raises(ValueError, match=message):
+        tso.CheckpointManager(other, tmp_path).restore()
+    assert_same(state(other), before)
+
+
+def test_weights_move_between_runs_with_and_without_an_optimizer(tmp_path):
+    tso.CheckpointManager(model := train(lazy(), 0), tmp_path).save()
+    manager = tso.CheckpointManager(bare := make(seed=1), tmp_path)
+    manager.restore(), manager.save()
+    with pytest.warns(UserWarning, match="holds no optimizer"):
+        tso.CheckpointManager(last := lazy(seed=2), tmp_path).restore()
+    for each in (bare, last):
+        assert_same(each.get_weights(), model.get_weights())
+
+
+def test_an_optimizer_keeps_its_own_choice_of_variables(tmp_path):
+    model, extra, optimizer = make(), keras.Variable([1.0]), tso.Adam()
+    optimizer.apply([tf.ones([1])] * 2, [model.weights[-1], extra])
+    tso.CheckpointManager(model, tmp_path, optimizer=optimizer).save()
+    other, its_extra, its_optimizer = make(), keras.Variable([5.0]), tso.Adam()
+    manager = tso.CheckpointManager(other, tmp_path, optimizer=its_optimizer)
+    with pytest.raises(ValueError, match="outside the model"):
+        manager.restore()
+    its_optimizer.build([other.weights[-1], its_extra])
+    manager.restore()
+    assert_same(
+        [v.numpy() for v in (its_extra, *its_optimizer.variables)],
+        [v.numpy() for v in (extra, *optimizer.variables)],
+    )
+
+
+def test_any_file_system_of_gfile_serves():
+    folder = "ram://test_manager/run"
+    manager = tso.CheckpointManager(model := lazy(), folder)
+    for day in range(2):
+        train(model, day), manager.save()
+    tso.CheckpointManager(resumed := lazy(seed=1), folder).restore()
+    assert_same(state(resumed), state(model))
+
+
+def test_no_copy_of_the_table_passes_through_python(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "PART", 2**14)
+    model = keras.Sequential([keras.Input((), dtype="int64"), tso.layers.Embedding(2**15, 256)])
+    manager = tso.CheckpointManager(model, tmp_path)
+    tracemalloc.start()
+    manager.save(), manager.restore()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**25 / 3
+
+
+@pytest.mark.parametrize(
+    "action, message",
+    [
+        (lambda f: tso.CheckpointManager("model", f), "must be a Keras 3 model"),
+        (lambda f: tso.CheckpointManager(make(), None), "must be a path"),
+        (lambda f: tso.CheckpointManager(make(), ""), "is empty"),
+        (lambda f: tso.CheckpointManager(make(), __file__), "is a file"),
+        (lambda f: tso.CheckpointManager(make(), f, 0), "max_to_keep"),
+        (lambda f: tso.CheckpointManager(make(), f, optimizer="adam"), "Keras 3 optimizer"),
+        (lambda f: tso.CheckpointManager(make(), f).restore(3), "has no save 3"),
+        (lambda f: tso.CheckpointManager(keras.Sequential(), f).save(), "not built"),
+        (lambda f: tf.function(tso.CheckpointManager(make(), f).save)(), "inside `tf.function`"),
+        (lambda f: Checkpoint(f, "batch"), "save_freq"),
+        (lambda f: Checkpoint(f, 0), "save_freq"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, action, message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        action(tmp_path)
+
+
+class Crash(keras.callbacks.Callback):
+    def on_train_batch_begin(self, batch, logs=None):
+        if int(self.model.optimizer.iterations) == 7:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("save_freq", ["epoch", 3])
+@pytest.mark.parametrize("is_same_model", [False, True])
+def test_fit_resumes_at_the_epoch_that_it_had_reached(tmp_path, save_freq, is_same_model):
+    unbroken, model = lazy(), lazy()
+    fit(unbroken, 0, epochs=4)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, 0, epochs=4, callbacks=[Checkpoint(tmp_path, save_freq), Crash()])
+    model = model if is_same_model else lazy(seed=1)
+    assert fit(model, 0, epochs=4, callbacks=[Checkpoint(tmp_path, save_freq)]).epoch == [2, 3]
+    assert_same(state(model), state(unbroken))
+    assert fit(model, 0, epochs=1).epoch == [0]
+
+
+def test_saves_count_batches_across_epochs_and_executions(tmp_path):
+    model = make()
+    model.compile(tso.LazyAdam(), "mse", steps_per_execution=2)
+    fit(model, 0, 6, epochs=2, callbacks=[Checkpoint(tmp_path, 4)])
+    manager, steps = tso.CheckpointManager(model, tmp_path), []
+    for number in numbers(tmp_path):
+        manager.restore(number), steps.append(int(model.optimizer.iterations))
+    assert steps == [4, 8, 12, 12]
+
+
+def test_each_day_s_fit_goes_on_with_the_changes_made_in_between(tmp_path):
+    unbroken, model = lazy(), lazy()
+    for day in range(4):
+        model = lazy(seed=1) if day == 2 else model  # Another process.
+        for each, callbacks in ((unbroken, []), (model, [Checkpoint(tmp_path)])):
+            if day % 2:
+                each.layers[0].assign_rows([500 + day], np.ones(WIDTH))
+            assert fit(each, day, callbacks=callbacks).epoch == [0]
+    assert_same(state(model), state(unbroken))
+    assert [n for n in numbers(tmp_path) if is_full(tmp_path, n)] == [1]
+
+
+def test_the_callback_and_a_manager_share_a_model_s_folder(tmp_path):
+    manager = tso.CheckpointManager(model := lazy(), tmp_path)
+    manager.restore()
+    fit(model, 0, callbacks=[Checkpoint(tmp_path)])
+    assert manager.save() == 3
+    manager.restore(1)
+    tso.resize(model, {model.layers[0]: ROWS + 1})
+    fit(model, 1, callbacks=[Checkpoint(tmp_path)])
+    model.save(tmp_path / "model.keras")
+    assert_same(state(keras.saving.load_model(tmp_path / "model.keras"))[:1], state(model)[:1])

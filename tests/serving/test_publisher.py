@@ -1,0 +1,270 @@
+"""After an update, a server answers as a fresh export would."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_sparse_opt as tso
+from support import keyed, processes
+from support.increments import ROWS, TOUCHED, WIDTH, deferring, fit, make, state, train
+from tf_sparse_opt.core import stamps
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+IDS = np.arange(ROWS)
+
+
+def start(model, folder, **arguments):
+    publisher = tso.Publisher(model, folder, **arguments)
+    return publisher, tf.saved_model.load(publisher.publish())
+
+
+def update(publisher, served):
+    entries = dict(np.load(publisher.publish()))
+    assert int(served.update(**entries)) == entries["number"]
+    return entries
+
+
+def assert_serves(served, model, inputs=IDS, atol=1e-7):
+    answers = (np.asarray(x, np.float64) for x in (served.serve(inputs), model(inputs)))
+    np.testing.assert_allclose(*answers, 2e-6, atol)
+
+
+def tower(model):
+    return keras.Sequential([keras.Input((), dtype="int64"), model.layers[0]])
+
+
+@pytest.mark.parametrize("mode", ["skip", "update"])
+@pytest.mark.parametrize("table", [tso.layers.Embedding, keras.layers.Embedding])
+def test_an_updated_server_equals_a_fresh_export(tmp_path, table, mode):
+    model = make(tso.Adam(0.05, idle_rows=mode, weight_decay=0.1), table=table)
+    publisher, served = start(model, tmp_path / "served")
+    for day in range(3):
+        train(model, day)
+        entries = update(publisher, served)
+    assert len(entries["ids_0"]) == (TOUCHED if mode == "skip" else ROWS)
+    model.export(tmp_path / "fresh", verbose=False)
+    fresh = tf.saved_model.load(tmp_path / "fresh")
+    np.testing.assert_array_equal(served.serve(IDS), fresh.serve(IDS))
+    assert set(served.signatures) == set(fresh.signatures)
+    ours, theirs = (each.signatures["serving_default"] for each in (served, fresh))
+    assert ours.structured_input_signature == theirs.structured_input_signature
+    assert ours.structured_outputs == theirs.structured_outputs
+
+
+@pytest.mark.parametrize("step", [train, fit])
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_weight_decay_is_one_factor(tmp_path, monkeypatch, step, quantize):
+    monkeypatch.setattr(stamps, "EPOCH", 16)
+    items = tower(model := make(deferring()))
+    publisher, served = start(items, tmp_path, quantize=quantize)
+    for day in range(3):
+        step(model, day, 80)
+        before, entries = state(model), update(publisher, served)
+        assert len(entries["ids_0"]) <= 2 * TOUCHED
+        assert entries["values_0"].dtype == (quantize or "float32")
+        half_a_code = np.abs(items(IDS)).max(1, keepdims=True) / 253 if quantize else 0
+        assert (np.abs(served.serve(IDS) - items(IDS)) <= half_a_code + 1e-7).all()
+        np.testing.assert_equal(state(model), before)
+
+
+def test_a_table_that_has_shrunk_to_nothing_is_sent_again(tmp_path):
+    items = tower(model := make(tso.SGD(0.5, weight_decay=1.5, idle_rows="defer")))
+    publisher, served = start(items, tmp_path)
+    sizes = []
+    for _ in range(5):
+        train(model, 0, 15), sizes.append(len(update(publisher, served)["ids_0"]))
+        assert_serves(served, items, atol=1e-37)
+    assert sizes == [TOUCHED, ROWS, TOUCHED, ROWS, TOUCHED]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64", "mixed_float16"])
+def test_every_dtype_is_served(tmp_path, dtype):
+    items = tower(model := make(tso.Adagrad(0.1), dtype=dtype))
+    publisher, served = start(items, tmp_path)
+    train(model, 0), update(publisher, served)
+    assert_serves(served, items, atol=0)
+
+
+@pytest.mark.parametrize("placement", ["replicated", "sharded", "host"])
+def test_every_placement_is_served(tmp_path, mirrored, placement):
+    with mirrored.scope():
+        publisher, served = start(model := make(deferring(), placement=placement), tmp_path)
+    fit(model, 0)
+    assert len(update(publisher, served)["ids_0"]) == TOUCHED
+    np.testing.assert_allclose(served.serve(IDS), model.predict(IDS, verbose=0), 1e-5, 1e-7)
+
+
+@pytest.mark.parametrize("quantize, atol", [(None, 1e-6), ("int8", 0.05)])
+def test_keys_that_come_and_go_are_served(tmp_path, quantize, atol):
+    publisher, served = start(model := keyed.recommender(), tmp_path, quantize=quantize)
+    for seed in range(3):
+        keyed.fit(model, seed), update(publisher, served)
+        for inputs, _ in keyed.clicks(8, 0).concatenate(keyed.clicks(8, seed)):
+            assert_serves(served, model, inputs, atol)
+
+
+@pytest.mark.parametrize("quantize, atol", [(None, 1e-6), ("int8", 0.01)])
+def test_a_table_that_is_read_whole_is_served(tmp_path, quantize, atol):
+    ids, labels = keras.Input((), dtype="int64"), keras.Input((), dtype="int64")
+    table = tso.layers.Embedding(ROWS, WIDTH)
+    model = keras.Model([ids, labels], tso.layers.SampledSoftmax(table, 4)(table(ids), labels))
+    model.compile(deferring())
+    publisher, served = start(model, tmp_path, quantize=quantize)
+    inputs = [tf.constant(IDS[:8]), tf.constant(IDS[8:16])]
+    for _ in range(2):
+        model.train_on_batch(inputs)
+        assert len(update(publisher, served)["ids_0"]) < 30
+        assert_serves(served, model, inputs, atol)
+
+
+def test_more_than_new_weights_leads_to_an_export(tmp_path):
+    lookup, table = keras.layers.StringLookup(vocabulary=["a", "b"]), tso.layers.Embedding(3, 2)
+    scale = keras.layers.Normalization(axis=None)
+    model = keras.Sequential([keras.Input((), dtype="string"), lookup, table, scale])
+    publisher, words = tso.Publisher(model, tmp_path), tf.constant(["a", "b", "?"])
+    for change in (
+        lambda: None,
+        lambda: lookup.set_vocabulary(["b", "a"]),
+        lambda: scale.adapt(np.arange(6.0).reshape(3, 2)),
+        lambda: tso.resize(model, {table: 5}),
+    ):
+        change()
+        assert_serves(served := tf.saved_model.load(publisher.publish()), model, words)
+        table.assign_rows([1]), update(publisher, served)
+        assert_serves(served, model, words)
+
+
+def test_a_wrong_update_raises_and_changes_nothing(tmp_path):
+    publisher, served = start(model := make(tso.Adagrad(0.1)), tmp_path / "ours")
+    other, _ = start(model, tmp_path / "other")
+    train(model, 0)
+    applied, foreign = update(publisher, served), dict(np.load(other.publish()))
+    before = served.serve(IDS)
+    due, early = (dict(np.load(publisher.publish())) for day in (1, 2) if train(model, day))
+    for entries, message in (
+        (applied, "the model is at"),
+        (early, "the model is at"),
+        (foreign, "another export"),
+        (due | {"ids_0": due["ids_0"] + ROWS}, "do not fit"),
+        (due | {"ids_0": due["ids_0"][1:]}, "do not fit"),
+    ):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            served.update(**entries)
+        np.testing.assert_array_equal(served.serve(IDS), before)
+    served.update(**due), served.update(**early)
+    assert_serves(served, model)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_requests_during_updates_see_one_version(tmp_path, quantize):
+    """Each version gives all rows to other keys. A key's row names it, and the bias the version."""
+    table, dense = tso.layers.KeyedEmbedding(4000, 16), keras.layers.Dense(2)
+    model = keras.Sequential([keras.Input((), dtype="int64"), table, dense])
+    keys, publisher = np.arange(1, 8001), tso.Publisher(model, tmp_path, quantize)
+
+    def publish(version):
+        own = keys[version % 2 :: 2]
+        table.remove(keys), table.assign(own, np.repeat(own[:, None], 16, 1))
+        dense.set_weights([np.eye(16, 2) * [1, 0], np.array([0, version])])
+        return publisher.publish()
+
+    served, done = tf.saved_model.load(publish(0)), threading.Event()
+    updates = [dict(np.load(publish(version))) for version in range(1, 25)]
+    answered = threading.Semaphore(0)
+
+    def ask():
+        seen = set()
+        while not done.is_set():
+            try:
+                rows, versions = served.serve(keys).numpy().T
+            finally:
+                answered.release()
+            expected = keys * (keys % 2 != versions[0] % 2)
+            seen.add(versions[0] if np.allclose(rows, expected, 1e-5) else "torn")
+        return seen
+
+    with ThreadPoolExecutor(3) as threads:
+        askers = [threads.submit(ask) for _ in range(3)]
+        try:
+            for entries in updates:
+                assert answered.acquire(timeout=60)
+                served.update(**entries)
+        finally:
+            done.set()
+    seen = set().union(*(asker.result() for asker in askers))
+    assert "torn" not in seen and len(seen) > 1
+
+
+SERVER = """
+import sys
+sys.modules["tf_sparse_opt"] = None
+import numpy as np, tensorflow as tf
+model = tf.saved_model.load(sys.argv[1])
+model.signatures["update"](**np.load(sys.argv[2]))
+print(model.serve(np.arange(3)).numpy().tolist())
+"""
+
+
+def test_a_server_without_this_package_updates_by_signature(tmp_path):
+    publisher = tso.Publisher(model := make(deferring()), tmp_path, update_signature=True)
+    paths = publisher.publish(), train(model, 0) and publisher.publish()
+    np.testing.assert_allclose(eval(processes.python("-c", SERVER, *paths)), model(IDS[:3]), 1e-5)
+
+
+def test_int8_shrinks_the_export(tmp_path):
+    model = keras.Sequential([keras.Input((), dtype="int64"), tso.layers.Embedding(5000, 64)])
+    paths = (tso.Publisher(model, tmp_path, q).publish() for q in (None, "int8"))
+    whole, small = (os.path.getsize(f"{p}/variables/variables.data-00000-of-00001") for p in paths)
+    assert small < 0.27 * whole
+
+
+def test_numbers_go_on_after_a_restart_and_after_a_full_export(tmp_path):
+    first, second = (tso.Publisher(make(), tmp_path) for _ in range(2))
+    paths = first.publish(), first.publish(), second.publish(), second.publish(full=True)
+    names = ["00000001", "00000002.npz", "00000003", "00000004", "00000005.npz"]
+    assert list(map(os.path.basename, (*paths, second.publish()))) == names
+    assert sorted(os.listdir(tmp_path)) == names
+
+
+def test_a_subclassed_model_takes_an_input_signature(tmp_path):
+    class Bags(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = tso.layers.KeyedEmbeddingBag(ROWS, WIDTH)
+
+        def call(self, keys):
+            rows = self.table(keys)
+            if tf.size(rows) > 0:
+                rows *= 2
+            return {"rows": rows}
+
+    model, keys = Bags(), tf.ragged.constant([[2**60, 1], []], tf.int64)
+    model(keys)
+    spec = tf.RaggedTensorSpec([None, None], tf.int64)
+    publisher, served = start(model, tmp_path, input_signature=[spec])
+    model.table.assign([2**60], np.ones(WIDTH)), update(publisher, served)
+    np.testing.assert_allclose(served.serve(keys)["rows"], [[1] * WIDTH, [0] * WIDTH])
+
+
+@pytest.mark.parametrize(
+    "action, message",
+    [
+        (lambda f: tso.Publisher(make().layers[0], f), "must be a Keras 3 model"),
+        (lambda f: tso.Publisher(make(), f, "int4"), "quantize"),
+        (lambda f: tso.Publisher(make(), f, update_signature="no"), "must be a bool"),
+        (lambda f: tso.Publisher(keras.Sequential(), f).publish(), "not built"),
+        (
+            lambda f: tso.Publisher(make(table=keras.layers.Embedding), f, "int8").publish(),
+            "convert",
+        ),
+    ],
+)
+def test_bad_input_is_named(tmp_path, action, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        action(tmp_path)
+    assert not os.listdir(tmp_path)

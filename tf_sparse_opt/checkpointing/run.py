@@ -1,0 +1,133 @@
+"""The variables of a run, and whether a save fits them."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import name_of, require_built_model, variables_of
+from tf_sparse_opt.optimizers.base import SparseOptimizer
+from tf_sparse_opt.optimizers.row_access import single_optimizers
+from tf_sparse_opt.optimizers.rule_names import rule_of_class
+
+
+class Run:
+    """A model with its seeds, then what else the optimizer trains, then the optimizer's state."""
+
+    def __init__(self, model: Any, optimizer: Any, action: str) -> None:
+        require_built_model(model, action)
+        if not tf.executing_eagerly():
+            raise RuntimeError(f"`{action}` cannot be called inside `tf.function`.")
+        self._model = model
+        self._optimizer: Any = optimizer or getattr(model, "optimizer", None)
+        self._weights = variables_of(model)
+
+    def variables(self) -> list[Any]:
+        """TensorFlow's variables."""
+        return list(map(keras_private.tf_variable, [*self._weights, *self._state()]))
+
+    def describe(self) -> dict[str, Any]:
+        """What a save says of its run. It builds the optimizer, as the first step would."""
+        description: dict[str, Any] = {"model": list(map(_described, self._weights))}
+        if self._optimizer is None:
+            return description | {"optimizer": None}
+        self._build(self._model.trainable_variables)
+        places = {id(variable): place for place, variable in enumerate(self._weights)}
+        parts = list(single_optimizers(self._optimizer))
+        optimizer = {
+            "rules": _rules(self._optimizer),
+            "trains": [places.get(id(variable)) for variable in self._trained()],
+            "roles": [part._roles() for part in parts if isinstance(part, SparseOptimizer)],
+            "variables": list(map(_described, self._state())),
+        }
+        return description | {"optimizer": optimizer}
+
+    def match(self, saved: dict[str, Any], where: str) -> list[Any]:
+        """The variables for the first entries of a save. Raises if it is another run's."""
+        if misfit := self._misfit(saved):
+            raise ValueError(f"Nothing was restored, since {where} is of another run: {misfit}.")
+        if saved["optimizer"] is None and self._optimizer is not None:
+            warnings.warn(
+                f"{where} holds no optimizer, so only the model is restored.", stacklevel=4
+            )
+            return self.variables()[: len(self._weights)]
+        return self.variables()
+
+    def _misfit(self, saved: dict[str, Any]) -> str:
+        if misfit := _misfit_of(saved["model"], list(map(_described, self._weights)), "model"):
+            return misfit
+        if self._optimizer is None or (theirs := saved["optimizer"]) is None:
+            return ""
+        if (rules := _rules(self._optimizer)) != theirs["rules"]:
+            return f"its optimizer is {theirs['rules']}, and this one is {rules}. {_WEIGHTS_ALONE}"
+        if None in theirs["trains"] and not self._optimizer.built:
+            return "its optimizer also trains variables outside the model. Build this one with them"
+        self._build([self._weights[place] for place in theirs["trains"] if place is not None])
+        ours = self.describe()["optimizer"]
+        if ours["trains"] != theirs["trains"]:
+            return f"its optimizer was built with other variables. {_WEIGHTS_ALONE}"
+        if ours["roles"] != theirs["roles"]:
+            own, other = (sorted(set().union(*each["roles"])) for each in (ours, theirs))
+            return f"its optimizer keeps {other}, and this one {own}. {_WEIGHTS_ALONE}"
+        return _misfit_of(theirs["variables"], ours["variables"], "optimizer")
+
+    def _build(self, variables: list[Any]) -> None:
+        if not self._optimizer.built:
+            with keras_private.creating_variables(keras_private.strategy(self._optimizer)):
+                self._optimizer.build(variables)
+
+    def _trained(self) -> list[Any]:
+        return keras_private.built_variables(self._optimizer)
+
+    def _state(self) -> list[Any]:
+        if self._optimizer is None:
+            return []
+        known = set(map(id, self._weights))
+        others = (v for v in (*self._trained(), *self._optimizer.variables) if id(v) not in known)
+        return list({id(variable): variable for variable in others}.values())
+
+
+_WEIGHTS_ALONE = "To take the weights alone, restore before `compile`"
+
+
+def _described(variable: Any) -> dict[str, Any]:
+    dtype = keras_private.tf_variable(variable).dtype
+    if dtype == tf.string:
+        raise TypeError(f"Variable '{name_of(variable)}' holds strings, which cannot be saved.")
+    return {"path": name_of(variable), "shape": list(variable.shape), "dtype": dtype.name}
+
+
+def _rules(optimizer: Any) -> str:
+    """As in `LossScaleOptimizer(adam)`. Keras's own classes lay out their state otherwise."""
+    if isinstance(optimizer, SparseOptimizer):
+        return rule_of_class(type(optimizer)) or type(optimizer).__name__
+    name = type(optimizer).__name__
+    name = f"keras.optimizers.{name}" if type(optimizer).__module__.startswith("keras.") else name
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return f"{name}({_rules(optimizer.inner_optimizer)})"
+    parts = [_rules(part) for part in single_optimizers(optimizer) if part is not optimizer]
+    return f"{name}({', '.join(parts)})" if parts else name
+
+
+def _misfit_of(saved: list[dict[str, Any]], own: list[dict[str, Any]], what: str) -> str:
+    """Variables are matched by position, since Keras numbers names anew in each process."""
+    if len(saved) != len(own):
+        return f"its {what} has {len(saved)} variables, and this one has {len(own)}"
+    for theirs, ours in zip(saved, own, strict=True):
+        if (theirs["shape"], theirs["dtype"]) != (ours["shape"], ours["dtype"]):
+            was_resized = (
+                theirs["dtype"] == ours["dtype"] and theirs["shape"][1:] == ours["shape"][1:]
+            )
+            return (
+                f"variable '{ours['path']}' is {ours['dtype']} of shape {ours['shape']}, and there "
+                f"{theirs['dtype']} of shape {theirs['shape']}"
+                + (". If its table was resized, build it at the saved size" if was_resized else "")
+            )
+    paths = [[variable["path"] for variable in each] for each in (saved, own)]
+    if paths[0] != paths[1] and sorted(paths[0]) == sorted(paths[1]):
+        return f"its {what} has the same variables in another order"
+    return ""

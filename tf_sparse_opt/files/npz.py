@@ -1,0 +1,133 @@
+"""NumPy's `.npz` format, written and read a few rows at a time. Each member has a CRC-32."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.lib import format as npy
+
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage.rows import PART, parts
+
+#: What damage makes `zipfile` raise. A failure of the file system is no proof of damage.
+_SIGNS_OF_DAMAGE = (
+    zipfile.BadZipFile,
+    EOFError,
+    KeyError,
+    OverflowError,
+    RuntimeError,
+    ValueError,
+    tf.errors.DataLossError,
+    tf.errors.InvalidArgumentError,
+    tf.errors.NotFoundError,
+    tf.errors.OutOfRangeError,
+)
+
+
+class DamageError(ValueError):
+    """A file is missing, or is not as it was written."""
+
+
+def stored_dtype(dtype: tf.DType) -> tf.DType:
+    """A float that NumPy lacks is stored as its bits."""
+    is_foreign = dtype == tf.bfloat16 or (dtype.size == 1 and dtype.is_floating)
+    return tf.as_dtype(f"uint{8 * dtype.size}") if is_foreign else dtype
+
+
+class _Stream(io.RawIOBase):
+    """Tells `zipfile` that a `GFile` cannot seek while it writes."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def write(self, data: Any) -> int:
+        self._file.write(data := bytes(data))
+        return len(data)
+
+
+class Writer:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+
+    def add_bytes(self, name: str, data: bytes) -> None:
+        self._archive.writestr(name, data)
+
+    def add(self, name: str, shape: Sequence[int], dtype: tf.DType, rows: Iterable[Any]) -> None:
+        """An array, whose rows come in parts."""
+        descr = npy.dtype_to_descr(np.dtype(stored_dtype(dtype).as_numpy_dtype))
+        header = {"descr": descr, "fortran_order": False, "shape": tuple(map(int, shape))}
+        with self._archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            npy.write_array_header_1_0(member, header)
+            for part in rows:
+                member.write(np.asarray(part).tobytes())
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[Writer]:
+    with tf.io.gfile.GFile(path, "wb") as file:
+        archive = zipfile.ZipFile(_Stream(file), "w")
+        try:
+            yield Writer(archive)
+            archive.close()
+        finally:
+            archive.fp = None  # After an error, closing it would raise another in its place.
+
+
+class Reader:
+    """It keeps the file open, so that it can go on if a writer deletes it."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._file = path, tf.io.gfile.GFile(path, "rb")
+        with self._noting_damage():
+            self._archive = zipfile.ZipFile(self._file)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def size(self) -> int:
+        return sum(member.file_size for member in self._archive.infolist())
+
+    def read_bytes(self, name: str) -> bytes:
+        with self._noting_damage(), self._open(name) as member:
+            return member.read()
+
+    def check(self, names: Iterable[str]) -> None:
+        """Raises unless those arrays are there, and match their checksums."""
+        for name in names:
+            with self._noting_damage(), self._open(f"{name}.npy") as member:
+                while member.read(4 * PART):
+                    pass
+
+    def read(self, name: str) -> Any:
+        with self._open(f"{name}.npy") as member:
+            return npy.read_array(member, allow_pickle=False)
+
+    def in_parts(self, name: str, dtype: tf.DType) -> Iterator[tuple[slice, Tensor]]:
+        """The rows of an array, a few at a time."""
+        with self._open(f"{name}.npy") as member:
+            npy.read_magic(member)
+            shape = npy.read_array_header_1_0(member)[0]
+            for part in parts(shape):
+                own = (part.stop - part.start, *shape[1:])
+                data = member.read(math.prod(own) * dtype.size)
+                yield part, tf.constant(np.frombuffer(data, dtype.as_numpy_dtype).reshape(own))
+
+    def _open(self, name: str) -> Any:
+        if self._archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
+            raise zipfile.BadZipFile(f"'{name}' claims to be compressed")
+        return self._archive.open(name)
+
+    @contextlib.contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except _SIGNS_OF_DAMAGE as error:
+            cause = "missing" if isinstance(error, tf.errors.NotFoundError) else "damaged"
+            raise DamageError(f"'{self.path}' is {cause} ({str(error)[:200]})") from error

@@ -1,0 +1,1 @@
+"""Exports that take updates while they serve."""

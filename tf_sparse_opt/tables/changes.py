@@ -1,0 +1,186 @@
+"""Which rows of some variables have changed, by a checksum of what each row stores.
+
+That costs a step nothing, and is right whoever wrote the row. Pending steps change a row without
+writing it, but for all rows at rest that change is one factor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.shards import parts_of
+from tf_sparse_opt.storage.variables import HOST, copies
+from tf_sparse_opt.tables.deferred.drift import WEIGHTS, Drift
+from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
+from tf_sparse_opt.tables.deferred.slots import SlotGuard
+from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.tf_compat import tf_views
+
+#: A variable of fewer elements always counts as changed.
+SMALL = 1 << 12
+_MOST_THREADS = 8
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Change(NamedTuple):
+    """By default, that of every row."""
+
+    #: The rows that have values of their own, in rising order. None stands for all.
+    ids: Any = None
+    #: What all other rows have been multiplied by.
+    factor: float = 1.0
+
+    def shape(self, variable: Any) -> tuple[int, ...]:
+        return tuple(variable.shape) if self.ids is None else (len(self.ids), *variable.shape[1:])
+
+    def values(self, variable: tf.Variable) -> Iterator[Tensor]:
+        """Those rows as they are now, a few at a time."""
+        if not is_tracked(variable):
+            yield tf.convert_to_tensor(variable)
+            return
+        for part, ids in rows.in_parts(self.shape(variable)):
+            yield rows.read(variable, ids if self.ids is None else tf.constant(self.ids[part]))
+
+
+def is_tracked(variable: Any) -> bool:
+    return math.prod(variable.shape) >= SMALL
+
+
+class Changes:
+    """Follows some variables from now on, at 9 bytes for each row of a table with all its state."""
+
+    def __init__(self, variables: Sequence[tf.Variable]) -> None:
+        self._variables = list(variables)
+        self._groups = [
+            (group, [_Rows(part) for part in zip(*map(parts_of, group), strict=True)])
+            for group in _grouped(self._variables)
+        ]
+
+    def follows(self, variables: Sequence[tf.Variable]) -> bool:
+        return list(map(id, variables)) == list(map(id, self._variables))
+
+    def find(self) -> list[Change]:
+        """For each variable, its change since the start or since `forget`."""
+        found = {}
+        for group, shards in self._groups:
+            is_changed = np.empty(group[0].shape[0], bool)
+            for number, shard in enumerate(shards):
+                shard.compare()
+                agrees = np.allclose(shard.factors, shards[0].factors, 1e-10, 0)
+                is_changed[number :: len(shards)] = shard.is_changed if agrees else True
+            if not is_changed.all():
+                ids = np.flatnonzero(is_changed)
+                for variable, factor in zip(group, shards[0].factors, strict=True):
+                    found[id(variable)] = Change(ids, float(factor))
+        return [found.get(id(variable), Change()) for variable in self._variables]
+
+    def forget(self) -> None:
+        """All that `find` has just given is safe elsewhere."""
+        for _, shards in self._groups:
+            for shard in shards:
+                shard.is_changed[:], shard.factors[:] = False, 1
+
+
+def _grouped(variables: Sequence[tf.Variable]) -> list[list[tf.Variable]]:
+    """Each table with what has an entry for each of its rows. Any other variable is alone."""
+    waiting = {id(variable): variable for variable in variables if is_tracked(variable)}
+    groups = []
+    while waiting:
+        table = waiting.pop(next(iter(waiting)))
+        others = (v for v in Table.of(table).by_rows() if len(parts_of(v)) == len(parts_of(table)))
+        groups.append([table, *(waiting.pop(id(v)) for v in others if id(v) in waiting)])
+    return groups
+
+
+class _Rows:
+    """One shard of a group. An interruption can only make more of its rows count as changed."""
+
+    def __init__(self, variables: Sequence[tf.Variable]) -> None:
+        self._variables, size = variables, variables[0].shape[0]
+        self.is_changed, self.factors = np.zeros(size, bool), np.ones(len(variables))
+        self._checksums, self._drift = np.zeros(size, np.uint64), Drift.of(self._pending())
+        self._visit(self._note)
+
+    def compare(self) -> None:
+        """Adds the changes since the last call to `is_changed` and `factors`."""
+        drift, roles = Drift.of(self._pending()), [role for _, role in self._sources()]
+        factors, holds = drift.since(self._drift, roles)
+
+        def compare(part: slice, checksums: Any, stamps: Any) -> None:
+            self.is_changed[part] |= (checksums != self._checksums[part]) | ~holds.ravel()[stamps]
+            self._checksums[part] = checksums
+
+        self._visit(compare)
+        self._drift, self.factors = drift, self.factors * factors
+
+    @contextlib.contextmanager
+    def around_flush(self) -> Iterator[None]:
+        """A flush rewrites every row, and changes none."""
+        self.compare()
+        yield
+        self._drift = Drift.none()
+        self._visit(self._note)
+
+    def _note(self, part: slice, checksums: Any, stamps: Any) -> None:
+        self._checksums[part] = checksums
+
+    def _pending(self) -> PendingSteps | None:
+        if (pending := Table.of(self._variables[0]).pending) is not None:
+            pending.backlogs[0].watchers.add(self)
+        return pending
+
+    def _sources(self) -> list[tuple[Callable[[Tensor], Tensor], str | None]]:
+        """For each variable: what reads its rows as they are stored, and its role in idle steps."""
+        pending, sources = self._pending(), list[tuple[Any, str | None]]()
+        for variable in self._variables:
+            stored, role = copies(variable)[0], None
+            guard = tf_views.guard_of(stored)
+            if isinstance(guard, SlotGuard) and guard.slots.pending is pending:
+                if guard.slots.is_owner():
+                    stored, role = guard.slots.pending.backlogs[0].slots[guard.role], guard.role
+            elif variable is self._variables[0] and pending is not None:
+                role = WEIGHTS
+            elif guard is not None:
+                sources.append((functools.partial(rows.read, stored), role))
+                continue
+            sources.append((functools.partial(_stored_rows, stored), role))
+        return sources
+
+    def _visit(self, visit: Callable[[slice, Any, Any], None]) -> None:
+        """Gives `visit` the checksums of a few rows at a time, and twice their stamps."""
+        pending, sources = self._pending(), self._sources()
+        has_stamps = pending is not None and pending.owner is not None
+        stamped = pending.backlogs[0].for_reading().stamps if pending and has_stamps else None
+
+        def visit_part(part: slice) -> None:
+            ids, stamps = tf.range(part.start, part.stop, dtype=tf.int64), 1
+            if stamped is not None:
+                stamps = (2 * _stored_rows(stamped, ids).numpy()).astype(np.int64)
+            checksums = (np.zeros(len(ids), np.int64) + stamps // 2).view(np.uint64)
+            for read, role in sources:
+                values = read(ids)
+                with tf.device(HOST):
+                    own = tf.fingerprint(values).numpy().view(np.uint64)[:, 0]
+                checksums = checksums * _ODD + own
+                if role == "mean":  # It moves `u`, so a row that has one is not at rest.
+                    stamps = stamps & ~np.any(values.numpy().reshape(len(ids), -1), 1).astype(int)
+            visit(part, checksums, stamps)
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+            list(threads.map(visit_part, rows.parts(self._variables[0].shape)))
+
+
+def _stored_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
+    return Region(0, ids).read(variable)

@@ -1,0 +1,73 @@
+"""How pending steps have changed the rows whose stored bytes are still the same."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.backends.pending import STEPS
+from tf_sparse_opt.core import stamps
+from tf_sparse_opt.rules.idle import Factors
+from tf_sparse_opt.storage.variables import read
+from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
+
+#: The role of the table itself, beside those of its slots.
+WEIGHTS = "w"
+#: For each role, what idle steps multiply a row at rest by. Its `m` is zero.
+_KEPT = {WEIGHTS: "w_kept", "v": "v_kept", "row_v": "v_kept", "u": "u_kept", "mean": "u_kept"}
+#: Far above the rounding of histories, and far below that of float32.
+_TOLERANCE = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class Drift:
+    """The factors of every history at one time: in float64, and as reads apply them."""
+
+    exact: Factors
+    rounded: Any
+    #: A history that is recent, and yet will last.
+    reference: int = 0
+
+    @classmethod
+    def none(cls) -> Drift:
+        factors = np.tile(Factors(), (stamps.histories(), 1))
+        return cls(Factors(*factors.T), factors)
+
+    @classmethod
+    def of(cls, pending: PendingSteps | None) -> Drift:
+        if pending is None or pending.owner is None or not pending.may_have_steps(0):
+            return cls.none()
+        state = pending.backlogs[0].for_reading()
+        exact = pending.owner.idle.factors(tf.unstack(read(state.histories)))
+        epoch = int(state.read_header()[STEPS]) // stamps.EPOCH
+        return cls(
+            Factors(*(np.broadcast_to(x, stamps.histories()) for x in exact)),
+            read(state.factors).numpy(),
+            stamps.of_epoch(epoch) if epoch else 0,
+        )
+
+    def since(self, earlier: Drift, roles: Sequence[str | None]) -> tuple[Any, Any]:
+        """A factor for each role, and for which rows it is the whole change.
+
+        The second has two bools for each history: for its moving rows, and for those at rest.
+        """
+        factors, holds = np.ones(len(roles)), np.ones(stamps.histories(), bool)
+        for place, role in enumerate(roles):
+            if role in _KEPT:
+                new, old = (getattr(drift.exact, _KEPT[role]) for drift in (self, earlier))
+                if abs(new[earlier.reference]) < abs(old[earlier.reference]):
+                    factors[place] = new[earlier.reference] / old[earlier.reference]
+                slack = _TOLERANCE * abs(new) + np.finfo(self.rounded.dtype).tiny
+                holds &= abs(new - factors[place] * old) <= slack
+            if role == "m":
+                holds &= self.exact.m_from_w == earlier.exact.m_from_w
+                holds &= (self.exact.m_from_w == 0) | self._is_as(earlier)
+        stands_still = self._is_as(earlier) & (factors[0] == 1)
+        return factors, np.stack([holds & stands_still, holds], axis=1)
+
+    def _is_as(self, earlier: Drift) -> Any:
+        return np.all(self.rounded == earlier.rounded, axis=1)
