@@ -79,7 +79,7 @@ def test_a_full_disk_loses_nothing(tmp_path, version):
     model, manager = saved(folder := tmp_path / "run", [0, 1], max_to_keep=1)
     put(model, version)
     for room in (0, 100, size // 2, size - 30, size - 1):
-        with pytest.raises(tf.errors.ResourceExhaustedError), room_for(room):
+        with pytest.raises(tf.errors.OpError, match="too large"), room_for(room):
             manager.save()
         assert (numbers(folder), restored(folder)) == ([1, 2], 1)
     assert (manager.save(), restored(folder)) == (3, version)

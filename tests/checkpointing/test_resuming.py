@@ -34,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 @pytest.fixture(autouse=True)
 def _small_parts_and_epochs(monkeypatch):
     monkeypatch.setattr(rows, "PART", 2000)
-    monkeypatch.setattr(stamps, "EPOCH", 16)
+    monkeypatch.setattr(stamps, "EPOCH", 32)
 
 
 def check_resumes(folder, make_model, exact, days=3):
@@ -56,7 +56,7 @@ def test_every_rule_resumes_bit_for_bit(tmp_path, name, mode):
 
     check_resumes(tmp_path, make_model, exact=True)
     assert saved_rows(tmp_path, 3) == (
-        sorted(set(increments.batches(2)[0].flat)) if mode == "skip" else None
+        sorted(set(increments.batches(2)[0].flat)) if mode == "skip" or name == "Ftrl" else None
     )
 
 
@@ -87,7 +87,8 @@ def test_every_deferred_rule_is_restored_as_the_reference_has_it(tmp_path, name,
     np.testing.assert_allclose(resumed.get_weights()[0], run.weights[0], 1e-3, 1e-4)
     slots = ([v.numpy() for v in each.variables] for each in (its_optimizer, optimizer))
     assert_same(*slots, exact=False)
-    if not (arguments.get("l2") and arguments.get("momentum")):  # There every row's slot changes.
+    decay_feeds_momentum = name == "NovoGrad" or (arguments.get("l2") and arguments.get("momentum"))
+    if not decay_feeds_momentum:  # Otherwise every row's slot changes.
         assert all(max(saved_rows(tmp_path, n)) < 4 * TOUCHED for n in range(2, 6))
 
 
@@ -148,10 +149,10 @@ def test_rows_at_rest_stay_out_of_increments_under_weight_decay(tmp_path, step):
     manager = tso.CheckpointManager(model := make(deferring()), tmp_path)
     manager.save()
     for day in range(4):
-        step(model, day, 80)
+        step(model, day, 120)
         own = range(max(day - 1, 0) * TOUCHED, (day + 1) * TOUCHED)
         assert saved_rows(tmp_path, number := manager.save()) == list(own)
-        assert manifest(tmp_path, number)["changes"][0]["factor"] == pytest.approx(0.999**80)
+        assert manifest(tmp_path, number)["changes"][0]["factor"] == pytest.approx(0.999**120)
     tso.CheckpointManager(resumed := make(deferring()), tmp_path).restore()
     assert_same(state(resumed), state(model), exact=False)
 

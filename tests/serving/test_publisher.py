@@ -59,11 +59,11 @@ def test_an_updated_server_equals_a_fresh_export(tmp_path, table, mode):
 @pytest.mark.parametrize("step", [train, fit])
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_weight_decay_is_one_factor(tmp_path, monkeypatch, step, quantize):
-    monkeypatch.setattr(stamps, "EPOCH", 16)
+    monkeypatch.setattr(stamps, "EPOCH", 32)
     items = tower(model := make(deferring()))
     publisher, served = start(items, tmp_path, quantize=quantize)
     for day in range(3):
-        step(model, day, 80)
+        step(model, day, 120)
         before, entries = state(model), update(publisher, served)
         assert len(entries["ids_0"]) <= 2 * TOUCHED
         assert entries["values_0"].dtype == (quantize or "float32")

@@ -17,8 +17,8 @@ import numpy as np
 import tf_sparse_opt as tso
 
 SHAPE = (600, 8)
-#: More lines than a save runs.
-LINES = 1500
+#: About the lines that a full save and the clearing up after it run.
+LINES = 4000
 
 
 def table_at(version):
@@ -90,7 +90,7 @@ def kill_many(folder, count):
     """TensorFlow has not started in this process, so each fork can start it anew."""
     warnings.simplefilter("error", UserWarning)  # No save is ever found damaged.
     reported = 0
-    for line in np.random.default_rng(0).integers(0, 3 * LINES, count):
+    for line in np.random.default_rng(0).integers(0, 2 * LINES, count):
         reader, writer = os.pipe()
         if (child := os.fork()) == 0:
             try:

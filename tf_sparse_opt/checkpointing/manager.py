@@ -195,6 +195,7 @@ class CheckpointManager:
             return candidate
         if faults:
             raise DamageError(f"Nothing was restored: {'; '.join(dict.fromkeys(faults))}.")
+        vars(self._model)[LAST_MANAGER] = self
         return None
 
     def _open(self, number: int, files: contextlib.ExitStack) -> saves.Save:

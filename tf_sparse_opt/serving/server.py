@@ -80,11 +80,6 @@ def save(inference: Inference, export: uuid.UUID, number: int, path: str, public
         weights = inference.weights.items()
         return [(w, {n: entries[entry_name(i, n)] for n in w.specs()}) for i, w in weights]
 
-    @tf.function(autograph=False)
-    def write(entries: dict[str, Tensor]) -> None:
-        for weight, its_entries in own(entries):
-            weight.update(its_entries)
-
     def apply(entries: dict[str, Tensor]) -> Tensor:
         given, held = entries["number"], read(root.number)
         is_own = tf.reduce_all(tf.equal(entries["export"], np.frombuffer(export.bytes, np.uint8)))
@@ -98,8 +93,8 @@ def save(inference: Inference, export: uuid.UUID, number: int, path: str, public
             with tf.control_dependencies([last]):
                 last = tf.raw_ops.Assert(condition=holds, data=message)
         last = _after([last], lambda: root.begun.assign(given, read_value=False))
-        last = _after([last], lambda: write(entries))
-        last = _after([last], lambda: root.number.assign(given, read_value=False))
+        writes = _after([last], lambda: [op for w, each in own(entries) for op in w.update(each)])
+        last = _after([last, *writes], lambda: root.number.assign(given, read_value=False))
         return _after([last], lambda: tf.identity(given))
 
     def update(**entries: Tensor) -> Tensor:

@@ -79,22 +79,21 @@ class Plain:
             fits.append(tf.reduce_all((ids >= 0) & (ids < tf.constant(self.shape[0], tf.int64))))
         return tf.reduce_all(fits)
 
-    def update(self, entries: Mapping[str, Tensor]) -> None:
-        """If it is cut short, it can be run again."""
-        for name, variable in self.scalars.items():
-            assign(variable, entries[name])
-        for name, variable in self.arrays.items():
-            values = entries[name]
-            values = (
-                values if values.dtype == variable.dtype else tf.bitcast(values, variable.dtype)
-            )
-            if not self.has_ids:
-                tf.raw_ops.AssignVariableOp(resource=variable.handle, value=values)
+    def update(self, entries: Mapping[str, Tensor]) -> list[tf.Operation]:
+        """Returns its writes. If they are cut short, they can be run again."""
+        writes = []
+        for name, variable in (self.arrays | self.scalars).items():
+            values, handle = entries[name], variable.handle
+            if values.dtype != variable.dtype:
+                values = tf.bitcast(values, variable.dtype)
+            if not self.has_ids or name in self.scalars:
+                writes.append(tf.raw_ops.AssignVariableOp(resource=handle, value=values))
                 continue
-            ids, handle = entries["ids"], variable.handle
+            ids = entries["ids"]
             write = tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
             with tf.control_dependencies([write]):  # Or each dense read would copy the variable.
-                tf.raw_ops.DisableCopyOnRead(resource=handle)
+                writes.append(tf.raw_ops.DisableCopyOnRead(resource=handle))
+        return writes
 
 
 class Scaled(Plain):
@@ -110,7 +109,7 @@ class Scaled(Plain):
         self.scalars = {FACTOR: _blank((), tf.float64)}
         #: Whether a function has been traced that reads all rows at once.
         self.is_read_whole = False
-        tf_views.view(self.stand_in, self)  # type: ignore[arg-type]
+        self.stand_in = tf_views.decoding(self.arrays["values"], self.dtype, self)
 
     def encode(self, values: Tensor, factor: float) -> dict[str, Tensor]:
         scales = tf.ones([len(values), *self.arrays["scales"].shape[1:]], self._wide)
@@ -139,11 +138,11 @@ class Decaying(Plain):
         super().__init__(source)
         self.scalars = {FACTOR: _blank((), tf.float64)}
 
-    def update(self, entries: Mapping[str, Tensor]) -> None:
+    def update(self, entries: Mapping[str, Tensor]) -> list[tf.Operation]:
         ratio = entries[FACTOR] / read(self.scalars[FACTOR])
         values = read(self.stand_in) * tf.cast(ratio, self.dtype)
         with tf.control_dependencies([self.stand_in.assign(values, read_value=False)]):
-            super().update(entries)
+            return super().update(entries)
 
 
 def _blank(shape: tuple[int, ...], dtype: tf.DType) -> tf.Variable:

@@ -29,7 +29,7 @@ from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_views
 
 #: A variable of fewer elements always counts as changed.
-SMALL = 1 << 12
+SMALL = 1 << 10
 _MOST_THREADS = 8
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 

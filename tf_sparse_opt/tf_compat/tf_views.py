@@ -131,6 +131,13 @@ def bare(variable: tf.Variable) -> tf.Variable:
     return _base_of(variable)(False, variable.shape, variable.dtype, variable.handle)
 
 
+def decoding(variable: tf.Variable, dtype: tf.DType, reader: Any) -> tf.Variable:
+    """A read-only name for the variable, whose reads in that dtype are those of `reader`."""
+    name = BaseResourceVariable(False, variable.shape, dtype, variable.handle)
+    view(name, reader)
+    return name
+
+
 def renew_handle(variable: tf.Variable) -> None:
     """Gives the variable a handle of the current device that no trace holds, and no value yet."""
     name = variable.name.removesuffix(":0")
