@@ -26,6 +26,8 @@ METHODS = {
         tso.layers.KeyedEmbedding,
         ["items", "assign", "remove", "stats", "from_lookup"],
     ),
+    "manager": (tso.CheckpointManager, ["save", "restore"]),
+    "publisher": (tso.Publisher, ["publish"]),
 }
 
 
@@ -69,6 +71,12 @@ def sections() -> Iterator[str]:
     yield from (entry(f"layers.{name}", getattr(tso.layers, name)) for name in tso.layers.__all__)
     yield from methods("layer")
     yield from methods("keyed_layer")
+    yield "## Checkpoints and serving\n"
+    yield entry("CheckpointManager", public.pop("CheckpointManager"))
+    yield from methods("manager")
+    yield entry("callbacks.IncrementalCheckpoint", tso.callbacks.IncrementalCheckpoint)
+    yield entry("Publisher", public.pop("Publisher"))
+    yield from methods("publisher")
     yield "## Functions and gradients\n"
     yield from (entry(name, target) for name, target in public.items() if name not in rules)
 

@@ -48,17 +48,17 @@ def interrupt():
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_manager_goes_on_after_ctrl_c(tmp_path):
     model, manager = saved(tmp_path, [0], max_to_keep=1)
-    lines, stopped = np.random.default_rng(0).integers(0, faults.LINES, 60), 0
+    lines, stopped = (faults.LINES * np.linspace(0, 1, 60) ** 2).astype(int), 0
     for version, line in enumerate(lines, 1):
-        put(model, 2 * version - 1)
+        put(model, 3 * version - 1)
         try:
             with faults.after_lines(line, interrupt):
                 manager.save()
         except (KeyboardInterrupt, ValueError):  # `zipfile` may raise its own error in its place.
             stopped += 1
-        assert restored(tmp_path) in (2 * version - 2, 2 * version - 1)
-        put(model, 2 * version), manager.save()
-        assert restored(tmp_path) == 2 * version
+        assert restored(tmp_path) in (3 * version - 3, 3 * version - 1)
+        put(model, 3 * version), manager.save()
+        assert restored(tmp_path) == 3 * version
     assert stopped > 20
 
 

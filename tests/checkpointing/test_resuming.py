@@ -1,6 +1,7 @@
 """A resumed run equals an unbroken one, and an increment holds what changed and little else."""
 
 import tempfile
+import warnings
 
 import hypothesis
 import keras
@@ -182,7 +183,6 @@ ACTIONS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Steps cannot defer")
 @hypothesis.given(
     st.lists(
         st.tuples(st.sampled_from(sorted(ACTIONS)), st.integers(0, ROWS - 1), st.booleans()),
@@ -192,7 +192,8 @@ ACTIONS = {
 )
 def test_an_increment_holds_every_change_whoever_made_it(actions):
     model, copy = make(deferring()), make(deferring(), seed=1)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Steps cannot defer")  # Two optimizers take turns.
         manager = tso.CheckpointManager(model, folder)
         manager.save(), train(model, 0)
         for action, argument, saves in [*actions, ("train", 1, True)]:

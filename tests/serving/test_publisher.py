@@ -108,18 +108,29 @@ def test_keys_that_come_and_go_are_served(tmp_path, quantize, atol):
             assert_serves(served, model, inputs, atol)
 
 
+class Tied(keras.layers.Layer):
+    def __init__(self, table):
+        super().__init__()
+        self.table = table
+
+    def call(self, rows):
+        return keras.ops.matmul(rows, keras.ops.transpose(self.table.embeddings))
+
+
 @pytest.mark.parametrize("quantize, atol", [(None, 1e-6), ("int8", 0.01)])
-def test_a_table_that_is_read_whole_is_served(tmp_path, quantize, atol):
+def test_models_that_score_every_row_are_served(tmp_path, quantize, atol):
     ids, labels = keras.Input((), dtype="int64"), keras.Input((), dtype="int64")
     table = tso.layers.Embedding(ROWS, WIDTH)
     model = keras.Model([ids, labels], tso.layers.SampledSoftmax(table, 4)(table(ids), labels))
     model.compile(deferring())
-    publisher, served = start(model, tmp_path, quantize=quantize)
     inputs = [tf.constant(IDS[:8]), tf.constant(IDS[8:16])]
+    cases = (model, inputs), (keras.Model(ids, Tied(table)(table(ids))), inputs[0])
+    servers = [start(each, tmp_path / each.name, quantize=quantize) for each, _ in cases]
     for _ in range(2):
         model.train_on_batch(inputs)
-        assert len(update(publisher, served)["ids_0"]) < 30
-        assert_serves(served, model, inputs, atol)
+        for (publisher, served), case in zip(servers, cases, strict=True):
+            assert len(update(publisher, served)["ids_0"]) < 30
+            assert_serves(served, *case, atol if case[0] is model else atol / 100)
 
 
 def test_more_than_new_weights_leads_to_an_export(tmp_path):
@@ -157,6 +168,7 @@ def test_a_wrong_update_raises_and_changes_nothing(tmp_path):
             served.update(**entries)
         np.testing.assert_array_equal(served.serve(IDS), before)
     served.update(**due), served.update(**early)
+    assert served.update.experimental_get_tracing_count() == 1
     assert_serves(served, model)
 
 
@@ -238,10 +250,7 @@ def test_a_subclassed_model_takes_an_input_signature(tmp_path):
             self.table = tso.layers.KeyedEmbeddingBag(ROWS, WIDTH)
 
         def call(self, keys):
-            rows = self.table(keys)
-            if tf.size(rows) > 0:
-                rows *= 2
-            return {"rows": rows}
+            return {"rows": 2 * self.table(keys)}
 
     model, keys = Bags(), tf.ragged.constant([[2**60, 1], []], tf.int64)
     model(keys)

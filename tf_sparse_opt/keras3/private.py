@@ -95,6 +95,12 @@ def stateless_value(variable: Any) -> Any:
     return scope and scope.state_mapping.get(id(variable))
 
 
+def variable_in_use(variable: Any) -> Any:
+    """As `tf_variable`; but within `standing_in`, the one that stands in."""
+    stand_in = stateless_value(variable)
+    return stand_in if isinstance(stand_in, tf.Variable) else tf_variable(variable)
+
+
 def in_stateless_scope() -> bool:
     from keras.src.backend.common.stateless_scope import get_stateless_scope
 

@@ -199,7 +199,7 @@ class SoftmaxHead(TableLayer):
         return self.scale * tf.cast(tf.matmul(left, right, transpose_b=True), features.dtype)
 
     def _shards(self) -> Shards | None:
-        return shards_of(keras_private.tf_variable(self._class_variable()))
+        return shards_of(keras_private.variable_in_use(self._class_variable()))
 
     def _log_sum_of_sample(self, features: Tensor, labels: Tensor) -> Tensor:
         """Each shard's classes are scored on its device, and only their sums leave it."""
@@ -285,7 +285,7 @@ class SoftmaxHead(TableLayer):
         self, features: Tensor, fold: Callable[[Any, Tensor], Any], initial: Any, count: int
     ) -> Any:
         size = min(self.chunk_size, count)
-        centers = keras_private.tf_variable(self._class_variable())  # None in a symbolic build.
+        centers = keras_private.variable_in_use(self._class_variable())  # None in a symbolic build.
         if tf_private.has_tangent(features) or (
             centers is not None and tf_private.has_tangent(tf_private.local_copy(centers))
         ):

@@ -7,6 +7,7 @@ under the lock that an update holds while it writes.
 
 from __future__ import annotations
 
+import inspect
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -97,15 +98,17 @@ def save(inference: Inference, export: uuid.UUID, number: int, path: str, public
         last = _after([last, *writes], lambda: root.number.assign(given, read_value=False))
         return _after([last], lambda: tf.identity(given))
 
-    def update(**entries: Tensor) -> Tensor:
-        return root.mutex.holding(lambda: apply(entries))
+    def update(*entries: Tensor) -> Tensor:
+        return root.mutex.holding(lambda: apply(dict(zip(specs, entries, strict=True))))
 
+    # Without an `input_signature`, a server would trace it again for each new number of rows.
+    arguments = (inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in specs)
+    vars(update)["__signature__"] = inspect.Signature(list(arguments))
+    named = [tf.TensorSpec.from_spec(spec, name) for name, spec in specs.items()]
+    root.update = tf.function(update, input_signature=named, autograph=False)
     root.serve = tf.function(serve, input_signature=inference.signature, autograph=False)
-    root.update = tf.function(update, autograph=False)
-    named = {name: tf.TensorSpec.from_spec(spec, name) for name, spec in specs.items()}
-    traced = root.update.get_concrete_function(**named)
     signatures = {"serve": root.serve, "serving_default": root.serve}
-    tf.saved_model.save(root, path, signatures | ({"update": traced} if public else {}))
+    tf.saved_model.save(root, path, signatures | ({"update": root.update} if public else {}))
 
 
 def _after(earlier: list[Any], action: Callable[[], Any]) -> Any:

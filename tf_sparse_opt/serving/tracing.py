@@ -44,9 +44,8 @@ class Inference:
         ]
 
     def __call__(self, *inputs: Any) -> Any:
-        # AutoGraph converts the layers' code, as in `model.export`, and leaves this package's.
         with keras_private.standing_in(self._stand_ins):
-            return tf.autograph.to_graph(_call)(self._model, inputs)
+            return self._model(*inputs)
 
     def digest(self) -> bytes:
         """It differs if anything but the weights has changed, which no update could carry."""
@@ -70,10 +69,6 @@ class Inference:
                 tensors.append(np.sum(keys * (values | np.uint64(1))))
         facts += [tf.io.serialize_tensor(tensor).numpy() for tensor in tensors]
         return hashlib.sha256(b"".join([repr(self.signature).encode(), *facts])).digest()
-
-
-def _call(model: Any, inputs: Sequence[Any]) -> Any:
-    return model(*inputs)
 
 
 def _resources(model: Any) -> list[Any]:
