@@ -63,7 +63,7 @@ def main(folder: Path) -> None:
 
     def fit(seed: int, *callbacks: Any) -> None:
         ids = batches(seed, SETTLING)
-        data = tf.data.Dataset.from_tensor_slices((ids, np.cos(ids).astype("f4")))
+        data = tf.data.Dataset.from_tensor_slices((ids, np.cos(ids, dtype="f4")[..., None]))
         model.fit(data, shuffle=False, verbose=0, callbacks=list(callbacks))
 
     fit(0)
