@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import keras
@@ -63,14 +64,15 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         keras_private.start_fit_at(self.model, None)
         self._reach(epoch)
-        self._last_batch = -1
+        self._in_epoch = 0
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._unsaved += batch - self._last_batch  # More than one with `steps_per_execution`.
-        self._last_batch = batch
-        if self._batches_apart is not None and self._unsaved >= self._batches_apart:
-            if batch + 1 == self.params.get("steps"):
-                return  # `on_epoch_end` saves it, so that the epoch is not run twice.
+        # Whether `batch` is an execution's first or last depends on the release of Keras.
+        self._unsaved += self.model.steps_per_execution
+        self._in_epoch += self.model.steps_per_execution
+        # `on_epoch_end` saves the last batch, so that a whole epoch is not run twice.
+        is_last = self._in_epoch >= (self.params.get("steps") or math.inf)
+        if self._unsaved >= (self._batches_apart or math.inf) and not is_last:
             self._save()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -125,6 +125,8 @@ def export_signature(model: Any, given: Any) -> list[Any]:
     def spec(x: Any) -> Any:
         return x if isinstance(x, tf.TypeSpec) else export_utils.make_tf_tensor_spec(x)
 
+    if given is None and hasattr(model, "_inputs_struct"):  # Keras 3.8 would flatten a dict.
+        given = [model._inputs_struct]
     given = export_utils.get_input_signature(model) if given is None else given
     return list(keras.tree.map_structure(spec, given))
 
