@@ -258,6 +258,48 @@ def test_a_stock_optimizer_is_refused_after_one_of_ours_and_can_be_converted():
     assert keys_of(model.layers[0]) == {0, 1, 2, 3} and tso.audit(model, *data) == []
 
 
+@pytest.mark.parametrize("stock", ["adam", "rmsprop"])
+def test_a_model_that_a_stock_optimizer_cannot_train_loads_and_converts(stock, tmp_path):
+    model = keras.Sequential([keras.Input((), dtype="int64"), layer_of(9)])
+    model.compile(stock, "mse")
+    data = np.arange(4), np.ones((4, WIDTH))
+    with pytest.raises(ValueError, match="evicts keys"):
+        model.fit(*data, verbose=0)
+    model.save(tmp_path / "model.keras")
+    for each in (model, keras.saving.load_model(tmp_path / "model.keras")):
+        tso.convert(each).fit(*data, verbose=0)
+        assert keys_of(each.layers[0]) == {0, 1, 2, 3}
+
+
+@keras.saving.register_keras_serializable("tests")
+class Subclassed(keras.Model):
+    def __init__(self, key_dtype, mask_key, **kwargs):
+        super().__init__(**kwargs)
+        self.table = tso.layers.KeyedEmbedding(9, WIDTH, key_dtype=key_dtype, mask_key=mask_key)
+        self.dense = keras.layers.Dense(1)
+
+    def call(self, keys, training=False):
+        return self.dense(self.table(keys))
+
+    def get_config(self):
+        return {"key_dtype": self.table.key_dtype, "mask_key": self.table.mask_key}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("key_dtype, keys", [("int64", [2**60, 0]), ("string", ["a", ""])])
+def test_a_subclassed_model_is_loaded_whole(key_dtype, keys, tmp_path):
+    model, data = Subclassed(key_dtype, keys[1]), (tf.constant(keys, key_dtype), np.ones((2, 1)))
+    model.compile(tso.Adam(0.1), "mse")
+    model.fit(*data, verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for each in (model, loaded):
+        each.train_on_batch(*data)
+    assert_identical(keyed.state(loaded), keyed.state(model))
+    with pytest.raises(TypeError, match="A float cannot hold every key"):
+        loaded.predict(np.ones(2), verbose=0)
+
+
 def test_a_stock_optimizer_trains_a_table_that_evicts_nothing_and_hands_its_state_over():
     def trained(optimizer):
         model = keras.Sequential([keras.Input((), dtype="int64"), layer_of(9, evict=None)])

@@ -19,7 +19,10 @@ from tf_sparse_opt.keras3.variables import constraint_of, table_of
 class Variable(variables.Variable):
     @property
     def overwrite_with_gradient(self) -> bool:
-        if not table_of(self).has_optimizer:  # Keras's loss scaler asks too, around one of ours.
+        # An optimizer asks this in `build` too, and Keras's loss scaler around one of ours. So it
+        # raises only where `constraint` would come after the write: in an eager step.
+        table: Any = table_of(self)
+        if table.keys.had_eager_lookup and not table.has_optimizer:
             _require_fixed_rows(self)
         return False
 
@@ -44,6 +47,7 @@ def _require_fixed_rows(variable: Variable) -> Any:
         raise ValueError(
             f"Layer '{key_map.name}' evicts keys, and a stock optimizer would hand the state of "
             "each on to the key that gets its row. Use one of this package's, such as `tso.Adam`, "
-            "or call `tso.convert(model)`; or give the layer `evict=None` and no `max_idle_steps`."
+            "or call `tso.convert(model)` after `compile`; or give the layer `evict=None` and no "
+            "`max_idle_steps`."
         )
     return key_map

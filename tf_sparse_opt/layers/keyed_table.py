@@ -207,6 +207,7 @@ class KeyedTable(TableOwner):
         stand_ins = list(map(keras_private.stateless_value, self._key_weights()))
         if tf_private.under_tape():
             key_map.had_unsure_lookup = training is None
+            key_map.had_eager_lookup = tf.executing_eagerly()
         if training and is_trained and not tf_private.in_saved_model():
             if keras_private.in_stateless_scope():
                 raise ValueError(f"Layer '{self.name}' cannot admit keys in a stateless call.")
@@ -296,7 +297,7 @@ class KeyedTable(TableOwner):
     def from_lookup(cls, lookup: Any, embedding: Any, **arguments: Any) -> Any:
         """A keyed layer that gives what a trained pair of layers gives.
 
-        Several out-of-vocabulary rows become their mean.
+        Several out-of-vocabulary rows become their mean, and padding gives zeros.
 
         Args:
             lookup: A `keras.layers.IntegerLookup` or `StringLookup`.

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private
 
 KEY_DTYPES = ("int64", "string")
 
@@ -21,7 +22,8 @@ def check_dtype(dtype: Any, key_dtype: str, layer: str) -> None:
     if dtype.is_floating:
         hint = (
             " A float cannot hold every key, and Keras makes floats of a model's inputs unless it "
-            f'begins with `keras.Input(shape, dtype="{key_dtype}")`.'
+            f'begins with `keras.Input(shape, dtype="{key_dtype}")`. To export a subclassed '
+            "model, pass an `input_signature`."
         )
     elif dtype == tf.string:
         hint = ' For strings, give the layer `key_dtype="string"`.'
@@ -35,6 +37,9 @@ def checked(keys: Any, key_dtype: str, layer: str) -> Any:
         keys = _array(keys, key_dtype, layer)
     if not isinstance(keys, tf.RaggedTensor | tf.SparseTensor):
         keys = tf.convert_to_tensor(keys)
+        # Keras builds a subclassed model that it loads by tracing it on floats. That never runs.
+        if keys.dtype.is_floating and tf_private.in_scratch_graph():
+            keys = tf.zeros_like(keys, key_dtype)
     check_dtype(keys.dtype, key_dtype, layer)
     return keys
 

@@ -43,6 +43,8 @@ class KeyMap:
         self.journal = Journal(table.shape[1], table.dtype)
         #: Whether the last lookup under a gradient tape was not told if it is in training.
         self.had_unsure_lookup = False
+        #: Whether that lookup was eager.
+        self.had_eager_lookup = False
         #: The optimizers that have stepped it, with the number of each one's turn.
         self._turns: weakref.WeakKeyDictionary[RowState, int] = weakref.WeakKeyDictionary()
         self._turn = 0
