@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,6 +14,9 @@ from tf_sparse_opt.keras3.variables import require_built_model
 from tf_sparse_opt.layers.softmax_head import check_integer
 
 __all__ = ["IncrementalCheckpoint"]
+
+#: The attribute of a model that holds the manager of its last `fit`.
+_OF_LAST_FIT = "_tso_checkpoint_manager_of_fit"
 
 
 class IncrementalCheckpoint(keras.callbacks.Callback):
@@ -50,20 +54,22 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         require_built_model(self.model, "IncrementalCheckpoint")
-        manager = vars(self.model).get(managers.LAST_MANAGER)
-        if manager is None or manager._folder.path != self._directory:
-            manager = managers.CheckpointManager(self.model, self._directory)
+        known = (vars(self.model).get(name) for name in (managers.LAST_MANAGER, _OF_LAST_FIT))
+        manager = next((m for m in known if m and m._folder.path == self._directory), None)
+        manager = manager or managers.CheckpointManager(self.model, self._directory)
+        vars(self.model)[_OF_LAST_FIT] = manager
         manager._max_to_keep = self._max_to_keep
         if manager._in_fit or manager._is_half_restored or not manager._is_current():
             manager.restore()
+        # A `History` that the user has put before this callback has its `epoch` already.
+        self._history_is_early = hasattr(getattr(self.model, "history", None), "epoch")
         self._manager, self._unsaved, manager._in_fit = manager, 0, True
-        reached, epochs = manager._progress, self.params["epochs"]
-        if reached and (reached["epoch"] < epochs or reached["epochs"] == epochs):
-            keras_private.start_fit_at(self.model, reached["epoch"])
+        if (reached := manager._progress) is not None and reached < self.params["epochs"]:
+            keras_private.start_fit_at(self.model, reached)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         keras_private.start_fit_at(self.model, None)
-        self._reach(epoch)
+        self._manager._progress = int(epoch)
         self._in_epoch = 0
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -76,18 +82,37 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
             self._save()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._reach(epoch + 1)
-        if self._unsaved >= (self._batches_apart or 0):
-            self._save()
+        def end() -> None:
+            self._manager._progress = int(epoch) + 1
+            is_last = self.model.stop_training or epoch + 1 == self.params["epochs"]
+            if self._unsaved >= (self._batches_apart or 0) and not is_last:
+                self._save()
+
+        self._after_the_others("on_epoch_end", end)
 
     def on_train_end(self, logs: Any = None) -> None:
-        keras_private.start_fit_at(self.model, None)
-        self._manager._progress = None
-        self._save()
-        self._manager._in_fit = False
+        def end() -> None:
+            self._manager._progress = None
+            self._save()
+            self._manager._in_fit = False
 
-    def _reach(self, epoch: int) -> None:
-        self._manager._progress = {"epoch": int(epoch), "epochs": int(self.params["epochs"])}
+        keras_private.start_fit_at(self.model, None)
+        self._after_the_others("on_train_end", end)
+
+    def _after_the_others(self, hook: str, action: Callable[[], None]) -> None:
+        """Later callbacks may change the run, as `EarlyStopping` does. `History` comes last."""
+        history = getattr(self.model, "history", None)
+        if history is None or history.params is not self.params or self._history_is_early:
+            action()
+            return
+        own = getattr(history, hook)
+
+        def once(*args: Any, **kwargs: Any) -> None:
+            vars(history).pop(hook, None)
+            own(*args, **kwargs)
+            action()
+
+        vars(history)[hook] = once
 
     def _save(self) -> None:
         self._manager.save()

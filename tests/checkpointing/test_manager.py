@@ -73,7 +73,7 @@ OTHERS = {
     r"shape \[1201, 4\], and there .*resized": lambda: lazy(rows=ROWS + 1),
     "is float64": lambda: lazy(dtype="float64"),
     "has 4 variables, and this one has 9": lambda: lazy(table=tso.layers.KeyedEmbedding),
-    "optimizer is adam, and this one is adamax": lambda: make(tso.Adamax()),
+    "optimizer is tso.adam, and this one is tso.adamax": lambda: make(tso.Adamax()),
     "this one is keras.optimizers.Adam": lambda: make(keras.optimizers.Adam()),
     "keeps .* and this one .*average": lambda: make(tso.LazyAdam(use_ema=True)),
 }
@@ -183,7 +183,7 @@ def test_saves_count_batches_across_epochs_and_executions(tmp_path):
     manager, steps = tso.CheckpointManager(model, tmp_path), []
     for number in numbers(tmp_path):
         manager.restore(number), steps.append(int(model.optimizer.iterations))
-    assert steps == [4, 8, 12, 12]
+    assert steps == [4, 8, 12]
 
 
 def test_each_day_s_fit_goes_on_with_the_changes_made_in_between(tmp_path):
@@ -202,9 +202,45 @@ def test_the_callback_and_a_manager_share_a_model_s_folder(tmp_path):
     manager = tso.CheckpointManager(model := lazy(), tmp_path)
     manager.restore()
     fit(model, 0, callbacks=[Checkpoint(tmp_path)])
-    assert manager.save() == 3
+    assert manager.save() == 2
     manager.restore(1)
     tso.resize(model, {model.layers[0]: ROWS + 1})
     fit(model, 1, callbacks=[Checkpoint(tmp_path)])
     model.save(tmp_path / "model.keras")
     assert_same(state(keras.saving.load_model(tmp_path / "model.keras"))[:1], state(model)[:1])
+
+
+@pytest.mark.parametrize("history", [[], [keras.callbacks.History()]], ids=["default", "own"])
+def test_a_save_has_what_later_callbacks_change(tmp_path, history):
+    def change(*_):
+        model.weights[-1].assign_add([100.0])
+
+    model, later = lazy(), keras.callbacks.LambdaCallback(on_epoch_end=change, on_train_end=change)
+    result = fit(model, 0, epochs=2, callbacks=[*history, Checkpoint(tmp_path), later])
+    manager, biases = tso.CheckpointManager(model, tmp_path), []
+    for number in numbers(tmp_path):
+        manager.restore(number), biases.append(round(model.get_weights()[-1][0] / 100))
+    assert (result.epoch, biases) == ([0, 1], [0, 2] if history else [1, 3])
+
+
+def test_a_save_to_another_folder_does_not_undo_changes_between_fits(tmp_path):
+    fit(model := lazy(), 0, callbacks=[Checkpoint(tmp_path / "run")])
+    model.layers[0].assign_rows([500], np.ones(WIDTH))
+    tso.CheckpointManager(model, tmp_path / "other").save()
+    fit(model, 1, callbacks=[Checkpoint(tmp_path / "run")])
+    assert model.get_weights()[0][500].tolist() == [1] * WIDTH
+
+
+def test_preprocessing_layers_are_restored_or_checked(tmp_path):
+    def words(vocabulary):
+        layers = keras.layers.StringLookup(vocabulary=vocabulary), tso.layers.Embedding(3, 2)
+        scale = keras.layers.Normalization()
+        return keras.Sequential([keras.Input((), dtype="string"), *layers, scale])
+
+    model, inputs = words(["a", "b"]), tf.constant(["a", "b"])
+    model.layers[-1].adapt(np.arange(6.0).reshape(3, 2))
+    tso.CheckpointManager(model, tmp_path).save()
+    tso.CheckpointManager(resumed := words(["a", "b"]), tmp_path).restore()
+    np.testing.assert_array_equal(resumed(inputs), model(inputs))
+    with pytest.raises(ValueError, match="another vocabulary"):
+        tso.CheckpointManager(words(["b", "a"]), tmp_path).restore()

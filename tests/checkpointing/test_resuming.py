@@ -158,6 +158,14 @@ def test_rows_at_rest_stay_out_of_increments_under_weight_decay(tmp_path, step):
     assert_same(state(resumed), state(model), exact=False)
 
 
+def test_a_16_bit_table_does_not_drift_from_its_saves(tmp_path):
+    manager = tso.CheckpointManager(model := make(deferring(), dtype="bfloat16"), tmp_path)
+    for day in range(8):
+        fit(model, day), manager.save()
+    tso.CheckpointManager(resumed := make(deferring(), dtype="bfloat16"), tmp_path).restore()
+    assert_same(state(resumed)[:1], state(model)[:1])
+
+
 def nudge(model, row):
     weights = model.get_weights()
     weights[0][row, 0] += 2.0**-10

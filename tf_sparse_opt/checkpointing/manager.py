@@ -74,8 +74,8 @@ class CheckpointManager:
         self._newest, self._attempt = 0, ""
         self._damaged: set[int] = set()
         self._is_half_restored = False
-        #: For `IncrementalCheckpoint`: how far `fit` has come, and whether one has yet to end.
-        self._progress: dict[str, int] | None = None
+        #: For `IncrementalCheckpoint`: the epoch that `fit` has reached, and if it is unfinished.
+        self._progress: int | None = None
         self._in_fit = False
 
     def save(self) -> int:
@@ -100,7 +100,7 @@ class CheckpointManager:
             "id": self._attempt,
             "parents": [[link.number, link.id] for link in chain],
             "run": description,
-            "fit": self._progress,
+            "epoch": self._progress,
         }
         with self._folder.creating(self._folder.entry(number)) as path:
             saves.write(path, manifest, variables, changes)
@@ -233,7 +233,8 @@ class CheckpointManager:
             warnings.warn(f"Restoring save {number}, and no newer one: {causes}.", stacklevel=3)
         self._chain, self._changes, self._is_half_restored = [], None, True
         saves.load(list(chain.values()), variables)
-        self._is_half_restored, self._in_fit, self._progress = False, False, manifest["fit"]
+        run.after_restore()
+        self._is_half_restored, self._in_fit, self._progress = False, False, manifest["epoch"]
         if len(variables) == len(manifest["changes"]):
             self._changes = Changes(variables)
             self._chain = [self._link(n, save.manifest["id"]) for n, save in chain.items()]

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.resources import vocabularies_of
 from tf_sparse_opt.keras3.variables import name_of, require_built_model, variables_of
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.row_access import single_optimizers
@@ -32,7 +33,10 @@ class Run:
 
     def describe(self) -> dict[str, Any]:
         """What a save says of its run. It builds the optimizer, as the first step would."""
-        description: dict[str, Any] = {"model": list(map(_described, self._weights))}
+        description: dict[str, Any] = {
+            "model": list(map(_described, self._weights)),
+            "vocabularies": [checksum for _, checksum in vocabularies_of(self._model)],
+        }
         if self._optimizer is None:
             return description | {"optimizer": None}
         self._build(self._model.trainable_variables)
@@ -57,9 +61,20 @@ class Run:
             return self.variables()[: len(self._weights)]
         return self.variables()
 
+    def after_restore(self) -> None:
+        """Keras's `Normalization` computes with copies of its variables."""
+        for layer in keras_private.all_layers(self._model):
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()
+
     def _misfit(self, saved: dict[str, Any]) -> str:
         if misfit := _misfit_of(saved["model"], list(map(_described, self._weights)), "model"):
             return misfit
+        for (name, own), other in zip(
+            vocabularies_of(self._model), saved["vocabularies"], strict=False
+        ):
+            if own != other:
+                return f"layer '{name}' had another vocabulary, which you must give it again"
         if self._optimizer is None or (theirs := saved["optimizer"]) is None:
             return ""
         if (rules := _rules(self._optimizer)) != theirs["rules"]:
@@ -91,7 +106,10 @@ class Run:
         return list({id(variable): variable for variable in others}.values())
 
 
-_WEIGHTS_ALONE = "To take the weights alone, restore before `compile`"
+_WEIGHTS_ALONE = (
+    "Restore with the saved optimizer, and only then `convert`; or to take the weights alone, "
+    "restore before `compile`"
+)
 
 
 def _described(variable: Any) -> dict[str, Any]:
@@ -102,9 +120,9 @@ def _described(variable: Any) -> dict[str, Any]:
 
 
 def _rules(optimizer: Any) -> str:
-    """As in `LossScaleOptimizer(adam)`. Keras's own classes lay out their state otherwise."""
+    """As in `LossScaleOptimizer(tso.adam)`. Keras's own classes lay out their state otherwise."""
     if isinstance(optimizer, SparseOptimizer):
-        return rule_of_class(type(optimizer)) or type(optimizer).__name__
+        return f"tso.{rule_of_class(type(optimizer)) or type(optimizer).__name__}"
     name = type(optimizer).__name__
     name = f"keras.optimizers.{name}" if type(optimizer).__module__.startswith("keras.") else name
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.resources import checksum, resources_of
 from tf_sparse_opt.keras3.variables import variables_of
 from tf_sparse_opt.serving.weights import Plain
-
-_Resource = tf.saved_model.experimental.TrackableResource
-_TensorFlowObject = (_Resource, tf.__internal__.tracking.AutoTrackable)
-_KerasObject = (keras.Layer, keras.Optimizer, keras.Metric)
 
 
 class Inference:
@@ -39,7 +35,7 @@ class Inference:
         ours = {id(v) for weight in weights for v in (weight.stand_in, *weight.variables())}
         #: Vocabularies, and variables that Keras does not know of.
         self.resources = [
-            *(each for each in _resources(model) if id(each.resource_handle) in captured),
+            *(each for each in resources_of(model) if id(each.resource_handle) in captured),
             *(variable for variable in self._traced.variables if id(variable) not in ours),
         ]
 
@@ -62,25 +58,7 @@ class Inference:
         for resource in self.resources:
             if isinstance(resource, tf.Variable):
                 tensors.append(tf.convert_to_tensor(resource))
-            elif hasattr(resource, "export"):  # A hash table, whose order may vary.
-                keys, values = (
-                    tf.fingerprint(x).numpy().view(np.uint64) for x in resource.export()
-                )
-                tensors.append(np.sum(keys * (values | np.uint64(1))))
+            elif hasattr(resource, "export"):
+                tensors.append(np.uint64(checksum(resource)))
         facts += [tf.io.serialize_tensor(tensor).numpy() for tensor in tensors]
         return hashlib.sha256(b"".join([repr(self.signature).encode(), *facts])).digest()
-
-
-def _resources(model: Any) -> list[Any]:
-    held = (x for layer in keras_private.all_layers(model) for x in _within(vars(layer)))
-    found = (x for root in held for x in tf.train.TrackableView(root).descendants())
-    return list({id(each): each for each in found if isinstance(each, _Resource)}.values())
-
-
-def _within(value: Any) -> Iterator[Any]:
-    """TensorFlow's own objects among a layer's attributes."""
-    if isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _within(each)
-    elif isinstance(value, _TensorFlowObject) and not isinstance(value, _KerasObject):
-        yield value

@@ -127,8 +127,9 @@ class _Rows:
 
     @contextlib.contextmanager
     def around_flush(self) -> Iterator[None]:
-        """A flush rewrites every row, and changes none."""
+        """A flush rewrites every row, and changes none; but 16 bits round a decay at random."""
         self.compare()
+        self.is_changed |= self._variables[0].dtype.size == 2 and any(self._drift.exact.w_kept != 1)
         yield
         self._drift = Drift.none()
         self._visit(self._note)

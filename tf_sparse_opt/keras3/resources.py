@@ -1,0 +1,45 @@
+"""What a model holds besides its weights, such as the vocabularies of lookup layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.keras3 import private as keras_private
+
+_Resource = tf.saved_model.experimental.TrackableResource
+_TensorFlowObject = (_Resource, tf.__internal__.tracking.AutoTrackable)
+_KerasObject = (keras.Layer, keras.Optimizer, keras.Metric)
+
+
+def checksum(table: Any) -> int:
+    """That of a hash table's entries, in any order."""
+    keys, values = (tf.fingerprint(x).numpy().view(np.uint64) for x in table.export())
+    return int(np.sum(keys * (values | np.uint64(1))))
+
+
+def vocabularies_of(model: Any) -> list[tuple[str, int]]:
+    """The name of each lookup layer, and the checksum of its vocabulary."""
+    layers = keras_private.all_layers(model)
+    return [
+        (each.name, checksum(each.lookup_table)) for each in layers if hasattr(each, "lookup_table")
+    ]
+
+
+def resources_of(model: Any) -> list[Any]:
+    held = (x for layer in keras_private.all_layers(model) for x in _within(vars(layer)))
+    found = (x for root in held for x in tf.train.TrackableView(root).descendants())
+    return list({id(each): each for each in found if isinstance(each, _Resource)}.values())
+
+
+def _within(value: Any) -> Iterator[Any]:
+    """TensorFlow's own objects among a layer's attributes."""
+    if isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _within(each)
+    elif isinstance(value, _TensorFlowObject) and not isinstance(value, _KerasObject):
+        yield value
