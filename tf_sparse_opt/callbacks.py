@@ -57,7 +57,7 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         known = (vars(self.model).get(name) for name in (managers.LAST_MANAGER, _OF_LAST_FIT))
         manager = next((m for m in known if m and m._folder.path == self._directory), None)
         manager = manager or managers.CheckpointManager(self.model, self._directory)
-        vars(self.model)[_OF_LAST_FIT] = manager
+        self.model.__dict__[_OF_LAST_FIT] = manager
         manager._max_to_keep = self._max_to_keep
         if manager._in_fit or manager._is_half_restored or not manager._is_current():
             manager.restore()

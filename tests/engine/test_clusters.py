@@ -83,6 +83,10 @@ def test_two_workers_admit_the_keys_of_the_joined_batch(workers):
     harness.assert_close(first[:1], expected[:1])
 
 
+def test_two_workers_share_one_folder_of_checkpoints(workers):
+    assert workers.results("checkpoints") == [([1, 2, 2], [2, 2])] * 2
+
+
 def test_keras_3_fit_fails_on_two_workers(workers):
     check_fit_fails(workers.results("keras3_fit_ours")[0], workers.results("keras3_fit_stock")[0])
 

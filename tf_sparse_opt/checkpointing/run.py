@@ -86,8 +86,8 @@ class Run:
         if ours["trains"] != theirs["trains"]:
             return f"its optimizer was built with other variables. {_WEIGHTS_ALONE}"
         if ours["roles"] != theirs["roles"]:
-            own, other = (sorted(set().union(*each["roles"])) for each in (ours, theirs))
-            return f"its optimizer keeps {other}, and this one {own}. {_WEIGHTS_ALONE}"
+            here, there = (sorted(set().union(*each["roles"])) for each in (ours, theirs))
+            return f"its optimizer keeps {there}, and this one {here}. {_WEIGHTS_ALONE}"
         return _misfit_of(theirs["variables"], ours["variables"], "optimizer")
 
     def _build(self, variables: list[Any]) -> None:

@@ -129,7 +129,8 @@ class _Rows:
     def around_flush(self) -> Iterator[None]:
         """A flush rewrites every row, and changes none; but 16 bits round a decay at random."""
         self.compare()
-        self.is_changed |= self._variables[0].dtype.size == 2 and any(self._drift.exact.w_kept != 1)
+        decays = self._drift.exact.w_kept != 1
+        self.is_changed |= self._variables[0].dtype.size == 2 and np.any(decays)
         yield
         self._drift = Drift.none()
         self._visit(self._note)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness
-from support.clusters.launch import error_of, record
+from support.clusters.launch import error_of, own_folder, record
 
 ROWS = 5003
 #: For each step, the sizes of the two workers' batches.
@@ -115,6 +115,19 @@ def keyed(strategy):
     return layer.get_weights()
 
 
+def checkpoints(strategy):
+    """Both workers save to one folder, and restore from it."""
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((), dtype="int64"), tso.layers.Embedding(ROWS, 2)])
+    manager, numbers = tso.CheckpointManager(model, own_folder().parent / "run"), []
+    for value in (1.0, 2.0):
+        model.layers[0].assign_rows([7], [value, value])
+        numbers.append(manager.save())
+    model.layers[0].assign_rows([7], [3.0, 3.0])
+    strategy.reduce("SUM", strategy.run(lambda: tf.ones([])), None)  # Waits for the chief.
+    return [*numbers, manager.restore()], model.get_weights()[0][7].tolist()
+
+
 def keras_3_fit(strategy, layer):
     with strategy.scope():
         model = harness.table_model(harness.KERAS_3, layer=layer)
@@ -131,6 +144,7 @@ def main():
         record(f"{front}_overflows", overflows, strategy, front)
     record("fit", fit, strategy)
     record("keyed", keyed, strategy)
+    record("checkpoints", checkpoints, strategy)
     for key, layer in {"ours": tso.layers.Embedding, "stock": keras.layers.Embedding}.items():
         record(f"keras3_fit_{key}", error_of, keras_3_fit, strategy, layer)
 
