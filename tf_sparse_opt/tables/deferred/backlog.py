@@ -128,7 +128,9 @@ class Backlog:
             # All starts over, as it does in a run that is resumed from this state. Every history
             # becomes that of no steps before any row leaves its own.
             start = tf.gather(read(self._histories), [stamps.of_now(header[STEPS])], axis=1)
-            assign(self._histories, tf.broadcast_to(start, _shape_of(self._histories)))
+            # Only XLA also flushes a blank backlog, which has one history.
+            count = _shape_of(self._histories)[1] if tf_private.in_xla() else stamps.histories()
+            assign(self._histories, tf.tile(start, [1, count]))
             for factors in self._factors:
                 assign(factors, tf.broadcast_to(factors.blank, _shape_of(factors)))
             assign(self._stamps, read(self._stamps) % 1)
