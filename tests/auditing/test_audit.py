@@ -11,6 +11,7 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support import harness
 from tf_sparse_opt import kernels
+from tf_sparse_opt.core import stamps
 
 ROWS, WIDTH = 500, 4
 BYTES = ROWS * WIDTH * 4
@@ -136,10 +137,11 @@ def test_the_stock_loss_scale_optimizer_that_compile_adds():
 
 @pytest.mark.parametrize("arguments", [{}, {"momentum": 0.9}, {"global_clipnorm": 1.0}])
 def test_stock_sgd_is_a_finding_just_when_its_graph_is_table_sized(arguments):
-    model = make(keras.optimizers.SGD(**arguments))
+    rows = 2 * stamps.histories()  # A table of any size has that many histories of idle steps.
+    model = make(keras.optimizers.SGD(**arguments), rows)
     findings = tso.audit(model, X, Y)
     graph = harness.train_step_graph(model)
-    assert bool(findings) == bool(harness.table_sized(graph, ROWS)) == bool(arguments)
+    assert bool(findings) == bool(harness.table_sized(graph, rows)) == bool(arguments)
 
 
 def test_a_frozen_stock_embedding_counts_only_when_it_is_cast():
