@@ -16,7 +16,7 @@ from tf_sparse_opt.kernels import fused_available
 __all__ = ["ColumnSlices", "fused_available", "gather"]
 
 if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
-    from tf_sparse_opt import callbacks, layers, optimizers
+    from tf_sparse_opt import callbacks, distribute, layers, optimizers
     from tf_sparse_opt.auditing.auditor import audit
     from tf_sparse_opt.checkpointing.manager import CheckpointManager
     from tf_sparse_opt.converting.converter import convert
@@ -63,6 +63,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         "audit",
         "callbacks",
         "convert",
+        "distribute",
         "layers",
         "optimizers",
         "resize",

@@ -151,7 +151,7 @@ def _new_table(layer: Any, variable: Any, initializer: Any, size: int) -> tf.Var
     like = {"dtype": old.dtype, "name": variable.name, "aggregation": old.aggregation}
     try:
         with strategy.scope() if strategy else tf.device(old.device):
-            return initial_values.new_table(initializer, shape, table_of(variable).devices, like)
+            return initial_values.new_table(initializer, shape, layer._home, like)
     except (ValueError, tf.errors.InvalidArgumentError) as error:
         raise ValueError(
             f"The initializer of layer '{layer.name}' cannot make {size} rows. Set its "

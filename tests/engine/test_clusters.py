@@ -1,4 +1,4 @@
-"""Real clusters on 127.0.0.1. Each is started once; its tasks are in `support.clusters`."""
+"""Real clusters under TensorFlow's own strategies. Each is started once; its tasks are in `support.clusters`."""
 
 import contextlib
 
@@ -85,10 +85,6 @@ def test_two_workers_admit_the_keys_of_the_joined_batch(workers):
 
 def test_two_workers_share_one_folder_of_checkpoints(workers):
     assert workers.results("checkpoints") == [([1, 2, 2], [2, 2])] * 2
-
-
-def test_keras_3_fit_fails_on_two_workers(workers):
-    check_fit_fails(workers.results("keras3_fit_ours")[0], workers.results("keras3_fit_stock")[0])
 
 
 def check_servers(result, expected):

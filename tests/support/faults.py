@@ -64,7 +64,8 @@ def after_lines(count, action):
     def on_call(frame, event, argument):
         path = frame.f_code.co_filename
         is_ours = any(name in path for name in names) and "tests" not in path
-        return on_line if is_ours and frame.f_code.co_name != "__del__" else None
+        is_finalizer = "__del__" in (frame.f_code.co_name, frame.f_back.f_code.co_name)
+        return on_line if is_ours and not is_finalizer else None
 
     sys.settrace(on_call)
     try:

@@ -18,7 +18,9 @@ ROWS, WIDTH = 13, 3
 
 @functools.cache
 def strategy_of(count):
-    """Without collectives, which are slow in eager steps."""
+    """Without collectives, which are slow in eager steps. A strategy stands for itself."""
+    if isinstance(count, tf.distribute.Strategy):
+        return count
     if count == 1:
         return tf.distribute.get_strategy()
     devices = [f"CPU:{i}" for i in range(count)]

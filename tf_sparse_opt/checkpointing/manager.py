@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import uuid
 import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.checkpointing import saves
-from tf_sparse_opt.checkpointing.run import Run
+from tf_sparse_opt.checkpointing import chains, saves
+from tf_sparse_opt.checkpointing.run import Run, workers_of_model
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.files.npz import DamageError
 from tf_sparse_opt.keras3.variables import require_model
 from tf_sparse_opt.layers.softmax_head import check_integer
+from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.changes import Change, Changes
 
 #: The most increments after one full save, since each is a file to open.
 MOST_INCREMENTS = 100
 #: The attribute of a model that holds the manager which last saved or restored it.
 LAST_MANAGER = "_tso_checkpoint_manager"
+_ONE_FOLDER = "All workers need the same folder, on a file system or in a store that they share."
 
 
 class _Link(NamedTuple):
@@ -30,14 +32,24 @@ class _Link(NamedTuple):
 
     number: int
     id: str
-    #: The bytes of its file.
+    #: The bytes of its files that this worker has written.
     size: int
+
+
+class _Bytes(NamedTuple):
+    """Those of the next save as an increment and in full, and of the chain's saves so far."""
+
+    increment: int
+    full: int
+    base: int
+    increments: int
 
 
 class CheckpointManager:
     """Saves a whole run: once in full, and then only what has changed.
 
-    A save is atomic and durable, and `restore` checks every file before it writes anything.
+    A save is atomic and durable, and `restore` checks every file before it writes anything. On a
+    cluster every worker makes each call, with one folder that all of them reach.
 
     Args:
         model: A built Keras 3 model.
@@ -89,56 +101,105 @@ class CheckpointManager:
         description = run.describe()
         if self._is_half_restored:
             raise RuntimeError("`restore` was interrupted. Call it again before you save.")
-        if not self._model.distribute_strategy.extended.should_checkpoint:
-            self._newest += 1
-            return self._newest
         self._check_folder()
-        number, variables = self._newest + 1, run.variables()
-        chain, changes = self._plan(variables)
-        self._attempt = uuid.uuid4().hex
+        number, variables, workers = self._newest + 1, run.variables(), run.workers
+        found: list[Change] = []
+        bytes_by_worker = workers.together("save", lambda: self._weigh(variables, workers, found))
+        chain = self._chain if _is_cheaper(len(self._chain), bytes_by_worker) else []
+        by_id = dict(zip(map(id, _kept_by(workers, variables)), found, strict=True))
+        changes = [by_id.get(id(variable)) if chain else Change() for variable in variables]
+        self._attempt = workers.together("save", lambda: uuid.uuid4().hex)[0]
         manifest = {
             "id": self._attempt,
             "parents": [[link.number, link.id] for link in chain],
             "run": description,
             "epoch": self._progress,
         }
-        with self._folder.creating(self._folder.entry(number)) as path:
-            saves.write(path, manifest, variables, changes)
+        self._write(number, manifest, variables, changes, workers)
         self._newest, self._chain = number, []
         assert self._changes is not None
         self._changes.forget()
-        self._chain = [*chain, self._link(number, self._attempt)]
+        self._chain = [*chain, self._link(number, self._attempt, workers)]
         vars(self._model)[LAST_MANAGER] = self
-        if not chain:
-            self._delete_old()
+        workers.together("save", lambda: None if workers.index else self._tidy(number, not chain))
         return number
 
-    def _plan(self, variables: list[Any]) -> tuple[list[_Link], list[Change]]:
-        """The saves that the next one builds on, and what it holds."""
-        full = [Change()] * len(variables)
-        if self._changes is None or not self._changes.follows(variables):
+    def _weigh(self, variables: list[Any], workers: Workers, found: list[Change]) -> _Bytes | None:
+        """Adds this worker's changes to `found`. None if it cannot build on the saves so far."""
+        own = _kept_by(workers, variables)
+        full = [Change()] * len(own)
+        if self._changes is None or not self._changes.follows(own):
             self._chain, self._changes = [], None  # Frees the old checksums first.
-            self._changes = Changes(variables)
-            return [], full
-        chain, changes = self._chain, self._changes.find()
-        size = saves.size_of(variables, changes)
-        is_cheaper = (
-            0 < len(chain) <= MOST_INCREMENTS
-            and 2 * size <= saves.size_of(variables, full)
-            and size + sum(link.size for link in chain[1:]) <= chain[0].size
-        )
-        is_intact = is_cheaper and all(link == self._link(*link[:2]) for link in chain)
-        return (chain, changes) if is_intact else ([], full)
+            self._changes = Changes(own)
+            found += full
+            return None
+        found += self._changes.find()
+        if any(link != self._link(link.number, link.id, workers) for link in self._chain):
+            return None
+        sizes = [link.size for link in self._chain]
+        increment = saves.size_of(own, found)
+        return _Bytes(increment, saves.size_of(own, full), sum(sizes[:1]), sum(sizes[1:]))
 
-    def _link(self, number: int, id: str) -> _Link:
-        path = self._folder.entry(number)
-        return _Link(number, id, tf.io.gfile.stat(path).length if tf.io.gfile.exists(path) else 0)
+    def _write(
+        self,
+        number: int,
+        manifest: dict[str, Any],
+        variables: list[Any],
+        changes: list[Change | None],
+        workers: Workers,
+    ) -> None:
+        """The main file comes last, and only that makes the save count."""
+        spanning = list(map(saves.spans_workers, variables))
+        paths = [
+            saves.shard_path(self._folder, number, self._attempt, worker)
+            for worker in range(workers.count if any(spanning) else 0)
+        ]
+
+        def write(path: str, manifest: dict[str, Any], of_shards: bool) -> None:
+            pairs = zip(changes, spanning, strict=True)
+            saves.write(
+                path, manifest, variables, [c if s == of_shards else None for c, s in pairs]
+            )
+
+        def write_shards() -> None:
+            with self._folder.attaching(path := paths[workers.index]):
+                write(path, {"id": self._attempt, "worker": workers.index}, True)
+
+        def write_main() -> None:
+            if missing := [path for path in paths if not tf.io.gfile.exists(path)]:
+                raise RuntimeError(f"The chief does not find '{missing[0]}'. {_ONE_FOLDER}")
+            with self._folder.creating(self._folder.entry(number)) as path:
+                write(path, manifest | ({"workers": len(paths)} if paths else {}), False)
+
+        if paths:
+            workers.together("save", write_shards)
+        workers.together("save", lambda: None if workers.index else write_main())
+
+    def _tidy(self, newest: int, is_full: bool) -> None:
+        if is_full and self._max_to_keep is not None:
+            chains.delete_old(self._folder, self._max_to_keep, self._damaged)
+        older = set(self._folder.numbers()) - {newest}
+        self._folder.drop_attachments(lambda number, id: number in older or id == self._attempt)
+
+    def _link(self, number: int, id: str, workers: Workers) -> _Link:
+        paths = [saves.shard_path(self._folder, number, id, workers.index)]
+        paths += [] if workers.index else [self._folder.entry(number)]
+        sizes = (tf.io.gfile.stat(path).length for path in paths if tf.io.gfile.exists(path))
+        return _Link(number, id, sum(sizes))
 
     def _is_current(self) -> bool:
-        """Whether nobody else has saved since it last looked."""
-        newest = self._folder.newest()
-        if newest > self._newest and self._manifest(newest).get("id") == self._attempt:
-            self._newest = newest  # That attempt was interrupted just as it had succeeded.
+        """Whether nobody else has saved since it last looked. The chief's view holds."""
+
+        def look() -> tuple[int, bool]:
+            newest = self._folder.newest()
+            is_new = newest > self._newest
+            return newest, is_new and chains.manifest_of(self._folder, newest).get(
+                "id"
+            ) == self._attempt
+
+        newest, is_own = workers_of_model(self._model).together("list the saves", look)[0]
+        if is_own:  # That attempt was interrupted just as it had succeeded.
+            self._newest = newest
         return newest <= self._newest
 
     def _check_folder(self) -> None:
@@ -149,26 +210,6 @@ class CheckpointManager:
                 "first. Otherwise give this run a folder of its own."
             )
 
-    def _manifest(self, number: int) -> dict[str, Any]:
-        """Empty if it is damaged."""
-        with contextlib.suppress(DamageError), contextlib.ExitStack() as files:
-            return self._open(number, files).manifest
-        return {}
-
-    def _delete_old(self) -> None:
-        if self._max_to_keep is None:
-            return
-        # The newest go first, so that an increment never outlasts a parent.
-        manifests = {number: self._manifest(number) for number in reversed(self._folder.numbers())}
-        fulls = [
-            n for n, m in manifests.items() if m.get("parents") == [] and n not in self._damaged
-        ]
-        if len(fulls) >= self._max_to_keep:
-            for number, manifest in manifests.items():
-                base = manifest["parents"][0][0] if manifest.get("parents") else number
-                if base < fulls[self._max_to_keep - 1]:
-                    tf.io.gfile.remove(self._folder.entry(number))
-
     def restore(self, number: int | None = None) -> int | None:
         """Restores a save, and returns its number; None if the folder has none.
 
@@ -178,67 +219,81 @@ class CheckpointManager:
         Raises:
             ValueError: If the save is damaged or of another model. Nothing has changed then.
         """
-        run, numbers = Run(self._model, self._optimizer, "restore"), self._folder.numbers()
+        run = Run(self._model, self._optimizer, "restore")
+        numbers, *others = run.workers.together("restore", self._folder.numbers)
+        if any(other != numbers for other in others):
+            raise ValueError(
+                f"The workers find different saves in '{self._folder.path}'. {_ONE_FOLDER}"
+            )
         if number is not None and check_integer("number", number, 1, 2**63 - 1) not in numbers:
             raise ValueError(f"'{self._folder.path}' has no save {number}. It has {numbers}.")
-        verdicts: dict[int, DamageError | None] = {}
-        faults: list[str] = []
+        checker, faults = chains.Checker(self._folder, run.workers), list[str]()
         for candidate in reversed(numbers) if number is None else [int(number)]:
             with contextlib.ExitStack() as files:
-                try:
-                    chain = dict(self._checked_chain(candidate, files, verdicts))
-                except DamageError as fault:
-                    faults.append(str(fault))
+                chain, variables, found = self._open(run, checker, candidate, files)
+                if found:
+                    faults += found
                     continue
-                self._load(run, chain, faults)
-            self._newest = numbers[-1]
+                if faults:
+                    causes = "; ".join(dict.fromkeys(faults))
+                    message = f"Restoring save {candidate}, and no newer one: {causes}."
+                    warnings.warn(message, stacklevel=2)
+                self._chain, self._changes, self._is_half_restored = [], None, True
+                run.workers.together(
+                    "restore", functools.partial(self._load, run, chain, variables)
+                )
+            self._newest, self._is_half_restored = numbers[-1], False
             return candidate
         if faults:
             raise DamageError(f"Nothing was restored: {'; '.join(dict.fromkeys(faults))}.")
         vars(self._model)[LAST_MANAGER] = self
         return None
 
-    def _open(self, number: int, files: contextlib.ExitStack) -> saves.Save:
-        save = saves.Save(self._folder.entry(number))
-        files.callback(save.file.close)
-        return save
+    def _open(
+        self, run: Run, checker: chains.Checker, number: int, files: contextlib.ExitStack
+    ) -> tuple[dict[int, saves.Save], list[Any], list[str]]:
+        """A save after its parents, and its variables; or the damage that any worker finds."""
+        chain: dict[int, saves.Save] = {}
 
-    def _checked_chain(
-        self, number: int, files: contextlib.ExitStack, verdicts: dict[int, DamageError | None]
-    ) -> Iterator[tuple[int, saves.Save]]:
-        """A save after its parents. `verdicts` keeps each file from being checked twice."""
-        last = self._open(number, files)
-        for own, id in [*last.manifest["parents"], (number, last.manifest["id"])]:
-            save = last if own == number else self._open(own, files)
-            if save.manifest["id"] != id:
-                raise DamageError(
-                    f"'{save.file.path}' is not the file that save {number} builds on"
-                )
-            if own not in verdicts:
-                verdicts[own] = None
-                try:
-                    save.check()
-                except DamageError as fault:
-                    verdicts[own] = fault
-                    self._damaged.add(own)
-            if (verdict := verdicts[own]) is not None:
-                raise verdict
-            yield own, save
+        def check() -> tuple[str, list[int]]:
+            try:
+                chain.update(checker.chain(number, files, run.weights()))
+            except DamageError as fault:
+                return str(fault), checker.damaged()
+            return "", []
 
-    def _load(self, run: Run, chain: dict[int, saves.Save], faults: list[str]) -> None:
-        number, manifest = max(chain), chain[max(chain)].manifest
-        variables = run.match(manifest["run"], f"'{self._folder.entry(number)}'")
-        if faults:
-            causes = "; ".join(dict.fromkeys(faults))
-            warnings.warn(f"Restoring save {number}, and no newer one: {causes}.", stacklevel=3)
-        self._chain, self._changes, self._is_half_restored = [], None, True
+        verdicts = run.workers.together("restore", check)
+        self._damaged.update(*(damaged for _, damaged in verdicts))
+        if faults := [fault for fault, _ in verdicts if fault]:
+            return chain, [], faults
+        return (
+            chain,
+            run.match(chain[number].manifest["run"], f"'{self._folder.entry(number)}'"),
+            [],
+        )
+
+    def _load(self, run: Run, chain: dict[int, saves.Save], variables: list[Any]) -> None:
+        last = chain[max(chain)]
         saves.load(list(chain.values()), variables)
         run.after_restore()
-        self._is_half_restored, self._in_fit, self._progress = False, False, manifest["epoch"]
-        if len(variables) == len(manifest["changes"]):
-            self._changes = Changes(variables)
-            self._chain = [self._link(n, save.manifest["id"]) for n, save in chain.items()]
+        self._in_fit, self._progress = False, last.manifest["epoch"]
+        if len(variables) == len(last.changes) and last.has_layout(variables, run.workers):
+            self._changes = Changes(_kept_by(run.workers, variables))
+            self._chain = [self._link(n, s.manifest["id"], run.workers) for n, s in chain.items()]
         vars(self._model)[LAST_MANAGER] = self
+
+
+def _kept_by(workers: Workers, variables: list[Any]) -> list[Any]:
+    """Those of which this worker saves something."""
+    return [v for v in variables if workers.index == 0 or saves.spans_workers(v)]
+
+
+def _is_cheaper(links: int, by_worker: list[_Bytes | None]) -> bool:
+    """Whether the next save is to be an increment."""
+    if None in by_worker or not 0 < links <= MOST_INCREMENTS:
+        return False
+    total = _Bytes(*map(sum, zip(*filter(None, by_worker), strict=True)))
+    return 2 * total.increment <= total.full and total.increment + total.increments <= total.base
 
 
 def folder_of_saves(directory: Any) -> Folder:

@@ -14,6 +14,14 @@ from tf_sparse_opt.keras3.variables import name_of, require_built_model, variabl
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.row_access import single_optimizers
 from tf_sparse_opt.optimizers.rule_names import rule_of_class
+from tf_sparse_opt.storage.shards import workers_of
+from tf_sparse_opt.storage.workers import Workers
+
+
+def workers_of_model(model: Any) -> Workers:
+    """Those that train it. Only its tables tell, if it was made outside the strategy's scope."""
+    of_tables = (workers_of(keras_private.tf_variable(v)) for v in model.variables)
+    return next((w for w in of_tables if w.are_several), Workers.of(model.distribute_strategy))
 
 
 class Run:
@@ -25,7 +33,11 @@ class Run:
             raise RuntimeError(f"`{action}` cannot be called inside `tf.function`.")
         self._model = model
         self._optimizer: Any = optimizer or getattr(model, "optimizer", None)
-        self._weights = variables_of(model)
+        self._weights, self.workers = variables_of(model), workers_of_model(model)
+
+    def weights(self) -> list[Any]:
+        """The first of `variables`, which are the model's."""
+        return list(map(keras_private.tf_variable, self._weights))
 
     def variables(self) -> list[Any]:
         """TensorFlow's variables."""
@@ -58,7 +70,7 @@ class Run:
             warnings.warn(
                 f"{where} holds no optimizer, so only the model is restored.", stacklevel=4
             )
-            return self.variables()[: len(self._weights)]
+            return self.weights()
         return self.variables()
 
     def after_restore(self) -> None:

@@ -23,6 +23,10 @@ class Bags:
     #: Whether id 0 is left out.
     mask_zero: bool
 
+    def bag_of(self, places: Tensor) -> Tensor:
+        """With `splits`: the bag of the ids at these int64 places."""
+        return tf.searchsorted(self.splits, places, side="right") - 1
+
 
 @dataclass(frozen=True, eq=False)
 class Spread:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -16,6 +16,7 @@ from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.update import Source, Update
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.storage.workers import Workers
 
 
 class Measured(NamedTuple):
@@ -29,7 +30,13 @@ def all_finite(gradients: Sequence[tuple[Parameter, Gradient]]) -> Tensor:
     for parameter, gradient in gradients:
         with beside(parameter.variable):
             verdicts.append(gradient.is_finite(parameter))
-    return tf.reduce_all(verdicts) if len(verdicts) > 1 else verdicts[0]
+    verdict = tf.reduce_all(verdicts) if len(verdicts) > 1 else verdicts[0]
+    return _workers(parameter for parameter, _ in gradients).all("finiteness", verdict)
+
+
+def _workers(parameters: Iterable[Parameter]) -> Workers:
+    """Those that have other shards of any of these."""
+    return next((p.workers for p in parameters if p.workers.are_several), Workers())
 
 
 def measure(context: Context, updates: Sequence[Update]) -> list[Measured]:
@@ -65,7 +72,10 @@ def _square_sum(updates: Sequence[Update], transform: Transform) -> Tensor:
         with beside(parameter.variable):
             return source.over_parts(lambda part: part.square_sum(parameter, transform))
 
-    sums = [of(update.parameter, update.source) for update in updates if update.source]
+    pairs = [(update.parameter, update.source) for update in updates if update.source]
+    sums = [of(*pair) for pair in pairs if not pair[0].workers.are_several]
+    if shares := [of(*pair) for pair in pairs if pair[0].workers.are_several]:
+        sums.append(_workers(p for p, _ in pairs).sum("norm", tf.add_n(shares)))
     return tf.add_n(sums) if len(sums) > 1 else sums[0]
 
 
@@ -73,4 +83,5 @@ def _is_nonempty(updates: Sequence[Update]) -> Gate:
     gates = [update.source.is_nonempty() for update in updates if update.source]
     if any(gate is None for gate in gates):
         return None
-    return tf.reduce_any(gates) if len(gates) > 1 else gates[0]
+    gate, workers = tf.reduce_any(gates) if gates[1:] else gates[0], updates[0].parameter.workers
+    return ~workers.all("emptiness", tf.logical_not(gate)) if workers.are_several else gate

@@ -44,17 +44,18 @@ def run_once(
     present = [i for i, gradient in enumerate(gradients) if gradient is not None]
     axes = {i: getattr(gradients[i], "axis", 0) for i in present}
     has_peers = strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
-    is_gathered = has_peers and not summed
-    own = {i: _outgoing(gradients[i], parameters[i], is_gathered) for i in present}
+    # The gradient of a shard has come from the other workers already.
+    gathered = {i for i in present if has_peers and not (summed or parameters[i].shard)}
+    gathered = {i for i in gathered if isinstance(gradients[i], Slices)}
+    own = {i: _outgoing(gradients[i], parameters[i], i in gathered) for i in present}
     # The collective all-gather lacks bfloat16. It only copies, so the bits can go as float16.
-    gathered = (i for i in present if is_gathered and isinstance(gradients[i], Slices))
     as_bits = {i for i in gathered if own[i].dtype == tf.bfloat16}
     own |= {i: _bits_as(own[i], tf.float16) for i in as_bits}
 
     def merged(strategy: tf.distribute.Strategy, outgoing: list[Any]) -> None:
         values = dict(zip(present, outgoing, strict=True))
         # Within one process, slices need only be put end to end.
-        travel = [i for i in present if has_peers or not isinstance(gradients[i], Slices)]
+        travel = [i for i in present if i in gathered or not isinstance(gradients[i], Slices)]
         if travel and not summed:
             pairs = [(values[i], parameters[i].variable) for i in travel]
             reduced = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
@@ -63,10 +64,10 @@ def run_once(
         for i, value in values.items():
             totals[i] = local = strategy.experimental_local_results(value)
             if isinstance(local[0], tf.IndexedSlices):
-                parts = local[:1] if summed or has_peers else local
+                parts = local[:1] if summed or i in gathered else local
                 with beside(copies(parameters[i].variable)[0]):
                     parts = [_bits_as(p, tf.bfloat16) for p in parts] if i in as_bits else parts
-                    totals[i] = [_incoming(parts, axes[i], filled=is_gathered)]
+                    totals[i] = [_incoming(parts, axes[i], filled=i in gathered)]
         step(totals)
 
     context.merge_call(merged, args=(list(own.values()),))
@@ -90,7 +91,8 @@ def _outgoing(gradient: Any, parameter: Parameter, fill: bool) -> Any:
 
 
 def _incoming(parts: Sequence[tf.IndexedSlices], axis: int, filled: bool) -> Slices:
-    values = tf.concat([part.values for part in parts], 0)
+    # Alone, `tf.concat` is an identity, behind which a pooled gradient would not be recognised.
+    values = tf.concat([part.values for part in parts], 0) if parts[1:] else parts[0].values
     indices = tf.concat([part.indices for part in parts], 0)
     if filled:
         real = tf.where(tf.not_equal(indices, integer(_FILLER)))[:, 0]

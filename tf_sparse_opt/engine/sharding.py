@@ -1,38 +1,44 @@
-"""Partitioning one replica's gradient of a sharded table among the shards."""
+"""Partitioning one replica's gradients of sharded tables among the workers and their shards."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
 import tensorflow as tf
 
-from tf_sparse_opt.core.slices import RawGradient, Slices
+from tf_sparse_opt.backends.pooled_gradients import spread_of
+from tf_sparse_opt.core.bags import Spread
+from tf_sparse_opt.core.slices import PooledSlices, RawGradient, Slices
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.engine.features.constraints import acts_on_slices
-from tf_sparse_opt.storage.checks import after, check_range, check_shape
+from tf_sparse_opt.storage.checks import after, check_range, worst_id
+from tf_sparse_opt.storage.gradient_shapes import check_shape
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.shards import route
+from tf_sparse_opt.storage.routing import Entries, as_runs, by_worker, from_runs
+from tf_sparse_opt.storage.shards import route, shards_of, workers_of
+from tf_sparse_opt.storage.variables import HOST
+from tf_sparse_opt.storage.workers import Parcel
 
 
 def partition(
-    parameter: Parameter, gradient: RawGradient | None
+    parameters: Sequence[Parameter], gradients: Sequence[RawGradient | None]
 ) -> list[tuple[Parameter, RawGradient | None]]:
-    """Each shard with its gradient. Any other variable comes back as it is."""
-    parts = parameter.shards()
-    shards = [part.shard for part in parts if part.shard]
-    if gradient is None or not shards:
-        return [(part, gradient) for part in parts]
-    _check(parameter, gradient)
-    if not isinstance(gradient, Slices):
-        with after(check_shape(gradient, parameter)):
-            dense = [gradient[shard.number :: shard.of] for shard in shards]
-        return list(zip(parts, dense, strict=True))
-    ids = tf.cast(gradient.indices, tf.int64)
-    checks = check_shape(gradient.values, parameter, gradient)
-    with after(checks + check_range(ids, parameter.name, parameter.rows, 0)):
-        owned = route(tf.identity(ids), len(shards))
-    slices = [Slices(tf.gather(gradient.values, places), own, 0) for places, own in owned]
-    return list(zip(parts, slices, strict=True))
+    """Each of this worker's shards with its gradient. Other variables come back as they are."""
+    pairs = enumerate(zip(parameters, gradients, strict=True))
+    sharded = {i: _checked(p, g) for i, (p, g) in pairs if g is not None and shards_of(p.variable)}
+    leaving = [i for i in sharded if workers_of(parameters[i].variable).are_several]
+    if leaving:
+        with tf.device(HOST):
+            arrived = _to_workers([(parameters[i], sharded[i]) for i in leaving])
+        sharded.update(zip(leaving, arrived, strict=True))
+    own = [sharded.get(i, gradient) for i, gradient in enumerate(gradients)]
+    return [pair for each in zip(parameters, own, strict=True) for pair in _to_shards(*each)]
 
 
-def _check(p: Parameter, gradient: RawGradient) -> None:
+def _checked(p: Parameter, gradient: RawGradient) -> RawGradient:
+    """Slices get int64 ids. Those that go to other workers have their range checked there."""
     if isinstance(gradient, Slices) and gradient.axis == 1:
         raise ValueError(
             f"Variable '{p.name}' is sharded by rows, and cannot take `ColumnSlices`. Use "
@@ -43,3 +49,80 @@ def _check(p: Parameter, gradient: RawGradient) -> None:
             f"Variable '{p.name}' is sharded, and its constraint does not act on each row alone. "
             'Use one that does, such as `MaxNorm(axis=1)`, or `placement="host"`.'
         )
+    leaves = workers_of(p.variable).are_several
+    if not isinstance(gradient, Slices):
+        with after(check_shape(gradient, p)):
+            dense = tf.ensure_shape(gradient, p.shape)
+        return Slices(dense, tf.range(p.rows, dtype=tf.int64), 0) if leaves else dense
+    ids, spread = tf.cast(gradient.indices, tf.int64), spread_of(gradient)
+    checks = [] if spread else check_shape(gradient.values, p, gradient)
+    with after(checks + ([] if leaves else check_range(ids, p.name, p.rows, 0))):
+        ids = tf.identity(ids)
+    return PooledSlices(spread, ids) if spread else Slices(gradient.values, ids, 0)
+
+
+def _to_workers(pairs: Sequence[tuple[Parameter, Any]]) -> list[Slices]:
+    """The gradients of this worker's shares, from all workers. All tables go in one exchange."""
+    workers = workers_of(pairs[0][0].variable)
+    parcels = [_packed(parameter, slices, workers.count) for parameter, slices in pairs]
+
+    def check(worst: Sequence[Tensor]) -> list[Any]:
+        tables = zip(worst, pairs, strict=True)
+        return [op for ids, (p, _) in tables for op in check_range(ids, p.name, p.rows, 0)]
+
+    received, _ = workers.send(
+        f"gradients of {[parameter.shape for parameter, _ in pairs]}",
+        list(itertools.chain(*parcels)),
+        [worst_id(slices.indices) for _, slices in pairs],
+        check,
+    )
+    remaining = iter(received)
+    return [
+        _unpacked(list(itertools.islice(remaining, len(sent))), isinstance(slices, PooledSlices))
+        for sent, (_, slices) in zip(parcels, pairs, strict=True)
+    ]
+
+
+def _packed(parameter: Parameter, slices: Slices, workers: int) -> list[Parcel]:
+    """Rows, and then their ids: a row for each distinct id, or for each run of a bag's ids."""
+    if isinstance(slices, PooledSlices):
+        spread = slices.spread
+        entries = Entries(slices.indices, spread.picks, spread.scales)
+        parcels, (picks, counts) = as_runs(entries, workers)
+        return [Parcel(tf.gather(spread.rows, picks), counts), *parcels]
+    distinct, copies = tf.unique(slices.indices)
+    order, own = by_worker(distinct, workers)
+    values = tf.ensure_shape(slices.values, [None, *parameter.shape[1:]])
+    places = tf.gather(tf.math.invert_permutation(order), copies)
+    sums = tf.math.unsorted_segment_sum(
+        tf.cast(values, parameter.compute_dtype), places, tf.size(order)
+    )
+    return [Parcel(sums, own.counts), own]
+
+
+def _unpacked(parcels: Sequence[Parcel], is_pooled: bool) -> Slices:
+    if not is_pooled:
+        return Slices(parcels[0].values, parcels[1].values, 0)
+    entries, _ = from_runs(parcels[1:])
+    return PooledSlices(Spread(parcels[0].values, entries.bags, entries.weights), entries.ids)
+
+
+def _to_shards(
+    parameter: Parameter, gradient: RawGradient | None
+) -> list[tuple[Parameter, RawGradient | None]]:
+    """The gradient is that of this worker's share."""
+    parts = parameter.shards()
+    if gradient is None or len(parts) == 1:
+        return [(part, gradient) for part in parts]
+    if not isinstance(gradient, Slices):
+        return [(part, gradient[place :: len(parts)]) for place, part in enumerate(parts)]
+    routes = route(gradient.indices, len(parts))
+    return [(part, _taken(gradient, *each)) for part, each in zip(parts, routes, strict=True)]
+
+
+def _taken(slices: Slices, places: Tensor, ids: Tensor) -> Slices:
+    if not isinstance(slices, PooledSlices):
+        return Slices(tf.gather(slices.values, places), ids, 0)
+    spread = slices.spread
+    _, picks, scales = Entries(ids, spread.picks, spread.scales).at(places, ids)
+    return PooledSlices(Spread(spread.rows, picks, scales), ids)

@@ -115,11 +115,9 @@ def _by_shards(part: _Part) -> _Part:
     """Without padding in the gradients, and with each shard as a variable of its own."""
     if not isinstance(part, Step):
         return part
-    pairs = [
-        pair
-        for parameter, gradient in zip(part.parameters, part.gradients, strict=True)
-        for pair in sharding.partition(parameter, padding.remove(parameter, gradient, part.context))
-    ]
+    given = zip(part.parameters, part.gradients, strict=True)
+    gradients = [padding.remove(parameter, gradient, part.context) for parameter, gradient in given]
+    pairs = sharding.partition(part.parameters, gradients)
     return replace(part, parameters=[p for p, _ in pairs], gradients=[g for _, g in pairs])
 
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,23 @@ class Folder:
             ) from error
         finally:
             _remove(draft)
+
+    def attachment(self, number: int, id: str, name: str) -> str:
+        """The path of a file that belongs to one attempt at an entry, and is written before it."""
+        return gfile.join(self.entry(number, f".{id}"), name)
+
+    @contextlib.contextmanager
+    def attaching(self, path: str) -> Iterator[None]:
+        """The block writes an attachment, which is durable once it ends."""
+        gfile.makedirs(os.path.dirname(path))
+        yield
+        self._sync(path, os.path.dirname(path), self.path)
+
+    def drop_attachments(self, is_kept: Callable[[int, str], bool]) -> None:
+        """`is_kept` takes the number of an entry and the id of an attempt."""
+        for match in self._matches(r"(\d+)\.([0-9a-f]{32})"):
+            if not is_kept(int(match[1]), match[2]):
+                _remove(gfile.join(self.path, match[0]))
 
     def _matches(self, pattern: str) -> list[re.Match[str]]:
         names = gfile.listdir(self.path) if gfile.exists(self.path) else []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import tensorflow as tf
 from keras import initializers
 
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.tables import placement
 from tf_sparse_opt.tf_compat import tf_private
@@ -18,33 +20,91 @@ from tf_sparse_opt.tf_compat import tf_private
 _DRAWN = (initializers.RandomUniform, initializers.RandomNormal, initializers.TruncatedNormal)
 #: The standard deviation of a standard normal distribution that is cut off at -2 and 2.
 _TRUNCATED = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(2**0.5))
+#: By how much an element advances the counter of each random op: one of up to 32 bits, and of 64.
+_STRIDES = {
+    "StatelessRandomUniformV2": (1 / 4, 1 / 2),
+    "StatelessRandomNormalV2": (1 / 4, 1 / 2),
+    "StatelessTruncatedNormalV2": (64, 64),
+}
 
 
 def new_table(
-    initializer: Any, shape: tuple[int, ...], devices: Sequence[str], like: Mapping[str, Any]
+    initializer: Any, shape: tuple[int, ...], home: placement.Home, like: Mapping[str, Any]
 ) -> tf.Variable:
     """`like` has the `dtype`, `name` and `aggregation` of a `tf.Variable`."""
-    dtype, name = tf.as_dtype(like["dtype"]), like["name"]
+    dtype, name, count = tf.as_dtype(like["dtype"]), like["name"], home.shards(shape[0])
 
     def initial() -> Tensor:
         return tf.ensure_shape(tf.cast(_whole(initializer, shape, dtype.name), dtype), shape)
 
+    def parts() -> Iterator[Tensor]:
+        in_parts = count > 1 and rows.is_large(shape) and _in_parts(initializer, shape, dtype)
+        yield from in_parts or [initial()]
+
     with tf.init_scope(), tf_private.without_second_trace():
-        if devices:
-            return placement.table_on(devices, initial, name)
-        return tf.Variable(initial, name=name, aggregation=like["aggregation"])
+        if count:
+            return placement.table_on(home, shape, dtype, parts(), name)
+        strategy = home.workers.strategy
+        with keras_private.creating_variables(strategy) if strategy else contextlib.nullcontext():
+            return tf.Variable(initial, name=name, aggregation=like["aggregation"])
 
 
 def _whole(initializer: Any, shape: tuple[int, ...], dtype: str) -> Any:
     """Eager ops would each make a copy. In a function, they work in one block of memory."""
-
-    def make() -> Any:
+    if not (rows.is_large(shape) and _is_drawn(initializer)):
         return initializer(shape, dtype=dtype)
-
-    if not (rows.is_large(shape) and _is_stock(initializer, *_DRAWN, initializers.VarianceScaling)):
-        return make()
     with tf_private.unoptimized():
-        return tf.function(make, autograph=False).get_concrete_function()()
+        return _traced(initializer, shape, dtype)()
+
+
+def _is_drawn(initializer: Any) -> bool:
+    return _is_stock(initializer, *_DRAWN, initializers.VarianceScaling)
+
+
+def _traced(initializer: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    return tf.function(
+        lambda: initializer(shape, dtype=dtype), autograph=False
+    ).get_concrete_function()
+
+
+def _in_parts(initializer: Any, shape: tuple[int, ...], dtype: tf.DType) -> Iterator[Tensor] | None:
+    """The rows of the initializer's whole table, a few at a time, if it can give them so."""
+    if _is_drawn(initializer):
+        return _drawn_in_parts(initializer, shape, dtype)
+    is_constant = _is_stock(
+        initializer, initializers.Zeros, initializers.Ones, initializers.Constant
+    )
+    if not is_constant or np.ndim(getattr(initializer, "value", 0)) == len(shape):
+        return None
+    sizes = (part.stop - part.start for part in rows.parts(shape))
+    return (initializer((size, *shape[1:]), dtype=dtype.name) for size in sizes)
+
+
+def _drawn_in_parts(initializer: Any, shape: tuple[int, ...], dtype: tf.DType) -> Iterator[Tensor]:
+    """Runs the initializer's own graph, with the counter of its random op set to each part."""
+    traced = _traced(initializer, shape, dtype.name)
+    graph, definition = traced.graph, traced.graph.as_graph_def()
+    (draw,) = (op for op in graph.get_operations() if op.type in _STRIDES)
+    size, key, counter = (tensor.name for tensor in draw.inputs[:3])
+
+    def imported(inputs: dict[str, Tensor], *outputs: str) -> Any:
+        handles = {inside.name: outside for outside, inside in graph.captures}
+        return tf.graph_util.import_graph_def(definition, handles | inputs, outputs)
+
+    @tf.function(autograph=False)
+    def part(length: Tensor, own_key: Tensor, own_counter: Tensor) -> Tensor:
+        own_shape = tf.cast(tf.stack([length, *shape[1:]]), draw.inputs[0].dtype)
+        inputs = {size: own_shape, key: own_key, counter: own_counter}
+        return imported(inputs, graph.outputs[0].name)[0]
+
+    own_key, start = tf.function(lambda: imported({}, key, counter), autograph=False)()
+    low, high = map(int, start.numpy())
+    per_row = math.prod(shape[1:]) * _STRIDES[draw.type][draw.outputs[0].dtype.size == 8]
+    length = 4 * next(rows.parts(shape)).stop  # One turn of the counter gives up to four elements.
+    for first in range(0, shape[0], length):
+        high_first = divmod(((high << 64) + low + int(first * per_row)) % 2**128, 2**64)
+        own_counter = tf.constant(high_first[::-1], tf.uint64)
+        yield part(tf.constant(min(length, shape[0] - first)), own_key, own_counter)
 
 
 def _is_stock(initializer: Any, *kinds: type) -> bool:

@@ -191,6 +191,12 @@ def has_compiled_metrics(model: Any) -> bool:
     return getattr(model, "_compile_metrics", None) is not None
 
 
+def has_summed_loss(model: Any) -> bool:
+    """Whether a compiled loss, once built, is no mean over the batch."""
+    losses = getattr(model._compile_loss, "_flat_losses", None) or ()
+    return any(each.loss.reduction in ("sum", "none", None) for each in losses)
+
+
 def forget_traces(model: Any) -> None:
     """The functions are made anew at once, since a `fit` may be under way."""
     for layer in all_layers(model):

@@ -199,7 +199,9 @@ class SoftmaxHead(TableLayer):
         return self.scale * tf.cast(tf.matmul(left, right, transpose_b=True), features.dtype)
 
     def _shards(self) -> Shards | None:
-        return shards_of(keras_private.variable_in_use(self._class_variable()))
+        """None also if they span workers. A replica then fetches the vectors that it scores."""
+        shards = shards_of(keras_private.variable_in_use(self._class_variable()))
+        return None if shards is None or shards.workers.are_several else shards
 
     def _log_sum_of_sample(self, features: Tensor, labels: Tensor) -> Tensor:
         """Each shard's classes are scored on its device, and only their sums leave it."""

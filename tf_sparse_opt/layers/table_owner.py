@@ -23,6 +23,8 @@ from tf_sparse_opt.tables.table import Table
 
 
 class TableOwner(TableLayer):
+    #: What `placement` meant when the table was built.
+    _home = placement.Home()
     placement = "replicated"
     #: The names of the weights that are tables, and of the attributes for their size and values.
     _table_names: tuple[str, ...]
@@ -55,11 +57,12 @@ class TableOwner(TableLayer):
         is_float = tf.as_dtype(kwargs.get("dtype") or self.variable_dtype).is_floating
         if kwargs.get("name") not in self._table_names or not is_float or "shape" not in kwargs:
             return add()
-        devices, shape = placement.devices_for(self.placement, self.name), kwargs["shape"]
+        self._home, shape = placement.home_for(self.placement, self.name), kwargs["shape"]
+        devices = self._home.devices
         if not devices and (not rows.is_large(shape) or self._may_be_partitioned()):
             return add()
         initializer = keras.initializers.get(kwargs.get("initializer") or "glorot_uniform")
-        make = functools.partial(initial_values.new_table, initializer, tuple(shape), devices)
+        make = functools.partial(initial_values.new_table, initializer, tuple(shape), self._home)
         variable = keras_private.made_by(add, make)
         return keep_on_host(variable) if devices else variable
 

@@ -21,6 +21,7 @@ from tf_sparse_opt.storage.shards import parts_of
 from tf_sparse_opt.storage.variables import invalidate
 from tf_sparse_opt.tables import placement
 from tf_sparse_opt.tables.optimizer_state import OptimizerState
+from tf_sparse_opt.tables.table import Table
 
 
 def new_slot(
@@ -63,7 +64,7 @@ class VariableState(OptimizerState):
         super().__init__(_with_state(parameter, slots), specs, idle.roles if idle else {})
 
     def _fresh_for(self, variable: tf.Variable) -> tuple[Parameter, Sequence[State]]:
-        new = replace(self.parameter, variable=variable)
+        new = replace(self.parameter, variable=variable, placed=bool(Table.of(variable).devices))
         specs = step.state(new, self._rule, self._options)
         create = functools.partial(keras.Variable, trainable=False)
         slots = {spec.name: new_slot(self._strategy, new, spec, create) for spec in specs}

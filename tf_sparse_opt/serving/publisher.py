@@ -23,6 +23,7 @@ from tf_sparse_opt.keras3.variables import (
 from tf_sparse_opt.serving import server
 from tf_sparse_opt.serving.tracing import Inference
 from tf_sparse_opt.serving.weights import FACTOR, Decaying, Plain, Scaled
+from tf_sparse_opt.storage.shards import workers_of
 from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.changes import Change, Changes, is_tracked
 
@@ -98,6 +99,13 @@ class Publisher:
         require_built_model(self._model, "publish")
         if not tf.executing_eagerly():
             raise RuntimeError("`publish` cannot be called inside `tf.function`.")
+        for variable in variables_of(self._model):
+            if workers_of(keras_private.tf_variable(variable)).are_several:
+                raise ValueError(
+                    f"Variable '{variable.path}' is sharded over workers, and a server needs all "
+                    "of it. Publish from a process of its own, which builds the model without the "
+                    "strategy and restores the run's saves with a `CheckpointManager`."
+                )
         with tf.device(HOST):
             weights = self._served_weights()
         inference = self._inference(weights)

@@ -1,4 +1,4 @@
-"""Stock ops that raise at run time on ids or shapes that do not fit a variable."""
+"""Stock ops that raise at run time on ids that do not fit a variable."""
 
 from __future__ import annotations
 
@@ -9,9 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tf_compat import tf_private
 
 #: Under XLA, where shapes are static: the index of an entry that is left out on purpose.
@@ -38,10 +36,10 @@ def check_all(valid: Tensor, ids: Tensor, subject: str, complaint: str) -> list[
     if tf_private.in_xla():
         return []
     culprit = tf.reduce_max(tf.where(valid, integer(tf.int64.min), ids))
-    return _require(tf.reduce_all(valid), [subject, culprit, complaint])
+    return require(tf.reduce_all(valid), [subject, culprit, complaint])
 
 
-def _require(condition: Tensor, message: list[Any]) -> list[Any]:
+def require(condition: Tensor, message: list[Any]) -> list[Any]:
     with tf.device("CPU:0"):  # A GPU cannot hold the strings.
         return [tf.raw_ops.Assert(condition=condition, data=message, summarize=32)]
 
@@ -50,11 +48,22 @@ def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
     limit = f"is out of range for variable `{name}`, which has {size} {('rows', 'columns')[axis]}."
     if tf_private.in_xla() or size == 0:
         return check_all(in_range(ids, size), ids, "Index", limit)
-    # With the sign bit flipped, negative ids are the largest. So one slow reduction is enough.
-    sign = integer(tf.int64.min)
-    most = tf.reduce_max(tf.bitwise.bitwise_xor(ids, sign))
-    culprit = tf.bitwise.bitwise_xor(most, sign)
-    return _require(most < integer(tf.int64.min + size), ["Index", culprit, limit])
+    most = _most_unsigned(ids)
+    return require(most < integer(tf.int64.min + size), ["Index", _flipped(most), limit])
+
+
+def worst_id(ids: Tensor) -> Tensor:
+    """An id that is out of range if any of them is. Without any it is 0."""
+    return _flipped(_most_unsigned(ids))
+
+
+def _most_unsigned(ids: Tensor) -> Tensor:
+    """With the sign bit flipped, negative ids are the largest. So one slow reduction is enough."""
+    return tf.reduce_max(_flipped(ids))
+
+
+def _flipped(ids: Tensor) -> Tensor:
+    return tf.bitwise.bitwise_xor(ids, integer(tf.int64.min))
 
 
 def as_indices(indices: Any, name: str) -> Tensor:
@@ -89,25 +98,7 @@ def check_equal(first: Tensor, second: Tensor, message: str) -> list[Any]:
         return []
     first, second = (tf.reshape(tf.cast(x, tf.int64), [-1]) for x in (first, second))
     same = tf.raw_ops.Equal(x=first, y=second, incompatible_shape_error=False)
-    return _require(tf.reduce_all(same) & tf.equal(tf.size(first), tf.size(second)), [message])
-
-
-def check_shape(values: Tensor, parameter: Parameter, slices: Slices | None = None) -> list[Any]:
-    """The op that raises on values of the wrong shape, if that was not known at trace time."""
-    known = values.shape.is_fully_defined() and (
-        slices is None or slices.indices.shape.is_fully_defined()
-    )
-    if known or tf_private.in_xla():
-        return []
-    sizes: list[Any] = list(parameter.shape)
-    if slices is not None:
-        sizes[slices.axis] = tf.size(slices.indices)
-    expected, received = tf.stack(sizes) if sizes else tf.zeros([0], tf.int32), tf.shape(values)
-    # Padded with -1, so that shapes of different ranks compare as unequal.
-    padded = tf.concat([received, [-1] * (len(sizes) + 1)], 0)[: len(sizes) + 1]
-    fits = tf.reduce_all(tf.equal(padded, tf.concat([expected, [-1]], 0)))
-    subject = f"The gradient of variable `{parameter.name}` must have values of shape"
-    return _require(fits, [subject, expected, "Received:", received])
+    return require(tf.reduce_all(same) & tf.equal(tf.size(first), tf.size(second)), [message])
 
 
 def after(checks: list[Any]) -> contextlib.AbstractContextManager[Any]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.shards import Shard, parts_of, shards_of
 from tf_sparse_opt.storage.variables import copies
+from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tf_compat import tf_private
 
 COMPUTE_DTYPES = {
@@ -81,6 +82,11 @@ class Parameter:
         return self.shard.shape if self.shard else self.shape
 
     @property
+    def workers(self) -> Workers:
+        """For a shard, those that have the others."""
+        return self.shard.workers if self.shard else Workers()
+
+    @property
     def dtype(self) -> tf.DType:
         return self.variable.dtype.base_dtype
 
@@ -100,6 +106,11 @@ class Parameter:
         owner = tf_private.sharded_owner(self.variable)
         return id(self.variable if owner is None else owner)
 
+    def note_access(self) -> None:
+        """Makes tapes and exports follow it. For a shard they follow the unsharded variable."""
+        if self.shard is None:
+            tf_private.note_access(self.variable)
+
     def shards(self) -> list[Parameter]:
         """One parameter for each part of a sharded variable. They share state that has no rows."""
         if (shards := shards_of(self.variable)) is None:
@@ -110,7 +121,7 @@ class Parameter:
                 self,
                 variable=part,
                 shard=shard,
-                state={name: parts[shard.number % len(parts)] for name, parts in state.items()},
+                state={name: parts[shard.place % len(parts)] for name, parts in state.items()},
             )
             for shard, part in shards
         ]

@@ -20,7 +20,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.shards import parts_of
+from tf_sparse_opt.storage.shards import parts_of, read_share, share_shape, workers_of
 from tf_sparse_opt.storage.variables import HOST, copies
 from tf_sparse_opt.tables.deferred.drift import WEIGHTS, Drift
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
@@ -35,7 +35,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Change(NamedTuple):
-    """By default, that of every row."""
+    """That of this worker's share of a variable: by default, of every row."""
 
     #: The rows that have values of their own, in rising order. None stands for all.
     ids: Any = None
@@ -43,7 +43,7 @@ class Change(NamedTuple):
     factor: float = 1.0
 
     def shape(self, variable: Any) -> tuple[int, ...]:
-        return tuple(variable.shape) if self.ids is None else (len(self.ids), *variable.shape[1:])
+        return share_shape(variable) if self.ids is None else (len(self.ids), *variable.shape[1:])
 
     def values(self, variable: tf.Variable) -> Iterator[Tensor]:
         """Those rows as they are now, a few at a time."""
@@ -51,11 +51,11 @@ class Change(NamedTuple):
             yield tf.convert_to_tensor(variable)
             return
         for part, ids in rows.in_parts(self.shape(variable)):
-            yield rows.read(variable, ids if self.ids is None else tf.constant(self.ids[part]))
+            yield read_share(variable, ids if self.ids is None else tf.constant(self.ids[part]))
 
 
 def is_tracked(variable: Any) -> bool:
-    return math.prod(variable.shape) >= SMALL
+    return math.prod(variable.shape) >= SMALL or workers_of(variable).are_several
 
 
 class Changes:
@@ -75,7 +75,7 @@ class Changes:
         """For each variable, its change since the start or since `forget`."""
         found = {}
         for group, shards in self._groups:
-            is_changed = np.empty(group[0].shape[0], bool)
+            is_changed = np.empty(share_shape(group[0])[0], bool)
             for number, shard in enumerate(shards):
                 shard.compare()
                 agrees = np.allclose(shard.factors, shards[0].factors, 1e-10, 0)
@@ -99,9 +99,13 @@ def _grouped(variables: Sequence[tf.Variable]) -> list[list[tf.Variable]]:
     groups = []
     while waiting:
         table = waiting.pop(next(iter(waiting)))
-        others = (v for v in Table.of(table).by_rows() if len(parts_of(v)) == len(parts_of(table)))
+        others = (v for v in Table.of(table).by_rows() if _lengths(v) == _lengths(table))
         groups.append([table, *(waiting.pop(id(v)) for v in others if id(v) in waiting)])
     return groups
+
+
+def _lengths(variable: tf.Variable) -> list[int]:
+    return [part.shape[0] for part in parts_of(variable)]
 
 
 class _Rows:

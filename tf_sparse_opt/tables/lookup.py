@@ -11,6 +11,7 @@ from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.checks import as_indices, check_range, in_range, zeros_or_nan
 from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.shards import Shard, Shards, shards_of
 from tf_sparse_opt.storage.variables import copies
 from tf_sparse_opt.tables.deferred.pending_steps import TableGuard
 from tf_sparse_opt.tables.table import Table
@@ -33,6 +34,8 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
         )
     axis %= rank
     indices, size = as_indices(indices, name), variable.shape[axis]
+    if axis == 0 and (shards := shards_to_read(variable)) is not None:
+        return shards.look_up(indices, name)
     if not tf_private.in_xla():
         if axis == 0 and (rows := _fused_rows(variable, indices, name)) is not None:
             return rows
@@ -50,20 +53,29 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
     )
 
 
-def fused_sums(variable: Any, bags: Bags, name: str) -> Tensor | None:
+def shards_to_read(variable: Any) -> Shards | None:
+    """The shards of a table that is about to be looked up, if it has any."""
+    if (shards := shards_of(variable)) is not None:
+        Table.of(variable).note_lookup()
+        tf_private.note_access(variable)
+    return shards
+
+
+def fused_sums(variable: Any, bags: Bags, name: str, shard: Shard | None = None) -> Tensor | None:
     """The weighted sum of each bag's rows, if a back end has a kernel for that."""
     if not isinstance(variable, tf.Variable) or not variable.dtype.is_floating:
         return None
     table, local = Table.of(variable), tf_private.local_copy(variable)
     guard = tf_views.guard_of(local)
     if not isinstance(guard, TableGuard | None):
-        return None  # Its rows lie elsewhere, as those of a sharded table or a slot do.
+        return None  # Its rows lie elsewhere, as those of a slot do.
     backend = choose(local, name, fused=table.fused)
     if not backend.can_pool(local, bags):
         return None
     table.note_lookup()
     with table.reading():
-        return backend.pool(Parameter(name, local), bags, guard.for_reading() if guard else None)
+        pending = guard.for_reading() if guard else None
+        return backend.pool(Parameter(name, local, shard=shard), bags, pending)
 
 
 def _fused_rows(variable: Any, ids: Tensor, name: str) -> Tensor | None:

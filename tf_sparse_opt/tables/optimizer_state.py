@@ -12,6 +12,7 @@ from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.precision import MASTER
 from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.shards import read_common
 from tf_sparse_opt.storage.variables import beside, copies
 from tf_sparse_opt.tables.deferred.slots import DeferredSlots
 from tf_sparse_opt.tables.row_set import RowSet
@@ -25,7 +26,7 @@ def cost_warning(parameter: Parameter) -> Callable[[str], None]:
     It does not keep the variable alive.
     """
     table, name = Table.of(parameter.variable), parameter.name
-    is_first = parameter.shard is None or parameter.shard.number == 0
+    is_first = parameter.shard is None or parameter.shard.place == 0
 
     def warn(cause: str) -> None:
         if is_first:
@@ -92,7 +93,7 @@ class OptimizerState(abc.ABC):
                 values = tf.fill([tf.size(ids), *spec.shape[1:]], initial)
                 if sources is not None:
                     first = tf.range(tf.size(sources))
-                    values = rows.replaced(values, first, rows.read(variable, sources))
+                    values = rows.replaced(values, first, read_common(variable, sources))
             rows.write(variable, ids, values)
         for each in RowSet.all_of(self.parameter):
             with beside(each.header):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage import shards
+from tf_sparse_opt.storage import rows, shards
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.variables import HOST
+from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_views
 from tf_sparse_opt.tf_compat.host_variables import HostVariable, InPlace
@@ -26,60 +28,96 @@ def check(placement: Any) -> str:
     return placement
 
 
-def devices_for(placement: str, layer: str) -> tuple[str, ...]:
-    """The devices that share out the rows. Empty if the current strategy decides."""
+@dataclass(frozen=True)
+class Home:
+    """What shares out the rows of a table."""
+
+    #: This worker's. Empty if the current strategy decides.
+    devices: tuple[str, ...] = ()
+    workers: Workers = field(default_factory=Workers)
+
+    def shards(self, size: int) -> int:
+        """How many a table of so many rows gets; none if it is too short for all the workers."""
+        count = self.workers.count * len(self.devices)
+        if self.workers.are_several:
+            return count if size >= count else 0
+        return min(count, max(size, 1))
+
+
+def home_for(placement: str, layer: str) -> Home:
     if placement == "replicated":
-        return ()
-    strategy = tf.distribute.get_strategy()
-    served = isinstance(strategy, tf.distribute.MirroredStrategy | tf.distribute.OneDeviceStrategy)
+        return Home()
+    strategy, kinds = tf.distribute.get_strategy(), tf.distribute
+    served = isinstance(strategy, kinds.MirroredStrategy | kinds.OneDeviceStrategy)
+    served |= placement == "sharded" and isinstance(strategy, kinds.MultiWorkerMirroredStrategy)
     if tf.distribute.has_strategy() and not served:
         raise ValueError(
             f"Layer '{layer}' cannot have `placement=\"{placement}\"` under "
             f"{type(strategy).__name__}. Use `MirroredStrategy` on one machine, or leave out "
-            "`placement`. To split a table among machines, use `tso.legacy` with a "
-            "`ParameterServerStrategy`."
+            '`placement`. To split a table among machines, use `placement="sharded"` under '
+            "`tso.distribute.MultiWorkerMirroredStrategy`."
         )
     if placement == "host":
-        return (HOST,)
-    return tuple(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else ()
+        return Home((HOST,))
+    if strategy.num_replicas_in_sync == 1:
+        return Home()
+    return Home(tuple(strategy.extended.worker_devices), Workers.of(strategy))
 
 
-def table_on(devices: Sequence[str], initial: Callable[[], Tensor], name: str) -> tf.Variable:
-    """The initial value is made whole, on the host, so that it does not depend on the devices."""
-    with tf.device(HOST):
-        value = initial()
-    used = devices[: max(len(value), 1)]
-
-    def part(number: int) -> Tensor:
+def table_on(
+    home: Home, shape: tuple[int, ...], dtype: tf.DType, parts: Iterable[Tensor], name: str
+) -> tf.Variable:
+    """A table with a placement. `parts` are its initial rows: all at once, or a few at a time."""
+    count = home.shards(shape[0])
+    if count == 1:
         with tf.device(HOST):
-            return value if len(used) == 1 else value[number :: len(used)]
-
-    table = _on(used, part, name, trainable=True, on_host=tuple(devices) == (HOST,))
+            (value,) = parts
+        table = _one_on(home.devices[0], lambda: value, name, trainable=True)
+    else:
+        table = _sharded(home, count, shape, lambda own: tf.zeros(own, dtype), name, trainable=True)
+        with tf.device(HOST):
+            first = 0
+            for part in parts:
+                for some, ids in rows.in_parts(part.shape):
+                    rows.write(table, ids + first, part[some])
+                first += len(part)
     for variable in (table, *shards.parts_of(table)):
-        Table.of(variable).devices = tuple(devices)
+        Table.of(variable).devices = home.devices
     return table
 
 
 def state_for(parameter: Parameter, spec: State, name: str) -> tf.Variable:
-    """Each row's state lies beside the row, and all other state on the host."""
-    parts = shards.parts_of(parameter.variable) if spec.by_rows else [parameter.variable]
+    """Each row's state lies beside the row, and all other state on the host of each worker."""
 
-    def part(number: int) -> Tensor:
-        shape = (parts[number].shape[0], *spec.shape[1:]) if spec.by_rows else spec.shape
+    def filled(shape: tuple[int, ...]) -> Tensor:
         return tf.fill(shape, tf.constant(spec.initial, spec.dtype))
 
-    on_host = spec.by_rows and isinstance(parameter.variable, InPlace)
-    return _on([each.device for each in parts], part, name, trainable=False, on_host=on_host)
+    variable = parameter.variable
+    if spec.by_rows and (own := shards.shards_of(variable)):
+        home = Home(tuple(part.device for part in own.parts), own.workers)
+        return _sharded(home, home.shards(parameter.rows), spec.shape, filled, name, False)
+    device = HOST if spec.by_rows and isinstance(variable, InPlace) else variable.device
+    return _one_on(device, lambda: filled(spec.shape), name, trainable=False)
 
 
-def _on(
-    devices: Sequence[str], part: Callable[[int], Tensor], name: str, trainable: bool, on_host: bool
+def _sharded(
+    home: Home,
+    count: int,
+    shape: tuple[int, ...],
+    filled: Callable[[tuple[int, ...]], Tensor],
+    name: str,
+    trainable: bool,
 ) -> tf.Variable:
-    if on_host:
-        with tf.device(HOST):
-            return HostVariable(part(0), trainable, name=name)
-    parts = []
-    for number, device in enumerate(devices):
+    parts, numbers = [], range(home.workers.index, count, home.workers.count)
+    for number, device in zip(numbers, home.devices, strict=False):
         with tf.device(device):
-            parts.append(tf_views.unmirrored(part(number), name, trainable and len(devices) == 1))
-    return parts[0] if len(parts) == 1 else shards.create(parts, name, trainable)
+            own = (len(range(number, shape[0], count)), *shape[1:])
+            parts.append(tf_views.unmirrored(filled(own), name, trainable=False))
+    return shards.create(parts, shape[0], home.workers, name, trainable)
+
+
+def _one_on(device: str, value: Callable[[], Tensor], name: str, trainable: bool) -> tf.Variable:
+    with tf.device(device):
+        if device == HOST:
+            return HostVariable(value(), trainable, name=name)
+        return tf_views.unmirrored(value(), name, trainable)

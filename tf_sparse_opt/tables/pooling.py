@@ -11,7 +11,8 @@ import tensorflow as tf
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.checks import MASKED, after, check_equal
-from tf_sparse_opt.tables.lookup import fused_sums, lookup
+from tf_sparse_opt.tables.lookup import fused_sums, lookup, shards_to_read
+from tf_sparse_opt.tables.sharded_pooling import sharded_sums
 from tf_sparse_opt.tf_compat import tf_private
 
 COMBINERS = ("sum", "mean", "sqrtn")
@@ -140,9 +141,11 @@ class Pooler:
         if bags.splits is None:
             return tf.reduce_sum(each, -1)
         places = tf.range(tf.size(bags.ids, tf.int64))
-        return tf.math.unsorted_segment_sum(each, _bag_of(bags, places), tf.size(bags.splits) - 1)
+        return tf.math.unsorted_segment_sum(each, bags.bag_of(places), tf.size(bags.splits) - 1)
 
     def _sums(self, bags: Bags) -> Tensor:
+        if (shards := shards_to_read(self.table)) is not None:
+            return sharded_sums(shards, bags, self.name, self.dtype)
         if (sums := fused_sums(self.table, bags, self.name)) is not None:
             return sums
         if bags.mask_zero and not tf_private.in_xla():
@@ -153,7 +156,7 @@ class Pooler:
         rows = self._weighted_rows(ids, bags.weights)
         if bags.splits is None:
             return tf.reduce_sum(rows, -2)
-        bag_of = _bag_of(bags, tf.range(tf.size(ids, tf.int64)))
+        bag_of = bags.bag_of(tf.range(tf.size(ids, tf.int64)))
         return tf.math.unsorted_segment_sum(rows, bag_of, tf.size(bags.splits) - 1)
 
     def _sums_of_kept(self, bags: Bags) -> Tensor:
@@ -165,9 +168,7 @@ class Pooler:
         )
         rows = self._weighted_rows(tf.gather(ids, places), weights)
         if bags.splits is not None:
-            return tf.math.unsorted_segment_sum(
-                rows, _bag_of(bags, places), tf.size(bags.splits) - 1
-            )
+            return tf.math.unsorted_segment_sum(rows, bags.bag_of(places), tf.size(bags.splits) - 1)
         shape = tf.shape(bags.ids, tf.int64)
         sums = tf.math.unsorted_segment_sum(
             rows, places // tf.maximum(shape[-1], 1), tf.reduce_prod(shape[:-1])
@@ -179,7 +180,3 @@ class Pooler:
     def _weighted_rows(self, ids: Tensor, weights: Tensor | None) -> Tensor:
         rows = tf.cast(self.rows_at(ids), self.dtype)
         return rows if weights is None else rows * tf.expand_dims(weights, -1)
-
-
-def _bag_of(bags: Bags, places: Tensor) -> Tensor:
-    return tf.searchsorted(bags.splits, places, side="right") - 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -31,7 +30,8 @@ class RowSet:
 
     Id `i` is a member if `places[i] < count` and `members[places[i]] == i`. The header holds the
     count, the axis of the members, and whether the set is dense: it stands for all rows after a
-    dense gradient, or after gradients along both axes. The shards of a table share one.
+    dense gradient, or after gradients along both axes. The shards of a table share one, of which
+    each worker has a copy.
     """
 
     def __init__(self, parameter: Parameter, name: str) -> None:
@@ -69,7 +69,9 @@ class RowSet:
             assign(self.header, gated(gate, tf.constant([0, 0, 1], tf.int64), header))
             return
         if self.shard:
-            region = replace(region, ids=self.shard.unsharded_ids(region.ids))
+            ids = self.shard.unsharded_ids(region.ids)
+            ids = ids if region.counted is None else ids[region.counted]
+            region = Region(0, self.shard.workers.concat("changed rows", ids).values)
         place = integer_state.read(self.places, Region(0, region.ids))
         present = (place < count) & tf.equal(self._members_at(place), region.ids)
         crossing = both(gate, (count > 0) & tf.not_equal(axis, region.axis))
@@ -98,7 +100,7 @@ class RowSet:
         return integer_state.read(self.members, Region(0, places))
 
     def clear(self, gate: Gate) -> None:
-        if self.shard is None or self.shard.number == self.shard.of - 1:
+        if self.shard is None or self.shard.is_last_here:
             assign(self.header, gated(gate, tf.zeros([3], tf.int64), read(self.header)))
 
     def remove_rows(self, ids: Tensor) -> None:
@@ -150,7 +152,7 @@ class RowSet:
             return tf.where(dense, places, self._members_at(places))
 
         if self.shard:
-            _, ids = route(ids_at(tf.range(count)), self.shard.of)[self.shard.number]
+            ((_, ids),) = route(ids_at(tf.range(count)), self.shard.of, self.shard.number)
             region = Region(axis, ids)
             return lambda visit: visit(region)
         return visitor_of(count, ids_at, axis, size, chunk)

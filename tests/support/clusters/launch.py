@@ -1,30 +1,22 @@
-"""Starts the processes of a cluster on 127.0.0.1, and carries their results back to the tests."""
+"""Starts the processes of a cluster on this machine, and carries their results back to the tests."""
 
 import contextlib
-import json
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import tensorflow as tf
 
+import local_cluster
 from support import processes
 
 HERE = Path(__file__).parent
-TIME_LIMIT = 300
-
-
-def addresses(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+TIME_LIMIT = 900
 
 
 def gpu_for(index):
@@ -37,38 +29,35 @@ def gpu_for(index):
 class Cluster:
     """Runs `script` once for each task. The tasks of the job `reporting` end; the others serve."""
 
-    def __init__(self, script, folder, reporting, **jobs):
-        free = iter(addresses(sum(jobs.values())))
-        spec = {job: [next(free) for _ in range(count)] for job, count in jobs.items()}
+    def __init__(self, script, folder, reporting, *arguments, **jobs):
+        folder.mkdir(exist_ok=True)
         self.folder, self.deadline = folder, time.monotonic() + TIME_LIMIT
         self.reporters = [f"{reporting}{index}" for index in range(jobs[reporting])]
-        self.processes = {}
-        for job, count in jobs.items():
-            for index in range(count):
-                task = {"cluster": spec, "task": {"type": job, "index": index}}
-                environment = processes.environment(
-                    TF_CONFIG=json.dumps(task),
-                    CUDA_VISIBLE_DEVICES="-1" if job == "ps" else gpu_for(index),
-                    no_grpc_proxy="127.0.0.1",
+        self.processes, self._network = {}, contextlib.ExitStack()
+        try:
+            prefix = self._network.enter_context(local_cluster.private_network())
+        except local_cluster.NoPrivateNetworkError as error:
+            warnings.warn(f"The cluster's ports are open to the network: {error}", stacklevel=2)
+            prefix = []
+        for (job, index), variables in local_cluster.tasks(jobs).items():
+            task, gpu = f"{job}{index}", "-1" if job == "ps" else gpu_for(index)
+            python = sys.executable, "-X", "faulthandler"
+            with open(folder / f"{task}.log", "w") as log:
+                self.processes[task] = subprocess.Popen(
+                    [*prefix, *python, HERE / script, folder / task, *map(str, arguments)],
+                    env=processes.environment(CUDA_VISIBLE_DEVICES=gpu, **variables),
+                    stdout=log,
+                    stderr=log,
                 )
-                with open(folder / f"{job}{index}.log", "w") as log:
-                    self.processes[f"{job}{index}"] = subprocess.Popen(
-                        [
-                            sys.executable,
-                            "-X",
-                            "faulthandler",
-                            HERE / script,
-                            folder / f"{job}{index}",
-                        ],
-                        env=environment,
-                        stdout=log,
-                        stderr=log,
-                    )
 
     def close(self):
         for process in self.processes.values():
             process.kill()
             process.wait()
+        self._network.close()
+
+    def log(self, task):
+        return (self.folder / f"{task}.log").read_text()
 
     def results(self, key):
         """What each reporting task recorded under `key`, as soon as it is there."""
@@ -80,8 +69,7 @@ class Cluster:
             failed = any(process.poll() for process in self.processes.values())
             over = self.processes[task].poll() is not None or time.monotonic() > self.deadline
             if (failed or over) and not file.exists():
-                logs = [(self.folder / f"{name}.log").read_text() for name in self.processes]
-                tails = "\n-----\n".join(log[-3000:] for log in logs)
+                tails = "\n-----\n".join(self.log(name)[-3000:] for name in self.processes)
                 raise AssertionError(f"Task {task} gave no result for {key}.\n{tails}")
             time.sleep(0.05)
         succeeded, value = pickle.loads(file.read_bytes())

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness
-from support.clusters.launch import error_of, own_folder, record
+from support.clusters.launch import own_folder, record
 
 ROWS = 5003
 #: For each step, the sizes of the two workers' batches.
@@ -124,15 +124,7 @@ def checkpoints(strategy):
         model.layers[0].assign_rows([7], [value, value])
         numbers.append(manager.save())
     model.layers[0].assign_rows([7], [3.0, 3.0])
-    strategy.reduce("SUM", strategy.run(lambda: tf.ones([])), None)  # Waits for the chief.
     return [*numbers, manager.restore()], model.get_weights()[0][7].tolist()
-
-
-def keras_3_fit(strategy, layer):
-    with strategy.scope():
-        model = harness.table_model(harness.KERAS_3, layer=layer)
-        model.compile("sgd", "mse")
-    model.fit(*harness.table_data(16), batch_size=8, verbose=0)
 
 
 def main():
@@ -145,8 +137,6 @@ def main():
     record("fit", fit, strategy)
     record("keyed", keyed, strategy)
     record("checkpoints", checkpoints, strategy)
-    for key, layer in {"ours": tso.layers.Embedding, "stock": keras.layers.Embedding}.items():
-        record(f"keras3_fit_{key}", error_of, keras_3_fit, strategy, layer)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.idle import ROLES
 from tf_sparse_opt.storage import precision
-from tf_sparse_opt.storage.checks import check_shape
+from tf_sparse_opt.storage.gradient_shapes import check_shape
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE, Region
 from tf_sparse_opt.tf_compat import tf_private

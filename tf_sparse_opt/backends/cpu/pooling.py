@@ -20,7 +20,7 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
-    tf_private.note_access(table.variable)
+    table.note_access()
     sums = kernels.ops().tso_pool(
         attributes.table_handles(table, pending, MOVING_ROLES),
         bags.ids,

@@ -20,7 +20,8 @@ from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import precision
-from tf_sparse_opt.storage.checks import after, check_equal, check_range, check_shape, in_range
+from tf_sparse_opt.storage.checks import after, check_equal, check_range, in_range
+from tf_sparse_opt.storage.gradient_shapes import check_shape
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.tf_compat import ordering, tf_private

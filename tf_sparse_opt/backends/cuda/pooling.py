@@ -57,7 +57,7 @@ class _Read:
 
 
 def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
-    tf_private.note_access(table.variable)
+    table.note_access()
     variables, ids = {WEIGHTS: table.variable}, tf.reshape(bags.ids, [-1])
     with after(check_range(ids, table.name, table.rows, 0)):
         tensors = {"ids": tf.identity(ids)}

@@ -18,7 +18,7 @@ from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import precision, variables
-from tf_sparse_opt.storage.checks import check_shape
+from tf_sparse_opt.storage.gradient_shapes import check_shape
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE, Region, Write, along, gated, store
 from tf_sparse_opt.tf_compat import ordering, tf_private

@@ -10,7 +10,8 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import Slices, swap_axis
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import variables
-from tf_sparse_opt.storage.checks import check_range, check_shape, in_range
+from tf_sparse_opt.storage.checks import check_range, in_range
+from tf_sparse_opt.storage.gradient_shapes import check_shape
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.tf_compat import tf_private

@@ -19,6 +19,7 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.shards import read_common
 from tf_sparse_opt.storage.variables import HOST, assign, read
 from tf_sparse_opt.tables.keys.journal import Entries, Journal
 from tf_sparse_opt.tables.keys.replicas import on_joined_batch
@@ -108,7 +109,7 @@ class KeyMap:
     ) -> Entries:
         was_live = tf.where(self.policy.is_live(done.old_stamps, header.step))
         evicted = tf.gather_nd(tf.stack([done.old_keys, done.rows, done.old_stamps], 1), was_live)
-        return entries.extended(evicted=evicted, weights=rows.read(table.variable, evicted[:, 1]))
+        return entries.extended(evicted=evicted, weights=read_common(table.variable, evicted[:, 1]))
 
     def add_to_header(self, vector: Tensor, change: Header, entries: Entries) -> None:
         """`vector` is the header as it was. The journal then has these entries."""

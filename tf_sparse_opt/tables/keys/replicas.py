@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.variables import HOST
+from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tf_compat import tf_private
 
 
@@ -17,22 +18,14 @@ def on_joined_batch(admit: Callable[[Tensor], Tensor], keys: Tensor) -> Tensor:
     context = tf.distribute.get_replica_context()
     if context is None or context.num_replicas_in_sync == 1:
         return admit(keys)
-    parts, has_peers = (
-        [keys],
-        len(context.strategy.extended.worker_devices) < context.num_replicas_in_sync,
-    )
-    if has_peers:  # TensorFlow's all-gather ends the process if nobody has anything to send.
-        padded = tf.pad(keys, [[0, 1]])
-        sizes = context.all_gather(tf.shape(padded, tf.int64), 0)
-        gathered = tf.split(context.all_gather(padded, 0), sizes, num=context.num_replicas_in_sync)
-        parts = [part[:-1] for part in gathered]
 
-    def merged(strategy: tf.distribute.Strategy, parts: Any) -> list[Tensor]:
-        local = list(map(strategy.experimental_local_results, parts))
-        every = [each[0] for each in local] if has_peers else local[0]
+    def merged(strategy: tf.distribute.Strategy, keys: Any) -> list[Tensor]:
+        local, workers = strategy.experimental_local_results(keys), Workers.of(strategy)
+        # Replicas that share one tensor give it once.
+        local *= len(strategy.extended.worker_devices) // len(local)
         with tf.device(HOST):
-            if len(every) == 1:  # The replicas share one tensor.
-                every = [every[0]] * context.num_replicas_in_sync
-            return list(tf.split(admit(tf.concat(every, 0)), tf.stack(list(map(tf.size, every)))))
+            joined, counts = workers.concat("keys", tf.concat(local, 0))
+            own = tf.split(admit(joined), counts, num=workers.count)[workers.index]
+            return list(tf.split(own, tf.stack(list(map(tf.size, local)))))
 
-    return context.merge_call(merged, args=(parts,))[tf_private.replica_number()]
+    return context.merge_call(merged, args=(keys,))[tf_private.local_replica()]

@@ -1,0 +1,119 @@
+"""The two strategies, and the calls of Keras 3 that TensorFlow's own refuse."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.distribute import uneven_batches
+from tf_sparse_opt.storage.workers import Workers
+from tf_sparse_opt.tf_compat import collectives
+
+# The keys of collectives are one space for a process, in which TensorFlow starts each strategy at
+# the same number. Clusters count apart, so that a worker's local strategy shifts none of theirs.
+_CLUSTER_KEYS = itertools.count(1000, 100)
+_LOCAL_KEYS = itertools.count(2**29, 100)
+
+
+class _ForKeras(tf.distribute.Strategy):
+    def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
+        """As TensorFlow's. In Keras's `train_step`, each example counts alike on any replica."""
+        if self.num_replicas_in_sync > 1 and len(args) == 1 and uneven_batches.is_mean_step(fn):
+            fn = uneven_batches.weighted(self, fn.__self__, args[0])
+        return super().run(fn, args, kwargs, options)
+
+    def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
+        """As TensorFlow's, but it also takes a nest, and scalars with `axis=0`.
+
+        Keras builds a model on the eager mean of its first batch. So what has no such mean gives
+        this worker's first part: strings, ragged and sparse tensors, tensors whose shapes differ,
+        and within a nest those of integers.
+        """
+        is_mean = str(getattr(reduce_op, "name", reduce_op)).upper() == "MEAN"
+        may_be_batch = is_mean and axis is None and tf.executing_eagerly()
+        reduce = super().reduce
+
+        def of_leaf(leaf: Any) -> Any:
+            first, *others = self.experimental_local_results(leaf)
+            if may_be_batch and not self._have_mean(first, others, leaf is not value):
+                return first
+            is_scalar = tf.is_tensor(first) and first.shape.rank == 0
+            return reduce(reduce_op, leaf, None if is_scalar and axis == 0 else axis)
+
+        leaves = tf.nest.flatten(value)
+        if not any(
+            isinstance(leaf, tf.distribute.DistributedValues | tf.Tensor) for leaf in leaves
+        ):
+            return reduce(reduce_op, value, axis)
+        return tf.nest.map_structure(of_leaf, value)
+
+    def _have_mean(self, first: Any, others: list[Any], is_in_nest: bool) -> bool:
+        if isinstance(first, tf.RaggedTensor | tf.SparseTensor):
+            return False
+        if not isinstance(first, tf.Tensor):
+            return True
+        if first.dtype in (tf.string, tf.bool):
+            return False
+        if first.shape.rank == 0:
+            return True
+        if is_in_nest and first.dtype.is_integer:
+            return False
+        shapes = [zlib.crc32(str(each.shape).encode()) for each in (first, *others)]
+        every = Workers.of(self).stack("shapes", tf.constant(shapes, tf.int64))
+        return bool(tf.reduce_all(every == shapes[0]))
+
+    def gather(self, value: Any, axis: int) -> Any:
+        """As TensorFlow's, but it also takes bfloat16, and along axis 0 ragged tensors."""
+        first = self.experimental_local_results(value)[0]
+        if isinstance(first, tf.RaggedTensor) and axis == 0:
+            parts = self.run(lambda own: (own.values, own.row_lengths()), (value,))
+            return tf.RaggedTensor.from_row_lengths(*(self.gather(part, 0) for part in parts))
+        if getattr(first, "dtype", None) == tf.bfloat16:
+            widened = self.run(lambda own: tf.cast(own, tf.float32), (value,))
+            return tf.cast(super().gather(widened, axis), tf.bfloat16)
+        return super().gather(value, axis)
+
+
+class MirroredStrategy(_ForKeras, tf.distribute.MirroredStrategy):
+    """`tf.distribute.MirroredStrategy`, for the devices of one machine, with its arguments.
+
+    On it Keras 3 also takes string and ragged inputs, and weighs a batch rightly that the replicas
+    share unevenly. A process may make several, of any sizes.
+
+    Example:
+
+    >>> with tso.distribute.MirroredStrategy().scope():
+    ...     table = tso.layers.KeyedEmbedding(1000, 1, key_dtype="string", placement="sharded")
+    ...     model = keras.Sequential([keras.Input((), dtype="string"), table])
+    ...     model.compile(tso.Adagrad(), "mse")
+    >>> _ = model.fit(tf.constant(["a", "b", "a"]), tf.ones(3), verbose=0)
+    >>> table.stats()["keys"]
+    2
+    """
+
+    def __init__(self, devices: Any = None, cross_device_ops: Any = None) -> None:
+        collectives.number_from(self, next(_LOCAL_KEYS))
+        super().__init__(devices, cross_device_ops)
+
+
+class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
+    """`tf.distribute.MultiWorkerMirroredStrategy`, with its arguments, on which `fit` works.
+
+    So do `evaluate` and `predict`, with all that `MirroredStrategy` here adds. Every worker runs
+    the same program, and makes the strategy before any tensor. Without `TF_CONFIG` there is one.
+
+    Example:
+
+    >>> with tso.distribute.MultiWorkerMirroredStrategy().scope():
+    ...     table = tso.layers.EmbeddingBag(100_000, 1, placement="sharded")
+    ...     model = keras.Sequential([keras.Input((3,), dtype="int64"), table])
+    ...     model.compile(tso.AdamW(), "mse")
+    >>> _ = model.fit(np.arange(96).reshape(32, 3), np.ones(32), verbose=0)
+    """
+
+    def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
+        collectives.number_from(self, next(_CLUSTER_KEYS))
+        super().__init__(cluster_resolver, communication_options)
