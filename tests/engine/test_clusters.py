@@ -1,4 +1,4 @@
-"""Real clusters under TensorFlow's own strategies. Each is started once; its tasks are in `support.clusters`."""
+"""Real clusters under TensorFlow's own strategies. Their tasks are in `support.clusters`."""
 
 import contextlib
 

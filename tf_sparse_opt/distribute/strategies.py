@@ -21,8 +21,8 @@ _LOCAL_KEYS = itertools.count(2**29, 100)
 class _ForKeras(tf.distribute.Strategy):
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         """As TensorFlow's. In Keras's `train_step`, each example counts alike on any replica."""
-        if self.num_replicas_in_sync > 1 and len(args) == 1 and uneven_batches.is_mean_step(fn):
-            fn = uneven_batches.weighted(self, fn.__self__, args[0])
+        if self.num_replicas_in_sync > 1 and len(args) == 1 and not kwargs:
+            fn = uneven_batches.adapted(self, fn, args[0])
         return super().run(fn, args, kwargs, options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:

@@ -1,8 +1,4 @@
-"""Weighing each replica's loss by its part of the batch.
-
-Keras averages the replicas' mean losses. That is the batch's mean only if their parts are of one
-size, as those of a short last batch seldom are.
-"""
+"""Keras's steps on a batch that the replicas share unevenly, as they mostly do a short last one."""
 
 from __future__ import annotations
 
@@ -17,17 +13,31 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.storage.workers import Workers
 
 
-def is_mean_step(function: Any) -> bool:
-    """Whether it is Keras's own `train_step`, and takes its loss from Keras's own code."""
-    model = getattr(function, "__self__", None)
-    return (
-        getattr(function, "__func__", None) is keras.Model.train_step
-        and getattr(model.compute_loss, "__func__", None) is keras.Model.compute_loss  # type: ignore[union-attr]
+def adapted(strategy: tf.distribute.Strategy, step: Any, batch: Any) -> Callable[[Any], Any]:
+    """What each replica is to run in the place of a function, if that is a model's step."""
+    model = getattr(step, "__self__", None)
+    if not (isinstance(model, keras.Model) and step in (model.train_step, model.test_step)):
+        return step
+    # Of any other code there is no telling whether its loss is a mean.
+    own = step.__func__, getattr(model.compute_loss, "__func__", None)
+    if own == (keras.Model.train_step, keras.Model.compute_loss):
+        step = _weighted(strategy, model, batch)
+    return lambda part: step(tf.nest.map_structure(_with_open_size, part))
+
+
+def _with_open_size(tensor: Any) -> Any:
+    """Keras gives a loss of NaN for a part that it can see to be empty."""
+    if not isinstance(tensor, tf.Tensor | tf.RaggedTensor) or tensor.shape[:1].num_elements() != 0:
+        return tensor
+    return tf.nest.map_structure(
+        lambda x: tf.compat.v1.placeholder_with_default(x, [None, *x.shape[1:]]),
+        tensor,
+        expand_composites=True,
     )
 
 
-def weighted(strategy: tf.distribute.Strategy, model: Any, batch: Any) -> Callable[[Any], Any]:
-    """The model's `train_step` for each replica's part of that batch."""
+def _weighted(strategy: tf.distribute.Strategy, model: Any, batch: Any) -> Callable[[Any], Any]:
+    """Keras averages the replicas' mean losses. Here each counts by its number of examples."""
     parts, local = strategy.experimental_local_results(batch), strategy.extended.worker_devices
     here = tf.add_n(list(map(_size, parts))) * (len(local) // len(parts))
     total = Workers.of(strategy).sum("batch size", here)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import RawGradient, Slices, swap_axis
+from tf_sparse_opt.storage.checks import after
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import beside, copies
 from tf_sparse_opt.tf_compat import tf_private
@@ -58,7 +59,12 @@ def run_once(
         travel = [i for i in present if i in gathered or not isinstance(gradients[i], Slices)]
         if travel and not summed:
             pairs = [(values[i], parameters[i].variable) for i in travel]
-            reduced = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
+            # A collective that is under way when a bad id raises could spoil all later ones.
+            arrived = (values[i] for i in present if parameters[i].workers.are_several)
+            with after(
+                [x.indices for v in arrived for x in strategy.experimental_local_results(v)]
+            ):
+                reduced = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
             values.update(zip(travel, reduced, strict=True))
         totals: list[Total] = [None] * len(gradients)
         for i, value in values.items():

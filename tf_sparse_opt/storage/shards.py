@@ -141,7 +141,7 @@ class Shards:
         if not self.workers.are_several:
             with after(check_range(ids, name, self.shape[0], 0)):
                 return self.rows_of_share(tf.identity(ids))
-        with tf.device(HOST), tf_private.unrecorded():
+        with tf.device(HOST):
             distinct, copies = tf.unique(ids)
             order, asked = by_worker(distinct, self.workers.count)
             (wanted,), most = self.ask("rows", name, distinct, [asked], asked.counts)
@@ -258,4 +258,6 @@ def rows_of_part(part: tf.Variable, ids: Tensor) -> Tensor:
 
     with beside(part):
         guard = tf_views.guard_of(part)
-        return stored(ids) if guard is None else guard.rows(stored, ids)
+        found = stored(ids) if guard is None else guard.rows(stored, ids)
+    found.set_shape([None, *part.shape[1:]])
+    return found

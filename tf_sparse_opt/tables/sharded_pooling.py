@@ -16,7 +16,6 @@ from tf_sparse_opt.storage.shards import Shard, Shards, route, rows_of_part
 from tf_sparse_opt.storage.variables import HOST, beside
 from tf_sparse_opt.storage.workers import Parcel
 from tf_sparse_opt.tables.lookup import fused_sums
-from tf_sparse_opt.tf_compat import tf_private
 
 
 def sharded_sums(shards: Shards, bags: Bags, name: str, dtype: tf.DType) -> Tensor:
@@ -26,13 +25,12 @@ def sharded_sums(shards: Shards, bags: Bags, name: str, dtype: tf.DType) -> Tens
     fixed = entries._replace(
         weights=None if bags.weights is None else tf.stop_gradient(entries.weights)
     )
-    with tf_private.unrecorded():
-        if shards.workers.are_several:
-            sums = _of_all_workers(shards, fixed, count, name, dtype)
-        else:
-            with after(check_range(fixed.ids, name, shards.shape[0], 0)):
-                checked = fixed._replace(ids=tf.identity(fixed.ids))
-            sums = _of_share(shards, checked, count, name, dtype)
+    if shards.workers.are_several:
+        sums = _of_all_workers(shards, fixed, count, name, dtype)
+    else:
+        with after(check_range(fixed.ids, name, shards.shape[0], 0)):
+            checked = fixed._replace(ids=tf.identity(fixed.ids))
+        sums = _of_share(shards, checked, count, name, dtype)
     shape, stored = shards.shape, shards.parts[0].dtype
 
     def slices_of(upstream: Tensor, ids: Tensor, picks: Tensor, *weights: Tensor) -> Any:

@@ -30,10 +30,11 @@ def head(*rows):
 
 
 def outcome(model, history, inputs, targets):
+    """Of three replicas, one gets no part of the first batch to evaluate."""
     return {
         "weights": model.get_weights(),
         "history": [history.history[name] for name in sorted(history.history)],
-        "evaluate": np.ravel(model.evaluate(inputs, targets, batch_size=5, verbose=0)),
+        "evaluate": np.ravel(model.evaluate(inputs, targets, batch_size=4, verbose=0)),
         "predict": [model.predict(inputs, batch_size=BATCH, verbose=0)],
     }
 
@@ -131,8 +132,7 @@ def with_ragged_outputs(strategy):
     """In bfloat16, which TensorFlow's collectives cannot gather."""
     with strategy.scope():
         table = tso.layers.Embedding(ROWS, WIDTH, normal(0), placement="sharded", dtype="bfloat16")
-        model = keras.Sequential([table])
-        model.build((None, None))
+        model = keras.Sequential([keras.Input((None,), dtype="int64"), table])
     ids = tf.ragged.constant([[1, 2], [], [ROWS - 1], [3, 3, 4], [5]])
     rows = model.predict(tf.data.Dataset.from_tensor_slices(ids).batch(3), verbose=0)
     return {"rows": [rows.values.numpy().astype("f4"), rows.row_splits.numpy()]}

@@ -1,4 +1,4 @@
-"""Starts the processes of a cluster on this machine, and carries their results back to the tests."""
+"""Starts the processes of a cluster on this machine, and brings the tests their results."""
 
 import contextlib
 import os
@@ -28,6 +28,9 @@ def gpu_for(index):
 
 class Cluster:
     """Runs `script` once for each task. The tasks of the job `reporting` end; the others serve."""
+
+    #: The task that is meant to die.
+    victim = None
 
     def __init__(self, script, folder, reporting, *arguments, **jobs):
         folder.mkdir(exist_ok=True)
@@ -61,12 +64,12 @@ class Cluster:
 
     def results(self, key):
         """What each reporting task recorded under `key`, as soon as it is there."""
-        return [self._result(task, key) for task in self.reporters]
+        return [self._result(task, key) for task in self.reporters if task != self.victim]
 
     def _result(self, task, key):
         file = self.folder / task / key
         while not file.exists():
-            failed = any(process.poll() for process in self.processes.values())
+            failed = any(p.poll() for name, p in self.processes.items() if name != self.victim)
             over = self.processes[task].poll() is not None or time.monotonic() > self.deadline
             if (failed or over) and not file.exists():
                 tails = "\n-----\n".join(self.log(name)[-3000:] for name in self.processes)

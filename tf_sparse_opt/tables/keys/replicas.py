@@ -24,8 +24,10 @@ def on_joined_batch(admit: Callable[[Tensor], Tensor], keys: Tensor) -> Tensor:
         # Replicas that share one tensor give it once.
         local *= len(strategy.extended.worker_devices) // len(local)
         with tf.device(HOST):
-            joined, counts = workers.concat("keys", tf.concat(local, 0))
-            own = tf.split(admit(joined), counts, num=workers.count)[workers.index]
-            return list(tf.split(own, tf.stack(list(map(tf.size, local)))))
+            # A distributed dataset deals out a batch to the workers' first devices, and so on.
+            keys, counts = zip(*(workers.concat("keys", each) for each in local), strict=True)
+            count = workers.count * len(local)
+            ids = tf.split(admit(tf.concat(keys, 0)), tf.concat(counts, 0), num=count)
+            return list(ids[workers.index :: workers.count])
 
     return context.merge_call(merged, args=(keys,))[tf_private.local_replica()]

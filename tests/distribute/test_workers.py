@@ -1,0 +1,112 @@
+"""Tables that are sharded over real processes. Their part is in `support.clusters.sharded`."""
+
+import contextlib
+import functools
+import shutil
+
+import pytest
+
+from support import FIXTURES, harness, increments
+from support.clusters import fits, sharded
+from support.clusters.launch import Cluster
+from support.saved_runs import arrays
+
+pytestmark = [pytest.mark.xdist_group("workers"), pytest.mark.gpu]
+
+#: What runs on so many workers with so many devices each, in this order.
+PLAN = {
+    (2, 1): [
+        *sharded.RULES,
+        *sharded.TRACED,
+        *sharded.CHECKS,
+        "with_validation",
+        "with_ragged_strings",
+        "by_hand",
+        "saving",
+        "another_strategy",
+    ],
+    (3, 1): [
+        *sharded.WITH_OPTIONS,
+        "faults",
+        "bad_id_in_fit",
+        *(case for case in fits.CASES if case != "with_ragged_strings"),
+        "resuming",
+    ],
+    (2, 2): ["option_together", "faults", "shares", "with_weights", "resuming"],
+}
+SAVED = FIXTURES / "sharded_saves"
+
+
+def runs(cases):
+    found = [(*shape, case) for shape, planned in PLAN.items() for case in planned if case in cases]
+    return pytest.mark.parametrize("workers, devices, case", found)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Each is started when it is first needed, beside a copy of saves that two workers wrote."""
+    with contextlib.ExitStack() as started:
+
+        @functools.cache
+        def start(workers, devices):
+            folder, cases = tmp_path_factory.mktemp("workers"), PLAN[workers, devices]
+            shutil.copytree(SAVED / "run", folder / "earlier")
+            tasks = Cluster("sharded.py", folder, "worker", devices, *cases, worker=workers)
+            return started.enter_context(contextlib.closing(tasks))
+
+        yield start
+
+
+@runs(sharded.RULES | sharded.WITH_OPTIONS | sharded.TRACED | sharded.CHECKS)
+def test_each_worker_passes_its_checks_and_all_agree(cluster, workers, devices, case):
+    first, *others = cluster(workers, devices).results(case)
+    for other in others:
+        harness.assert_identical(other, first)
+
+
+@functools.cache
+def on_one_device(case):
+    return fits.CASES[case](fits.ONE_DEVICE)
+
+
+@runs(fits.CASES)
+def test_fit_equals_one_device(cluster, workers, devices, case):
+    for result in cluster(workers, devices).results(case):
+        fits.assert_same(result, on_one_device(case))
+
+
+def test_writes_resizing_and_whole_files(cluster, tmp_path):
+    for result in cluster(2, 1).results("by_hand"):
+        fits.assert_same(result, sharded.by_hand(fits.ONE_DEVICE, tmp_path))
+
+
+def test_a_second_strategy_in_each_process(cluster):
+    harness.assert_identical(*cluster(2, 1).results("another_strategy"))
+
+
+def test_each_worker_saves_what_has_changed_in_its_share(cluster, tmp_path):
+    two = cluster(2, 1)
+    saved, expected = two.results("saving")[0], sharded.saving(fits.ONE_DEVICE, tmp_path)
+    fits.assert_same(saved, expected)
+    run = two.folder / "run"
+    assert increments.manifest(run, 1)["changes"][0] is None
+    for worker in range(2):
+        full, *later = (f.stat().st_size for f in sorted(run.glob(f"*/worker-{worker}.npz")))
+        assert len(later) == 2 and max(later) < full / 5
+    fits.assert_same(sharded.resuming(fits.ONE_DEVICE, run), saved)
+
+
+def released():
+    return {name: arrays(SAVED / f"{name}.npz") for name in ("saved", "resumed")}
+
+
+@runs(["resuming"])
+def test_saves_of_two_workers_resume_on_other_shards(cluster, workers, devices, case):
+    for result in cluster(workers, devices).results(case):
+        fits.assert_same(result, released())
+
+
+def test_saves_of_two_workers_resume_on_one(tmp_path):
+    run = shutil.copytree(SAVED / "run", tmp_path / "run")
+    fits.assert_same(sharded.resuming(fits.ONE_DEVICE, run), released())
+    assert [path.name for path in run.iterdir()] == ["save-00000004.npz"]

@@ -1,0 +1,250 @@
+"""One worker of a cluster with sharded tables: `sharded.py FOLDER DEVICES CASE...`."""
+
+import functools
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python.distribute import collective_all_reduce_strategy
+
+import tf_sparse_opt as tso
+from support import harness, increments, placed
+from support.clusters import fits
+from support.clusters.launch import own_folder, record
+from support.options import OPTIONS
+from support.placed import ROWS, WIDTH, Loop
+
+
+def loop(strategy, name, arguments, traced=False):
+    """It compares each step with the float64 reference."""
+    run = Loop(strategy, "sharded", name, arguments, traced)
+    run.run()
+    return [variable.numpy() for variable in (*run.variables, *run.optimizer.variables)]
+
+
+RULES = {
+    f"rule_{name}": functools.partial(loop, name=name, arguments=arguments)
+    for name, arguments in dict(harness.CASES).items()
+}
+WITH_OPTIONS = {
+    f"option_{option}": functools.partial(loop, name="NovoGrad", arguments=arguments)
+    for option, arguments in OPTIONS.items()
+}
+TRACED = {
+    f"traced_{case}": functools.partial(loop, name=name, arguments=arguments, traced=True)
+    for case, (name, arguments) in {
+        "together": ("NovoGrad", {**OPTIONS["together"], "fused": False}),
+        "defer": ("SGD", {"idle_rows": "defer", "momentum": 0.5, **OPTIONS["accumulation"]}),
+    }.items()
+}
+
+
+def faults(strategy):
+    """Only the last replica has the overflow, which is in a row of the first, or the bad id."""
+    run = Loop(strategy, "sharded", "Adam", {}, True, lambda o: tso.LossScaleOptimizer(o, 8))
+    ids = [1, 2, 4, 5, 7]
+    run.step([*ids, 3])
+    run.step([*ids, 0], factor=np.inf)
+    for bad in (ROWS, -1):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=rf"\[{bad}\].*has 13 rows"):
+            run.step([*ids, bad])
+        run.check()
+
+    def apply():
+        is_last = tf.distribute.get_replica_context().replica_id_in_sync_group > 0
+        gradient = tf.IndexedSlices(tf.ones([1, WIDTH]), tf.cast([is_last], tf.int64) * ROWS)
+        run.optimizer.apply([gradient, tf.ones(2)])
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[13\].*has 13 rows"):
+        tf.function(lambda: strategy.run(apply))()
+    run.step([*ids, 0])
+    assert int(run.optimizer.skipped_steps.numpy()) == 1
+    return [variable.numpy() for variable in run.optimizer.variables]
+
+
+def bad_id_in_fit(strategy):
+    model = placed.model_on(strategy, "sharded", tso.Adam, layer=tso.layers.EmbeddingBag)
+    before, (ids, targets) = model.get_weights(), harness.table_data(6, ROWS)
+    ids[-1, -1] = ROWS
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[13\].*has 13 rows"):
+        model.fit(ids, targets, verbose=0)
+    harness.assert_identical(model.get_weights(), before)
+    assert int(model.optimizer.iterations.numpy()) == 0
+    return placed.fit(model).get_weights()
+
+
+def dense_gradient(strategy):
+    run = Loop(strategy, "sharded", "RowwiseAdam", {"clipnorm": 1.0})
+    dense, count = np.arange(39.0).reshape(13, 3), strategy.num_replicas_in_sync
+    strategy.run(lambda: run.optimizer.apply([tf.constant(dense, tf.float32), tf.ones(2)]))
+    run.reference.step([count * dense, [count] * 2])
+    run.check()
+    return [run.variables[0].numpy()]
+
+
+def out_of_step(strategy):
+    """The workers look up tables of different shapes."""
+    with strategy.scope():
+        tables = [tso.layers.Embedding(rows, 2, "ones", placement="sharded") for rows in (8, 9)]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="out of step"), strategy.scope():
+        tables[strategy.cluster_resolver.task_id > 0](tf.constant([1]))
+    return []
+
+
+def shares(strategy):
+    """A worker stores its share alone, and no op of a step has a table's size."""
+    bag = tso.layers.EmbeddingBag
+    model = placed.model_on(strategy, "sharded", tso.Adam, 12000, 8, layer=bag)
+    graph, table = harness.train_step_graph(model), model.layers[0].embeddings
+    assert harness.table_sized(graph, 12000 // strategy.num_replicas_in_sync) == []
+    assert {"TsoPool", "TsoApply"} <= {op.type for op in graph.get_operations()}
+    assert list(tso.audit(model, *harness.table_data(6))) == []
+    stored = placed.bytes_by_device([table, *(model.optimizer.get_slot(table, n) for n in "mv")])
+    np.testing.assert_allclose(stored, 3 * 12000 * 32 / strategy.num_replicas_in_sync, atol=140)
+    return []
+
+
+def by_hand(strategy, folder=None):
+    """Writes, a resize, and files that hold the whole table. Each worker has its own."""
+    model = placed.fit(placed.model_on(strategy, "sharded", lambda: tso.Adam(0.1), rows=2), among=2)
+    table, path = model.layers[0], (folder or own_folder()) / "model"
+    tso.resize(model, {table: ROWS})
+    table.assign_rows([5, 12], [1.0, 2.0, 3.0])
+    model.optimizer.reset_rows(table.embeddings, [0])
+    placed.fit(model).save(path.with_suffix(".keras"))
+    with strategy.scope():
+        model = placed.fit(keras.saving.load_model(path.with_suffix(".keras")))
+    model.export(str(path), verbose=False)
+    loaded = tf.saved_model.load(path)
+    served = loaded.serve(tf.constant([[5, 1]]))
+    return {"all": [*model.get_weights(), *placed.state(model.optimizer), served.numpy()]}
+
+
+def publishing(strategy):
+    model = placed.model_on(strategy, "sharded")
+    with pytest.raises(ValueError, match="Publish from a process of its own"):
+        tso.Publisher(model, own_folder()).publish()
+    return []
+
+
+def of_saves(strategy):
+    """A keyed and a plain table, with steps and a sum of gradients pending."""
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        ids = keras.Input((), dtype="int64")
+        kinds = {tso.layers.Embedding: 1201, tso.layers.KeyedEmbedding: 1400}
+        rows = [kind(size, 4, placement="sharded")(ids) for kind, size in kinds.items()]
+        model = keras.Model(ids, fits.head(*rows))
+        model.compile(increments.deferring(gradient_accumulation_steps=2), "mse")
+    return model
+
+
+def day(model, number):
+    """Unlike `fit`, it leaves steps pending."""
+    model.make_train_function()
+    batches = tf.data.Dataset.from_tensor_slices(increments.batches(number)).unbatch().batch(16)
+    iterator = iter(model.distribute_strategy.experimental_distribute_dataset(batches))
+    for _ in range(3):
+        model.train_function(iterator)
+    return model
+
+
+def state(model):
+    return [*model.get_weights(), *placed.state(model.optimizer)]
+
+
+def saving(strategy, folder=None):
+    """A full save and two increments."""
+    model = of_saves(strategy)
+    manager = tso.CheckpointManager(model, folder or own_folder().parent / "run")
+    model.optimizer.build(model.trainable_variables)
+    assert [day(model, number) and manager.save() for number in range(3)] == [1, 2, 3]
+    return {"saved": state(model), "resumed": state(day(model, 3))}
+
+
+def as_fixture(strategy):
+    """On two workers, it writes beside their folders what `fixtures/v1/sharded_saves` holds."""
+    for name, values in saving(strategy).items():
+        if strategy.extended.should_checkpoint:
+            np.savez_compressed(own_folder().parent / name, *values)
+
+
+def resuming(strategy, folder=None):
+    model = of_saves(strategy)
+    manager = tso.CheckpointManager(model, folder or own_folder().parent / "earlier", 1)
+    assert manager.restore() == 3
+    result = {"saved": state(model), "resumed": state(day(model, 3))}
+    assert manager.save() == 4
+    return result
+
+
+def damage(strategy):
+    """One worker's file of the newest save is cut short, and then a worker cannot write."""
+    model, index = placed.model_on(strategy, "sharded"), strategy.cluster_resolver.task_id
+    folder, table = own_folder().parent / "damaged", model.layers[0]
+    manager = tso.CheckpointManager(model, folder)
+    for value in (1.0, 2.0):
+        table.assign_rows(range(ROWS), [value] * WIDTH), manager.save()
+    if index == 1:
+        (file,) = folder.glob("save-00000002.*/worker-1.npz")
+        file.write_bytes(file.read_bytes()[:-9])
+    with pytest.warns(UserWarning, match=r"Restoring save 1.*worker-1.npz' is damaged"):
+        assert manager.restore() == 1
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises((OSError, RuntimeError), match="full"),
+    ):
+        if index == 1:
+            patch.setattr(tso.checkpointing.saves, "write", disk_is_full)
+        manager.save()
+    assert manager.save() == 3
+    assert len(list(folder.iterdir())) == 3 * 2  # The shard files of the failed attempt are gone.
+    own = tso.CheckpointManager(model, own_folder() / "own")
+    with pytest.raises(RuntimeError, match="All workers need the same folder"):
+        own.save()
+    return [table.embeddings.numpy()]
+
+
+def disk_is_full(*arguments):
+    raise OSError("The disk is full.")
+
+
+def another_strategy(strategy):
+    other = tso.distribute.MultiWorkerMirroredStrategy()
+    models = [placed.model_on(each, "sharded", tso.SGD) for each in (strategy, other)]
+    harness.assert_identical(*(placed.fit(model).get_weights() for model in models))
+    return models[0].get_weights()
+
+
+CHECKS = {
+    case.__name__: case
+    for case in (faults, bad_id_in_fit, dense_gradient, out_of_step, shares, publishing, damage)
+}
+OTHERS = {case.__name__: case for case in (by_hand, saving, as_fixture, resuming, another_strategy)}
+CASES = RULES | WITH_OPTIONS | TRACED | CHECKS | OTHERS | fits.CASES
+
+
+def strategy_with(devices):
+    """TensorFlow gives a worker several devices only if they are GPUs."""
+    if devices > 1:
+        cpu, each = (
+            tf.config.list_physical_devices("CPU")[0],
+            tf.config.LogicalDeviceConfiguration(),
+        )
+        tf.config.set_logical_device_configuration(cpu, [each] * devices)
+        collective_all_reduce_strategy.CollectiveAllReduceExtended._initialize_local_devices = (
+            lambda _, __, worker_device: (
+                tuple(f"{worker_device}/device:CPU:{i}" for i in range(devices)),
+                "CPU",
+            )
+        )
+    return tso.distribute.MultiWorkerMirroredStrategy()
+
+
+if __name__ == "__main__":
+    tf.debugging.disable_traceback_filtering()
+    cluster = strategy_with(int(sys.argv[2]))
+    for case in sys.argv[3:]:
+        record(case, CASES[case], cluster)
