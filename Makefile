@@ -81,6 +81,7 @@ bench: .venv/test-tools .venv-addons/installed .venv-torch/installed .venv-tfra/
 	$(BIN)/python benchmarks/pooled.py --torch .venv-torch/bin/python
 	$(BIN)/python benchmarks/keys.py --tfra .venv-tfra/bin/python
 	$(BIN)/python benchmarks/increments.py
+	$(BIN)/python benchmarks/clusters.py
 	$(BIN)/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/peers.py --addons .venv-addons/bin/python --torch .venv-torch/bin/python
