@@ -1,27 +1,20 @@
-"""Trains a recommender with two large tables on a cluster of two workers.
+"""Trains a recommender with `fit` on a cluster whose workers each hold a share of the tables.
 
     python examples/distributed.py
 
-starts both workers on this machine. If it has two GPUs or more, the workers share them out; if it
-has one, both use it. On a real cluster, run the script once on each machine with `TF_CONFIG` set.
-
-Keras 3's `fit` does not run under MultiWorkerMirroredStrategy, so the loop is written out. Only the
-rows of each batch travel between the workers.
+starts two workers on this machine, in a network of their own. If there are GPUs, the workers share
+them out. On a real cluster, run the script once on each machine with `TF_CONFIG` set.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import json
 import os
-import socket
-import subprocess
 import sys
-import time
-import zlib
 
-WORKERS, BATCH, WIDTH = 2, 512, 16
+import local_cluster
+
+BATCH, HISTORY, WIDTH, STEPS = 512, 8, 16, 50
 
 
 def report(line: str) -> None:
@@ -30,7 +23,7 @@ def report(line: str) -> None:
     sys.stdout.flush()
 
 
-def train(rows: int, steps: int) -> None:
+def train(rows: int, epochs: int, checkpoints: str | None) -> None:
     """The work of one worker."""
     import keras
     import tensorflow as tf
@@ -39,93 +32,86 @@ def train(rows: int, steps: int) -> None:
 
     gpus = tf.config.list_physical_devices("GPU")
     if gpus and "LOCAL_WORKER" in os.environ:
-        share = len(gpus) // WORKERS
-        gpus = gpus[int(os.environ["LOCAL_WORKER"]) * share :][: max(share, 1)]
+        index, workers = map(int, os.environ["LOCAL_WORKER"].split("/"))
+        share = len(gpus) // workers
+        gpus = gpus[index * share :][: max(share, 1)]
         tf.config.set_visible_devices(gpus, "GPU")
     for gpu in gpus:
         tf.config.experimental.set_memory_growth(gpu, True)
     # NCCL refuses two workers on one GPU. RING runs anywhere.
     ring = tf.distribute.experimental.CommunicationImplementation.RING
-    strategy = tf.distribute.MultiWorkerMirroredStrategy(
+    strategy = tso.distribute.MultiWorkerMirroredStrategy(
         communication_options=tf.distribute.experimental.CommunicationOptions(implementation=ring)
     )
-    worker = strategy.cluster_resolver.task_id
 
     with strategy.scope():
-        users, items = keras.Input((), dtype="int64"), keras.Input((), dtype="int64")
-        vectors = [tso.layers.Embedding(rows, WIDTH)(ids) for ids in (users, items)]
-        model = keras.Model([users, items], keras.layers.Dot(axes=1)(vectors))
-        optimizer = tso.LazyAdam(0.05)
+        history, item = keras.Input((HISTORY,), dtype="int64"), keras.Input((), dtype="int64")
+        taste = tso.layers.EmbeddingBag(rows, WIDTH, placement="sharded")(history)
+        vector = tso.layers.Embedding(rows, WIDTH, placement="sharded")(item)
+        model = keras.Model([history, item], keras.layers.Dot(axes=1)([taste, vector]))
+        model.compile(tso.Adam(0.05), "mse")
 
-    def ratings(context: tf.distribute.InputContext) -> tf.data.Dataset:
-        """Made-up ratings in which low ids are popular, as they are in a sorted vocabulary."""
-        size = context.get_per_replica_batch_size(BATCH)
+    def ratings(seed: int) -> tf.data.Dataset:
+        """Made-up ratings in which low ids are popular. Each worker takes its part of a batch."""
 
-        def draw(number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-            uniform = tf.random.stateless_uniform([2, size], [context.input_pipeline_id, number])
-            user, item = tf.unstack(tf.floor(float(rows) ** (uniform**2)) - 1)
-            return tf.cast(user, tf.int64), tf.cast(item, tf.int64), tf.cos(user - item)
+        def draw(number: tf.Tensor) -> tuple[tuple[tf.Tensor, tf.Tensor], tf.Tensor]:
+            uniform = tf.random.stateless_uniform([BATCH, HISTORY + 1], [seed, number])
+            ids = tf.floor(float(rows) ** (uniform**2)) - 1
+            rating = tf.reduce_mean(tf.cos(ids[:, 1:] - ids[:, :1]), 1, keepdims=True)
+            return (tf.cast(ids[:, 1:], tf.int64), tf.cast(ids[:, 0], tf.int64)), rating
 
-        return tf.data.Dataset.counter(dtype=tf.int32).map(draw)
+        options = tf.data.Options()
+        by_data = tf.data.experimental.AutoShardPolicy.DATA
+        options.experimental_distribute.auto_shard_policy = by_data
+        return tf.data.Dataset.counter(dtype=tf.int32).map(draw).with_options(options)
 
-    def on_replica(user: tf.Tensor, item: tf.Tensor, rating: tf.Tensor) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            errors = tf.square(model([user, item])[:, 0] - rating)
-            loss = tf.nn.compute_average_loss(errors, global_batch_size=BATCH)
-        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
-        return loss
+    def log(epoch: int, logs: dict[str, float]) -> None:
+        report(f"epoch {epoch + 1}: loss {logs['loss']:.4f}, held out {logs['val_loss']:.4f}")
 
-    @tf.function
-    def step(batches: tf.distribute.DistributedIterator) -> tf.Tensor:
-        return strategy.reduce("SUM", strategy.run(on_replica, next(batches)), axis=None)
-
-    batches = iter(strategy.distribute_datasets_from_function(ratings))
-    for number in range(1, steps + 1):
-        loss = float(step(batches))
-        if worker == 0 and (number in (1, steps) or number % 50 == 0):
-            report(f"step {number}: loss {loss:.4f}")
-    checksum = zlib.crc32(b"".join(table.tobytes() for table in model.get_weights()))
+    worker = strategy.cluster_resolver.task_id
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=log)] if worker == 0 else []
+    callbacks += [tso.callbacks.IncrementalCheckpoint(checkpoints)] if checkpoints else []
+    held_out = ratings(1).take(4)
+    model.fit(
+        ratings(0),
+        epochs=epochs,
+        steps_per_epoch=STEPS,
+        validation_data=held_out,
+        callbacks=callbacks,
+        shuffle=False,
+        verbose=0,
+    )
+    predictions = model.predict(held_out, verbose=0)  # Every worker gets all of them.
     device = f"{len(gpus)} GPU(s)" if gpus else "the CPU"
-    report(f"worker {worker} on {device}: checksum of the tables {checksum:08x}")
-
-
-def launch() -> int:
-    """Runs this script once for each worker, and ends them all if one fails."""
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(WORKERS)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]}
-    workers = []
-    try:
-        for index in range(WORKERS):
-            config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
-            environment = {
-                "TF_CPP_MIN_LOG_LEVEL": "2",
-                **os.environ,
-                "TF_CONFIG": json.dumps(config),
-                "LOCAL_WORKER": str(index),
-                "no_grpc_proxy": "127.0.0.1",
-            }
-            workers.append(subprocess.Popen([sys.executable, *sys.argv], env=environment))
-        while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
-            time.sleep(0.1)
-        return int(any(codes))
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.wait()
+    report(f"worker {worker} on {device}: mean prediction {predictions.mean():.6f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=1_000_000, help="rows of each table")
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--epochs", type=int, default=4, help=f"each has {STEPS} steps")
+    parser.add_argument("--workers", type=int, default=2, help="how many to start on this machine")
+    parser.add_argument("--checkpoints", help="a folder to save the run in, and to resume it from")
+    parser.add_argument(
+        "--open-ports",
+        action="store_true",
+        help="do without a network of their own: anyone who reaches this machine can then run code",
+    )
     arguments = parser.parse_args()
+    if min(arguments.rows, arguments.epochs, arguments.workers) < 1:
+        parser.error("--rows, --epochs and --workers must be at least 1")
     if "TF_CONFIG" in os.environ:
-        train(arguments.rows, arguments.steps)
-    else:
-        sys.exit(launch())
+        train(arguments.rows, arguments.epochs, arguments.checkpoints)
+        return
+    command = [sys.executable, *sys.argv]
+    try:
+        sys.exit(local_cluster.run(command, arguments.workers, arguments.open_ports))
+    except local_cluster.NoPrivateNetworkError as error:
+        sys.exit(
+            f"The workers cannot get a network of their own: {error}. Without one, anyone who "
+            "reaches this machine can run code on it while they train. On a network that you "
+            "trust, pass --open-ports."
+        )
 
 
 if __name__ == "__main__":

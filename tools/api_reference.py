@@ -77,6 +77,9 @@ def sections() -> Iterator[str]:
     yield entry("callbacks.IncrementalCheckpoint", tso.callbacks.IncrementalCheckpoint)
     yield entry("Publisher", public.pop("Publisher"))
     yield from methods("publisher")
+    yield "## Strategies\n"
+    for name in tso.distribute.__all__:
+        yield entry(f"distribute.{name}", getattr(tso.distribute, name))
     yield "## Functions and gradients\n"
     yield from (entry(name, target) for name, target in public.items() if name not in rules)
 

@@ -23,6 +23,7 @@ PLAN = {
         "with_ragged_strings",
         "by_hand",
         "saving",
+        "keras_2",
         "another_strategy",
     ],
     (3, 1): [
@@ -78,6 +79,11 @@ def test_fit_equals_one_device(cluster, workers, devices, case):
 def test_writes_resizing_and_whole_files(cluster, tmp_path):
     for result in cluster(2, 1).results("by_hand"):
         fits.assert_same(result, sharded.by_hand(fits.ONE_DEVICE, tmp_path))
+
+
+def test_keras_2_fits_too(cluster):
+    for result in cluster(2, 1).results("keras_2"):
+        fits.assert_same(result, sharded.keras_2(fits.ONE_DEVICE))
 
 
 def test_a_second_strategy_in_each_process(cluster):

@@ -50,9 +50,9 @@ def test_links_lead_somewhere(page):
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (tso, tso.callbacks, tso.layers, tso.legacy, tso.legacy.layers)
+    for module in (tso, tso.callbacks, tso.distribute, tso.layers, tso.legacy, tso.legacy.layers)
     for name in module.__all__
-    if name not in ("callbacks", "layers", "legacy", "optimizers")
+    if name not in ("callbacks", "distribute", "layers", "legacy", "optimizers")
 }
 PUBLIC |= {name: getattr(tso.SGD, name) for name in ("flush", "get_slot", "reset_rows")}
 PUBLIC["assign_rows"] = tso.layers.Embedding.assign_rows

@@ -6,9 +6,10 @@ import itertools
 import zlib
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from tf_sparse_opt.distribute import uneven_batches
+from tf_sparse_opt.distribute import shared_files, uneven_batches
 from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tf_compat import collectives
 
@@ -21,8 +22,12 @@ _LOCAL_KEYS = itertools.count(2**29, 100)
 class _ForKeras(tf.distribute.Strategy):
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         """As TensorFlow's. In Keras's `train_step`, each example counts alike on any replica."""
-        if self.num_replicas_in_sync > 1 and len(args) == 1 and not kwargs:
+        model = getattr(fn, "__self__", None)
+        is_step = isinstance(model, keras.Model) and fn in (model.train_step, model.test_step)
+        if is_step and self.num_replicas_in_sync > 1 and len(args) == 1 and not kwargs:
             fn = uneven_batches.adapted(self, fn, args[0])
+            if Workers.of(self).are_several:
+                shared_files.save_atomically(model)
         return super().run(fn, args, kwargs, options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
@@ -97,6 +102,7 @@ class MirroredStrategy(_ForKeras, tf.distribute.MirroredStrategy):
     def __init__(self, devices: Any = None, cross_device_ops: Any = None) -> None:
         collectives.number_from(self, next(_LOCAL_KEYS))
         super().__init__(devices, cross_device_ops)
+        collectives.allow_nested_calls(self)
 
 
 class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
@@ -117,3 +123,4 @@ class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredSt
     def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
         collectives.number_from(self, next(_CLUSTER_KEYS))
         super().__init__(cluster_resolver, communication_options)
+        collectives.allow_nested_calls(self)

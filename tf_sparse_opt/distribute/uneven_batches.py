@@ -14,10 +14,8 @@ from tf_sparse_opt.storage.workers import Workers
 
 
 def adapted(strategy: tf.distribute.Strategy, step: Any, batch: Any) -> Callable[[Any], Any]:
-    """What each replica is to run in the place of a function, if that is a model's step."""
-    model = getattr(step, "__self__", None)
-    if not (isinstance(model, keras.Model) and step in (model.train_step, model.test_step)):
-        return step
+    """What each replica is to run in the place of a model's `train_step` or `test_step`."""
+    model = step.__self__
     # Of any other code there is no telling whether its loss is a mean.
     own = step.__func__, getattr(model.compute_loss, "__func__", None)
     if own == (keras.Model.train_step, keras.Model.compute_loss):

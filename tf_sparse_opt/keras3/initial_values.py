@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from keras import initializers
+from keras.random import SeedGenerator
 
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import private as keras_private
@@ -82,29 +84,28 @@ def _in_parts(initializer: Any, shape: tuple[int, ...], dtype: tf.DType) -> Iter
 
 def _drawn_in_parts(initializer: Any, shape: tuple[int, ...], dtype: tf.DType) -> Iterator[Tensor]:
     """Runs the initializer's own graph, with the counter of its random op set to each part."""
-    traced = _traced(initializer, shape, dtype.name)
-    graph, definition = traced.graph, traced.graph.as_graph_def()
+    if isinstance(initializer.seed, SeedGenerator):  # It is to move on once, and not for each part.
+        initializer = copy.copy(initializer)
+        initializer.seed = initializer.seed.next()
+    graph = _traced(initializer, shape, dtype.name).graph
     (draw,) = (op for op in graph.get_operations() if op.type in _STRIDES)
-    size, key, counter = (tensor.name for tensor in draw.inputs[:3])
+    size, _, counter, *_ = draw.inputs
 
-    def imported(inputs: dict[str, Tensor], *outputs: str) -> Any:
-        handles = {inside.name: outside for outside, inside in graph.captures}
-        return tf.graph_util.import_graph_def(definition, handles | inputs, outputs)
+    def imported(inputs: dict[str, Tensor], output: Tensor) -> Tensor:
+        return tf.graph_util.import_graph_def(graph.as_graph_def(), inputs, [output.name])[0]
 
     @tf.function(autograph=False)
-    def part(length: Tensor, own_key: Tensor, own_counter: Tensor) -> Tensor:
-        own_shape = tf.cast(tf.stack([length, *shape[1:]]), draw.inputs[0].dtype)
-        inputs = {size: own_shape, key: own_key, counter: own_counter}
-        return imported(inputs, graph.outputs[0].name)[0]
+    def part(length: Tensor, own_counter: Tensor) -> Tensor:
+        own_size = tf.cast(tf.stack([length, *shape[1:]]), size.dtype)
+        return imported({size.name: own_size, counter.name: own_counter}, graph.outputs[0])
 
-    own_key, start = tf.function(lambda: imported({}, key, counter), autograph=False)()
-    low, high = map(int, start.numpy())
+    low, high = map(int, tf.function(lambda: imported({}, counter), autograph=False)().numpy())
     per_row = math.prod(shape[1:]) * _STRIDES[draw.type][draw.outputs[0].dtype.size == 8]
     length = 4 * next(rows.parts(shape)).stop  # One turn of the counter gives up to four elements.
     for first in range(0, shape[0], length):
         high_first = divmod(((high << 64) + low + int(first * per_row)) % 2**128, 2**64)
         own_counter = tf.constant(high_first[::-1], tf.uint64)
-        yield part(tf.constant(min(length, shape[0] - first)), own_key, own_counter)
+        yield part(tf.constant(min(length, shape[0] - first)), own_counter)
 
 
 def _is_stock(initializer: Any, *kinds: type) -> bool:

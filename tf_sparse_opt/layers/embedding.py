@@ -27,8 +27,8 @@ class Embedding(TableOwner, keras.layers.Embedding):
 
     Args:
         placement: Where the table and its optimizer's state lie. `"replicated"`: on every device
-            of the strategy. `"sharded"`: each device of a `MirroredStrategy` holds a share of the
-            rows. `"host"`: once, in the CPU's memory.
+            of the strategy. `"sharded"`: each device of each worker holds a share of the rows.
+            `"host"`: once, in the CPU's memory.
         *args, **kwargs: As for `keras.layers.Embedding`.
 
     Example:

@@ -2,17 +2,45 @@
 
 from __future__ import annotations
 
+import itertools
+from typing import Any
+
 import tensorflow as tf
+from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
 
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private, tf_views
 
-#: Far from the group keys that TensorFlow counts up from a strategy's base.
-_GROUP = 2**30
+#: Far from the keys of groups and of instances that TensorFlow counts up.
+_FAR = 2**30
 
 
 def number_from(strategy: tf.distribute.Strategy, base: int) -> None:
     """Before a mirrored strategy is initialised: where the keys of its groups start."""
     strategy._collective_key_base = base
+
+
+def allow_nested_calls(strategy: tf.distribute.Strategy) -> None:
+    """Lets a new strategy's collectives run in a function that a branch or a loop calls."""
+    for name in ("_cross_device_ops", "_host_cross_device_ops", "_collective_ops"):
+        for launcher in getattr(getattr(strategy.extended, name, None), "_launchers", ()):
+            launcher.__class__ = _Launcher
+            with tf.init_scope(), tf.device("CPU:0"):
+                launcher._counter = tf_views.unmirrored(tf.constant(_FAR), "instances", False)
+
+
+class _Launcher(CollectiveReplicaLauncher):
+    """TensorFlow feeds an instance key to each call, which fails there. A variable counts instead.
+
+    Keras calls its step in that way if `steps_per_execution` is above 1.
+    """
+
+    def _next_instance_key(self) -> Any:
+        graphs = itertools.dropwhile(lambda g: g.is_control_flow_graph, tf_private.traced_graphs())
+        if not any(graph.is_control_flow_graph for graph in graphs):
+            return super()._next_instance_key()
+        with tf.device(self._counter.device), tf_private.unrecorded():
+            return tf.identity(self._counter.assign_add(1))
 
 
 def worker_index(strategy: tf.distribute.Strategy) -> int:
@@ -31,7 +59,7 @@ def all_to_all(strategy: tf.distribute.Strategy, messages: Tensor) -> Tensor:
     received = tf.raw_ops.CollectiveAllToAllV2(
         input=messages,
         group_size=messages.shape[0],
-        group_key=_GROUP + extended._collective_key_base,
+        group_key=_FAR + extended._collective_key_base,
         instance_key=tf.shape(messages)[1],
         ordering_token=[extended._host_cross_device_ops._launchers[0]._ordering_token.handle],
         timeout_seconds=extended._communication_options.timeout_seconds or 0,

@@ -45,7 +45,7 @@ def assert_same(actual, expected):
         harness.assert_close(actual[name], expected[name])
 
 
-def of_ids(strategy, optimizer, **arguments):
+def of_ids(strategy, optimizer):
     """A pooled and a plain sharded table, one too short to be sharded, and a replicated one."""
     with strategy.scope():
         ids = keras.Input((4,), dtype="int64")
@@ -55,12 +55,11 @@ def of_ids(strategy, optimizer, **arguments):
         replicated = tso.layers.EmbeddingBag(ROWS, WIDTH, normal(3))
         model = keras.Model(ids, head(bag(ids), plain(ids), short(ids * 0), replicated(ids)))
         metrics = ["mae", keras.metrics.AUC(from_logits=True, name="auc")]
-        model.compile(optimizer(), "mse", metrics=metrics, **arguments)
+        model.compile(optimizer(), "mse", metrics=metrics)
     return model
 
 
 def with_validation(strategy):
-    """With Keras's own shuffling off, as the order must be that of one device in any release."""
     model = of_ids(strategy, lambda: tso.AdamW(0.05, weight_decay=0.1, global_clipnorm=0.5))
     callbacks = [
         keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=10),
@@ -75,14 +74,15 @@ def with_validation(strategy):
 
 
 def with_weights(strategy):
-    """The weights of the ids are learned, the loss is a sum, and it is scaled."""
+    """The weights of the ids are learned, the loss is a scaled sum, and steps run in a loop."""
     with strategy.scope():
         ids = keras.Input((4,), dtype="int64")
         weights = keras.layers.Reshape((4,))(tso.layers.Embedding(ROWS, 1, "ones")(ids))
         bag = tso.layers.EmbeddingBag(ROWS, WIDTH, normal(0), combiner="sqrtn", placement="sharded")
         model = keras.Model(ids, head(bag(ids, weights)))
         loss = keras.losses.MeanSquaredError(reduction="sum")
-        model.compile(tso.LossScaleOptimizer(tso.SGD(0.5 / BATCH, momentum=0.5)), loss)
+        optimizer = tso.LossScaleOptimizer(tso.SGD(0.5 / BATCH, momentum=0.5))
+        model.compile(optimizer, loss, steps_per_execution=3)
     model.fit(*data(), BATCH, 2, 0, shuffle=False)
     return {"weights": model.get_weights()}
 

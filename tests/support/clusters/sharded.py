@@ -11,7 +11,7 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 
 import tf_sparse_opt as tso
 from support import harness, increments, placed
-from support.clusters import fits
+from support.clusters import fits, multi_worker
 from support.clusters.launch import own_folder, record
 from support.options import OPTIONS
 from support.placed import ROWS, WIDTH, Loop
@@ -122,6 +122,25 @@ def by_hand(strategy, folder=None):
     return {"all": [*model.get_weights(), *placed.state(model.optimizer), served.numpy()]}
 
 
+def one_path(strategy):
+    """All workers have `ModelCheckpoint` write to the same files."""
+    model, folder = placed.model_on(strategy, "sharded", tso.Adam), own_folder().parent / "files"
+    folder.mkdir(exist_ok=True)
+    whole, weights = folder / "model.keras", folder / "model.weights.h5"
+    callbacks = [
+        keras.callbacks.ModelCheckpoint(whole),
+        keras.callbacks.ModelCheckpoint(weights, save_weights_only=True),
+    ]
+    model.fit(*harness.table_data(6, ROWS), epochs=3, callbacks=callbacks, verbose=0)
+    strategy.reduce("SUM", strategy.run(lambda: tf.ones([])), None)  # Waits for all saves.
+    assert sorted(folder.iterdir()) == [whole, weights]
+    loaded = keras.saving.load_model(whole)
+    harness.assert_close(loaded.get_weights(), model.get_weights())
+    loaded.load_weights(weights)
+    harness.assert_close(loaded.get_weights(), model.get_weights())
+    return loaded.get_weights()
+
+
 def publishing(strategy):
     model = placed.model_on(strategy, "sharded")
     with pytest.raises(ValueError, match="Publish from a process of its own"):
@@ -211,6 +230,10 @@ def disk_is_full(*arguments):
     raise OSError("The disk is full.")
 
 
+def keras_2(strategy):
+    return {"weights": multi_worker.fit(strategy)["weights"]}
+
+
 def another_strategy(strategy):
     other = tso.distribute.MultiWorkerMirroredStrategy()
     models = [placed.model_on(each, "sharded", tso.SGD) for each in (strategy, other)]
@@ -220,9 +243,21 @@ def another_strategy(strategy):
 
 CHECKS = {
     case.__name__: case
-    for case in (faults, bad_id_in_fit, dense_gradient, out_of_step, shares, publishing, damage)
+    for case in (
+        faults,
+        bad_id_in_fit,
+        dense_gradient,
+        out_of_step,
+        shares,
+        one_path,
+        publishing,
+        damage,
+    )
 }
-OTHERS = {case.__name__: case for case in (by_hand, saving, as_fixture, resuming, another_strategy)}
+OTHERS = {
+    case.__name__: case
+    for case in (by_hand, saving, as_fixture, resuming, keras_2, another_strategy)
+}
 CASES = RULES | WITH_OPTIONS | TRACED | CHECKS | OTHERS | fits.CASES
 
 
