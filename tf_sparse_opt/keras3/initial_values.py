@@ -82,11 +82,16 @@ def _in_parts(initializer: Any, shape: tuple[int, ...], dtype: tf.DType) -> Iter
     return (initializer((size, *shape[1:]), dtype=dtype.name) for size in sizes)
 
 
+class _OneSeed(SeedGenerator):
+    def __init__(self, seed: Tensor) -> None:
+        self.next = lambda ordered=True: seed
+
+
 def _drawn_in_parts(initializer: Any, shape: tuple[int, ...], dtype: tf.DType) -> Iterator[Tensor]:
     """Runs the initializer's own graph, with the counter of its random op set to each part."""
     if isinstance(initializer.seed, SeedGenerator):  # It is to move on once, and not for each part.
         initializer = copy.copy(initializer)
-        initializer.seed = initializer.seed.next()
+        initializer.seed = _OneSeed(initializer.seed.next())
     graph = _traced(initializer, shape, dtype.name).graph
     (draw,) = (op for op in graph.get_operations() if op.type in _STRIDES)
     size, _, counter, *_ = draw.inputs
