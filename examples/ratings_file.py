@@ -1,11 +1,13 @@
 """Read a MovieLens u.data, ratings.dat or ratings.csv. As a script, print a file's summary."""
 
 import csv
+import itertools
 import re
 import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ import numpy as np
 MAX_RATING = 5
 _COLUMN_NAMES = ("user|userid|uid", "movie|movieid|item|itemid|iid", "rating|ratings|score|stars")
 _NO_HEADER = [0, 1, 2, 3]
+#: A header is looked for in so many lines.
+_PREAMBLE = 30
 _NAME_THEM = "start the file with a header that names the userId, movieId and rating columns"
 _NOT_TEXT = "not UTF-8 text. Save it as UTF-8. Unpack it if it is an archive"
 _BAD_CSV = f"Check its quotes. If the line is garbled, the file is {_NOT_TEXT}"
@@ -42,21 +46,23 @@ def read_ratings(path: str | Path, by_time: bool = False) -> Ratings:
         raise RatingsError(f"{path} {cause}.") from None
 
 
-def _read_lines(lines: Iterable[str], path: str | Path, by_time: bool) -> Ratings:
+def _read_lines(lines: Iterator[str], path: str | Path, by_time: bool) -> Ratings:
     users, movies, ratings, times = array("q"), array("q"), array("f"), array("q")
-    separator, padding, width, columns = "", "", 0, _NO_HEADER
-    for number, line in enumerate(lines, 1):
+    first = list(itertools.islice(lines, _PREAMBLE))
+    declared = re.match(r'"?sep=(.)', first[0], re.IGNORECASE) if first else None  # As for Excel.
+    separator = declared[1] if declared else ""
+    start = max(_place_of_header(first, separator), bool(declared))
+    padding, width, columns = "", 0, _NO_HEADER
+    for number, line in enumerate(itertools.chain(first[start:], lines), 1 + start):
         if not line.strip(' \t\r\n,;:"'):
             continue
-        text = line.replace("::", "\t").strip(" \r\n")
-        if not separator:
-            separator = next((s for s in "\t;," if s in text), " ")
+        text = _trimmed(line)
+        if not width:
+            separator = separator or _separator(text)
             padding = text[len(text.rstrip(separator + " ")) :]  # Empty columns at the end.
         text = text.removesuffix(padding)
         try:
-            # A reader for each line, so that a stray quote cannot swallow the rows after it.
-            reader = csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True)
-            row = [field.strip() for field in next(reader)]
+            row = _fields(text, separator)
             if not width and (header := _header(row)):
                 width, columns = len(row), header
             elif row == ["0", "1", "2", "3"] and columns[:3] == [0, 1, 2]:
@@ -82,19 +88,52 @@ def _read_lines(lines: Iterable[str], path: str | Path, by_time: bool) -> Rating
     return Ratings(*(np.array(column)[order] for column in (users, movies, ratings)))
 
 
-def _header(row: list[str]) -> list[int] | None:
-    """The user, movie, rating and any time columns that the row names. None if it holds data."""
+def _trimmed(line: str) -> str:
+    return line.replace("::", "\t").strip(" \r\n")
+
+
+def _separator(text: str) -> str:
+    return next((separator for separator in "\t;," if separator in text), " ")
+
+
+def _fields(text: str, separator: str) -> list[str]:
+    """A reader for each line, so that a stray quote cannot swallow the rows after it."""
+    reader = csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True)
+    return [field.strip() for field in next(reader)]
+
+
+def _place_of_header(lines: list[str], separator: str) -> int:
+    """That of the last one above the first row of numbers, as a title may have its words. Or 0."""
+    found = 0
+    for place, text in enumerate(map(_trimmed, lines)):
+        with suppress(csv.Error):
+            row = _fields(text, separator or _separator(text))
+            found = place if _named_columns(row) else found
+            if sum(bool(re.fullmatch(r"[\d.,eE+]+", field)) for field in row) >= 2 + (not found):
+                break
+    return found
+
+
+def _named_columns(row: list[str]) -> list[int] | None:
+    """The user, movie, rating and any time columns, if the row names each of the three once."""
     # "User ID", "user_id" and "user_id:token" are all "userid". A name in UTF-16 is not.
     names = [re.sub(r"[:(].*|[^a-z\0]", "", field.lower()) for field in row]
     found = [[i for i, n in enumerate(names) if n in known.split("|")] for known in _COLUMN_NAMES]
-    if all(len(places) == 1 for places in found):
-        times = [i for i, name in enumerate(names) if name in ("timestamp", "time")]
-        return [places[0] for places in found] + times
+    if any(len(places) != 1 for places in found):
+        return None
+    times = [i for i, name in enumerate(names) if name in ("timestamp", "time")]
+    return [places[0] for places in found] + times
+
+
+def _header(row: list[str]) -> list[int] | None:
+    """The columns that the first row names. None if it holds data."""
+    if columns := _named_columns(row):
+        return columns
     numbers = sorted(field for field in row if field[:1].isdigit())
     if len(numbers) < 2:
         raise ValueError(
             "expected a header that names the user, movie and rating columns once each, or those "
-            f"three as numbers. Delete any title. If the line is garbled, the file is {_NOT_TEXT}"
+            f"three as numbers. A title needs a header. If it is garbled, the file is {_NOT_TEXT}"
         )
     # "1,2,3" may be column numbers too, but MovieLens has such ratings.
     if numbers in ([str(i) for i in range(len(numbers))], ["1", "2", "3", "4"]):
@@ -105,9 +144,21 @@ def _header(row: list[str]) -> list[int] | None:
     return None
 
 
+def _whole(field: str) -> int | None:
+    """Also 7.0, 7,0 and 7.00e+00. None for what may have been rounded, or have grouped digits."""
+    if field.isdecimal():
+        return int(field) if len(field) <= 18 else None
+    is_float = re.fullmatch(r"\d+[.,]\d+([eE]\+?\d\d?)?", field)
+    if not is_float or re.fullmatch(r"\d{1,3}[.,]000", field):
+        return None
+    value = Decimal(field.replace(",", "."))
+    has_units = int(value.as_tuple().exponent) <= 0
+    return int(value) if has_units and value < 2**53 and value == int(value) else None
+
+
 def _id(field: str, kind: str) -> int:
-    if field.isdecimal() and len(field) <= 18:
-        return int(field)
+    if (value := _whole(field)) is not None:
+        return value
     raise ValueError(
         f"the {kind} id must be a whole number of at most 18 digits, found {field[:30]!r}; "
         "save ids as plain digits (1.49E+05 is rounded, and 3.000 may be 3 or 3000)"
@@ -117,14 +168,14 @@ def _id(field: str, kind: str) -> int:
 def _time(row: list[str], places: list[int]) -> int:
     if len(places) != 1 or places[0] >= len(row):
         raise ValueError("expected a time, in a fourth field or in the one column named timestamp")
-    if not (field := row[places[0]]).isdecimal() or len(field) > 18:
+    if (seconds := _whole(field := row[places[0]])) is None:
         raise ValueError(f"the time must be a whole number of seconds, found {field[:30]!r}")
-    return int(field)
+    return seconds
 
 
 def _rating(field: str) -> float:
     with suppress(ValueError):
-        if 0 <= (value := float(field)) <= MAX_RATING:
+        if 0 <= (value := float(field.replace(",", "."))) <= MAX_RATING:
             return value
     raise ValueError(f"the rating must be a number from 0 to {MAX_RATING}, found {field[:30]!r}")
 

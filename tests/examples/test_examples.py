@@ -196,6 +196,17 @@ FORMATS = {
     "spaces after commas": CSV.replace(",", ", "),
     "quotes": '"User ID","Movie ID","Rating"\n"7","1234","3.5"\n"8","20","4"\n',
     "trailing separator": "7,1234,3.5,900,\n8,20,4,901,\n",
+    "decimal commas": "userId;movieId;rating\n7;1234;3,5\n8;20;4,0\n",
+    "decimal commas, no header": "7;1234;3,5;900\n8;20;4;901\n",
+    "quoted decimal commas": 'user,movie,rating\n7,1234,"3,5"\n8,20,"4,0"\n',
+    "sep line": "sep=;\nuserId;movieId;rating\n7,0;1234,0;3,5\n8,0;20,0;4,0\n",
+    "sep line, no header": "sep=|\r\n7|1234|3.5\r\n8|20|4\r\n",
+    "ids as floats": "7.0,1234.00,3.5\n8.0,20.0,4.0\n",
+    "numpy.savetxt": "7.000000e+00 1.234000e+03 3.5e+00\n8.000000e+00 2.000000e+01 4e0\n",
+    "titles and gaps": "Ratings, 2019,,\n# 2 of 9\n,,,\n" + CSV + ",,,\n\n",
+    "accented title": "Évaluations\n" + CSV,
+    "title with the words of a header": "Movie rating by user\n" + CSV.replace(",", ";"),
+    "title with a quote": '"Best" films\n' + CSV,
     "gaps": "\n,,,\n" + CSV.replace("\n", "\n\n") + ",,,\n",
 }
 EXPECTED = [[7, 8], [1234, 20], [3.5, 4]]
@@ -209,27 +220,24 @@ def test_ratings_formats(tmp_path, text):
 
 
 REFUSED = {
-    "decimal commas": (
+    "grouped ids": (
         "sep=;\nuserId;movieId;rating\n7;1.234;3,5\n8;20;4,0\n",
-        "1: expected a header",
+        "3: the movie id .* '1.234'",
     ),
+    "a thousand, or one": ("user;movie;rating\n7;1,000;3,5\n", "2: the movie id .* '1,000'"),
+    "too long for a float": ("9007199254740992.0,20,4\n", "1: the user id"),
+    "rows above the header": ("7,20,4,900\n" + CSV, "2: the user id"),
+    "title over unknown names": ("Ratings\nfilm,viewer,rating\n20,7,4\n", "1: expected a header"),
     "quoted, grouped ids": (
         '"User ID","Movie ID","Rating"\n"7","1,234","3.5"\n"8","20","4"\n',
         "2: the movie id .* '1,234'",
     ),
     "spaces within ids": ("3 156\t2 105\t4\t880 158 431\n", "1: the user id .* '3 156'"),
-    "ids as floats": ("7.0,1.234000e+03,3.5\n8.0,2.000000e+01,4e0\n", "1: the user id .* '7.0'"),
-    "titles and gaps": (
-        "Ratings, 2019,,\n# 2 of 9\n,,,\n" + CSV + ",,,\n\n",
-        "1: .* Delete any title",
-    ),
-    "accented title": ("Évaluations\n" + CSV, "1: .* Delete any title"),
-    "title over column numbers": ("Ratings\n\n0,1,2,3\n7,20,4,900", "1: .* Delete any title"),
+    "title over column numbers": ("Ratings\n\n0,1,2,3\n7,20,4,900", "1: .* A title needs a header"),
     "two files joined": (
         "user,movie,rating\n7,1234,3.5\n\ufeffuser,movie,rating\n8,20,4\n",
         "3: the user id",
     ),
-    "decimal comma in a field": ("user;movie;rating\n7;20;3,5\n", "2: the rating .* '3,5'"),
     "decimal comma as a field": ("7,20,3,5\n8,20,4,0\n", "1: .* need a header"),
     "decimal comma further down": ("8,20,4\n7,20,3,5\n", "2: expected at most 3 fields"),
     "decimal comma in the padding": ("user,movie,rating,\n7,20,3,5\n", "2: .* at most 3 fields"),
