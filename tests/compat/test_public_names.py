@@ -57,7 +57,7 @@ NAMES = {
     "distribute.MultiWorkerMirroredStrategy": lambda cluster_resolver=None,
         communication_options=None: ...,
     "ColumnSlices": lambda values, indices: ...,
-    "audit": lambda model, x, y=None: ...,
+    "audit": lambda model, x, y=None, callbacks=None: ...,
     "convert": lambda model, idle_rows=None: ...,
     "fused_available": lambda: ...,
     "gather": lambda variable, indices, axis=0: ...,

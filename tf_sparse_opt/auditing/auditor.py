@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.auditing import causes, tracing
+from tf_sparse_opt.auditing.callbacks import checked, in_callbacks
 from tf_sparse_opt.auditing.findings import Findings
 from tf_sparse_opt.auditing.uses import GraphUses
 from tf_sparse_opt.keras3 import private as keras_private
@@ -16,8 +17,8 @@ from tf_sparse_opt.keras3.variables import require_built_model
 from tf_sparse_opt.storage.variables import copies
 
 
-def audit(model: Any, x: Any, y: Any = None) -> Findings:
-    """Finds what makes a training step cost as much as a whole table.
+def audit(model: Any, x: Any, y: Any = None, callbacks: Any = None) -> Findings:
+    """Finds what makes a training step cost as much as a whole table, and callbacks that read one.
 
     A table is a weight that the step gathers from. The step is traced and not run, and the model
     and its optimizer stay as they are.
@@ -26,10 +27,12 @@ def audit(model: Any, x: Any, y: Any = None) -> Findings:
         model: A Keras 3 model that is built and compiled.
         x: A batch of inputs, or a dataset or generator of batches. Only shapes and dtypes matter.
         y: The batch's targets, if the loss needs any.
+        callbacks: Those that you give to `fit`. Keras's own are judged by their arguments.
 
     Returns:
         A list that prints as a table, with the costliest finding first; empty for a clean model.
         Each finding has `variable` (a path), `cause`, `fix` and `bytes_per_step` (a lower bound).
+        For a callback that is 0, and `bytes_per_call` has its cost.
 
     Example:
 
@@ -46,6 +49,7 @@ def audit(model: Any, x: Any, y: Any = None) -> Findings:
     has_targets = y is not None or isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator)
     if model.loss is not None and not has_targets:
         raise ValueError("The model was compiled with a loss, so `audit` needs the targets `y`.")
+    callbacks = checked(callbacks)
 
     trace = tracing.trace(model, x, y)
     graph = GraphUses(trace.graph)
@@ -64,5 +68,6 @@ def audit(model: Any, x: Any, y: Any = None) -> Findings:
         if weight.is_table:
             findings += causes.in_model(weight)
             findings += causes.in_optimizer(weight, model)
-    findings.sort(key=lambda finding: -finding.bytes_per_step)
+            findings += in_callbacks(variable, callbacks)
+    findings.sort(key=lambda finding: (-finding.bytes_per_step, -finding.bytes_per_call))
     return findings

@@ -12,7 +12,7 @@ _WRAP_AT = 32
 
 @dataclass(frozen=True)
 class Finding:
-    """One reason why a step costs more than the rows of its batch."""
+    """One reason why training costs more than the rows of its batches."""
 
     #: The path of the table.
     variable: str
@@ -20,6 +20,8 @@ class Finding:
     fix: str
     #: A lower bound on the memory that this cause makes every step go through.
     bytes_per_step: int
+    #: For a callback, the same for each time that it acts.
+    bytes_per_call: int = 0
 
 
 class Findings(list[Finding]):
@@ -31,8 +33,13 @@ class Findings(list[Finding]):
     def __str__(self) -> str:
         if not self:
             return "No findings."
-        rows = ((f.variable, f.cause, _size(f.bytes_per_step), f.fix) for f in self)
+        rows = ((f.variable, f.cause, _cost(f), f.fix) for f in self)
         return as_table(_HEADINGS, rows, _WRAP_AT)
+
+
+def _cost(finding: Finding) -> str:
+    per_call = finding.bytes_per_call
+    return f"{_size(per_call)} a call" if per_call else _size(finding.bytes_per_step)
 
 
 def _size(count: int) -> str:
