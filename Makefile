@@ -15,11 +15,12 @@ SANITIZED_PYTEST = cd $(SANITIZED) && PYTHONPATH=$$PWD TSO_EXAMPLES=$${TSO_EXAMP
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0 \
 	$(CURDIR)/$(BIN)/python -m pytest -q --capture=sys
+ARM := build/arm
 GPU_COMPILER := build/gpu/compile_for_a100
 GPU_BUNDLE := out/gpu_bundle
 
 .PHONY: demo test test-addons test-cuda test-gpu test-gpu-compile gpu-bundle test-gpu-bundle \
-	test-install lint sanitize stress bench clean
+	test-install wheels test-arm lint sanitize stress bench clean
 
 demo: .venv/installed
 	$(BIN)/python examples/word_vectors.py
@@ -54,6 +55,18 @@ test-gpu-bundle: gpu-bundle .venv-jax/installed
 
 test-install: .venv/test-tools
 	$(BIN)/python tools/install_matrix.py
+
+wheels: .venv-wheels/installed
+	.venv-wheels/bin/python tools/wheels.py
+
+# The kernels of the wheel for Arm, under emulation. Run `make wheels` first.
+test-arm: .venv-arm/installed
+	rm -rf $(ARM) && $(PYTHON) -m zipfile -e dist/*aarch64*.whl $(ARM)
+	cp -r tests examples pyproject.toml $(ARM)
+	cd $(ARM) && qemu-aarch64 -L $(CURDIR)/.venv-arm/aarch64-conda-linux-gnu/sysroot \
+		-E PYTHONPATH=$(CURDIR)/.venv-arm/site $(CURDIR)/.venv-arm/bin/python3.11 -m pytest -q \
+		tests/core/test_bad_input.py tests/optimizers/test_contract.py \
+		tests/rules/test_known_values.py -k fused $(ARGS)
 
 lint: .venv/test-tools
 	$(BIN)/ruff check .
@@ -122,6 +135,19 @@ $(GPU_COMPILER): tools/gpu/compile_for_a100.cc .venv/test-tools
 .venv-jax/installed:
 	$(JAX_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile jax==0.11.2
+	touch $@
+
+.venv-wheels/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile ziglang==0.17.1 'auditwheel>=6.4' build patchelf
+	touch $@
+
+.venv-arm/installed:
+	micromamba create --quiet --yes --no-pyc --prefix $(CURDIR)/$(@D) --platform linux-aarch64 \
+		--channel conda-forge python=3.11 sysroot_linux-aarch64=2.28 libstdcxx
+	$(PYTHON) -m pip install --quiet --no-compile --target $(@D)/site --only-binary :all: \
+		--python-version 3.11 $(foreach v,_2_28 _2_27 _2_17 2014,--platform manylinux$(v)_aarch64) \
+		'tensorflow<2.23' 'keras<3.17' tf-keras pytest hypothesis
 	touch $@
 
 .venv-tfra/installed:
