@@ -26,6 +26,9 @@ def gather(variable: Any, indices: Any, axis: int = 0) -> Any:
     to the variable is dense; to avoid that, see `ColumnSlices`. Inside a mixed-precision layer
     the result has the layer's compute dtype, as a read of the variable would.
 
+    Jacobians and higher derivatives work as with `tf.gather`. Forward mode and `tf.vectorized_map`
+    work too, but read the whole variable.
+
     Args:
         variable: A Keras or TensorFlow variable, which may be mirrored or partitioned.
         indices: Integers of any shape. With axis 0, also a ragged or sparse tensor.
@@ -33,7 +36,7 @@ def gather(variable: Any, indices: Any, axis: int = 0) -> Any:
 
     Raises:
         tf.errors.InvalidArgumentError: If an index is negative or too large. XLA cannot raise,
-            so there such an index gives zeros.
+            so there such an index gives NaN.
 
     Example:
 

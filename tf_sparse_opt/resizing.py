@@ -29,6 +29,15 @@ def resize(model: Any, rows: Mapping[Any, int], optimizer: Any = None) -> None:
     model is as it was. `fit`, `evaluate` and `predict` go on; a function of your own that was
     traced with a resized table raises, and must be made anew.
 
+    Old and new are in memory together for a moment, and the layer's initializer must be able to
+    make the new table. Stock layers and optimizers need `convert` first. LoRA and quantized layers
+    are refused. For another model that shares the layer, call `compile` or
+    `make_predict_function(force=True)`.
+
+    Load earlier files first, and then resize. The model's `set_weights` takes earlier weights, as
+    `EarlyStopping` needs, and leaves the rows that they lack. A model that creates its tables in
+    its own code fails in `load_model`: create it at the new size, and use `load_weights`.
+
     Args:
         model: A built Keras 3 model.
         rows: For each `Embedding`, `EmbeddingBag` or `PartialFC`, or its name, the new number.

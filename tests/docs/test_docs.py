@@ -41,11 +41,29 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     assert namespace["tso"] is tso
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
     assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
+
+
+def test_the_manual_is_short_and_names_no_test_or_commit():
+    others = ("api", "architecture", "contributing", "gpu-checks")
+    text = "\n".join(page.read_text() for page in PAGES if page.stem not in others)
+    assert len(text.split()) <= 16_000
+    assert re.findall(r"tests/\S*|\btest_\w+|\b(?=\d*[a-f])[0-9a-f]{7,40}\b", text) == []
+
+
+@pytest.mark.parametrize("guide", ["speeding-up", "keys", "serving", "gpus", "distribution"])
+def test_a_guide_has_one_program(guide):
+    assert len(blocks(ROOT / "docs" / f"{guide}.md")) == 1
 
 
 PUBLIC = {

@@ -23,11 +23,21 @@ def audit(model: Any, x: Any, y: Any = None, callbacks: Any = None) -> Findings:
     A table is a weight that the step gathers from. The step is traced and not run, and the model
     and its optimizer stay as they are.
 
+    - It finds whole reads, as by a stock `Embedding`, `tf.gather`, tied weights or a regularizer;
+      gradients that are dense or padded; constraints that mix rows; stock optimizers and loss
+      scalers; idle rows that are not deferred; and missing kernels.
+    - It sees the graph of `model.train_step` before TensorFlow optimises it, with your own layers,
+      loops and inner functions. Of a step that runs only eagerly, it judges just the layers and the
+      optimizer, with a warning.
+    - Optimizers and callbacks are judged by their class and arguments. An optimizer that is no
+      attribute of the model is traced for real, and so gets built. The map of an unbuilt
+      `MultiOptimizer` is called with each table.
+
     Args:
         model: A Keras 3 model that is built and compiled.
         x: A batch of inputs, or a dataset or generator of batches. Only shapes and dtypes matter.
         y: The batch's targets, if the loss needs any.
-        callbacks: Those that you give to `fit`. Keras's own are judged by their arguments.
+        callbacks: Those that you give to `fit`.
 
     Returns:
         A list that prints as a table, with the costliest finding first; empty for a clean model.

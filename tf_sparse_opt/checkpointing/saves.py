@@ -1,4 +1,4 @@
-"""The files of one save: see "Formats" in docs/checkpoints.md.
+"""The files of one save: see "File formats" in docs/architecture.md.
 
 The chief writes the main file. If tables span workers, each worker writes its shares of those to a
 shard file. A file's manifest has no change for a variable that the file does not hold.

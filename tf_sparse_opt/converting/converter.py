@@ -37,6 +37,20 @@ def convert(model: Any, idle_rows: str | None = None) -> Any:
 
     The model's own functions are made anew. Any other that was traced with a large table raises.
 
+    - It leaves alone quantized layers; subclasses that do their own lookup, or make `embeddings`
+      themselves; `Adafactor`, `Lamb`, `Muon`, `MultiOptimizer`, subclasses of optimizers, and the
+      parts of a `SplitOptimizer`. A second call changes only what is new, and an error nothing.
+    - Outputs and masks stay as they were: an id below zero counts from the end of the table, and
+      `EmbedReduce` pools id 0 despite `mask_zero`. Under XLA an id past the end gives NaN, and not
+      the last row.
+    - A table of up to 2**18 elements is not deferred, so earlier functions go on working with it,
+      unless `idle_rows="defer"` or they use the optimizer's state. Without the fused kernels that
+      holds for any table.
+    - A regularizer of factor zero is dropped. One that `"skip"` confines counts each row of the
+      model's last call once, in the gradient and in the loss, and stays so through `compile`,
+      clones and saves. It covers all rows if that call made no lookup, or made one in a branch, a
+      loop or an inner `tf.function`.
+
     Args:
         model: A built Keras 3 model.
         idle_rows: By default `"auto"`, which gives the results of the stock optimizer; one of this

@@ -14,6 +14,11 @@ from tf_sparse_opt.core.types import Tensor
 class ColumnSlices(tf.experimental.ExtensionType):
     """The gradient of some columns of a matrix: what `tf.IndexedSlices` is for rows.
 
+    TensorFlow's gradient of `tf.gather(w, ids, axis=1)` is as large as `w`. Instead, differentiate
+    with respect to the gathered columns, and give the optimizer this. All works as for rows, except
+    that idle columns are never deferred. `RowwiseAdagrad` does not suit it: its accumulators
+    average over idle columns too, so its steps grow with the root of their number.
+
     Args:
         values: Of shape `[rows, len(indices)]`.
         indices: The columns, as an int32 or int64 vector. Repeated columns are summed.

@@ -23,6 +23,22 @@ class EmbeddingBag(Embedding):
     `tf.RaggedTensor` or a `tf.SparseTensor`. `weights` has their shape and form, and has a
     gradient. An empty bag gives zeros, as does one whose divisor is zero.
 
+    Rows are summed in at least 32 bits. No mask is passed on. XLA cannot pool sparse ids. The fused
+    gradient of `weights` reads the table again, and raises if that has changed, so take all
+    gradients before you apply any. Under XLA it is NaN unless the lookup is in the same function
+    and branch. On a CPU it has no second derivative.
+
+    The results are the same, but a row for each id is formed:
+
+    - in both passes, wherever stock ops run: with `fused=False`, on a GPU without `fused=True`,
+      under XLA on a CPU, in a SavedModel, in forward mode and in `tf.vectorized_map`;
+    - in a function that is traced without a tape, such as `predict`, so that it can be frozen or
+      converted;
+    - in a gradient that you change, also by `get_unscaled_gradients`, or give to a stock optimizer;
+      in that of a lookup inside a branch, a loop or an inner `tf.function`; in that of a replicated
+      table on several workers; and without `tf.function`, in that of several lookups or replicas;
+    - for the gradient of the `weights` of a sharded table.
+
     Args:
         combiner: `"sum"` adds the weighted rows. `"mean"` then divides by the sum of the weights,
             and `"sqrtn"` by the root of the sum of their squares. Without weights, each is 1.

@@ -33,6 +33,17 @@ class PartialFC(TableOwner, SoftmaxHead):
     and a random sample of the others; otherwise it is over all classes. `top_k` predicts.
     A `sample_weight` in the call multiplies each example's loss; that of `fit` reaches no layer.
 
+    Labels are integers of shape `[batch]` or `[batch, 1]`. One out of range raises before any
+    center changes; under XLA its loss is NaN, and the step is skipped. There is no bias. Where the
+    angle and the margin together pass pi, ArcFace uses `scale * (cos(angle) - margin *
+    sin(margin))`, which keeps falling. Under mixed precision only the product of features and
+    centers is in 16 bits.
+
+    The other classes are cut into runs of equal length, from a random start, and one is drawn from
+    each. So all have the same chance, none comes twice, and shapes are static for XLA. Each replica
+    draws its own sample. The seed and the count of draws are a weight, so a resumed run draws as an
+    unbroken one would.
+
     Args:
         num_classes: The number of classes.
         sample_rate: The share of the classes in each training step. A step takes more classes

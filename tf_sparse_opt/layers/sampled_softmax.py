@@ -36,6 +36,9 @@ class SampledSoftmax(SoftmaxHead):
     `mask_zero` and the label is 0. A `sample_weight` in the call, for each example or each
     position, multiplies the loss; that of `fit` reaches no layer.
 
+    Each replica takes its own mean. Precision and bad labels are as for `PartialFC`. Saving,
+    `clone_model` and `Model.from_config` keep the table tied.
+
     Args:
         table: An `Embedding` or `EmbeddingBag`, whose rows are the classes.
         num_sampled: How many classes each training step draws, with replacement.

@@ -105,6 +105,9 @@ class TableOwner(TableLayer):
     def assign_rows(self, ids: Any, values: Any = None) -> None:
         """Writes some rows of the table, at their cost alone. See also `optimizer.reset_rows`.
 
+        With `use_ema` it also replaces their average, once the optimizer is built. An initializer
+        of your own is called with the shape of just these rows.
+
         Args:
             ids: The rows, as integers of any shape.
             values: A row for each id, or one for all. By default, fresh draws from the initializer;

@@ -34,6 +34,19 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
     duplicates. If it is not, nothing changes but the scale, which halves, down to 1. After
     `dynamic_growth_steps` good steps in a row the scale doubles, up to 2**32.
 
+    A skipped step leaves `iterations` as it is; in `legacy` it counts, as in Keras 2. After 50
+    skips in a row at a scale of 1 there is a warning, up to 16 calls later. The scale and the
+    counters are saved with the optimizer. A stock inner optimizer gets `tf.IndexedSlices` without
+    duplicates.
+
+    A loop may clip or change the gradients before it applies them. If it also uses both
+    `scale_loss` and `get_unscaled_gradients`, it must tell `apply` or `apply_gradients` by
+    `scaled=True` or `False` whether they still carry the scale.
+
+    Keras's own class cannot be told from a `MultiOptimizer` in an eager step, and in Keras 3.8 and
+    3.9 gives no sign at all. There it brings no warning or error, and a step that is not finite is
+    just skipped.
+
     Args:
         inner_optimizer: One of this package's optimizers, or any other Keras optimizer.
         initial_scale: The first scale, at least 1.

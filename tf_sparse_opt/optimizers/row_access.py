@@ -73,6 +73,8 @@ class RowAccess:
         That covers the slots, the moving average, and gradients that wait to be applied. With
         `layer.assign_rows`, it gives an id to a new item. It works in a `tf.function` too.
 
+        The step count is shared, so Adam's bias correction does not start over for them.
+
         Args:
             variable: A weight that the optimizer was built with.
             ids: The rows, as integers of any shape.

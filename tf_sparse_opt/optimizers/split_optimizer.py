@@ -45,6 +45,23 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
     Every gradient is checked before either part writes, and inside `tso.LossScaleOptimizer` the
     step is skipped as a whole. Each part has its own options.
 
+    - The parts are not yet built, and are no loss scaler, `MultiOptimizer` or `SplitOptimizer`. The
+      split is made when it is built. It warns then if there is no table, or a pattern matches
+      nothing.
+    - `global_clipnorm` takes the norm of that part's gradients. `flush`, `finalize_variable_values`
+      and `exclude_from_weight_decay` reach both parts. `SwapEMAWeights` swaps the variables of
+      those with `use_ema`, and makes a passing copy of all others.
+    - A stock `dense` gets gradients that are summed over replicas and duplicates. If it gets none,
+      it counts no step.
+    - Write a `LearningRateScheduler`, or a `min_lr`, for the rate of `dense`. The proportion of the
+      rates is kept through 0 and in files, so create the parts with their full rates. Setting one
+      part's rate changes the proportion. With a schedule in a part, or in a `tf.function`, setting
+      the rate of the whole raises.
+    - Files hold the split itself, since loading can change paths. If `select` then matches other
+      variables, a `.keras` file keeps the saved split, a `.weights.h5` file warns and loads only
+      the weights, and a `tf.train.Checkpoint` raises. `tf.saved_model.save` logs that the split
+      will not be restored, which is harmless.
+
     Args:
         tables: One of this package's optimizers.
         dense: One of this package's optimizers, or any other Keras optimizer.
