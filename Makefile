@@ -99,6 +99,7 @@ bench: .venv/test-tools .venv-addons/installed .venv-torch/installed .venv-tfra/
 	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/peers.py --addons .venv-addons/bin/python --torch .venv-torch/bin/python
 	$(BIN)/python benchmarks/fit_steps.py
+	TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/python benchmarks/whole_fit.py
 	$(BIN)/python benchmarks/lookups.py
 	$(BIN)/python benchmarks/updates.py
 	$(BIN)/python benchmarks/large_tables.py

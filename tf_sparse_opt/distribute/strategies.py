@@ -9,14 +9,28 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.distribute import shared_files, uneven_batches
+from tf_sparse_opt.distribute import generators, shared_files, uneven_batches
+from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.storage.workers import Workers
+from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import collectives
 
 # The keys of collectives are one space for a process, in which TensorFlow starts each strategy at
 # the same number. Clusters count apart, so that a worker's local strategy shifts none of theirs.
 _CLUSTER_KEYS = itertools.count(1000, 100)
 _LOCAL_KEYS = itertools.count(2**29, 100)
+
+
+def _require_scope(model: Any) -> None:
+    """Workers with weights or logs of their own would drift apart, and stop at different epochs."""
+    for variable in (*model.trainable_variables, *model.metrics_variables):
+        own = keras_private.tf_variable(variable)
+        if not (isinstance(own, tf.distribute.DistributedValues) or Table.of(own).devices):
+            raise ValueError(
+                f"Variable '{variable.path}' was made outside the strategy's scope, so each worker "
+                "would have its own. Make the model and its metrics, and call `compile`, inside "
+                "`with strategy.scope():`."
+            )
 
 
 class _ForKeras(tf.distribute.Strategy):
@@ -27,8 +41,13 @@ class _ForKeras(tf.distribute.Strategy):
         if is_step and self.num_replicas_in_sync > 1 and len(args) == 1 and not kwargs:
             fn = uneven_batches.adapted(self, fn, args[0])
             if Workers.of(self).are_several:
+                _require_scope(model)
                 shared_files.save_atomically(model)
         return super().run(fn, args, kwargs, options)
+
+    def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
+        """As TensorFlow's. Keras loses no batch of a Python generator on it."""
+        return super().experimental_distribute_dataset(generators.without_losses(dataset), options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
         """As TensorFlow's, but it also takes a nest, and scalars with `axis=0`.

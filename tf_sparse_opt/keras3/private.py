@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -189,6 +190,17 @@ def replace_sublayer(layer: Any, name: str, new: Any) -> None:
 
 def has_compiled_metrics(model: Any) -> bool:
     return getattr(model, "_compile_metrics", None) is not None
+
+
+def generator_of(dataset: Any) -> Callable[[], Iterator[Any]] | None:
+    """If Keras has made the dataset of a Python generator: what goes on with that one."""
+    function = getattr(getattr(dataset, "_input_dataset", None), "_map_func", None)
+    function = getattr(function, "_func", None)
+    for name in ("get_iterator_id_fn", "generator_state"):
+        if inspect.isfunction(function):
+            function = inspect.getclosurevars(function).nonlocals.get(name)
+    start = getattr(function, "_generator", None)
+    return start if getattr(start, "__qualname__", "").startswith("GeneratorDataAdapter") else None
 
 
 def has_summed_loss(model: Any) -> bool:

@@ -88,11 +88,15 @@ def with_weights(strategy):
 
 
 def with_stock_optimizer(strategy):
+    """Its batches come from a generator, which cannot start over."""
     with strategy.scope():
         ids = keras.Input((4,), dtype="int64")
         model = keras.Model(ids, head(keras.layers.Embedding(ROWS, WIDTH, normal(0))(ids)))
         model.compile(keras.optimizers.SGD(0.5), "mse")
-    return outcome(model, model.fit(*data(), BATCH, 2, 0, shuffle=False), *data())
+    batches = zip(*(np.split(array, range(5, EXAMPLES, 5)) for array in data()), strict=True)
+    history = model.fit((batch for batch in batches), shuffle=False, verbose=0)
+    assert int(model.optimizer.iterations.numpy()) == 5
+    return outcome(model, history, *data())
 
 
 class Keyed(keras.Model):

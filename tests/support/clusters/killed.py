@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support import increments
 from support.clusters import sharded
-from support.clusters.launch import error_of, own_folder, record
+from support.clusters.launch import error_of, own_folder, record, speed_up
 from tf_sparse_opt.files import npz
 
 EPOCHS = 4
@@ -59,4 +59,5 @@ def main(folder, victim, when):
 
 
 if __name__ == "__main__":
+    speed_up()
     main(*sys.argv[2:])

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness
-from support.clusters.launch import own_folder, record
+from support.clusters.launch import own_folder, record, speed_up
 
 ROWS = 5003
 #: For each step, the sizes of the two workers' batches.
@@ -140,4 +140,5 @@ def main():
 
 
 if __name__ == "__main__":
+    speed_up()
     main()

@@ -1,5 +1,6 @@
 """One worker of a cluster with sharded tables: `sharded.py FOLDER DEVICES CASE...`."""
 
+import contextlib
 import functools
 import sys
 
@@ -12,7 +13,7 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 import tf_sparse_opt as tso
 from support import harness, increments, placed
 from support.clusters import fits, multi_worker
-from support.clusters.launch import own_folder, record
+from support.clusters.launch import own_folder, record, speed_up
 from support.options import OPTIONS
 from support.placed import ROWS, WIDTH, Loop
 
@@ -141,6 +142,17 @@ def one_path(strategy):
     return loaded.get_weights()
 
 
+def outside_the_scope(strategy):
+    """Each worker would have its own logs, and `EarlyStopping` would end only some of them."""
+    model, metric = placed.model_on(strategy, "sharded"), keras.metrics.MeanAbsoluteError()
+    for scope, metrics in [(contextlib.nullcontext, None), (strategy.scope, [metric])]:
+        with scope():
+            model.compile(tso.SGD(), "mse", metrics=metrics)
+        with pytest.raises(ValueError, match="call `compile`, inside"):
+            placed.fit(model)
+    return []
+
+
 def publishing(strategy):
     model = placed.model_on(strategy, "sharded")
     with pytest.raises(ValueError, match="Publish from a process of its own"):
@@ -250,6 +262,7 @@ CHECKS = {
         out_of_step,
         shares,
         one_path,
+        outside_the_scope,
         publishing,
         damage,
     )
@@ -279,7 +292,7 @@ def strategy_with(devices):
 
 
 if __name__ == "__main__":
-    tf.debugging.disable_traceback_filtering()
+    speed_up()
     cluster = strategy_with(int(sys.argv[2]))
     for case in sys.argv[3:]:
         record(case, CASES[case], cluster)

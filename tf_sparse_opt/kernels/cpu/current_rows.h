@@ -62,7 +62,7 @@ class CurrentRows {
     const int64_t id = ids_[entry], width = rows_.width;
     const float stamp = rows_.stamps[id];
     const auto& factors = *reinterpret_cast<const idle::Factors<T>*>(rows_.FactorsOf(stamp));
-    const bool moves = factors.Pulls() & !idle::IsAtRest(stamp);
+    const bool moves = int{factors.Pulls()} & !idle::IsAtRest(stamp);
     is_behind_[entry % kStampsAhead] = moves | (rows_.dtype != kDtype<T>) | (factors.w_kept != 1);
     rows_.PrefetchWeights(id);
     if (!moves) return;

@@ -183,7 +183,7 @@ std::pair<int64_t, int64_t> Threshold(const std::vector<int64_t>& worths, int64_
   constexpr size_t kStride = 31;
   std::vector<int64_t> some;
   for (size_t i = 0; i < worths.size(); i += kStride) some.push_back(worths[i]);
-  const auto rank = some.begin() + std::min(some.size() - 1, wanted / (kStride - 7) + 16);
+  const auto rank = some.begin() + std::min<size_t>(some.size() - 1, wanted / (kStride - 7) + 16);
   std::nth_element(some.begin(), rank, some.end());
   const int64_t bound = *rank;
   int64_t below = 0, at = 0;
