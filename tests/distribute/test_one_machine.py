@@ -68,7 +68,7 @@ def test_a_train_step_of_your_own_is_not_weighed():
             with tf.GradientTape() as tape:
                 loss = self.optimizer.scale_loss(tf.reduce_sum(self(data[0])))
             self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
-            return {}
+            return {"loss": loss}
 
     with mirrored(2).scope():
         model = Summing([keras.Input((), dtype="int64"), tso.layers.Embedding(3, 1, "zeros")])
