@@ -138,9 +138,14 @@ $(GPU_COMPILER): tools/gpu/compile_for_a100.cc .venv/test-tools
 	$(@D)/bin/pip install --quiet --no-compile jax==0.11.2
 	touch $@
 
+gcc_for = micromamba create --quiet --yes --prefix $(CURDIR)/$(@D)/gcc/$(1) --channel conda-forge \
+	gxx_impl_linux-$(2)=15 sysroot_linux-$(2)=2.17
+
 .venv-wheels/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile ziglang==0.17.1 'auditwheel>=6.4' build patchelf
+	$(call gcc_for,x86_64,64)
+	$(call gcc_for,aarch64,aarch64)
 	touch $@
 
 .venv-arm/installed:

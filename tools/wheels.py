@@ -1,8 +1,8 @@
 """Builds manylinux wheels for x86-64 and 64-bit Arm into dist/, and checks them with auditwheel.
 
-Zig's compiler builds both on any machine, against glibc 2.17 and with its C++ library linked in.
-It also compiles the kernels for macOS on Arm, into build/. That gets no wheel, as nothing here can
-run it.
+conda-forge's GCC builds both, against glibc 2.17 and with its C++ library linked in. Clang's code
+for the same kernels is a fifth to four fifths slower. Zig's Clang compiles them for macOS on Arm,
+into build/. That gets no wheel, as nothing here can run it.
 
 Usage: make wheels
 """
@@ -36,10 +36,11 @@ def unpacked(sdist: Path, folder: Path) -> Path:
 
 
 def build_wheel(sources: Path, machine: str) -> None:
-    compiler = " ".join([*ZIG, "-target", f"{machine}-linux-gnu.{GLIBC}"])
+    compiler = str(Path(sys.prefix, "gcc", machine, "bin", f"{machine}-conda-linux-gnu-g++"))
+    linker = f"{compiler} -shared -s -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
     variables = {
         **dict.fromkeys(("CC", "CXX"), compiler),
-        **dict.fromkeys(("LDSHARED", "LDCXXSHARED"), f"{compiler} -shared -s"),
+        **dict.fromkeys(("LDSHARED", "LDCXXSHARED"), linker),
         **dict.fromkeys(("CFLAGS", "CXXFLAGS"), "-DNDEBUG"),
         "_PYTHON_HOST_PLATFORM": f"linux-{machine}",
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # For patchelf.

@@ -192,10 +192,8 @@ class CheckpointManager:
 
         def look() -> tuple[int, bool]:
             newest = self._folder.newest()
-            is_new = newest > self._newest
-            return newest, is_new and chains.manifest_of(self._folder, newest).get(
-                "id"
-            ) == self._attempt
+            manifest = chains.manifest_of(self._folder, newest) if newest > self._newest else {}
+            return newest, manifest.get("id") == self._attempt
 
         newest, is_own = workers_of_model(self._model).together("list the saves", look)[0]
         if is_own:  # That attempt was interrupted just as it had succeeded.
@@ -266,11 +264,8 @@ class CheckpointManager:
         self._damaged.update(*(damaged for _, damaged in verdicts))
         if faults := [fault for fault, _ in verdicts if fault]:
             return chain, [], faults
-        return (
-            chain,
-            run.match(chain[number].manifest["run"], f"'{self._folder.entry(number)}'"),
-            [],
-        )
+        where = f"'{self._folder.entry(number)}'"
+        return chain, run.match(chain[number].manifest["run"], where), []
 
     def _load(self, run: Run, chain: dict[int, saves.Save], variables: list[Any]) -> None:
         last = chain[max(chain)]
