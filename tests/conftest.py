@@ -66,6 +66,16 @@ class _FreshKeys:
 tf.distribute.MirroredStrategy._collective_key_base = _FreshKeys()
 
 
+def _without_autotuner(dataset):
+    """Freeing an old iterator may wait a minute for the autotuner's thread to wake."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
+tf.data.Dataset._apply_debug_options = _without_autotuner  # Each new iterator calls it.
+
+
 def pytest_collection_finish():
     # Tracing makes many small objects, and each full collection would walk all of TensorFlow.
     gc.freeze()
