@@ -141,5 +141,11 @@ class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredSt
 
     def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
         collectives.number_from(self, next(_CLUSTER_KEYS))
-        super().__init__(cluster_resolver, communication_options)
+        resolver = cluster_resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        options = communication_options or tf.distribute.experimental.CommunicationOptions()
+        if collectives.is_serving(resolver):
+            extended = collectives.OnRunningServer(self, resolver, options)
+            tf.distribute.Strategy.__init__(self, extended)
+        else:
+            super().__init__(resolver, options)
         collectives.allow_nested_calls(self)

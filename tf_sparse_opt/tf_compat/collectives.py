@@ -6,7 +6,9 @@ import itertools
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
+from tensorflow.python.eager import context
 
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tf_compat import tf_private, tf_views
@@ -18,6 +20,27 @@ _FAR = 2**30
 def number_from(strategy: tf.distribute.Strategy, base: int) -> None:
     """Before a mirrored strategy is initialised: where the keys of its groups start."""
     strategy._collective_key_base = base
+
+
+def is_serving(resolver: Any) -> bool:
+    """Whether this process already runs the server of the resolver's task."""
+    server = context.context()._collective_ops_server_def
+    return server is not None and (server.cluster, server.job_name, server.task_index) == (
+        resolver.cluster_spec().as_cluster_def(),
+        resolver.task_type,
+        resolver.task_id,
+    )
+
+
+class OnRunningServer(CollectiveAllReduceExtended):
+    """The `extended` of a further strategy on a cluster.
+
+    TensorFlow's own starts the server's collectives anew. That loses what a faster worker has
+    already asked of this one, and both wait for ever.
+    """
+
+    _std_server_started = True
+    _enable_check_health = False  # The server's heartbeat does it.
 
 
 def allow_nested_calls(strategy: tf.distribute.Strategy) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import time
 
 import keras
 import numpy as np
@@ -247,7 +248,11 @@ def keras_2(strategy):
 
 
 def another_strategy(strategy):
+    """The chief makes it last, when the other worker has already asked it for a sum."""
+    if strategy.cluster_resolver.task_id == 0:
+        time.sleep(2)
     other = tso.distribute.MultiWorkerMirroredStrategy()
+    assert other.reduce("SUM", other.run(lambda: tf.ones(()))) == 2
     models = [placed.model_on(each, "sharded", tso.SGD) for each in (strategy, other)]
     harness.assert_identical(*(placed.fit(model).get_weights() for model in models))
     return models[0].get_weights()
