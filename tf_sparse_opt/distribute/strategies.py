@@ -13,7 +13,7 @@ from tf_sparse_opt.distribute import generators, shared_files, uneven_batches
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.table import Table
-from tf_sparse_opt.tf_compat import collectives
+from tf_sparse_opt.tf_compat import collectives, datasets
 
 # The keys of collectives are one space for a process, in which TensorFlow starts each strategy at
 # the same number. Clusters count apart, so that a worker's local strategy shifts none of theirs.
@@ -33,6 +33,20 @@ def _require_scope(model: Any) -> None:
             )
 
 
+def _require_one_order(dataset: tf.data.Dataset) -> None:
+    """Unless they are dealt files, the workers each keep their own part of the same batches."""
+    policy = dataset.options().experimental_distribute.auto_shard_policy.name
+    if not datasets.shuffles_without_seed(dataset):
+        return
+    if policy == "DATA" or (policy == "AUTO" and not datasets.reads_files(dataset)):
+        raise ValueError(
+            "The data is shuffled without a seed, so each worker would have another order, and an "
+            "epoch would repeat some examples and miss others. Call `keras.utils.set_random_seed` "
+            "before you make it, or give `Dataset.shuffle` a `seed`, the same on all workers. If "
+            "each worker has its own data, set the dataset's `auto_shard_policy` to `OFF`."
+        )
+
+
 class _ForKeras(tf.distribute.Strategy):
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         """As TensorFlow's. In Keras's `train_step`, each example counts alike on any replica."""
@@ -47,6 +61,8 @@ class _ForKeras(tf.distribute.Strategy):
 
     def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
         """As TensorFlow's. Keras loses no batch of a Python generator on it."""
+        if isinstance(dataset, tf.data.Dataset) and Workers.of(self).are_several:
+            _require_one_order(dataset)
         return super().experimental_distribute_dataset(generators.without_losses(dataset), options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
