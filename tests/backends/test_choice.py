@@ -65,3 +65,28 @@ def test_fused_true_names_the_obstacle_of_each_back_end(third):
     step = tf.function(lambda: optimizer.apply([tf.ones(1)], [w]), jit_compile=True)
     with pytest.raises(ValueError, match=r"nine rows\. XLA cannot run it"):
         step()
+
+
+@pytest.mark.parametrize(
+    "front, wrap",
+    [
+        (harness.KERAS_3, tso.LossScaleOptimizer),
+        (harness.KERAS_3, lambda inner: tso.SplitOptimizer(inner, tso.SGD())),
+        (harness.KERAS_3, lambda o: tso.LossScaleOptimizer(tso.SplitOptimizer(o, tso.SGD()))),
+        (harness.LEGACY, tso.legacy.LossScaleOptimizer),
+    ],
+    ids=["scaled", "split", "both", "legacy"],
+)
+def test_fused_is_set_through_a_wrapper(front, wrap):
+    model, inner = harness.table_model(front), front.ours.SGD(fused=False)
+    model.compile(wrap(inner), "mse")
+    assert model.optimizer.fused is False
+    model.optimizer.fused = True
+    assert inner.fused is model.optimizer.fused is True
+    operations = harness.all_operations(harness.train_step_graph(model))
+    assert "TsoApply" in {op.type for op in operations}
+
+
+def test_a_stock_optimizer_has_no_fused_path(front):
+    with pytest.raises(AttributeError, match="'SGD' object has no attribute 'fused'"):
+        front.ours.LossScaleOptimizer(front.stock.SGD()).fused = True

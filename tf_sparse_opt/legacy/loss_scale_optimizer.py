@@ -15,6 +15,7 @@ from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.frontend.scale_tracker import GET_SCALED_LOSS, SCALE_LOSS, ScaleTracker
+from tf_sparse_opt.frontend.wrappers import fused_of
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.base import SparseOptimizer, with_gradients
 from tf_sparse_opt.legacy.gradients import Pairs, describe, unscaled
@@ -47,6 +48,8 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
     >>> print(w.numpy(), int(optimizer.skipped_steps))
     [0.5 1. ] 0
     """
+
+    fused = fused_of("inner_optimizer")
 
     def __init__(
         self,

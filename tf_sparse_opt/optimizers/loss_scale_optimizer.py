@@ -15,6 +15,7 @@ from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.frontend.scale_tracker import GET_SCALED_LOSS, SCALE_LOSS, ScaleTracker
+from tf_sparse_opt.frontend.wrappers import fused_of
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, require_tensorflow
 from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
@@ -67,6 +68,8 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
     >>> print(w.numpy(), int(optimizer.skipped_steps))
     [0.5 1. ] 0
     """
+
+    fused = fused_of("inner_optimizer")
 
     def __init__(
         self,

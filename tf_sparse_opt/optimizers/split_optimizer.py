@@ -16,6 +16,7 @@ from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.frontend import scaling
+from tf_sparse_opt.frontend.wrappers import fused_of
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow
 from tf_sparse_opt.optimizers import split_rates
@@ -88,6 +89,8 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
 
     #: Set by a wrapper that has just handed over state which was saved in its own place.
     _state_is_elsewhere = False
+
+    fused = fused_of("tables")
 
     def __init__(
         self,
