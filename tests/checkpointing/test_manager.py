@@ -57,6 +57,23 @@ def test_a_resize_leads_to_a_full_save(tmp_path):
     assert_same(state(larger), state(model))
 
 
+def test_the_errors_lead_to_a_larger_table_and_a_loss_scale(tmp_path):
+    def keyed(capacity, wrap=lambda inner: inner):
+        return make(wrap(tso.Adagrad(0.5)), capacity, table=tso.layers.KeyedEmbedding)
+
+    tso.CheckpointManager(unbroken := train(keyed(30), 0), tmp_path).save()
+    with pytest.raises(ValueError, match=r"10 fewer rows, restore, and then call `tso\.resize`"):
+        tso.CheckpointManager(keyed(40), tmp_path).restore()
+    with pytest.raises(ValueError, match=r"anew with `LossScaleOptimizer\(model.optimizer\)`"):
+        tso.CheckpointManager(keyed(30, tso.LossScaleOptimizer), tmp_path).restore()
+    tso.CheckpointManager(model := keyed(30), tmp_path).restore()
+    tso.resize(model, {model.layers[0]: 40})
+    model.compile(tso.LossScaleOptimizer(model.optimizer), "mse")
+    fit(model, 0, callbacks=[Checkpoint(tmp_path)])
+    tso.CheckpointManager(resumed := keyed(40, tso.LossScaleOptimizer), tmp_path).restore()
+    assert_same(resumed.layers[0].items(), train(unbroken, 0).layers[0].items(), exact=False)
+
+
 def test_a_run_can_go_on_from_an_earlier_save(tmp_path):
     manager = tso.CheckpointManager(model := lazy(), tmp_path)
     for day in range(3):
@@ -70,7 +87,7 @@ def test_a_run_can_go_on_from_an_earlier_save(tmp_path):
 
 
 OTHERS = {
-    r"shape \[1201, 4\], and there .*resized": lambda: lazy(rows=ROWS + 1),
+    r"shape \[1201, 4\], and there .*with 1 fewer rows": lambda: lazy(rows=ROWS + 1),
     "is float64": lambda: lazy(dtype="float64"),
     "has 4 variables, and this one has 9": lambda: lazy(table=tso.layers.KeyedEmbedding),
     "optimizer is tso.adam, and this one is tso.adamax": lambda: make(tso.Adamax()),

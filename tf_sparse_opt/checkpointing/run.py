@@ -119,8 +119,9 @@ class Run:
 
 
 _WEIGHTS_ALONE = (
-    "Restore with the saved optimizer, and only then `convert`; or to take the weights alone, "
-    "restore before `compile`"
+    "To keep its state, compile with the saved optimizer and call `CheckpointManager.restore`; "
+    "then `convert`, or compile anew with `LossScaleOptimizer(model.optimizer)`. To take the "
+    "weights alone, restore before `compile`"
 )
 
 
@@ -143,19 +144,26 @@ def _rules(optimizer: Any) -> str:
     return f"{name}({', '.join(parts)})" if parts else name
 
 
+def _on_resizing(saved: dict[str, Any], own: dict[str, Any]) -> str:
+    """A keyed table has more rows than its capacity, so only the difference helps."""
+    theirs, ours = saved["shape"], own["shape"]
+    if saved["dtype"] != own["dtype"] or not (theirs and ours) or theirs[1:] != ours[1:]:
+        return ""
+    return (
+        f". If it is a table, build it with {abs(theirs[0] - ours[0])} "
+        f"{'more' if theirs[0] > ours[0] else 'fewer'} rows, restore, and then call `tso.resize`"
+    )
+
+
 def _misfit_of(saved: list[dict[str, Any]], own: list[dict[str, Any]], what: str) -> str:
     """Variables are matched by position, since Keras numbers names anew in each process."""
     if len(saved) != len(own):
         return f"its {what} has {len(saved)} variables, and this one has {len(own)}"
     for theirs, ours in zip(saved, own, strict=True):
         if (theirs["shape"], theirs["dtype"]) != (ours["shape"], ours["dtype"]):
-            was_resized = (
-                theirs["dtype"] == ours["dtype"] and theirs["shape"][1:] == ours["shape"][1:]
-            )
             return (
                 f"variable '{ours['path']}' is {ours['dtype']} of shape {ours['shape']}, and there "
-                f"{theirs['dtype']} of shape {theirs['shape']}"
-                + (". If its table was resized, build it at the saved size" if was_resized else "")
+                f"{theirs['dtype']} of shape {theirs['shape']}{_on_resizing(theirs, ours)}"
             )
     paths = [[variable["path"] for variable in each] for each in (saved, own)]
     if paths[0] != paths[1] and sorted(paths[0]) == sorted(paths[1]):
