@@ -19,14 +19,19 @@ ARM := build/arm
 GPU_COMPILER := build/gpu/compile_for_a100
 GPU_BUNDLE := out/gpu_bundle
 
-.PHONY: demo test test-addons test-cuda test-gpu test-gpu-compile gpu-bundle test-gpu-bundle \
-	test-install wheels test-arm lint sanitize stress bench clean
+.PHONY: demo test test-quick test-addons test-cuda test-gpu test-gpu-compile gpu-bundle \
+	test-gpu-bundle test-install wheels test-arm lint sanitize stress bench clean
 
 demo: .venv/installed
 	$(BIN)/python examples/word_vectors.py
 
 test: .venv/test-tools $(if $(ARGS),,test-addons test-cuda)
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+
+test-quick: export TSO_EXAMPLES = 5
+test-quick: .venv/test-tools
+	$(BIN)/pytest -q -n 2 --dist loadgroup --quick
+	TSO_CUDA=1 $(BIN)/pytest -q -n 2 --quick tests/cuda
 
 test-cuda: .venv/test-tools
 	TSO_CUDA=1 $(BIN)/pytest -q -n 2 -k cuda $(ARGS)

@@ -1,5 +1,4 @@
 import functools
-import gc
 import itertools
 import os
 
@@ -23,7 +22,7 @@ import tf_keras
 
 pytest.register_assert_rewrite("support")
 
-from support import cuda, harness
+from support import cuda, harness, speed
 
 # Several logical devices of each kind, so that mirrored tests run on any machine.
 tf.config.set_logical_device_configuration(
@@ -66,21 +65,8 @@ class _FreshKeys:
 tf.distribute.MirroredStrategy._collective_key_base = _FreshKeys()
 
 
-def _without_autotuner(dataset):
-    """Freeing an old iterator may wait a minute for the autotuner's thread to wake."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return dataset.with_options(options)
-
-
-tf.data.Dataset._apply_debug_options = _without_autotuner  # Each new iterator calls it.
-
-
 def pytest_collection_finish():
-    # Tracing makes many small objects, and each full collection would walk all of TensorFlow.
-    gc.freeze()
-    gc.set_threshold(200_000, 20, 50)
-    tf.debugging.disable_traceback_filtering()  # It wraps every call.
+    speed.speed_up()
 
 
 def pytest_configure():
@@ -88,11 +74,20 @@ def pytest_configure():
         raise pytest.UsageError("TSO_GPU is set, but TensorFlow finds no GPU.")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="the first case of each test not slow")
+
+
+@pytest.hookimpl(trylast=True)  # After `-k` has chosen.
 def pytest_collection_modifyitems(config, items):
+    kept = list(items)
     if ON_GPU:
-        wanted = {item: "GPU" in item.name or item.get_closest_marker("gpu") for item in items}
-        config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
-        items[:] = filter(wanted.get, items)
+        kept = [item for item in kept if "GPU" in item.name or item.get_closest_marker("gpu")]
+    if config.getoption("quick"):
+        first = {(item.parent, item.originalname): item for item in reversed(kept)}
+        kept = [item for item in reversed(first.values()) if not item.get_closest_marker("slow")]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 @pytest.fixture(autouse=ON_STAND_IN, scope="session")

@@ -236,6 +236,7 @@ def test_all_causes_come_at_once_as_a_table():
     assert first.index("8.0 kB") == heading.index("bytes") and repr(findings) == str(findings)
 
 
+@pytest.mark.slow
 def test_nothing_changes():
     def build():
         keras.utils.set_random_seed(0)

@@ -169,7 +169,7 @@ def test_sums_for_a_stock_optimizer_have_a_fixed_order():
     assert unordered(step.get_concrete_function().graph.get_operations()) == []
 
 
-@harness.each_layout
+@harness.each_optimizer
 def test_the_mixed_precision_train_step_compiles_under_xla(front, device, name, arguments):
     front.keras.mixed_precision.set_global_policy("mixed_float16")
     with harness.fitting_on(device):

@@ -105,6 +105,7 @@ print(*(sum(node.op == op for node in nodes) for op in ("_XlaRun", "ResourceScat
 """
 
 
+@pytest.mark.slow
 def test_automatic_clusters_leave_out_the_writes_of_rows():
     flags = "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"
     clusters, scatters = map(int, processes.python("-c", CLUSTERED, TF_XLA_FLAGS=flags).split())

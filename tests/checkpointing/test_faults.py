@@ -31,6 +31,7 @@ def saved(folder, versions, **arguments):
     return model, manager
 
 
+@pytest.mark.slow
 def test_a_kill_at_100_points_loses_no_save(tmp_path):
     reported = int(processes.python(faults.__file__, tmp_path, "100"))
     assert reported > 100
@@ -45,6 +46,7 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_manager_goes_on_after_ctrl_c(tmp_path):
     model, manager = saved(tmp_path, [0], max_to_keep=1)

@@ -130,6 +130,7 @@ def test_a_keyed_table_that_evicts_resumes(tmp_path, mode):
     assert 0 < len(saved_rows(tmp_path, 4)) <= 4 * TOUCHED + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["replicated", "sharded", "host"])
 def test_a_save_does_not_depend_on_placement_or_devices(tmp_path, mirrored, placement):
     with mirrored.scope():
@@ -191,6 +192,7 @@ ACTIONS = {
 }
 
 
+@pytest.mark.slow
 @hypothesis.given(
     st.lists(
         st.tuples(st.sampled_from(sorted(ACTIONS)), st.integers(0, ROWS - 1), st.booleans()),

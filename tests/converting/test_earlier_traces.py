@@ -90,6 +90,7 @@ def test_a_small_table_stays_in_their_reach(mode, recwarn):
     assert not [w for w in recwarn if "idle_rows" in str(w.message)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [keras.optimizers.Adagrad, tso.Adam, None])
 def test_whatever_trained_it_before_a_converted_table_defers(mirrored, first):
     with mirrored.scope():

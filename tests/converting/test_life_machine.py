@@ -126,4 +126,7 @@ class Life(RuleBasedStateMachine):
 
 TestLife = Life.TestCase
 TestLife.settings = hypothesis.settings(stateful_step_count=12)
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:The saved state")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning", "error:The saved state"),
+]

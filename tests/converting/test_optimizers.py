@@ -143,6 +143,7 @@ def test_a_mode_that_cannot_be_had_changes_nothing(mode, message):
     assert (type(model.layers[0]), type(model.optimizer)) == (STOCK, keras.optimizers.Lion)
 
 
+@pytest.mark.slow
 def test_fit_and_predict_before_and_after_on_two_replicas(mirrored):
     ids, results = np.arange(48).reshape(24, 2), []  # No repeats, which stock Keras mishandles.
     for converts in (False, True):

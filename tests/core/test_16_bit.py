@@ -15,7 +15,7 @@ def rounded(values, dtype):
 
 
 @each_dtype
-@harness.each_layout
+@harness.each_optimizer
 @pytest.mark.parametrize("path", harness.EAGER_PATHS, ids=str)
 def test_master_weights_follow_the_reference(front, path, name, arguments, dtype):
     rng = np.random.default_rng(0)

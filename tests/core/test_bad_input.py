@@ -25,7 +25,7 @@ def test_an_index_out_of_range_changes_no_variable(front, path, index, options):
     harness.assert_identical(run.everything(), before)
 
 
-@harness.each_layout
+@harness.each_optimizer
 def test_xla_skips_a_step_with_an_index_out_of_range(front, name, arguments):
     run = Run(front, harness.XLA, name, [np.ones((3, 2))] * 2, l2=0.5, **arguments)
     before = run.step(np.ones((3, 2)), sparse(np.ones((2, 2)), [0, 1])).everything()

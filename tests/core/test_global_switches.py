@@ -46,7 +46,8 @@ def test_without_clipvalue_the_kernel_does_not_clip_infinity(dtype):
 
 NUMPY_MODES = """
 import tensorflow as tf
-from support import every_step
+from support import every_step, speed
+speed.speed_up()
 for mode in [(False, "legacy"), (True, "legacy"), (False, "safe"), (True, "all")]:
     tf.experimental.numpy.experimental_enable_numpy_behavior(*mode)
     every_step.survey()
@@ -54,6 +55,7 @@ for mode in [(False, "legacy"), (True, "legacy"), (False, "safe"), (True, "all")
 """
 
 
+@pytest.mark.slow
 def test_numpy_modes():
     """In a process of its own, since they cannot be turned off."""
     assert len(processes.python("-c", NUMPY_MODES).splitlines()) == 4

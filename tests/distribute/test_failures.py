@@ -9,7 +9,7 @@ from support import harness, increments
 from support.clusters import fits, killed
 from support.clusters.launch import Cluster
 
-pytestmark = [pytest.mark.xdist_group("failures"), pytest.mark.gpu]
+pytestmark = [pytest.mark.xdist_group("failures"), pytest.mark.gpu, pytest.mark.slow]
 
 
 def cut_short(folder, run, victim, when):

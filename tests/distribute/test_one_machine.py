@@ -21,9 +21,10 @@ def mirrored(count):
     return tso.distribute.MirroredStrategy([f"CPU:{i}" for i in range(count)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["with_weights", "with_stock_optimizer", "with_ragged_strings"])
 def test_fit_equals_one_device(case):
-    fits.assert_same(fits.CASES[case](mirrored(3)), fits.CASES[case](fits.ONE_DEVICE))
+    fits.assert_same(fits.CASES[case](mirrored(3)), fits.on_one_device(case))
 
 
 def test_strategies_of_several_sizes_and_tensorflows_own_keep_apart():

@@ -16,9 +16,9 @@ pytestmark = [pytest.mark.xdist_group("workers"), pytest.mark.gpu]
 #: What runs on so many workers with so many devices each, in this order.
 PLAN = {
     (2, 1): [
+        *sharded.CHECKS,
         *sharded.RULES,
         *sharded.TRACED,
-        *sharded.CHECKS,
         "with_validation",
         "with_ragged_strings",
         "by_hand",
@@ -65,31 +65,31 @@ def test_each_worker_passes_its_checks_and_all_agree(cluster, workers, devices, 
         harness.assert_identical(other, first)
 
 
-@functools.cache
-def on_one_device(case):
-    return fits.CASES[case](fits.ONE_DEVICE)
-
-
+@pytest.mark.slow
 @runs(fits.CASES)
 def test_fit_equals_one_device(cluster, workers, devices, case):
     for result in cluster(workers, devices).results(case):
-        fits.assert_same(result, on_one_device(case))
+        fits.assert_same(result, fits.on_one_device(case))
 
 
+@pytest.mark.slow
 def test_writes_resizing_and_whole_files(cluster, tmp_path):
     for result in cluster(2, 1).results("by_hand"):
         fits.assert_same(result, sharded.by_hand(fits.ONE_DEVICE, tmp_path))
 
 
+@pytest.mark.slow
 def test_keras_2_fits_too(cluster):
     for result in cluster(2, 1).results("keras_2"):
         fits.assert_same(result, sharded.keras_2(fits.ONE_DEVICE))
 
 
+@pytest.mark.slow
 def test_a_second_strategy_in_each_process(cluster):
     harness.assert_identical(*cluster(2, 1).results("another_strategy"))
 
 
+@pytest.mark.slow
 def test_each_worker_saves_what_has_changed_in_its_share(cluster, tmp_path):
     two = cluster(2, 1)
     saved, expected = two.results("saving")[0], sharded.saving(fits.ONE_DEVICE, tmp_path)
@@ -106,6 +106,7 @@ def released():
     return {name: arrays(SAVED / f"{name}.npz") for name in ("saved", "resumed")}
 
 
+@pytest.mark.slow
 @runs(["resuming"])
 def test_saves_of_two_workers_resume_on_other_shards(cluster, workers, devices, case):
     for result in cluster(workers, devices).results(case):

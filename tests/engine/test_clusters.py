@@ -9,7 +9,7 @@ from support import harness
 from support.clusters import multi_worker, parameter_server
 from support.clusters.launch import Cluster
 
-pytestmark = [pytest.mark.xdist_group("clusters"), pytest.mark.gpu]
+pytestmark = [pytest.mark.xdist_group("clusters"), pytest.mark.gpu, pytest.mark.slow]
 SERVERS = [f"/job:ps/replica:0/task:{index}/device:CPU:0" for index in range(2)]
 ONE_DEVICE = tf.distribute.get_strategy()
 
@@ -51,7 +51,7 @@ def check_fit_fails(ours, stock):
     assert ours.split(":")[0] == stock.split(":")[0]
 
 
-@pytest.mark.parametrize("name", harness.LAYOUTS)
+@pytest.mark.parametrize("name", harness.OPTIMIZERS)
 def test_two_workers_equal_one_device(workers, front, name):
     """In some steps one worker's batch is empty, and in one step both are."""
     expected = multi_worker.plain(ONE_DEVICE, front, name)

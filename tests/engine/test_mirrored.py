@@ -37,7 +37,7 @@ def check(front, strategy, name, arguments, axis=0, traced=True, build_in_trace=
     assert_close(run.weights(), expected.averages if expected.o.use_ema else expected.weights)
 
 
-@harness.each_layout
+@harness.each_optimizer
 @pytest.mark.parametrize("fused", [None, False])
 def test_two_replicas_equal_one_device_on_the_joined_batch(front, mirrored, name, arguments, fused):
     check(front, mirrored, name, arguments | {"fused": fused}, traced=fused is None)
@@ -100,6 +100,7 @@ def test_a_bad_index_on_one_replica_changes_neither(front, mirrored):
     assert_identical(run.weights(), [np.ones(3)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
 def test_fit_equals_one_device_and_is_flat(front, mirrored, policy):
     front.keras.mixed_precision.set_global_policy(policy)

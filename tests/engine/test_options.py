@@ -25,7 +25,6 @@ MOMENTUM = {"momentum": 0.5}
 
 
 @each_option
-@harness.each_route
 def test_each_option(front, path, options):
     rng = np.random.default_rng(0)
     weights = [rng.normal(size=(30, 3)), rng.normal(size=(3,))]
@@ -63,7 +62,6 @@ def test_drawn_combinations(front, path, case, options, kinds, seed):
 
 
 @harness.each_case
-@harness.each_route
 def test_update_moves_idle_rows_as_the_dense_optimizer_does(front, path, name, arguments):
     rng = np.random.default_rng(2)
     steps = [[random_sparse(rng, (40, 3), 3)] for _ in range(5)]

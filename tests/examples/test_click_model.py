@@ -10,6 +10,7 @@ import click_model
 import tf_sparse_opt as tso
 
 
+@pytest.mark.slow
 def test_it_learns_exports_and_passes_the_audit(tmp_path, capsys):
     small = "--tables 4 --rows 2000 --width 4 --steps 150 --batch-size 128 --dense-rate 0.01"
     model = click_model.main([*small.split(), "--out", str(tmp_path)])

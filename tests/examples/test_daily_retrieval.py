@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
+
 import daily_retrieval
 
 
+@pytest.mark.slow
 def test_updates_keep_the_recall_up_across_a_kill(tmp_path, capsys):
     daily_retrieval.main(["--days=5", "--steps=60", f"--plot={tmp_path}/plot.png"])
     printed = capsys.readouterr().out

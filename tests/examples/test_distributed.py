@@ -21,6 +21,7 @@ def has_private_network():
     return False
 
 
+@pytest.mark.slow
 def test_example_learns_and_its_workers_agree(tmp_path):
     command = [
         sys.executable,

@@ -36,6 +36,7 @@ def train_word_vectors(corpus, options):
     return out
 
 
+@pytest.mark.slow
 def test_word_vectors_learn_topics_and_export(corpus, capsys):
     out = train_word_vectors(corpus, "--steps 150 --words BAK")
     printed = capsys.readouterr().out
@@ -135,6 +136,7 @@ def ratings(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_recommender_compares_three_optimizers(ratings, tmp_path, capsys, monkeypatch):
     # Keras squares repeated ids' gradients before summing them. On dense gradients it is exact.
     class DenseAdamW(keras.optimizers.AdamW):

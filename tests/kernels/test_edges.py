@@ -120,6 +120,7 @@ int main() {
 """
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_forked_child_keeps_its_cores_and_gets_its_own_helpers():
     subprocess.run([sys.executable, "-c", STEPS_IN_A_CHILD], check=True, timeout=300)

@@ -28,6 +28,7 @@ def test_the_result_does_not_depend_on_the_number_of_threads(monkeypatch):
         harness.assert_identical(large_steps(), expected)
 
 
+@pytest.mark.slow
 def test_the_result_does_not_depend_on_the_instruction_set(tmp_path):
     python("-m", "support.large_steps", tmp_path / "r.npz", TF_SPARSE_OPT_NO_AVX2="1")
     harness.assert_identical(np.load(tmp_path / "r.npz").values(), large_steps())

@@ -64,6 +64,7 @@ def beside(disturb, variables, step):
     return count
 
 
+@pytest.mark.slow
 @each_disturbance
 def test_no_step_is_lost(disturb):
     table, optimizer = tf.Variable(ZEROS), tso.SGD(1.0, momentum=0.5, fused=True)
@@ -77,6 +78,7 @@ def test_no_step_is_lost(disturb):
     np.testing.assert_allclose(table.numpy(), expected, rtol=0, atol=0.5)
 
 
+@pytest.mark.slow
 @each_disturbance
 def test_a_pooled_lookup_reads_live_memory(disturb):
     layer = tso.layers.EmbeddingBag(ROWS, WIDTH, "ones", combiner="sum")

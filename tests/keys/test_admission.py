@@ -28,6 +28,7 @@ def trainer(capacity, fused=True, **arguments):
     return layer, step
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Layer .* has no room")
 @pytest.mark.parametrize(
     "policy",

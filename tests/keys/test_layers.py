@@ -33,6 +33,7 @@ def dense(x):
     return (x.to_tensor() if isinstance(x, tf.RaggedTensor) else x).numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key_dtype", ["int64", "string"])
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_keys_gives_what_a_plain_table_does(form, key_dtype):
@@ -42,6 +43,8 @@ def test_each_form_of_keys_gives_what_a_plain_table_does(form, key_dtype):
     how = {"key_dtype": key_dtype, "mask_key": "0" if key_dtype == "string" else 0}
     single, bag = Keyed(9, 2, **how), KeyedBag(9, 2, combiner="sqrtn", **how)
     for layer in (single, bag):
+        if form != "padded":  # A function that builds it is traced twice.
+            layer.build()
         tf.function(layer, autograph=False)(keys, training=True)
         assert layer.stats()["keys"] == 3
         layer.assign(as_keys(ints([1, 2, 3]), key_dtype), TABLE[1:])
@@ -244,6 +247,7 @@ print(scores.numpy().tolist())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_an_export_takes_raw_keys_and_needs_only_tensorflow(tmp_path):
     model = keyed.recommender(placement="host")
@@ -267,6 +271,7 @@ def test_lookups_under_xla_and_in_a_stateless_call():
         layer.stateless_call(weights[:1], weights[1:], keys, training=True)
 
 
+@pytest.mark.slow
 def test_it_trains_without_the_kernels(saved, monkeypatch):
     warnings.filterwarnings("ignore", "The fused kernels")
     monkeypatch.setattr(tso.kernels, "_load", lambda: (None, "they are hidden"))

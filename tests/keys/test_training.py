@@ -79,6 +79,7 @@ def test_replicas_are_one_device_on_the_joined_batch(count, placement, arguments
     loop.remove([KEYS[1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["replicated", "sharded"])
 def test_fit_on_replicas(placement):
     def trained(count):
@@ -147,6 +148,7 @@ CASES = [
 some_keys = st.lists(st.sampled_from(KEYS[:9]), max_size=6)
 
 
+@pytest.mark.slow
 @each_path
 @pytest.mark.filterwarnings("ignore:Layer .* has no room")
 def test_drawn_histories(fused, tmp_path):

@@ -83,6 +83,7 @@ def test_ids_in_a_dtype_that_rounds_them_warn(front):
         front.ours.layers.Embedding(5000, 1)(tf.constant([4097], tf.float16))
 
 
+@pytest.mark.slow
 def test_quantized():
     ours, stock = pair(harness.KERAS_3)
     for layer in (ours, stock):

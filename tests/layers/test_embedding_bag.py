@@ -165,8 +165,7 @@ class Steps:
             assert_close([seen, table], [rows, self.expected.weights[0]], slack=slack)
 
 
-@harness.each_layout
-@harness.each_route
+@harness.each_optimizer
 def test_whole_steps_of_every_rule(front, path, name, arguments):
     Steps(front, path, name, **arguments).check()
 

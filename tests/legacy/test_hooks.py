@@ -239,7 +239,7 @@ def test_columns_on_replicas(mixin, mirrored):
     assert_close(replicas.step(*([part] for part in parts)), expected.weights)
 
 
-@harness.each_layout
+@harness.each_optimizer
 def test_hooks_that_pass_everything_on_change_nothing(name, arguments):
     expected = reference.Reference(name, WEIGHTS, RATE, True, **arguments)
     for seed in range(3):

@@ -32,6 +32,7 @@ def resumed(saved):
     return pickle.loads((saved[0] / "results.pickle").read_bytes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [*run.EXACT, "backup"])
 def test_new_process_equals_unbroken_run(saved, resumed, way):
     state, warnings = resumed[way]
@@ -171,6 +172,7 @@ print(json.dumps([[x.numpy().tolist() for x in each] for each in (served, traine
 """
 
 
+@pytest.mark.slow
 def test_saved_models_serve_and_train_without_the_package(saved, tmp_path):
     ids, targets = run.IDS[:4], run.TARGETS[:4]
     model, trainer = run.load(saved[0], "h5"), Trainer()

@@ -76,7 +76,6 @@ def test_drawn_shapes_and_indices(front, path, case, shape, counts, dtype, index
 
 
 @each_optimizer
-@harness.each_route
 def test_an_empty_gradient_changes_nothing_but_counts(front, path, name, arguments):
     run = Run(front, path, name, [np.ones((3, 2))], build_in_trace=True, **arguments)
     before = run.step(harness.sparse(np.ones((1, 2)), [1])).everything()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
@@ -57,6 +58,7 @@ def nodes(folder):
     return [node for f in functions if "traced_" not in f.signature.name for node in f.node_def]
 
 
+@pytest.mark.slow
 def test_models_serve_and_train_without_the_package(tmp_path, mirrored):
     model, expected = trained(), {}
     model.export(tmp_path / "exported", verbose=False)

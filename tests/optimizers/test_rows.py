@@ -19,9 +19,8 @@ from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.tables.row_set import RowSet
 from tf_sparse_opt.tf_compat import tf_private
 
-each_place = pytest.mark.parametrize(
-    "count, placement", [(1, "replicated"), (2, "replicated"), (3, "sharded")]
-)
+PLACES = [(1, "replicated"), (2, "replicated"), (3, "sharded")]
+each_place = pytest.mark.parametrize("count, placement", PLACES)
 
 
 @each_place
@@ -45,7 +44,6 @@ def test_the_average_is_up_to_date():
     assert_close([average.numpy()], loop.reference.averages[:1])
 
 
-@each_place
 @pytest.mark.parametrize(
     "name, arguments",
     [
@@ -55,11 +53,13 @@ def test_the_average_is_up_to_date():
     ],
     ids=["skip", "defer", "options"],
 )
-@pytest.mark.parametrize("how", ["eager", "traced", "xla"])
+@pytest.mark.parametrize(
+    "count, placement, how",  # XLA reaches one device.
+    [*((*place, how) for place in PLACES for how in ("eager", "traced")), (*PLACES[0], "xla")],
+)
 def test_an_id_is_given_to_a_new_item(count, placement, name, arguments, how):
     def call(function, *values):
-        compiles = how == "xla" and count == 1  # XLA reaches one device.
-        run = function if how == "eager" else tf.function(function, jit_compile=compiles)
+        run = function if how == "eager" else tf.function(function, jit_compile=how == "xla")
         run(*map(tf.constant, values))
 
     loop, ids = Loop(count, placement, name, arguments), [1, 6]

@@ -29,6 +29,7 @@ def stop_after_one_epoch(model, folder):
         saved_runs.fit(model, callbacks=callbacks)
 
 
+@pytest.mark.slow
 def test_resuming_in_a_new_process_equals_an_unbroken_run(tmp_path):
     expected = saved_runs.fit(saved_runs.build())
     stop_after_one_epoch(saved_runs.build(), tmp_path)

@@ -32,6 +32,7 @@ def split(*select, dense=keras.optimizers.Adam):
     return tso.SplitOptimizer(tso.Adam(0.1), dense(0.01), list(select) or None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stock, scaled", [(True, False), (False, True)])
 def test_resuming_equals_an_unbroken_run(stock, scaled, tmp_path):
     class Stop(keras.callbacks.Callback):

@@ -81,6 +81,7 @@ def test_a_constraint(steps):
     compare(KERAS_3, BOTH, "Adam", arguments, "float64", constraint=constraint)
 
 
+@pytest.mark.slow
 @given(case=st.sampled_from(namesakes(KERAS_3)), options=drawn_options())
 def test_drawn_combinations(case, options):
     options.pop("l2", None)

@@ -90,6 +90,7 @@ def test_every_dtype_is_served(tmp_path, dtype):
     assert_serves(served, items, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["replicated", "sharded", "host"])
 def test_every_placement_is_served(tmp_path, mirrored, placement):
     with mirrored.scope():
@@ -172,6 +173,7 @@ def test_a_wrong_update_raises_and_changes_nothing(tmp_path):
     assert_serves(served, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_requests_during_updates_see_one_version(tmp_path, quantize):
     """Each version gives all rows to other keys. A key's row names it, and the bias the version."""
@@ -222,6 +224,7 @@ print(model.serve(np.arange(3)).numpy().tolist())
 """
 
 
+@pytest.mark.slow
 def test_a_server_without_this_package_updates_by_signature(tmp_path):
     publisher = tso.Publisher(model := make(deferring()), tmp_path, update_signature=True)
     paths = publisher.publish(), train(model, 0) and publisher.publish()

@@ -99,10 +99,6 @@ PATHS += [Path(name, device, cuda=True) for device in CUDA_DEVICES for name in (
 EAGER_PATHS += [Path("fused", device, traced=False, cuda=True) for device in CUDA_DEVICES]
 CUDA_PATHS = [path for path in PATHS + EAGER_PATHS if path.cuda]
 each_cuda_path = pytest.mark.parametrize("path", CUDA_PATHS, ids=str)
-#: For sweeps of the engine, which both front ends share. The contract tests have every pair.
-each_route = pytest.mark.parametrize(
-    "front, path", [*((KERAS_3, path) for path in PATHS), (LEGACY, FUSED)], ids=str
-)
 
 OPTIMIZERS = [
     name
@@ -120,9 +116,6 @@ def _each(cases):
 #: Parametrise a test over every kernel, or over one set of arguments for each optimizer.
 each_case = _each(CASES)
 each_optimizer = _each(list(dict(CASES).items()))
-#: For tests of how slots are stored and moved. The others have the same slots as one of these.
-LAYOUTS = [name for name in OPTIMIZERS if name not in ("Adadelta", "Adamax", "Lion", "Nadam")]
-each_layout = _each([(name, dict(CASES)[name]) for name in LAYOUTS])
 
 
 def fitting_on(device):

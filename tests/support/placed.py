@@ -98,7 +98,9 @@ class Loop:
         if arguments.get("idle_rows") == "defer":
             arguments["idle_rows"] = "update"
         self.reference = reference.Reference(name, weights, harness.RATE, **arguments)
-        self.function = tf.function(self._run, reduce_retracing=True) if traced else self._run
+        share = tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, WIDTH]), tf.TensorSpec([2])
+        signature = [[share] * self.strategy.num_replicas_in_sync]
+        self.function = tf.function(self._run, input_signature=signature) if traced else self._run
 
     def _run(self, by_replica):
         def on_replica(ids, pull, dense):

@@ -103,6 +103,7 @@ def in_multi(optimizer):
     return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(optimizer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -10,6 +10,7 @@ from pathlib import Path
 import hypothesis
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -19,6 +20,7 @@ from support import harness
 from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.rules.adam_idle import HORIZON
 
+pytestmark = pytest.mark.slow
 ROWS, WIDTH = 30, 2
 ALL = tf.range(ROWS, dtype=tf.int64)
 #: The last optimizer never defers, and the one before it is Keras's own.

@@ -103,6 +103,7 @@ def test_gated_steps_and_a_slow_ring_that_comes_round(path):
     harness.assert_close(run.weights, expected.weights)
 
 
+@pytest.mark.slow
 @given(
     path=st.sampled_from(EAGER),
     case=st.sampled_from(CASES),

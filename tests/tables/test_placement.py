@@ -1,5 +1,7 @@
 """Sharded tables and tables on the host train as one device does on the joined batch."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -27,6 +29,7 @@ def test_every_option(count, placement, option):
     Loop(count, placement, "NovoGrad", OPTIONS[option]).run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, arguments",
     [
@@ -92,23 +95,21 @@ def split():
     return tso.LossScaleOptimizer(tso.SplitOptimizer(tables, keras.optimizers.SGD(0.1)), 8)
 
 
+def fitted(count, placement, layer):
+    mask_zero = layer is tso.layers.EmbeddingBag
+    return placed.fit(model_on(count, placement, split, 7001, layer=layer, mask_zero=mask_zero))
+
+
+#: One device is the yardstick of several cases, and is traced once.
+yardstick = functools.cache(lambda run, *arguments: run(1, "replicated", *arguments))
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize(
-    "count, placement, layer",
-    [
-        (2, "sharded", tso.layers.Embedding),
-        (3, "sharded", tso.layers.EmbeddingBag),
-        (2, "host", tso.layers.EmbeddingBag),
-        (1, "host", tso.layers.Embedding),
-    ],
-)
+@pytest.mark.parametrize("layer", [tso.layers.Embedding, tso.layers.EmbeddingBag])
+@pytest.mark.parametrize("count, placement", [*PLACES, (1, "host")])
 def test_fit_equals_one_device_and_is_flat(count, placement, layer):
-    single, model = (
-        placed.fit(
-            model_on(*place, split, 7001, layer=layer, mask_zero=layer.__name__ != "Embedding")
-        )
-        for place in [(1, "replicated"), (count, placement)]
-    )
+    single, model = yardstick(fitted, layer), fitted(count, placement, layer)
     assert_close(model.get_weights(), single.get_weights())
     ids = harness.table_data(6)[0]
     assert_close([model.predict(ids, verbose=0)], [single(ids).numpy()])
@@ -146,21 +147,21 @@ def test_hot_ids_in_order_spread_evenly():
     assert firsts == [[0, 3], [1, 4], [2, 5]]
 
 
-@pytest.mark.parametrize(
-    "count, placement, logits", [(3, "sharded", "arcface"), (2, "host", "plain")]
-)
-def test_partial_fc(count, placement, logits):
+def classified(count, placement, logits):
     rng = np.random.default_rng(0)
     data = [rng.normal(size=(12, WIDTH)).astype("float32"), rng.integers(0, ROWS, 12)]
-    results = []
-    for place in [(1, "replicated"), (count, placement)]:
-        model, head = placed.classifier(
-            *place, lambda: tso.SGD(0.01), sample_rate=1.0, logits=logits, scale=2.0
-        )
-        model.fit(data, batch_size=6, shuffle=False, verbose=0)
-        losses = model.predict(data, verbose=0)
-        results.append([head.centers.numpy(), losses, *map(np.array, head.top_k(data[0], 5))])
-    assert_close(*results)
+    model, head = placed.classifier(
+        count, placement, lambda: tso.SGD(0.01), sample_rate=1.0, logits=logits, scale=2.0
+    )
+    model.fit(data, batch_size=6, shuffle=False, verbose=0)
+    losses = model.predict(data, verbose=0)
+    return [head.centers.numpy(), losses, *map(np.array, head.top_k(data[0], 5))]
+
+
+@pytest.mark.parametrize("logits", ["plain", "arcface"])
+@on_replicas
+def test_partial_fc(count, placement, logits):
+    assert_close(classified(count, placement, logits), yardstick(classified, logits))
 
 
 def test_sharded_classes_are_scored_where_they_lie():

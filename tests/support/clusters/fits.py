@@ -1,5 +1,8 @@
 """Runs of `fit` that take a strategy, and must give on any what they give on one device."""
 
+import functools
+import warnings
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -169,3 +172,15 @@ CASES = {
         with_classes,
     )
 }
+
+
+@functools.cache
+def on_one_device(case):
+    """Its few steps take less time than tracing them would."""
+    tf.config.run_functions_eagerly(True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*does not apply to tf.data")
+            return CASES[case](ONE_DEVICE)
+    finally:
+        tf.config.run_functions_eagerly(False)

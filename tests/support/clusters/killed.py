@@ -11,7 +11,8 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support import increments
 from support.clusters import sharded
-from support.clusters.launch import error_of, own_folder, record, speed_up
+from support.clusters.launch import error_of, own_folder, record
+from support.speed import speed_up
 from tf_sparse_opt.files import npz
 
 EPOCHS = 4

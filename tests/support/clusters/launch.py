@@ -1,7 +1,6 @@
 """Starts the processes of a cluster on this machine, and brings the tests their results."""
 
 import contextlib
-import gc
 import os
 import pickle
 import subprocess
@@ -79,12 +78,6 @@ class Cluster:
         succeeded, value = pickle.loads(file.read_bytes())
         assert succeeded, value
         return value
-
-
-def speed_up():
-    """In a task, which is short-lived. Freeing an old iterator may wait long for its autotuner."""
-    gc.disable()
-    tf.debugging.disable_traceback_filtering()
 
 
 def own_folder():

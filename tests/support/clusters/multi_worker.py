@@ -6,7 +6,8 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness
-from support.clusters.launch import own_folder, record, speed_up
+from support.clusters.launch import own_folder, record
+from support.speed import speed_up
 
 ROWS = 5003
 #: For each step, the sizes of the two workers' batches.
@@ -130,7 +131,7 @@ def checkpoints(strategy):
 def main():
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     for front in harness.FRONTS:
-        for name in harness.LAYOUTS:
+        for name in harness.OPTIMIZERS:
             record(f"{front}_{name}", plain, strategy, front, name)
         record(f"{front}_options", with_options, strategy, front)
         record(f"{front}_overflows", overflows, strategy, front)

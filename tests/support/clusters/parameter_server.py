@@ -10,9 +10,10 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support import harness
 from support.clusters.launch import error_of, own_folder, record
+from support.speed import speed_up
 
 ROWS = 5003
-CASES = {name: (name, dict(harness.CASES)[name]) for name in harness.LAYOUTS}
+CASES = {name: (name, dict(harness.CASES)[name]) for name in harness.OPTIMIZERS}
 CASES["clipnorm"] = "SGD", {"clipnorm": 0.125}
 CASES["options"] = (
     "Adam",
@@ -161,4 +162,5 @@ def main():
 
 
 if __name__ == "__main__":
+    speed_up()
     main()
