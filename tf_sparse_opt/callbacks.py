@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 from tf_sparse_opt.checkpointing import manager as managers
+from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_built_model
-from tf_sparse_opt.layers.softmax_head import check_integer
 
 __all__ = ["IncrementalCheckpoint"]
 

@@ -10,13 +10,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.keys import FIRST, MOST_CAPACITY
 from tf_sparse_opt.keras3 import initial_values
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_built_model, table_of
 from tf_sparse_opt.layers import PartialFC
 from tf_sparse_opt.layers.keyed_table import KeyedTable
-from tf_sparse_opt.layers.softmax_head import check_integer
 from tf_sparse_opt.layers.table_owner import TableOwner
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.row_access import build_if_loaded, trainers_of

@@ -13,10 +13,11 @@ import tensorflow as tf
 
 from tf_sparse_opt.checkpointing import chains, saves
 from tf_sparse_opt.checkpointing.run import Run, workers_of_model
+from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.files.npz import DamageError
 from tf_sparse_opt.keras3.variables import require_model
-from tf_sparse_opt.layers.softmax_head import check_integer
+from tf_sparse_opt.storage.shards import spans_workers
 from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.changes import Change, Changes
 
@@ -149,7 +150,7 @@ class CheckpointManager:
         workers: Workers,
     ) -> None:
         """The main file comes last, and only that makes the save count."""
-        spanning = list(map(saves.spans_workers, variables))
+        spanning = list(map(spans_workers, variables))
         paths = [
             saves.shard_path(self._folder, number, self._attempt, worker)
             for worker in range(workers.count if any(spanning) else 0)
@@ -280,7 +281,7 @@ class CheckpointManager:
 
 def _kept_by(workers: Workers, variables: list[Any]) -> list[Any]:
     """Those of which this worker saves something."""
-    return [v for v in variables if workers.index == 0 or saves.spans_workers(v)]
+    return [v for v in variables if workers.index == 0 or spans_workers(v)]
 
 
 def _is_cheaper(links: int, by_worker: list[_Bytes | None]) -> bool:

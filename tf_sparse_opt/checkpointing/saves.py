@@ -18,7 +18,7 @@ from tf_sparse_opt.files import npz
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.parameter import COMPUTE_DTYPES
-from tf_sparse_opt.storage.shards import workers_of
+from tf_sparse_opt.storage.shards import spans_workers
 from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.changes import Change, is_tracked
@@ -26,10 +26,6 @@ from tf_sparse_opt.tables.table import Table
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
-
-
-def spans_workers(variable: tf.Variable) -> bool:
-    return workers_of(variable).are_several
 
 
 def shard_path(folder: Folder, number: int, id: str, worker: int) -> str:

@@ -16,8 +16,8 @@ from tf_sparse_opt.engine.features.constraints import acts_on_slices
 from tf_sparse_opt.storage.checks import after, check_range, worst_id
 from tf_sparse_opt.storage.gradient_shapes import check_shape
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.routing import Entries, as_runs, by_worker, from_runs
-from tf_sparse_opt.storage.shards import route, shards_of, workers_of
+from tf_sparse_opt.storage.routing import Entries, as_runs, distinct_by_worker, from_runs
+from tf_sparse_opt.storage.shards import route, shards_of, spans_workers, workers_of
 from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.storage.workers import Parcel
 
@@ -28,7 +28,7 @@ def partition(
     """Each of this worker's shards with its gradient. Other variables come back as they are."""
     pairs = enumerate(zip(parameters, gradients, strict=True))
     sharded = {i: _checked(p, g) for i, (p, g) in pairs if g is not None and shards_of(p.variable)}
-    leaving = [i for i in sharded if workers_of(parameters[i].variable).are_several]
+    leaving = [i for i in sharded if spans_workers(parameters[i].variable)]
     if leaving:
         with tf.device(HOST):
             arrived = _to_workers([(parameters[i], sharded[i]) for i in leaving])
@@ -49,7 +49,7 @@ def _checked(p: Parameter, gradient: RawGradient) -> RawGradient:
             f"Variable '{p.name}' is sharded, and its constraint does not act on each row alone. "
             'Use one that does, such as `MaxNorm(axis=1)`, or `placement="host"`.'
         )
-    leaves = workers_of(p.variable).are_several
+    leaves = spans_workers(p.variable)
     if not isinstance(gradient, Slices):
         with after(check_shape(gradient, p)):
             dense = tf.ensure_shape(gradient, p.shape)
@@ -90,12 +90,10 @@ def _packed(parameter: Parameter, slices: Slices, workers: int) -> list[Parcel]:
         entries = Entries(slices.indices, spread.picks, spread.scales)
         parcels, (picks, counts) = as_runs(entries, workers)
         return [Parcel(tf.gather(spread.rows, picks), counts), *parcels]
-    distinct, copies = tf.unique(slices.indices)
-    order, own = by_worker(distinct, workers)
+    distinct, places, own = distinct_by_worker(slices.indices, workers)
     values = tf.ensure_shape(slices.values, [None, *parameter.shape[1:]])
-    places = tf.gather(tf.math.invert_permutation(order), copies)
     sums = tf.math.unsorted_segment_sum(
-        tf.cast(values, parameter.compute_dtype), places, tf.size(order)
+        tf.cast(values, parameter.compute_dtype), places, tf.size(distinct)
     )
     return [Parcel(sums, own.counts), own]
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.portable.keys import PortableKeys
 from tf_sparse_opt.core import keys as layout
+from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.keys import FIRST, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
@@ -21,7 +22,6 @@ from tf_sparse_opt.keras3 import initial_values, keyed_tables, weight_files
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import keep_on_host, require_tensorflow, table_of
 from tf_sparse_opt.layers import raw_keys, vocabularies
-from tf_sparse_opt.layers.softmax_head import check_integer
 from tf_sparse_opt.layers.table_owner import TableOwner
 from tf_sparse_opt.storage.variables import HOST, beside, invalidate, read
 from tf_sparse_opt.tables.keys import editing

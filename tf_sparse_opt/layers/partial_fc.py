@@ -8,11 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.ranges import POSITIVE, Range
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.layers.class_sampling import sample_classes
-from tf_sparse_opt.layers.softmax_head import SoftmaxHead, check_integer
+from tf_sparse_opt.layers.softmax_head import SoftmaxHead
 from tf_sparse_opt.layers.table_owner import TableOwner
 
 #: For each kind of logits: the default scale, the default margin, and the margins allowed.

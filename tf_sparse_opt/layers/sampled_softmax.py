@@ -8,11 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.layers.class_sampling import draw, log_expected_count
 from tf_sparse_opt.layers.embedding import rows_of
-from tf_sparse_opt.layers.softmax_head import SoftmaxHead, as_rows, check_integer, like_positions
+from tf_sparse_opt.layers.softmax_head import SoftmaxHead, as_rows, like_positions
 from tf_sparse_opt.storage.checks import after, check_equal
 from tf_sparse_opt.tf_compat import tf_private
 

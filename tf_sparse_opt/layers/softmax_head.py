@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 import random
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import private as keras_private
@@ -26,15 +26,6 @@ from tf_sparse_opt.tf_compat.origin import EVERY_ROW
 
 #: The logit of a class that must not count. It is finite so that gradients stay finite.
 _ABSENT = -1e30
-
-
-def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_integer or not least <= value <= most:
-        raise ValueError(
-            f"`{name}` must be an integer from {least} to {most}. Received: {name}={value!r}"
-        )
-    return int(value)
 
 
 def _nan_unless(healthy: Tensor, dtype: tf.DType) -> Tensor:

@@ -23,7 +23,7 @@ from tf_sparse_opt.keras3.variables import (
 from tf_sparse_opt.serving import server
 from tf_sparse_opt.serving.tracing import Inference
 from tf_sparse_opt.serving.weights import FACTOR, Decaying, Plain, Scaled
-from tf_sparse_opt.storage.shards import workers_of
+from tf_sparse_opt.storage.shards import spans_workers
 from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.changes import Change, Changes, is_tracked
 
@@ -100,7 +100,7 @@ class Publisher:
         if not tf.executing_eagerly():
             raise RuntimeError("`publish` cannot be called inside `tf.function`.")
         for variable in variables_of(self._model):
-            if workers_of(keras_private.tf_variable(variable)).are_several:
+            if spans_workers(keras_private.tf_variable(variable)):
                 raise ValueError(
                     f"Variable '{variable.path}' is sharded over workers, and a server needs all "
                     "of it. Publish from a process of its own, which builds the model without the "

@@ -46,6 +46,13 @@ def by_worker(ids: Tensor, count: int) -> tuple[Tensor, Parcel]:
     return order, Parcel(tf.gather(own, order), tf.stack(tf.shape_n(places))[:, 0])
 
 
+def distinct_by_worker(ids: Tensor, count: int) -> tuple[Tensor, Tensor, Parcel]:
+    """The distinct ids, the place of each given one in the parcel, and the parcel of their rows."""
+    distinct, copies = tf.unique(ids)
+    order, own = by_worker(distinct, count)
+    return distinct, tf.gather(tf.math.invert_permutation(order), copies), own
+
+
 def as_runs(entries: Entries, count: int) -> Runs:
     """An id's lowest bit is shifted in, and says whether it starts a run."""
     order, (own, counts) = by_worker(entries.ids, count)

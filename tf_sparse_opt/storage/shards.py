@@ -16,7 +16,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.checks import after, check_range, worst_id
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.routing import by_worker
+from tf_sparse_opt.storage.routing import distinct_by_worker
 from tf_sparse_opt.storage.variables import HOST, assign, beside, read
 from tf_sparse_opt.storage.workers import Parcel, Workers
 from tf_sparse_opt.tf_compat import tf_private, tf_views
@@ -83,6 +83,10 @@ def workers_of(variable: tf.Variable) -> Workers:
     return guard.workers if isinstance(guard, Shards) else Workers()
 
 
+def spans_workers(variable: tf.Variable) -> bool:
+    return workers_of(variable).are_several
+
+
 def share_shape(variable: tf.Variable) -> tuple[int, ...]:
     """The shape of this worker's share. Unless the variable spans workers, that is all of it."""
     if not (workers := workers_of(variable)).are_several:
@@ -98,7 +102,7 @@ def read_share(variable: tf.Variable, own: Tensor) -> Tensor:
 
 def read_common(variable: tf.Variable, ids: Tensor) -> Tensor:
     """`rows.read` of ids that every worker asks for. If there are none, nothing is sent."""
-    if not workers_of(variable).are_several:
+    if not spans_workers(variable):
         return rows.read(variable, ids)
     none = tf.zeros([0, *variable.shape[1:]], variable.dtype)
     return tf.cond(tf.size(ids) > 0, lambda: rows.read(variable, ids), lambda: none)
@@ -142,12 +146,11 @@ class Shards:
             with after(check_range(ids, name, self.shape[0], 0)):
                 return self.rows_of_share(tf.identity(ids))
         with tf.device(HOST):
-            distinct, copies = tf.unique(ids)
-            order, asked = by_worker(distinct, self.workers.count)
+            distinct, places, asked = distinct_by_worker(ids, self.workers.count)
             (wanted,), most = self.ask("rows", name, distinct, [asked], asked.counts)
             found = wanted._replace(values=self.rows_of_share(wanted.values))
             answer = self.workers.reply(found, asked.counts, most)
-            return tf.gather(answer, tf.gather(tf.math.invert_permutation(order), copies))
+            return tf.gather(answer, places)
 
     def ask(
         self, what: str, name: str, ids: Tensor, parcels: Sequence[Parcel], replies: Tensor

@@ -20,7 +20,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.shards import parts_of, read_share, share_shape, workers_of
+from tf_sparse_opt.storage.shards import parts_of, read_share, share_shape, spans_workers
 from tf_sparse_opt.storage.variables import HOST, copies
 from tf_sparse_opt.tables.deferred.drift import WEIGHTS, Drift
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
@@ -55,7 +55,7 @@ class Change(NamedTuple):
 
 
 def is_tracked(variable: Any) -> bool:
-    return math.prod(variable.shape) >= SMALL or workers_of(variable).are_several
+    return math.prod(variable.shape) >= SMALL or spans_workers(variable)
 
 
 class Changes:

@@ -1,0 +1,15 @@
+"""Checks of the plain values that users pass."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+
+def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_integer or not least <= value <= most:
+        raise ValueError(
+            f"`{name}` must be an integer from {least} to {most}. Received: {name}={value!r}"
+        )
+    return int(value)
