@@ -167,7 +167,8 @@ class Training:
         model = self.model(optimizer, layer_dtype="mixed_float16")
         model.train_on_batch(IDS[:BATCH], TARGETS[:BATCH] + 1000)
         np.testing.assert_array_equal(model.get_weights()[0], TABLE)
-        self.assert_table(fit(model), "SGD", tolerance=1e-3, momentum=0.75)
+        idle_rows = "skip" if self.keras_2 else "update"  # As each one's own SGD does.
+        self.assert_table(fit(model), "SGD", tolerance=1e-3, momentum=0.75, idle_rows=idle_rows)
         self.assertEqual(int(optimizer.skipped_steps.numpy()), 1)
 
     def test_index_out_of_range(self):
@@ -190,7 +191,7 @@ class Training:
             file = f"{folder}/model.{'h5' if self.keras_2 else 'keras'}"
             model.save(file)
             unbroken = fit(model)
-            self.assert_table(unbroken, "Adam", epochs=2)
+            self.assert_table(unbroken, "Adam", epochs=2, idle_rows="update")
             with self.subTest("load_model"):
                 loaded = self.keras.models.load_model(file)
                 np.testing.assert_array_equal(fit(loaded), unbroken)
@@ -274,6 +275,24 @@ if keras.__version__.startswith("3."):
             np.testing.assert_array_equal(model(np.array([1, 19])), 7)
             touched = optimizer.get_slot(layer.embeddings, "m").numpy().any(axis=1)
             self.assertEqual(touched[:3].tolist(), [True, False, True])
+
+        def test_raw_keys_are_resumed_and_served(self):
+            keys, arguments = np.arange(len(TABLE)) << 40, {"batch_size": BATCH, "shuffle": False}
+            with tempfile.TemporaryDirectory() as folder:
+                for _ in range(2):
+                    with tso.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+                        layer = tso.layers.KeyedEmbedding(*TABLE.shape, placement="sharded")
+                        model = keras.Sequential([keras.Input((), dtype="int64"), layer])
+                        model.compile(tso.Adagrad(RATE), "mse")
+                    if not tso.CheckpointManager(model, f"{folder}/run").restore():
+                        layer.assign(keys, TABLE)
+                    publisher = tso.Publisher(model, f"{folder}/published")
+                    served = tf.saved_model.load(publisher.publish())
+                    callbacks = [tso.callbacks.IncrementalCheckpoint(f"{folder}/run")]
+                    model.fit(keys[IDS], TARGETS, callbacks=callbacks, verbose=0, **arguments)
+                    with np.load(publisher.publish()) as update:
+                        served.update(**update)
+            self.assert_table(served.serve(keys), "Adagrad", epochs=2)
 
         def test_the_stock_scaler_on_two_replicas_writes_no_nan(self):
             with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
