@@ -5,6 +5,14 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+import numpy as np
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
+    return bool(value)
+
 
 def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)

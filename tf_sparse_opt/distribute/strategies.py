@@ -35,9 +35,9 @@ def _require_scope(model: Any) -> None:
 
 def _require_one_order(dataset: tf.data.Dataset) -> None:
     """Unless they are dealt files, the workers each keep their own part of the same batches."""
-    policy = dataset.options().experimental_distribute.auto_shard_policy.name
     if not datasets.shuffles_without_seed(dataset):
         return
+    policy = dataset.options().experimental_distribute.auto_shard_policy.name
     if policy == "DATA" or (policy == "AUTO" and not datasets.reads_files(dataset)):
         raise ValueError(
             "The data is shuffled without a seed, so each worker would have another order, and an "

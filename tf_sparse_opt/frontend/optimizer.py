@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 import tensorflow as tf
 
+from tf_sparse_opt.core.arguments import check_flag
 from tf_sparse_opt.core.ranges import FRACTION, NON_NEGATIVE, POSITIVE, Range
 from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.types import Number, Tensor
@@ -28,12 +28,6 @@ def as_number(value: Any) -> Number:
     if isinstance(value, numbers.Real):
         return float(value)
     return tf.cast(tf.convert_to_tensor(value), tf.float64)
-
-
-def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
-        raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
-    return bool(value)
 
 
 def check_idle_rows(idle_rows: Any) -> None:
