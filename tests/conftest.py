@@ -1,6 +1,7 @@
 import functools
 import itertools
 import os
+import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The tests compile hundreds of tiny programs, whose machine code need not be fast.
@@ -131,6 +132,7 @@ def mirrored(device):
 
 @pytest.fixture(autouse=True)
 def _fresh_process_state():
+    random.seed(0)  # Initializers and layers without a seed draw theirs from it.
     yield
     keras.mixed_precision.set_global_policy("float32")
     tf_keras.mixed_precision.set_global_policy("float32")

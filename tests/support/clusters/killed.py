@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import keras
 import tensorflow as tf
@@ -33,6 +34,13 @@ def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def die_after_the_chiefs_share(*_):
+    """Any sooner, the chief might fail before it has begun its own file."""
+    while not any(Path(sys.argv[2]).glob("save-00000002.*/worker-0.npz")):
+        time.sleep(0.05)
+    die()
+
+
 class Killer(keras.callbacks.Callback):
     """In the second epoch that it sees: after a step, or with the save's file begun."""
 
@@ -43,7 +51,7 @@ class Killer(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         self.epochs += 1
         if self.epochs == 2 and self.when == "save":
-            npz.Writer.add_bytes = die
+            npz.Writer.add_bytes = die_after_the_chiefs_share
 
     def on_train_batch_end(self, batch, logs=None):
         if self.epochs == 2 and self.when == "step":
