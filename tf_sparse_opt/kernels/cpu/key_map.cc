@@ -46,7 +46,7 @@ int32_t RowOf(const KeyMap& map, int64_t key, uint64_t hash) {
 
 // Stamps the live keys of part of a batch. Each stage fetches what the next one reads.
 void FindSome(const KeyMap& map, const int64_t* batch, int64_t count, int64_t* ids) {
-  constexpr int64_t kAhead = 16, kRing = 4 * kAhead;
+  constexpr int64_t kAhead = 32, kRing = 4 * kAhead;
   const int64_t step = map.header.step, horizon = Horizon(map);
   const Buckets index = map.index;
   uint64_t hashes[kRing];
