@@ -4,6 +4,7 @@ import contextlib
 import io
 import pickle
 import tempfile
+import warnings
 from pathlib import Path
 
 import hypothesis
@@ -115,6 +116,24 @@ class Life(RuleBasedStateMachine):
             (self.model.save if way == "model.keras" else self.model.save_weights)(path)
             new.load_weights(path)
         self.model = new
+
+    @rule(
+        way=st.sampled_from(["bare.weights.h5", "bare.keras", "checkpoint"]),
+        layer=st.sampled_from([STOCK, None]),
+    )
+    def load_weights_that_have_no_optimizer(self, way, layer):
+        """The optimizer goes on with the state that it has, as the twin's does."""
+        path, source = str(Path(self.folder.name) / way), self.new_model(self.rows, layer, seed=7)
+        if way == "checkpoint":
+            tf.train.Checkpoint(model=source).write(path)
+            tf.train.Checkpoint(model=self.model).read(path)
+        else:
+            (source.save if way == "bare.keras" else source.save_weights)(path)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The saved state.*the file holds none")
+                self.model.load_weights(path)
+        table, *others = source.get_weights()
+        self.twin.set_weights([np.resize(table, (ROWS, table.shape[1])), *others])
 
     @invariant()
     def agrees(self):

@@ -1,6 +1,9 @@
 """Saving and resuming with Keras 3."""
 
+import contextlib
+
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -178,6 +181,60 @@ def test_loss_scaling_can_be_added_on_resuming(build, tmp_path):
     model.save_weights(tmp_path / "model.weights.h5")
     copy = loaded(tso.LossScaleOptimizer(tso.Adam(0.1)), tmp_path / "model.weights.h5", build)
     assert_close(train(copy).get_weights(), train(model).get_weights())
+
+
+def split(dense):
+    return tso.SplitOptimizer(tso.Adam(0.1, idle_rows="defer"), dense.Adam(0.1))
+
+
+WRAPPED = {
+    "plain": lambda: tso.AdamW(0.1, idle_rows="defer"),
+    "scaled": lambda: tso.LossScaleOptimizer(tso.Adam(0.1), 4.0, 1),
+    "in_the_stock_scaler": lambda: keras.optimizers.LossScaleOptimizer(tso.Adam(0.1), 4.0, 1),
+    "split": lambda: split(keras.optimizers),
+    "scaled_split": lambda: tso.LossScaleOptimizer(split(tso), 4.0, 1),
+}
+
+
+@pytest.mark.filterwarnings("error:The saved state", "ignore:Skipping variable loading")
+@pytest.mark.parametrize(
+    "kind, stage",
+    [
+        (kind, stage)
+        for kind in WRAPPED
+        for stage in ("new", "built", "trained", "waiting")
+        if (kind, stage) != ("in_the_stock_scaler", "waiting")  # That one cannot wait.
+    ],
+)
+def test_weights_without_an_optimizer_leave_its_state_alone(kind, stage, tmp_path):
+    source = harness.table_model(KERAS_3, seed=7)
+    write(source, path := tmp_path / "bare.weights.h5")
+
+    def prepared():
+        model = harness.table_model(KERAS_3)
+        model.compile(WRAPPED[kind](), "mse", run_eagerly=True)
+        if stage == "built":
+            model.optimizer.build(model.trainable_variables)
+        elif stage != "new":
+            train(model).train_on_batch(np.int32([[0, 1]]), np.ones(1))  # Other rows are idle.
+        if stage == "waiting":
+            write(model, tmp_path / "run.weights.h5")
+            return read(WRAPPED[kind](), tmp_path / "run.weights.h5", False)
+        return model
+
+    model, twin, has_stepped = prepared(), prepared(), stage in ("trained", "waiting")
+    with pytest.warns(match="the file holds none") if has_stepped else contextlib.nullcontext():
+        model.load_weights(path)
+    twin.set_weights(source.get_weights())
+    assert_identical(model.get_weights(), source.get_weights())
+    assert_identical(*(saved_runs.state(train(each)) for each in (model, twin)))
+
+
+def test_a_stock_file_without_a_loss_scaler_gives_its_weights_to_a_model_with_one(tmp_path):
+    write(model := trained(keras.optimizers.Adam()), path := tmp_path / "model.weights.h5")
+    with pytest.warns(UserWarning, match="was not loaded"):
+        copy = loaded(tso.LossScaleOptimizer(tso.Adam()), path)
+    assert_identical(copy.get_weights(), model.get_weights())
 
 
 def test_taking_loss_scaling_away_names_the_wrapper(tmp_path):

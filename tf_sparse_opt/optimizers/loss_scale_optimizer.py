@@ -199,7 +199,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
         if isinstance(inner, _OURS) and saved_roles(store) not in (None, list(STATE)):
             inner.load_own_variables(store)  # The run had no loss scaling so far.
             inner._state_is_elsewhere = True
-        else:
+        elif store.keys():  # A file may have no state. The inner optimizer then says what is due.
             self._restore(store)
 
     def _roles(self) -> list[str]:

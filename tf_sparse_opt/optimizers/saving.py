@@ -49,6 +49,18 @@ def warn_not_loaded(name: str, misfit: str) -> None:
     )
 
 
+def is_absent(store: Any, optimizer: Any) -> bool:
+    """Whether the file has no state for the optimizer, as that of a model that was not compiled.
+
+    The optimizer then stays as it is. If it has taken steps, there is a warning.
+    """
+    if weight_files.Store(store).keys():
+        return False
+    if keras_private.call_counter(optimizer).numpy():
+        warn_not_loaded(optimizer.name, "the file holds none, so it keeps that of its own steps")
+    return True
+
+
 class _Waiting:
     """State that was loaded before the optimizer was built."""
 
@@ -105,7 +117,7 @@ class SavedState:
     def load_own_variables(self, store: Any) -> None:
         if self._state_is_elsewhere:
             self._state_is_elsewhere = False
-        else:
+        elif not is_absent(store, self._owner()):
             self._load(store, weight_files.Store(store).name())
 
     def _other_rule(self, name: str | None, is_stock: bool) -> str:

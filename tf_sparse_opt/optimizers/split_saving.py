@@ -44,6 +44,8 @@ class SplitState:
                 section.save_own_variables(Store(store, f"{prefix}_"))
 
     def load(self, store: Any) -> None:
+        if saving.is_absent(store, self._optimizer):
+            return
         roles = saving.saved_roles(store)
         if roles != _ROLES:
             misfit = saving.misfit_of(roles or [], [], _ROLES, [])
