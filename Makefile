@@ -3,8 +3,8 @@ PYTHON ?= python3
 # TensorFlow Addons needs TensorFlow 2.15, which needs Python 3.11 or older.
 ADDONS_PYTHON ?= $(firstword $(foreach p,$(PYTHON) python3.11 python3.10,$(shell \
 	$(p) -c 'import sys; sys.version_info < (3, 12) and print(sys.executable)' 2>/dev/null)))
-# JAX 0.11.2, which runs the bundle, needs Python 3.12 or newer.
-JAX_PYTHON ?= python3.12
+# It comes with the CUDA toolkit.
+COMPUTE_SANITIZER ?= compute-sanitizer
 BIN := .venv/bin
 # pip compiles nothing, so each module is compiled on its first import, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,10 +17,9 @@ SANITIZED_PYTEST = cd $(SANITIZED) && PYTHONPATH=$$PWD TSO_EXAMPLES=$${TSO_EXAMP
 	$(CURDIR)/$(BIN)/python -m pytest -q --capture=sys
 ARM := build/arm
 GPU_COMPILER := build/gpu/compile_for_a100
-GPU_BUNDLE := out/gpu_bundle
 
-.PHONY: demo test test-quick test-addons test-cuda test-gpu test-gpu-compile gpu-bundle \
-	test-gpu-bundle test-install wheels test-arm lint sanitize stress bench clean
+.PHONY: demo test test-quick test-addons test-cuda test-gpu test-gpu-compile test-install \
+	wheels test-arm lint sanitize sanitize-gpu stress bench bench-gpu clean
 
 demo: .venv/installed
 	$(BIN)/python examples/word_vectors.py
@@ -44,19 +43,11 @@ test-addons:
 	@echo "Skipping the tests beside TensorFlow Addons: they need Python 3.10 or 3.11."
 endif
 
-test-gpu: .venv/test-tools
-	$(BIN)/pip install --quiet 'tensorflow[and-cuda]'
+test-gpu: .venv/cuda-libraries
 	TSO_GPU=1 $(BIN)/pytest -q $(ARGS)
 
 test-gpu-compile: $(GPU_COMPILER)
 	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python tools/gpu/check_compiled.py $(GPU_COMPILER) $(CASES)
-
-gpu-bundle: .venv/test-tools
-	rm -rf $(GPU_BUNDLE)
-	PYTHONPATH=tests $(BIN)/python tools/gpu/bundle.py $(GPU_BUNDLE)
-
-test-gpu-bundle: gpu-bundle .venv-jax/installed
-	.venv-jax/bin/python $(GPU_BUNDLE)/replay.py
 
 test-install: .venv/test-tools
 	$(BIN)/python tools/install_matrix.py
@@ -92,6 +83,13 @@ sanitize: .venv/test-tools
 		tests/optimizers/test_contract.py tests/core/test_16_bit.py tests/core/test_bad_input.py \
 		tests/layers/test_embedding_bag.py -k "cuda and not legacy"
 
+# TensorFlow's usual allocator cuts all tensors from a few large blocks, in which no access is out of
+# bounds. Calls of CUDA's API are left to the tests, since the filter by name does not apply to them.
+sanitize-gpu: .venv/cuda-libraries
+	TSO_GPU=1 TF_GPU_ALLOCATOR=cuda_malloc $(COMPUTE_SANITIZER) --tool memcheck --error-exitcode 1 \
+		--kernel-name kns=tso_ --padding 1024 --report-api-errors no --launch-timeout 0 \
+		$(BIN)/python -m pytest -q -k cuda $(ARGS)
+
 stress: .venv/test-tools
 	$(BIN)/pytest -q tests/stress
 
@@ -109,6 +107,9 @@ bench: .venv/test-tools .venv-addons/installed .venv-torch/installed .venv-tfra/
 	$(BIN)/python benchmarks/updates.py
 	$(BIN)/python benchmarks/large_tables.py
 
+bench-gpu: .venv/cuda-libraries .venv-torch-cuda/installed
+	$(BIN)/python benchmarks/on_gpu.py --torch .venv-torch-cuda/bin/python $(ARGS)
+
 clean:
 	rm -rf .venv* build dist out *.egg-info $(KERNELS)/*.so
 
@@ -125,6 +126,10 @@ clean:
 	$(BIN)/pip install --quiet --no-compile --requirement $@.txt
 	touch $@
 
+.venv/cuda-libraries: .venv/test-tools
+	$(BIN)/pip install --quiet 'tensorflow[and-cuda]'
+	touch $@
+
 .venv-addons/installed:
 	$(or $(ADDONS_PYTHON),$(error TensorFlow Addons needs Python 3.10 or 3.11: set ADDONS_PYTHON)) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile tensorflow==2.15.1 tensorflow-addons==0.23.0 pytest
@@ -137,11 +142,6 @@ $(GPU_COMPILER): tools/gpu/compile_for_a100.cc .venv/test-tools
 		llvm-project/llvm/include llvm-project/mlir/include highwayhash com_googlesource_code_re2 \
 		farmhash_archive/src,-I$$T/include/external/$(d)) $< -o $@ -pthread -fuse-ld=gold -L$$T \
 		-l:libtensorflow_cc.so.2 -l:libtensorflow_framework.so.2 -Wl,-rpath,$$T,--allow-shlib-undefined
-
-.venv-jax/installed:
-	$(JAX_PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile jax==0.11.2
-	touch $@
 
 gcc_for = micromamba create --quiet --yes --prefix $(CURDIR)/$(@D)/gcc/$(1) --channel conda-forge \
 	gxx_impl_linux-$(2)=15 sysroot_linux-$(2)=2.17
@@ -170,4 +170,10 @@ gcc_for = micromamba create --quiet --yes --prefix $(CURDIR)/$(@D)/gcc/$(1) --ch
 .venv-torch/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy
+	touch $@
+
+# These releases have run on an H100. Their builds on PyPI are those for CUDA.
+.venv-torch-cuda/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile torch==2.11.0 fbgemm-gpu==1.6.0 numpy
 	touch $@

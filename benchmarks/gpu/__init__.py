@@ -1,0 +1,1 @@
+"""The parts of on_gpu.py. Only `in_keras` and `in_torch` need more than NumPy."""
