@@ -13,18 +13,20 @@ import tensorflow as tf
 from tf_sparse_opt import kernels
 from tf_sparse_opt.auditing.findings import Finding
 from tf_sparse_opt.auditing.uses import Uses
+from tf_sparse_opt.backends import cuda
+from tf_sparse_opt.backends.cuda.arguments import Layout
 from tf_sparse_opt.converting import counterparts
 from tf_sparse_opt.core.slices import ColumnSlices
 from tf_sparse_opt.engine import idle_rows
 from tf_sparse_opt.engine.features import constraints
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import acts_on_rows, is_zero, reads_whole_table
-from tf_sparse_opt.keras3.variables import constraint_of
+from tf_sparse_opt.keras3.variables import constraint_of, describe
 from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
-from tf_sparse_opt.storage.variables import copies
+from tf_sparse_opt.storage import variables
 from tf_sparse_opt.tf_compat import origin
 from tf_sparse_opt.tf_compat.origin import Origin
 
@@ -205,13 +207,24 @@ def _in_our_optimizer(table: Weight, optimizer: Any, jit_compile: bool) -> Itera
         yield table.finding(
             f"idle rows cannot be deferred: {reason}", f'{remedy}; or use idle_rows="skip".'
         )
-    device = copies(keras_private.tf_variable(table.variable))[0].device
-    on_cpu = tf.DeviceSpec.from_string(device).device_type in (None, "CPU")
-    wanted = optimizer.fused is not False and on_cpu and not jit_compile
-    if wanted and not kernels.fused_available():
+    if optimizer.fused is not False and (
+        missing := _missing_kernels(table, optimizer, jit_compile)
+    ):
         values = table.gradient.values if table.has_sparse_gradient else table.gradient
-        yield table.finding(
-            "fused kernels are missing",
-            "Install tf_sparse_opt again, with a C++17 compiler.",
-            (values.shape.num_elements() or 0) * table.dtype.size,
+        yield table.finding(*missing, (values.shape.num_elements() or 0) * table.dtype.size)
+
+
+def _missing_kernels(table: Weight, optimizer: Any, jit_compile: bool) -> tuple[str, str] | None:
+    """The cause and the fix, if the portable path stands in for this package's kernels."""
+    variable = describe(table.variable).shards()[0].copies()[0].variable
+    if variables.is_on_gpu(variable):
+        reason = cuda.BACKEND.obstacle(variable, optimizer._make_rule(), insisted=False)
+        if variable.shape[0] > Layout.MOST_ROWS:
+            reason = f"The CUDA kernels take {Layout.MOST_ROWS:,} rows at most. Shard it."
+        return (
+            ("the CUDA kernels cannot run, so the portable path does", reason) if reason else None
         )
+    on_cpu = tf.DeviceSpec.from_string(variable.device).device_type in (None, "CPU")
+    if on_cpu and not jit_compile and not kernels.fused_available():
+        return "fused kernels are missing", "Install tf_sparse_opt again, with a C++17 compiler."
+    return None

@@ -16,13 +16,14 @@ from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tf_compat import tf_private
 
 
-def reads_may_be_fused(*inputs: tf.Variable | Tensor | None) -> bool:
+def reads_may_be_fused(*inputs: tf.Variable | Tensor | None, in_any_step: bool = False) -> bool:
     """A function that does not train may be frozen or converted, so it gets only stock ops.
 
-    Nor have the kernels a vectorised form, or a forward-mode derivative for these inputs.
+    With `in_any_step`, the steps of `predict` and `evaluate` get the kernels too. The kernels have
+    no vectorised form, and no forward-mode derivative for these inputs.
     """
-    trains = bool(tf.executing_eagerly()) or tf_private.under_tape() or kernels.in_use()
-    if not trains or tf_private.in_vectorized_map():
+    stays = tf_private.in_step() if in_any_step else tf_private.under_tape()
+    if not (stays or tf.executing_eagerly() or kernels.in_use()) or tf_private.in_vectorized_map():
         return False
     return not any(tf_private.has_tangent(x) for x in inputs if x is not None)
 

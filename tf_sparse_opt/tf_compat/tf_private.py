@@ -244,6 +244,16 @@ def under_tape() -> bool:
     return bool(record.could_possibly_record())
 
 
+def in_step() -> bool:
+    """Whether the caller is under a gradient tape or within `Strategy.run`.
+
+    Keras takes each step of `fit`, `evaluate` and `predict` through `run`, also without a strategy.
+    A function that is traced to be exported is in neither.
+    """
+    replica = tf.distribute.get_replica_context()
+    return under_tape() or replica not in (None, distribute_lib._get_default_replica_context())
+
+
 def note_access(variable: tf.Variable) -> None:
     """Makes tapes watch a variable that an op is about to use through its handle."""
     variable_accessed(variable)
@@ -262,6 +272,12 @@ def in_scratch_graph() -> bool:
 def in_lasting_function() -> bool:
     """Whether a function is being traced that may later run on this process's variables."""
     return not (tf.executing_eagerly() or in_saved_model() or in_scratch_graph())
+
+
+def has_value(variable: tf.Variable) -> bool:
+    """A variable that a `tf.function` creates gets its value only after the trace."""
+    with tf.init_scope():
+        return bool(tf.raw_ops.VarIsInitializedOp(resource=variable.handle))
 
 
 def is_captured(variable: tf.Variable) -> bool:

@@ -33,8 +33,6 @@ class Cuda(Portable):
             return "The CUDA kernels need the variable on a GPU."
         if rule is not None and rule.kernel is None:
             return f"{type(rule).__name__} has no CUDA kernel."
-        if not insisted:
-            return "Only `fused=True` chooses the CUDA kernels."
         if tf.DeviceSpec.from_string(variable.device).job == "ps":
             return "The CUDA kernels do not serve a parameter server."
         return support.absence(variable.device)
@@ -42,7 +40,7 @@ class Cuda(Portable):
     def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
         has_work = bags.ids.shape.rank is not None and bags.ids.shape.num_elements() != 0
         fits = has_work and Layout.fits(variable.shape)
-        return fits and reads_may_be_fused(variable, bags.weights)
+        return fits and reads_may_be_fused(variable, bags.weights, in_any_step=True)
 
     def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
         return pooling.pool(table, bags, pending)

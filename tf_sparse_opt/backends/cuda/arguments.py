@@ -32,6 +32,9 @@ def slot_field(index: int) -> str:
 class Layout:
     """What a kernel is compiled for, and the number of rows, which it is given."""
 
+    #: Rows are sorted as 32-bit keys.
+    MOST_ROWS = tf.int32.max - 1
+
     shape: tuple[int, ...]
     dtype: tf.DType
     compute_dtype: tf.DType
@@ -49,8 +52,7 @@ class Layout:
 
     @staticmethod
     def fits(shape: Sequence[int]) -> bool:
-        """Rows are sorted as 32-bit keys."""
-        return bool(shape) and all(shape) and shape[0] < tf.int32.max
+        return bool(shape) and all(shape) and shape[0] <= Layout.MOST_ROWS
 
     @property
     def rows(self) -> int:
