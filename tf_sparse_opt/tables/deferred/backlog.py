@@ -120,6 +120,9 @@ class Backlog:
 
     def flush(self, backend: Backend) -> None:
         """Catches up every row, whoever the owner is."""
+        # TensorFlow assigns the first value in a function that only seems to be under XLA.
+        if tf_private.in_xla() and not tf_private.has_value(self.table.variable):
+            return
         header = self._pending.read_header()
 
         def flush() -> None:
