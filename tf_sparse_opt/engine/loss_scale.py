@@ -8,13 +8,14 @@ import warnings
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage.bad_ids import LOOK_EVERY
 from tf_sparse_opt.storage.variables import assign, increment, read
 from tf_sparse_opt.tf_compat import tf_private
 
 FLOOR, CEILING = 1.0, 2.0**32
 
-#: How many skips in a row at the floor bring a warning, and how often a traced step looks.
-_STUCK_AFTER, _LOOK_EVERY = 50, 16
+#: How many skips in a row at the floor bring a warning.
+_STUCK_AFTER = 50
 
 
 class DynamicScale:
@@ -49,7 +50,7 @@ class DynamicScale:
         tf_private.before_each_call(self, self)
 
     def run(self) -> None:
-        if next(self._calls) % _LOOK_EVERY == 0:
+        if next(self._calls) % LOOK_EVERY == 0:
             self.warn_if_stuck()
 
     def warn_if_stuck(self) -> None:

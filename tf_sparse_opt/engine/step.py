@@ -17,6 +17,7 @@ import tensorflow as tf
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.pooled_gradients import stored_values
 from tf_sparse_opt.backends.protocol import Gradient, Ungrouped
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.engine import idle_rows, norms, padding, replicas, sharding, writing
@@ -27,9 +28,10 @@ from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.replicas import Total
 from tf_sparse_opt.engine.update import Update, batches
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.storage.checks import after, is_usable
+from tf_sparse_opt.storage.checks import MASKED, after, at_static_length, first_bad, out_of_range
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.variables import beside, copies, increment
+from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tables.deferred.slots import DeferredSlots
 from tf_sparse_opt.tables.optimizer_state import OptimizerState
 from tf_sparse_opt.tables.table import Table
@@ -137,6 +139,7 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
         )
     if tf_private.in_xla():
         ordering.begin_step([stored_values(total[0]) for total in totals if total])
+        totals = [total and list(map(_at_static_length, total)) for total in totals]
     grouped, remaining = [], iter(totals)
     for part in parts:
         own = list(itertools.islice(remaining, len(part.parameters)))
@@ -150,6 +153,16 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
         return tf.identity(True) if gate is None else gate
 
 
+def _at_static_length(gradient: RawGradient) -> RawGradient:
+    """Under XLA: slices whose number depends on values get masked indices up to its bound."""
+    if not isinstance(gradient, Slices) or gradient.indices.shape.is_fully_defined():
+        return gradient
+    ids = tf.cast(gradient.indices, tf.int64)
+    # XLA's simplifier for GPUs forgets the length of what is gathered from a single id.
+    length = tf.minimum(tf.size(ids, tf.int32), tf.shape(gradient.values, tf.int32)[gradient.axis])
+    return Slices(gradient.values, at_static_length(ids, MASKED, length), gradient.axis)
+
+
 def _gate(
     step: Step, totals: Sequence[Total], present: Sequence[tuple[Parameter, Gradient]]
 ) -> Gate:
@@ -160,9 +173,13 @@ def _gate(
         unchecked = Table.looked_up()
         for parameter, total in zip(parameters, totals, strict=True):
             if total and isinstance(slices := total[0], Slices):
-                ids, size = tf.cast(slices.indices, tf.int64), parameter.shape[slices.axis]
-                verdicts.append(tf.reduce_all(is_usable(ids, size)))
+                size = parameter.shape[slices.axis]
+                bad_id = first_bad(tf.cast(slices.indices, tf.int64), size)
+                complaint = out_of_range(parameter.name, size, slices.axis)
+                bad_ids.keep(parameter.variable, bad_id, complaint)
+                verdicts.append(tf.equal(bad_id, integer(MASKED)))
                 unchecked.discard(Table.of(parameter.variable))
+        bad_ids.share(parameter.variable for parameter, _ in present)
         guard |= bool(unchecked and present)  # Their bad ids show only as NaN.
     verdicts += [norms.all_finite(present)] if guard else []
     return ordering.in_one_kernel(functools.reduce(tf.logical_and, verdicts)) if verdicts else None

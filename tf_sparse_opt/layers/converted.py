@@ -79,7 +79,7 @@ class _Pooling:
 
 def _is_plain_pooling(ids: Any, weights: Any) -> bool:
     """Whether there is an axis to pool, and a weight for each id if any."""
-    if len(ids.shape) < 2 or (isinstance(ids, tf.SparseTensor) and tf_private.in_xla()):
+    if len(ids.shape) < 2:
         return False
     if weights is None:
         return True

@@ -87,6 +87,15 @@ class Embedding(TableOwner, keras.layers.Embedding):
         rows = rows_of(self, as_integers(inputs, self.name, self.input_dim))
         return tf.cast(rows, self.compute_dtype)
 
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._note_form(inputs)
+        return super().compute_output_spec(inputs, *args, **kwargs)
+
+    def _note_form(self, ids: Any) -> None:
+        """Keeps `compile` from choosing XLA, which would compile anew for each number of ids."""
+        if getattr(ids, "sparse", False) or getattr(ids, "ragged", False):
+            self.supports_jit = False
+
     def _table(self) -> tuple[Any, Any]:
         return keras_private.embedding_table(self), self.embeddings_initializer
 

@@ -87,6 +87,9 @@ class EmbeddingBag(Embedding):
 
     def compute_output_spec(self, ids: Any, weights: Any = None) -> Any:
         check_weights_spec(self.name, ids, weights)
+        self._note_form(ids)
+        if len(ids.shape) > 1 and ids.shape[-1] is None:  # Outside XLA, the kernels pad the bags.
+            self.supports_jit = False
         ragged = {"ragged": True} if getattr(ids, "ragged", False) and len(ids.shape) > 2 else {}
         return keras.KerasTensor(self.compute_output_shape(ids.shape), self.compute_dtype, **ragged)
 

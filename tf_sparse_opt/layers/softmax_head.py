@@ -21,6 +21,7 @@ from tf_sparse_opt.layers.top_k import PartialFCTopK
 from tf_sparse_opt.storage.checks import after, check_all, check_equal, in_range
 from tf_sparse_opt.storage.shards import Shards, route, shards_of
 from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tf_compat import tf_private
 from tf_sparse_opt.tf_compat.origin import EVERY_ROW
 
@@ -151,6 +152,8 @@ class SoftmaxHead(TableLayer):
         with tf.control_dependencies(check_all(valid, labels, "Label", limit)):
             given, labels = tf.identity(labels), tf.where(valid, labels, tf.zeros_like(labels))
         # XLA cannot raise. There a label out of range has a row of NaN, which skips the step.
+        table = keras_private.variable_in_use(self._class_variable())
+        bad_ids.note_lookup(table, given, self.num_classes, limit, "Label")
         true = self._true_logits(features, given, training)
         if training:
             others = self._log_sum_of_sample(features, labels)

@@ -28,6 +28,7 @@ from tf_sparse_opt.optimizers.swapped_averages import Averages
 from tf_sparse_opt.optimizers.variable_state import VariableState, new_slot
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.variables import read
+from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tables.lookup import is_traced_otherwise
 from tf_sparse_opt.tf_compat import tf_private
 
@@ -164,7 +165,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         for i, spec in self._state_in_keras_order(parameters):
             self._registry.roles.append(spec.name)
             slots[i][spec.name] = new_slot(strategy, parameters[i], spec, self.add_variable)
-        # A step that builds its optimizer has traced its lookups without knowing of `fused`.
+        # A step that builds its optimizer has traced its lookups without knowing of `fused=False`.
         if any(is_traced_otherwise(parameter, self.fused) for parameter in parameters):
             with keras_private.creating_variables(strategy):
                 tf_private.trace_again()
@@ -294,7 +295,11 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             state.table.flush()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Ends training, as `fit` does by itself: with `use_ema`, weights become their average."""
+        """Ends training, as `fit` does by itself: with `use_ema`, weights become their average.
+
+        It first raises for an id out of range that a step under XLA has not yet reported.
+        """
+        bad_ids.report(map(keras_private.tf_variable, var_list))
         self.flush()
         known = self._registry.current()
         keys = (self._var_key(variable) for variable in var_list)

@@ -22,6 +22,7 @@ from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
 from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.saving import SavedState, saved_roles
 from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
+from tf_sparse_opt.tables import bad_ids
 
 _OURS = (SparseOptimizer, SplitOptimizer)
 STATE = ("step_counter", "dynamic_scale", "skipped_steps", "skips_at_floor")
@@ -175,6 +176,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
         scaling.step_foreign(parameters, grads, unscale, apply, adjust)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        bad_ids.report(map(keras_private.tf_variable, var_list))  # The inner one may be stock.
         if tf.executing_eagerly():
             self._scale.warn_if_stuck()
         super().finalize_variable_values(var_list)

@@ -25,6 +25,7 @@ from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.split_choice import DENSE, TABLES, Choice
 from tf_sparse_opt.optimizers.split_saving import SplitState
 from tf_sparse_opt.optimizers.swapped_averages import SplitAverages
+from tf_sparse_opt.tables import bad_ids
 
 #: Every Keras optimizer has these attributes. Here they would do nothing.
 _OF_THE_PARTS = (
@@ -264,6 +265,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """As on each part, with its own variables among these."""
+        bad_ids.report(map(keras_private.tf_variable, var_list))  # A part may be stock.
         given = {self._var_key(variable) for variable in var_list}
         for part in (self.tables, self.dense):
             own = [v for v in keras_private.built_variables(part) if self._var_key(v) in given]

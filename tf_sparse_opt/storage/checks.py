@@ -16,8 +16,27 @@ from tf_sparse_opt.tf_compat import tf_private
 MASKED = -0x7654_3210
 
 
-def is_usable(ids: Tensor, size: int) -> Tensor:
-    return in_range(ids, size) | tf.equal(ids, integer(MASKED))
+def first_bad(ids: Tensor, size: int) -> Tensor:
+    """Under XLA: the first int64 id that is neither in range nor masked, or else `MASKED`."""
+    ids = tf.concat([at_static_length(ids, MASKED), integer([MASKED])], 0)
+    is_bad = ~in_range(ids, size) & tf.not_equal(ids, integer(MASKED))
+    last = tf.size(ids, tf.int32) - 1
+    return tf.gather(ids, tf.reduce_min(tf.where(is_bad, tf.range(last + 1), last)))
+
+
+def at_static_length(ids: Tensor, fill: int, length: Tensor | None = None) -> Tensor:
+    """Under XLA: the ids as a vector, with `fill` after them up to the most that there can be.
+
+    A length that depends on values is then gone. XLA's compiler for GPUs fails on some ops that
+    have one, such as a gather from a single element.
+    """
+    vector = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
+    if vector.shape[0] is not None:
+        return vector
+    length = tf.size(vector, tf.int32) if length is None else length
+    full = tf_private.at_full_length(vector)
+    exists = tf.range(tf.size(full, tf.int32)) < length
+    return tf.ensure_shape(tf.where(exists, full, tf.constant(fill, vector.dtype)), [None])
 
 
 def zeros_or_nan(ids: Tensor, dtype: tf.DType) -> Tensor:
@@ -44,8 +63,13 @@ def require(condition: Tensor, message: list[Any]) -> list[Any]:
         return [tf.raw_ops.Assert(condition=condition, data=message, summarize=32)]
 
 
+def out_of_range(name: str, size: int, axis: int) -> str:
+    """What an error says after the id."""
+    return f"is out of range for variable `{name}`, which has {size} {('rows', 'columns')[axis]}."
+
+
 def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
-    limit = f"is out of range for variable `{name}`, which has {size} {('rows', 'columns')[axis]}."
+    limit = out_of_range(name, size, axis)
     if tf_private.in_xla() or size == 0:
         return check_all(in_range(ids, size), ids, "Index", limit)
     most = _most_unsigned(ids)

@@ -9,10 +9,19 @@ import tensorflow as tf
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import as_indices, check_range, in_range, zeros_or_nan
+from tf_sparse_opt.storage.checks import (
+    MASKED,
+    as_indices,
+    at_static_length,
+    check_range,
+    in_range,
+    out_of_range,
+    zeros_or_nan,
+)
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.shards import Shard, Shards, shards_of
 from tf_sparse_opt.storage.variables import copies
+from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tables.deferred.pending_steps import TableGuard
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private, tf_views
@@ -42,11 +51,26 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
         with tf.control_dependencies(check_range(indices, name, size, min(axis, 1))):
             indices = tf.identity(indices)
         return _read(variable, indices, axis, name)
+    can_pad = axis == 0 and not (tf_private.in_saved_model() or tf_private.in_vectorized_map())
+    if indices.shape.is_fully_defined() or not can_pad:
+        return _under_xla(variable, indices, axis, name)
+    rows = _under_xla(variable, at_static_length(indices, MASKED), axis, name)
+    rows = rows[: tf.size(indices, tf.int32)]
+    if indices.shape.rank != 1:
+        shape = tf.concat([tf.shape(indices, tf.int32), tf.shape(rows, tf.int32)[1:]], 0)
+        rows = tf.reshape(rows, shape)
+    rows.set_shape(indices.shape.concatenate(variable.shape[1:]))
+    return rows
+
+
+def _under_xla(variable: Any, indices: Tensor, axis: int, name: str) -> Tensor:
+    rank, size = variable.shape.rank, variable.shape[axis]
     if rank == 2 and axis == 0:  # Bags of one id need no further pass for pending steps.
         rows = fused_sums(variable, Bags(tf.expand_dims(indices, -1), None, None, False), name)
         if rows is not None:
             return tf.cast(rows, tf_private.local_copy(variable).dtype)
     # XLA cannot raise, and would give the nearest row.
+    bad_ids.note_lookup(variable, indices, size, out_of_range(name, size, min(axis, 1)))
     values, across = _read(variable, indices, axis, name), (..., *[None] * (rank - axis - 1))
     return tf.where(
         in_range(indices, size)[across], values, zeros_or_nan(indices, values.dtype)[across]
@@ -73,6 +97,7 @@ def fused_sums(variable: Any, bags: Bags, name: str, shard: Shard | None = None)
     if not backend.can_pool(local, bags):
         return None
     table.note_lookup()
+    bad_ids.note_lookup(variable, bags.ids, local.shape[0], out_of_range(name, local.shape[0], 0))
     with table.reading():
         pending = guard.for_reading() if guard else None
         return backend.pool(Parameter(name, local, shard=shard), bags, pending)

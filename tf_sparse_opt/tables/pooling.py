@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -78,24 +79,22 @@ class Pooler:
         return self._combined(ids.values, tf.cast(ids.row_splits, tf.int64), weights)
 
     def _of_sparse(self, ids: tf.SparseTensor, weights: tf.SparseTensor | None) -> Tensor:
-        if tf_private.in_xla():
-            raise ValueError(
-                f"XLA cannot pool the sparse ids of variable `{self.name}`. Pass them padded or "
-                "ragged, or compile with `jit_compile=False`."
-            )
-        shape, ids = ids.shape, tf.sparse.reorder(ids)
+        places, values = _in_order(ids)
         if weights is not None:
-            weights = tf.sparse.reorder(weights)
-            ours, theirs = (tf.concat([x.indices, x.dense_shape[None]], 0) for x in (ids, weights))
+            theirs, given = _in_order(weights)
+            pairs = (places, ids), (theirs, weights)
+            ours, theirs = (tf.concat([at, x.dense_shape], 0) for at, x in pairs)
             with after(check_equal(ours, theirs, self._must_fit())):
-                weights = tf.identity(weights.values)
+                weights = tf.identity(given)
+            if tf_private.in_xla():  # It cannot raise.
+                fits = tf.reduce_all(tf.equal(ours, theirs))
+                weights = tf.where(fits, tf.cast(weights, self.dtype), math.nan)
         outer = ids.dense_shape[:-1]
-        strides = tf.math.cumprod(outer, exclusive=True, reverse=True)
-        bag_of = tf.reduce_sum(ids.indices[:, :-1] * strides, axis=1)
+        bag_of = places // tf.maximum(ids.dense_shape[-1], 1)
         splits = tf.searchsorted(bag_of, tf.range(tf.reduce_prod(outer) + 1), out_type=tf.int64)
-        pooled = self._combined(ids.values, splits, weights)
+        pooled = self._combined(values, splits, weights)
         result = tf.reshape(pooled, tf.concat([outer, tf.shape(pooled, tf.int64)[1:]], 0))
-        result.set_shape(shape[:-1].concatenate(pooled.shape[1:]))
+        result.set_shape(ids.shape[:-1].concatenate(pooled.shape[1:]))
         return result
 
     def _combined(self, ids: Any, splits: Tensor | None, weights: Any) -> Tensor:
@@ -116,7 +115,7 @@ class Pooler:
         if self.combiner == "sqrtn":  # The root has no derivative at zero.
             is_zero = tf.cast(tf.equal(total, 0), self.dtype)
             total = tf.sqrt(total + is_zero) - is_zero
-        return tf.math.divide_no_nan(sums, tf.expand_dims(total, -1))
+        return _divide_no_nan(sums, total)
 
     def _checked(self, weights: Tensor, ids: Tensor) -> Tensor:
         if not weights.shape.is_compatible_with(ids.shape):
@@ -180,3 +179,23 @@ class Pooler:
     def _weighted_rows(self, ids: Tensor, weights: Tensor | None) -> Tensor:
         rows = tf.cast(self.rows_at(ids), self.dtype)
         return rows if weights is None else rows * tf.expand_dims(weights, -1)
+
+
+def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:
+    """Where the entries would lie in the flattened tensor, in rising order, and their values."""
+    is_compiled = tf_private.in_xla()  # It has no `reorder`.
+    sparse = sparse if is_compiled else tf.sparse.reorder(sparse)
+    strides = tf.math.cumprod(sparse.dense_shape, exclusive=True, reverse=True)
+    places = tf.reduce_sum(sparse.indices * strides, axis=1)
+    if not is_compiled:
+        return places, sparse.values
+    places, order = tf_private.sort_by_key(places, tf.range(tf.size(places)))
+    return places, tf.gather(sparse.values, order)
+
+
+def _divide_no_nan(sums: Tensor, total: Tensor) -> Tensor:
+    """XLA cannot compile TensorFlow's op for a GPU if the number of bags depends on values."""
+    if not tf_private.in_xla():
+        return tf.math.divide_no_nan(sums, tf.expand_dims(total, -1))
+    is_zero = tf.cast(tf.equal(total, 0), total.dtype)
+    return sums * tf.expand_dims(1 - is_zero, -1) / tf.expand_dims(total + is_zero, -1)

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tf_sparse_opt import kernels
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.bad_ids import BadIdRecord
 from tf_sparse_opt.storage.shards import parts_of
 from tf_sparse_opt.storage.variables import HOST, beside, copies, invalidate, renew_handles
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
@@ -88,6 +89,8 @@ class Table:
         self.fused: bool | None = None
         #: None unless it is looked up by keys.
         self.keys: Keys | None = None
+        #: Where compiled steps keep its bad ids, and those of the tables that are used with it.
+        self.bad_id_records: list[BadIdRecord] = []
 
     @classmethod
     def of(cls, variable: Any) -> Table:

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage.checks import at_static_length
 from tf_sparse_opt.tf_compat import ordering, tf_private
 
 _LENGTHS = [1 << bits for bits in range(6, 31)]
@@ -31,12 +32,10 @@ def padded(tensor: Tensor, fill: int | None = None) -> Tensor:
     """
     if tensor.shape[0] is not None and not tf.executing_eagerly():
         return tensor
-    length, value = tf.shape(tensor, tf.int32)[0], tf.constant(fill or 0, tensor.dtype)
     if tf_private.in_xla():
-        full = tf_private.at_full_length(tensor)
-        if fill is not None:
-            full = tf.where(tf.range(tf.size(full, tf.int32)) < length, full, value)
+        full = tf_private.at_full_length(tensor) if fill is None else at_static_length(tensor, fill)
     else:
+        length, value = tf.shape(tensor, tf.int32)[0], tf.constant(fill or 0, tensor.dtype)
         lengths = tf.constant([*_LENGTHS, tf.int32.max])
         added = tf.reduce_min(tf.where(lengths >= length, lengths, tf.int32.max)) - length
         # Not `tf.pad`, which has no GPU kernel for int64.
