@@ -38,9 +38,21 @@ _ANY_BATCH = [
     Case("any_batch", layer=layer, any_batch=True) for layer in ("Embedding", "EmbeddingBag")
 ]
 _BAGS = Case("2048x32", layer="EmbeddingBag", ids=2048 * 32, bag=32)
+#: In their CUDA form, these have every argument of the optimizer at its default. The first is the
+#: program in the README.
+_DEFAULTS = [
+    replace(case, idle_rows="auto")
+    for case in (
+        Case("converted", converted=True, ids=32, width=16, kernels=("Pool", "Update", "CatchUp")),
+        Case("NovoGrad", "NovoGrad", mixed=True, kernels=("Pool", "Measure", "Update")),
+        Case("predict", predicts=True, kernels=("Pool",)),
+        Case("predict", layer="EmbeddingBag", predicts=True, kernels=("Pool",)),
+    )
+]
 
 
 def all_cases() -> Iterator[Case]:
+    yield from _DEFAULTS
     for case, mode, mixed in itertools.product(
         [*_RULES, *_OPTIONS, *_LAYERS, *_ANY_BATCH, _BAGS],
         ("skip", "defer", "update"),

@@ -1,4 +1,4 @@
-"""Compiles train steps for an A100, and fails if one copies its table or needs room for each row.
+"""Compiles steps for an A100, and fails if one copies its table or needs room for each row.
 
 Usage: python tools/gpu/check_compiled.py COMPILER [PATTERN ...]
 
@@ -73,10 +73,11 @@ def write_step(case: steps.Case, folder: Path) -> Path | None:
             if 'cannot use `idle_rows="defer"`' in str(error):
                 return None
             raise
-        step, batch = steps.train_step(case, model), steps.batch_for(case, model)
-        text = step.experimental_get_compiler_ir(batch)("hlo")
+        text = steps.hlo_of(case, model)
     if case.cuda != (launch.TARGET in text):
         raise RuntimeError(f"{case.name} took the wrong back end.")
+    if case.cuda and (missing := [name for name in case.kernels if f"tso_{name}_" not in text]):
+        raise RuntimeError(f"{case.name} does not launch {missing}.")
     if case.table and any("brings all of" in str(warning.message) for warning in caught):
         return None
     file = folder / f"{case.name}.hlo"

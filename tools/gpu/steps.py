@@ -1,4 +1,4 @@
-"""Small models around one large table, and their train steps as XLA gets them."""
+"""Small models around one large table, and their steps as XLA gets them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 
-INITIAL_SCALE = 1024.0
 #: The models. In the last, the table's gradient does not depend on what was looked up.
 LAYERS = ("Embedding", "pooled", "EmbeddingBag", "PartialFC", "SampledSoftmax", "twice", "linear")
 
@@ -34,8 +33,14 @@ class Case:
     split: bool = False
     #: Whether layers and optimizers are Keras's own.
     stock: bool = False
-    #: Whether it takes the CUDA kernels, and not the portable path.
+    #: Whether it starts with Keras's own, and goes through `convert`.
+    converted: bool = False
+    #: Whether the step is that of `predict`, while the table has steps pending.
+    predicts: bool = False
+    #: Whether `fused` has its default, which gives the CUDA kernels. Otherwise it is False.
     cuda: bool = False
+    #: Those that the step must then launch, by their names in kernels/cuda/.
+    kernels: tuple[str, ...] = ()
     #: The ids in a batch and in a bag, and the table's width.
     ids: int = 4096
     bag: int = 8
@@ -63,12 +68,19 @@ def compiled_model(case: Case, rows: int) -> keras.Model:
     """Its optimizer is built. Raises ValueError for a rule or option that cannot defer."""
     keras.mixed_precision.set_global_policy("mixed_float16" if case.mixed else "float32")
     try:
-        optimizer, model = _optimizer(case), _model(case, rows)
+        model = _model(case, rows)
+        optimizer = case.rule.lower() if case.converted else _optimizer(case)
         loss = {"linear": lambda _, output: keras.ops.mean(output)}.get(case.layer, "mse")
         model.compile(optimizer, None if len(model.inputs) == 2 else loss, jit_compile=True)
     finally:
         keras.mixed_precision.set_global_policy("float32")
-    optimizer.build(model.trainable_variables)
+    if case.converted:
+        with contextlib.redirect_stdout(None):  # It prints a report.
+            tso.convert(model)
+        if not case.cuda:
+            model.optimizer.fused = False
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
     return model
 
 
@@ -77,6 +89,17 @@ def batch_for(case: Case, model: keras.Model) -> Any:
     count = case.ids // int(np.prod(model.inputs[0].shape[1:]))
     inputs = [tf.zeros([count, *x.shape[1:]], x.dtype) for x in model.inputs]
     return (tuple(inputs),) if len(inputs) == 2 else (inputs[0], tf.zeros([count, 1]))
+
+
+def hlo_of(case: Case, model: keras.Model) -> str:
+    step, batch = train_step(case, model), batch_for(case, model)
+    text = step.experimental_get_compiler_ir(batch)("hlo")
+    if not case.predicts:
+        return text
+    # Preparing that call has made the optimizer the owner of the table's pending steps.
+    model.make_predict_function()
+    step = tf.function(model.predict_function, jit_compile=True, autograph=False)
+    return step.experimental_get_compiler_ir([batch])("hlo")
 
 
 def train_step(case: Case, model: keras.Model) -> Any:
@@ -89,16 +112,18 @@ def train_step(case: Case, model: keras.Model) -> Any:
 
 def _optimizer(case: Case) -> Any:
     source: Any = keras.optimizers if case.stock else tso
-    mode = {} if case.stock else {"idle_rows": case.idle_rows, "fused": case.cuda}
+    mode = (
+        {} if case.stock else {"idle_rows": case.idle_rows, "fused": None if case.cuda else False}
+    )
     optimizer = getattr(source, case.rule)(**case.arguments, **mode)
     if case.split:
         optimizer = tso.SplitOptimizer(optimizer, keras.optimizers.Adam())
-    return source.LossScaleOptimizer(optimizer, INITIAL_SCALE) if case.mixed else optimizer
+    return source.LossScaleOptimizer(optimizer) if case.mixed else optimizer
 
 
 def _model(case: Case, rows: int) -> keras.Model:
-    layers, arguments = keras.layers if case.stock else tso.layers, dict(case.table)
-    labels = keras.Input((), dtype="int64")
+    layers = keras.layers if case.stock or case.converted else tso.layers
+    labels, arguments = keras.Input((), dtype="int64"), dict(case.table)
     if case.layer == "PartialFC":
         features = keras.Input((case.bag,))
         head = layers.PartialFC(rows, 0.02, logits="arcface", centers_initializer="zeros")
