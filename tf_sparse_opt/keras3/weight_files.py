@@ -75,7 +75,7 @@ class Store:
         del group[key]
         dataset = group.create_dataset(key, tuple(value.shape), dtype)
         dataset.attrs.update(attributes)
-        for part, _ in rows.in_parts(value.shape):
+        for part in rows.parts(value.shape):
             dataset[part] = _rows_at(value, part).view(dtype)
 
     def name(self) -> str | None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.variables import beside, copies
+from tf_sparse_opt.storage.variables import HOST, beside, copies
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 #: The elements in one part of a pass over a table, which bounds its temporaries.
@@ -24,8 +25,19 @@ def parts(shape: Sequence[int]) -> Iterator[slice]:
 
 
 def in_parts(shape: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
-    """Each of `parts`, and its ids."""
-    return ((part, tf.range(part.start, part.stop, dtype=tf.int64)) for part in parts(shape))
+    """Eagerly gives each of `parts`, and its ids on the current device.
+
+    The ids are checked, since a pass with wrong ones would miss rows and give no sign of it.
+    """
+    for part in parts(shape):
+        ids = tf.range(part.start, part.stop, dtype=tf.int64)
+        if not np.array_equal(ids, np.arange(part.start, part.stop)):
+            raise RuntimeError(
+                f"Rows {part.start} to {part.stop - 1} were asked for, and device '{ids.device}' "
+                f"gave the ids {np.array2string(ids.numpy(), threshold=6)}. The pass over the "
+                "variable was stopped."
+            )
+        yield part, ids
 
 
 def is_large(shape: Sequence[int]) -> bool:
@@ -53,6 +65,11 @@ def replaced(values: Tensor, places: Tensor, new: Tensor) -> Tensor:
 def read(variable: tf.Variable, ids: Tensor) -> Tensor:
     with tf_private.unrecorded():
         return copies(variable)[0].sparse_read(ids)
+
+
+def to_host(values: Tensor) -> Tensor:
+    with tf.device(HOST):
+        return tf.identity(values)
 
 
 def write(variable: tf.Variable, ids: Tensor, values: Tensor) -> None:

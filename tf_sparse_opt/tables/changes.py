@@ -10,8 +10,9 @@ import contextlib
 import functools
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.shards import parts_of, read_share, share_shape, spans_workers
-from tf_sparse_opt.storage.variables import HOST, copies
+from tf_sparse_opt.storage.variables import HOST, beside, copies
 from tf_sparse_opt.tables.deferred.drift import WEIGHTS, Drift
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
 from tf_sparse_opt.tables.deferred.slots import SlotGuard
@@ -165,27 +166,37 @@ class _Rows:
         return sources
 
     def _visit(self, visit: Callable[[slice, Any, Any], None]) -> None:
-        """Gives `visit` the checksums of a few rows at a time, and twice their stamps."""
+        """Gives `visit` the checksums of a few rows at a time, and twice their stamps.
+
+        Only this thread reads rows: a GPU has given wrong results to eager ops of several threads.
+        The other threads get copies on the host.
+        """
         pending, sources = self._pending(), self._sources()
         has_stamps = pending is not None and pending.owner is not None
         stamped = pending.backlogs[0].for_reading().stamps if pending and has_stamps else None
 
-        def visit_part(part: slice) -> None:
-            ids, stamps = tf.range(part.start, part.stop, dtype=tf.int64), 1
-            if stamped is not None:
-                stamps = (2 * _stored_rows(stamped, ids).numpy()).astype(np.int64)
-            checksums = (np.zeros(len(ids), np.int64) + stamps // 2).view(np.uint64)
-            for read, role in sources:
-                values = read(ids)
+        def visit_part(part: slice, stored_stamps: Any, all_values: list[Tensor]) -> None:
+            stamps = 1 if stored_stamps is None else (2 * stored_stamps).astype(np.int64)
+            checksums = (np.zeros(part.stop - part.start, np.int64) + stamps // 2).view(np.uint64)
+            for values, (_, role) in zip(all_values, sources, strict=True):
                 with tf.device(HOST):
                     own = tf.fingerprint(values).numpy().view(np.uint64)[:, 0]
                 checksums = checksums * _ODD + own
                 if role == "mean":  # It moves `u`, so a row that has one is not at rest.
-                    stamps = stamps & ~np.any(values.numpy().reshape(len(ids), -1), 1).astype(int)
+                    stamps = stamps & ~np.any(values.numpy().reshape(len(own), -1), 1).astype(int)
             visit(part, checksums, stamps)
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
-            list(threads.map(visit_part, rows.parts(self._variables[0].shape)))
+        count, first = min(os.cpu_count() or 1, _MOST_THREADS), copies(self._variables[0])[0]
+        under_way: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(count) as threads, beside(first):
+            for part, ids in rows.in_parts(first.shape):
+                stamps = None if stamped is None else _stored_rows(stamped, ids).numpy()
+                values = [rows.to_host(read(ids)) for read, _ in sources]
+                under_way.append(threads.submit(visit_part, part, stamps, values))
+                if len(under_way) > count:  # Or the host could come to hold the whole table.
+                    under_way.popleft().result()
+        for future in under_way:
+            future.result()
 
 
 def _stored_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
