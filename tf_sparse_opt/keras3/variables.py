@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.storage import whole_values
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.table import Table
@@ -97,6 +98,24 @@ class Variable(keras.Variable):
             return super().numpy()
 
 
+class _LargeVariable(keras.Variable):
+    """A variable that may fill its device, where Keras would put an array before it assigns it."""
+
+    def assign(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            with tf.device(HOST):
+                value = tf.convert_to_tensor(value, self.dtype)
+        return super().assign(value)
+
+
+def move_in_parts(variable: Any) -> None:
+    """As `whole_values.move_in_parts`, for a Keras variable."""
+    inner = keras_private.tf_variable(variable)
+    whole_values.move_in_parts(inner)
+    if type(variable) is keras.Variable and whole_values.may_fill_device(inner):
+        variable.__class__ = _LargeVariable
+
+
 def keep_on_host(variable: Any) -> Any:
     variable.__class__ = Variable
     return variable
@@ -111,6 +130,7 @@ def adopt(variable: Any) -> None:
 
     def start() -> None:
         table_of(variable).adopt(variable.path)
+        move_in_parts(variable)
         _export_pending_steps(variable)
 
     keras_private.once_initialized(variable, start)
@@ -126,6 +146,7 @@ def take_over(variable: Any, defers: bool) -> None:
     else:
         table = table_of(variable)
         table.owned_by_layer = table.keeps_stock_traces = True
+        move_in_parts(variable)
 
 
 def track(variable: Any) -> None:

@@ -80,7 +80,7 @@ def take(optimizer: Any, layout: Sequence[Entry], values: Sequence[Any]) -> None
     for place, state in enumerate(optimizer._registry.states.values()):
         parameter = state.parameter
         own = {e.name: value for e, value in zip(layout, values, strict=True) if e.place == place}
-        with tf.device(HOST if parameter.placed else None):
+        with tf.device(HOST):  # The device may have no room for a second copy of a slot.
             for each in RowSet.all_of(parameter):
                 each.clear(None)
             slots = {name: _tensor(value, parameter) for name, value in own.items()}

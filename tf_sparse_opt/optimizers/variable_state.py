@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import keep_on_host
+from tf_sparse_opt.keras3.variables import keep_on_host, move_in_parts
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import integer_state
 from tf_sparse_opt.storage.parameter import Parameter, State
@@ -44,6 +44,8 @@ def new_slot(
             keep_on_host(slot)
         else:
             slot = add()
+            if Table.of(parameter.variable).owned_by_layer:
+                move_in_parts(slot)
     integer_state.adopt(keras_private.tf_variable(slot), spec)
     return slot
 

@@ -28,6 +28,7 @@ from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.variables import assign, beside, copies, hand_over, invalidate
+from tf_sparse_opt.storage.whole_values import move_in_parts
 from tf_sparse_opt.tables.deferred.backlog import Backlog
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 from tf_sparse_opt.tf_compat.private_variables import Private
@@ -68,6 +69,7 @@ class PendingSteps:
         self.had_dense_read = False
         for index, copy in enumerate(copies(variable)):
             tf_views.view(copy, TableGuard(self, index))
+        move_in_parts(variable)
 
     @staticmethod
     def can_hold(variable: tf.Variable) -> bool:

@@ -18,6 +18,7 @@ from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region, gated
 from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.storage.whole_values import move_in_parts
 from tf_sparse_opt.tables.deferred.backlog import Backlog
 from tf_sparse_opt.tables.deferred.pending_steps import Flush, Owner, PendingSteps
 from tf_sparse_opt.tf_compat import tf_private, tf_views
@@ -41,6 +42,8 @@ class DeferredSlots:
         for index, slots in enumerate(self._slots):
             for role, slot in slots.items():
                 tf_views.view(slot, SlotGuard(self, index, role, tf_views.bare(slot)))
+        for slot in parameter.state.values():
+            move_in_parts(slot)
 
     def for_step(self, parameter: Parameter, idle: Idle | None, terms: Hashable) -> list[Parameter]:
         """The parameter's copies, with the slots where this step finds them.

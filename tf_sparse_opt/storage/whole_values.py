@@ -1,0 +1,127 @@
+"""Whole values of a table or a slot that may fill its device, so that a second one would not fit.
+
+They are put together, and taken apart, on the host. The device holds a few rows at a time.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.variables import HOST, beside, copies
+from tf_sparse_opt.tf_compat import saved_values, tf_private, tf_views
+
+
+def may_fill_device(variable: tf.Variable) -> bool:
+    """Whether it is a large variable of floats, with a copy that is not on the host."""
+    if not (variable.dtype.is_floating and variable.dtype.size > 1):
+        return False
+    each = copies(variable)
+    is_plain = all(tf_views.guard_of(copy) or tf_views.can_view(copy) for copy in each)
+    is_away = is_plain and not all(copy.device.endswith(HOST) for copy in each)
+    return is_away and rows.is_large(variable.shape)
+
+
+def move_in_parts(variable: tf.Variable) -> None:
+    """If the variable may fill its device: checkpoints, `numpy` and `assign` now go in parts."""
+    if may_fill_device(variable):
+        for each in (variable, *copies(variable)):  # An export holds a copy by itself.
+            _redirect(each)
+
+
+def _redirect(variable: tf.Variable) -> None:
+    found: Any = weakref.ref(variable)  # A cycle would keep the variable's memory for longer.
+    variable.numpy = lambda: _to_numpy(found())
+    variable.assign = lambda value, *args, **kwargs: _assign(found(), value, *args, **kwargs)
+    saved_values.redirect(variable, _to_tensor, _write)
+
+
+def _to_numpy(variable: tf.Variable) -> np.ndarray[Any, Any]:
+    if not tf.executing_eagerly():
+        return type(variable).numpy(variable)  # It raises.
+    whole = np.empty(variable.shape, variable.dtype.as_numpy_dtype)
+    _read_in_parts(variable, lambda part, _, values: np.copyto(whole[part], values.numpy()))
+    return whole
+
+
+def _to_tensor(variable: tf.Variable) -> Tensor:
+    """The value on the host. Converting an array would take three times its memory there."""
+    with tf.device(HOST):
+        if not tf.executing_eagerly():
+            return _joined_in_loop(variable)
+        whole = tf_views.unmirrored(tf.zeros(variable.shape, variable.dtype), "whole", False)
+        _read_in_parts(variable, lambda _, ids, values: rows.write(whole, ids, values))
+        return whole.read_value_no_copy()
+
+
+def _read_in_parts(variable: tf.Variable, take: Callable[[slice, Tensor, Tensor], None]) -> None:
+    """Eagerly gives `take` each part, its ids and its rows."""
+    with beside(first := copies(variable)[0]):
+        for part, ids in rows.in_parts(variable.shape):
+            take(part, ids, rows.read(first, ids))
+    _end_use_by_rows(first)
+
+
+def _joined_in_loop(variable: tf.Variable) -> Tensor:
+    """The value on the current device, for a traced function."""
+    first, parts = copies(variable)[0], list(rows.parts(variable.shape))
+
+    def add_part(number: Tensor, found: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
+        start = tf.cast(number, tf.int64) * parts[0].stop
+        ids = tf.range(start, tf.minimum(start + parts[0].stop, parts[-1].stop))
+        with beside(first):
+            values = rows.read(first, ids)
+        return number + 1, found.write(number, values)
+
+    shape = [None, *variable.shape[1:]]
+    found = tf.TensorArray(variable.dtype, len(parts), element_shape=shape, infer_shape=False)
+    _, found = tf.while_loop(
+        lambda number, _: number < len(parts), add_part, (0, found), parallel_iterations=1
+    )
+    return tf.ensure_shape(found.concat(), variable.shape)
+
+
+def _assign(
+    variable: tf.Variable,
+    value: Any,
+    use_locking: Any = None,
+    name: str | None = None,
+    read_value: bool = True,
+) -> Any:
+    """Only a whole value that is on the host, and is meant for every copy, goes in parts."""
+    is_for_all = tf.executing_eagerly() and tf_private.local_replica() is None
+    is_on_host = isinstance(value, np.ndarray) or (
+        isinstance(value, tf.Tensor) and value.device.endswith(HOST)
+    )
+    if not (is_for_all and is_on_host and variable.shape == value.shape):
+        return type(variable).assign(variable, value, use_locking, name, read_value)
+    _write(variable, value)
+    return variable if read_value else None
+
+
+def _write(variable: tf.Variable, value: Any) -> Any:
+    """Gives every copy the value: eagerly, in parts."""
+    each = copies(variable)
+    if not tf.executing_eagerly():
+        return tf.group([type(copy).assign(copy, value, read_value=False) for copy in each])
+    for guard in filter(None, map(tf_views.guard_of, each)):
+        guard.before_write()
+    with tf.device(HOST):
+        value = tf.convert_to_tensor(value, variable.dtype)
+        for part, ids in rows.in_parts(variable.shape):
+            rows.write(variable, ids, value[part])
+    for copy in each:
+        _end_use_by_rows(copy)
+    return None
+
+
+def _end_use_by_rows(copy: tf.Variable) -> None:
+    """Once a variable has been used by rows, TensorFlow would copy it for each dense read."""
+    with beside(copy):
+        tf.raw_ops.DisableCopyOnRead(resource=copy.handle)
