@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import tensorflow as tf
 
@@ -14,29 +14,36 @@ from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import beside, copies
 from tf_sparse_opt.tf_compat import tf_private
 
-#: A total gradient: if dense, once for each copy of its variable. None without a gradient.
+#: A total gradient: if dense, for each copy of its variable or one for all. None without one.
 Total: TypeAlias = Sequence[RawGradient] | None
 
 #: The index of a row that is sent only so that a message is not empty.
 _FILLER = tf.int64.min
+_Result = TypeVar("_Result")
+
+
+def are_several() -> bool:
+    return bool(tf.distribute.get_strategy().num_replicas_in_sync > 1)
 
 
 def run_once(
-    step: Callable[[list[Total]], None],
+    step: Callable[[list[Total]], _Result],
     parameters: Sequence[Parameter],
     gradients: Sequence[RawGradient | None],
     summed: bool = False,
-) -> None:
-    """Calls `step` once for all local replicas, with the gradients summed over every replica."""
+) -> _Result:
+    """Calls `step` once for all local replicas, with the gradients summed over every replica.
+
+    If they are `summed` already, the first replica's serve all copies, which so stay identical.
+    """
     strategy, context = tf.distribute.get_strategy(), tf.distribute.get_replica_context()
     if context is None:
         raise RuntimeError(
             "Gradients must be applied in a replica context. Call the optimizer inside the "
             "function that you pass to `strategy.run`."
         )
-    if strategy.num_replicas_in_sync == 1:
-        step([None if gradient is None else [gradient] for gradient in gradients])
-        return
+    if not are_several():
+        return step([None if gradient is None else [gradient] for gradient in gradients])
     if not tf_private.can_merge_replicas():
         raise RuntimeError(
             "A step over several replicas cannot be compiled by XLA. Use `jit_compile=False`, or "
@@ -53,7 +60,7 @@ def run_once(
     as_bits = {i for i in gathered if own[i].dtype == tf.bfloat16}
     own |= {i: _bits_as(own[i], tf.float16) for i in as_bits}
 
-    def merged(strategy: tf.distribute.Strategy, outgoing: list[Any]) -> None:
+    def merged(strategy: tf.distribute.Strategy, outgoing: list[Any]) -> _Result:
         values = dict(zip(present, outgoing, strict=True))
         # Within one process, slices need only be put end to end.
         travel = [i for i in present if i in gathered or not isinstance(gradients[i], Slices)]
@@ -68,15 +75,15 @@ def run_once(
             values.update(zip(travel, reduced, strict=True))
         totals: list[Total] = [None] * len(gradients)
         for i, value in values.items():
-            totals[i] = local = strategy.experimental_local_results(value)
+            local = strategy.experimental_local_results(value)
+            totals[i] = parts = local[:1] if summed or i in gathered else local
             if isinstance(local[0], tf.IndexedSlices):
-                parts = local[:1] if summed or i in gathered else local
                 with beside(copies(parameters[i].variable)[0]):
                     parts = [_bits_as(p, tf.bfloat16) for p in parts] if i in as_bits else parts
                     totals[i] = [_incoming(parts, axes[i], filled=i in gathered)]
-        step(totals)
+        return step(totals)
 
-    context.merge_call(merged, args=(list(own.values()),))
+    return context.merge_call(merged, args=(list(own.values()),))
 
 
 def _bits_as(slices: tf.IndexedSlices, dtype: tf.DType) -> tf.IndexedSlices:

@@ -9,19 +9,27 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.protocol import Gradient, Job
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.engine import norms
+from tf_sparse_opt.engine import norms, replicas
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import FEATURES
 from tf_sparse_opt.engine.replacement import replace_value
 from tf_sparse_opt.engine.update import Source, Update, batches
 from tf_sparse_opt.storage.regions import both, gated
 from tf_sparse_opt.storage.variables import assign, beside, read
+from tf_sparse_opt.tf_compat.rewrites import as_written
 
 
 def on_device(
     context: Context, updates: Mapping[int, Update], measured: dict[int, norms.Measured]
 ) -> dict[int, norms.Measured]:
     """Only the first device takes the norms, and returns them for the others."""
+    with as_written(replicas.are_several()):  # Every copy must get the same bits.
+        return _on_device(context, updates, measured)
+
+
+def _on_device(
+    context: Context, updates: Mapping[int, Update], measured: dict[int, norms.Measured]
+) -> dict[int, norms.Measured]:
     for update in updates.values():
         with beside(update.parameter.variable):
             _collect(update)
