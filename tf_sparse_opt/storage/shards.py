@@ -17,7 +17,7 @@ from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.checks import after, check_range, worst_id
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.routing import distinct_by_worker
-from tf_sparse_opt.storage.variables import HOST, assign, beside, read
+from tf_sparse_opt.storage.variables import HOST, assign, beside, copies, read
 from tf_sparse_opt.storage.workers import Parcel, Workers
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
@@ -103,7 +103,8 @@ def read_share(variable: tf.Variable, own: Tensor) -> Tensor:
 def read_common(variable: tf.Variable, ids: Tensor) -> Tensor:
     """`rows.read` of ids that every worker asks for. If there are none, nothing is sent."""
     if not spans_workers(variable):
-        return rows.read(variable, ids)
+        with beside(copies(variable)[0]):
+            return rows.read(variable, ids)
     none = tf.zeros([0, *variable.shape[1:]], variable.dtype)
     return tf.cond(tf.size(ids) > 0, lambda: rows.read(variable, ids), lambda: none)
 

@@ -15,6 +15,7 @@ from tf_sparse_opt.rules.idle import MOVING_ROLES, ROLES, Factors
 from tf_sparse_opt.storage import precision, variables
 from tf_sparse_opt.storage.regions import Region, Write, along, both, gated, store
 from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat.rewrites import as_written
 
 
 def catch_up(
@@ -30,7 +31,8 @@ def catch_up(
     `gate` may have an entry for each row. Unless `may_rest`, no row is marked as at rest.
     """
     if not tf.executing_eagerly():
-        _catch_up(pending.snapshot(at_epoch), ids, history, gate, may_rest)
+        with as_written(not tf_private.in_xla()):  # Every copy must get the same bits.
+            _catch_up(pending.snapshot(at_epoch), ids, history, gate, may_rest)
         return
     # Several eager ops could be interrupted between a row and its stamp.
     if (key := (at_epoch, may_rest)) not in pending.traces:
@@ -124,6 +126,11 @@ def _in_branch(pending: Snapshot, ids: Tensor, stored: Tensor, any_steps: Tensor
     count, row_shape = size * any_steps, pending.table.shape[1:]
     # Outside the branch, since TFLite cannot convert a gather from a variable inside one.
     stamps, slots = _gathered(pending, tf.reshape(ids, [-1])[:count], MOVING_ROLES)
+    # A read runs beside its variable, whatever device is asked for. TensorFlow cannot place a
+    # branch that takes it directly under the scope of another.
+    reads = stored, stamps, slots, pending.factors
+    stored, stamps, slots, factors = tf.nest.map_structure(tf.identity, reads)
+    pending = replace(pending, factors=factors)
 
     def changed() -> Tensor:
         # TFLite checks the shapes in a branch that does not run, and there `count` is 0.
