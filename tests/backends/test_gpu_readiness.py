@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness
-from support.gpu_kernels import missing
+from support.gpu_kernels import missing, needs_registry
 from support.harness import KERAS_3, Run, random_sparse
 from support.options import OPTIONS
 from tf_sparse_opt.core.slices import Slices
@@ -82,11 +82,6 @@ def traced_step(model, data, **arguments):
         optimizer.build(model.trainable_variables)
         step = tf.function(lambda: model.train_step(tuple(data)), autograph=False)
         return step.get_concrete_function().graph
-
-
-needs_registry = pytest.mark.skipif(
-    not tf.test.is_built_with_cuda(), reason="this TensorFlow has no GPU kernels to list"
-)
 
 
 @needs_registry

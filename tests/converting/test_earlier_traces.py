@@ -1,5 +1,7 @@
 """A function that was traced with a stock layer gives current rows after `convert`, or raises."""
 
+from contextlib import nullcontext
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness
+from support.gpu_kernels import soft_placement
 from support.namesakes import LARGE, has_pending_steps, steps, summing
 from tf_sparse_opt.converting import converter
 
@@ -97,7 +100,9 @@ def test_whatever_trained_it_before_a_converted_table_defers(mirrored, first):
         model = harness.table_model(harness.KERAS_3, LARGE, layer=keras.layers.Embedding)
         if first:
             model.compile(first(), "mse")
-            model.fit(*harness.table_data(), verbose=0)
+            # Keras's Adagrad scatters bools, which a GPU cannot.
+            with soft_placement() if first is keras.optimizers.Adagrad else nullcontext():
+                model.fit(*harness.table_data(), verbose=0)
         before = model.get_weights()
         tso.convert(model).predict(harness.table_data()[0], verbose=0)
         harness.assert_identical(model.get_weights(), before)

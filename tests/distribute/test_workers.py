@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from support import FIXTURES, harness, increments
-from support.clusters import fits, sharded
+from support.clusters import fits, multi_worker, sharded
 from support.clusters.launch import Cluster
 from support.saved_runs import arrays
 
@@ -24,6 +24,7 @@ PLAN = {
         "by_hand",
         "saving",
         "keras_2",
+        "in_a_branch",
         "another_strategy",
     ],
     (3, 1): [
@@ -82,6 +83,13 @@ def test_writes_resizing_and_whole_files(cluster, tmp_path):
 def test_keras_2_fits_too(cluster):
     for result in cluster(2, 1).results("keras_2"):
         fits.assert_same(result, sharded.keras_2(fits.ONE_DEVICE))
+
+
+@pytest.mark.slow
+def test_hooks_and_stock_optimizers_of_keras_2_survive_empty_batches(cluster):
+    expected = multi_worker.in_a_branch(fits.ONE_DEVICE)
+    for result in cluster(2, 1).results("in_a_branch"):
+        fits.assert_same(result, expected)
 
 
 @pytest.mark.slow

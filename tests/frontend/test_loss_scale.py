@@ -250,3 +250,43 @@ def test_keras_2_with_a_fixed_scale():
     optimizer = tso.legacy.LossScaleOptimizer(tso.legacy.SGD(0.25), False, 8.0)
     optimizer.minimize(lambda: tf.reduce_sum(tso.gather(w, [0])), [w])
     assert (w.numpy().tolist(), int(optimizer.skipped_steps)) == ([0.75], 0)
+
+
+ON_ONE_DEVICE = {
+    "mirrored": lambda: tso.distribute.MirroredStrategy(["CPU:0"]),
+    "one_device": lambda: tf.distribute.OneDeviceStrategy("CPU:0"),
+}
+
+
+class Hooked(tso.legacy.SGD):
+    def _resource_apply_dense(self, grad, var, apply_state=None):
+        return super()._resource_apply_dense(grad, var, apply_state)
+
+
+#: Those that write in a branch, where Keras then asks the strategy for a merge.
+IN_A_BRANCH = {
+    "stock": (KERAS_3, lambda: keras.optimizers.SGD(1.0)),
+    "split": (KERAS_3, lambda: tso.SplitOptimizer(tso.SGD(1.0), keras.optimizers.SGD(1.0))),
+    "legacy_stock": (harness.LEGACY, lambda: harness.LEGACY.stock.SGD(1.0)),
+    "legacy_hooked": (harness.LEGACY, lambda: Hooked(1.0)),
+}
+
+
+@pytest.mark.parametrize("inner", IN_A_BRANCH)
+@pytest.mark.parametrize("strategy", ON_ONE_DEVICE)
+def test_a_strategy_of_one_device_trains_an_optimizer_in_a_branch(strategy, inner):
+    front, make = IN_A_BRANCH[inner]
+    with ON_ONE_DEVICE[strategy]().scope():
+        model = harness.table_model(front)
+        model.compile(front.ours.LossScaleOptimizer(make(), initial_scale=8.0), "mse")
+    table, kernel, bias = before = [w.astype(np.float64) for w in model.get_weights()]
+    ids, targets = harness.table_data(4)
+    rows = table[ids].reshape(4, -1)
+    slope = (rows @ kernel + bias - targets) / 2
+    expected = reference.Reference("SGD", before, 1.0)
+    of_rows = harness.sparse((slope @ kernel.T).reshape(8, -1), ids.ravel())
+    expected.step([of_rows, rows.T @ slope, slope.sum(0)])
+    overflowing = np.r_[ids, ids], np.r_[targets * INF, targets]
+    model.fit(*overflowing, batch_size=4, shuffle=False, verbose=0)
+    assert_close(model.get_weights(), expected.weights)
+    assert scale_of(model.optimizer) == 4

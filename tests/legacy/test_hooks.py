@@ -1,5 +1,7 @@
 """Subclasses that override Keras 2's hooks, beside the same subclass of the stock optimizer."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,6 +9,7 @@ import tf_keras
 
 import tf_sparse_opt as tso
 from support import harness, reference
+from support.gpu_kernels import soft_placement
 from support.harness import LEGACY, RATE, as_array, assert_close, assert_identical
 from support.replicas import Replicas
 
@@ -223,7 +226,9 @@ def test_a_hook_is_obeyed_on_replicas(mixin, scaled, mirrored):
 
     wrappers = tso.legacy.LossScaleOptimizer, tf_keras.mixed_precision.LossScaleOptimizer
     ours, stock = wrappers if scaled else [lambda optimizer: optimizer] * 2
-    assert_close(run(tso.legacy, ours), run(STOCK, stock))
+    with soft_placement():  # Keras 2 pads int64 indices, which a GPU cannot.
+        expected = run(STOCK, stock)
+    assert_close(run(tso.legacy, ours), expected)
 
 
 @each(Prepared, PassingAll)
@@ -430,7 +435,8 @@ def test_fit_on_replicas_in_mixed_precision(mixin, mirrored):
         with mirrored.scope():
             model = harness.table_model(LEGACY)
             model.compile(scaler.LossScaleOptimizer(make(mixin, package), initial_scale=8), "mse")
-        model.fit(*harness.table_data(32), batch_size=16, shuffle=False, verbose=0)
+        with soft_placement() if package is STOCK else contextlib.nullcontext():
+            model.fit(*harness.table_data(32), batch_size=16, shuffle=False, verbose=0)
         weights.append(model.get_weights())
     assert_close(*weights, slack=20)
 

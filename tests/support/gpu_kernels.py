@@ -1,11 +1,27 @@
 """Which ops have no GPU kernel in TensorFlow's registry."""
 
+import contextlib
 import functools
 
+import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 kernels_of = functools.cache(kernels.get_registered_kernels_for_op)
+needs_registry = pytest.mark.skipif(
+    not tf.test.is_built_with_cuda(), reason="this TensorFlow has no GPU kernels to list"
+)
+
+
+@contextlib.contextmanager
+def soft_placement():
+    """As users have it: such an op runs on the host. It is only for a stock optimizer's own."""
+    before = tf.config.get_soft_device_placement()
+    tf.config.set_soft_device_placement(True)
+    try:
+        yield
+    finally:
+        tf.config.set_soft_device_placement(before)
 
 
 def has_gpu_kernel(op):

@@ -29,9 +29,15 @@ class Replicas:
         )
         self.strategy.run(apply, (values,))
 
+    def _tensors(self, by_replica):
+        return [[harness.to_tensorflow(g, self.dtype) for g in each] for each in by_replica]
+
     def step(self, *by_replica):
-        self.function([[harness.to_tensorflow(g, self.dtype) for g in each] for each in by_replica])
+        self.function(self._tensors(by_replica))
         return self.weights()
+
+    def graph(self, *by_replica):
+        return self.function.get_concrete_function(self._tensors(by_replica)).graph
 
     def weights(self):
         assert_replicas_identical(self.strategy, self.variables + self.front.state(self.optimizer))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.storage.checks import after
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.tf_compat import tf_private
 
 INITIAL_SCALE = Range("a number from 1 to 2**126", lambda x: 1 <= x <= 2.0**126)
 GROWTH_STEPS = Range("a whole number of at least 1", lambda x: x >= 1 and x.is_integer())
@@ -69,7 +71,7 @@ def external_part(
 ) -> step.ExternalPart:
     """What `step_foreign` does with these arguments, as a part of a larger step."""
     for parameter in parameters:
-        if parameter.placed and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        if parameter.placed and replicas.are_several():
             raise ValueError(
                 f"A stock optimizer cannot train variable '{parameter.name}' on several replicas, "
                 "because of its layer's `placement`. Use one of this package's, such as `tso.Adam`."
@@ -85,10 +87,12 @@ def external_part(
         sums, present = _sums(parameters, totals, unscale)
 
         def on_each_replica() -> None:
-            if tf.distribute.in_cross_replica_context():
-                tf.distribute.get_strategy().extended.call_for_each_replica(lambda: apply(sums))
-            else:
+            if not tf.distribute.has_strategy():
                 apply(sums)
+                return
+            # Even a single replica is started anew: it cannot merge from a branch that it opened.
+            with tf_private.across_replicas():
+                tf.distribute.get_strategy().extended.call_for_each_replica(lambda: apply(sums))
 
         def write(gate: Gate) -> None:
             # Also without a gate: the branch makes the ops of every replica wait for the checks.
@@ -131,8 +135,11 @@ def _sums(
             gradient = _summed(total[0], parameter, 1.0 if parameter.overwrite else unscale)
             summed.append((parameter, gradient))
             if gradient.region.axis == 0:
+                # Keras 3 sums over replicas again, and a GPU cannot pad int64 ids for that.
+                fits = math.prod(parameter.shape) <= tf.int32.max
+                ids = tf.cast(gradient.region.ids, tf.int32 if fits else tf.int64)
                 shape = tf.constant(parameter.shape, tf.int64)
-                gradients.append(tf.IndexedSlices(gradient.values, gradient.region.ids, shape))
+                gradients.append(tf.IndexedSlices(gradient.values, ids, shape))
             else:
                 gradients.append(gradient.dense(parameter))
             gradients[-1] = map_values(lambda x, p=parameter: tf.cast(x, p.dtype), gradients[-1])

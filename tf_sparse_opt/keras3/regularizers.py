@@ -53,7 +53,9 @@ class RowPenalty(keras.regularizers.Regularizer):
         ids = tf.concat([integer([MASKED]), *self.ids], 0)
         context = tf.distribute.get_replica_context()
         if context is not None and context.num_replicas_in_sync > 1:
-            ids = context.all_gather(ids, axis=0)  # Keras takes the mean of the replicas' losses.
+            # Keras takes the mean of the replicas' losses, so each needs all ids. They travel as
+            # floats, because the gather pads them, which a GPU cannot do with int64.
+            ids = tf.cast(context.all_gather(tf.cast(ids, tf.float64), axis=0), tf.int64)
         size = inner.shape[0]
         ids = rows.distinct(ids, size)
         kept = in_range(ids, size)

@@ -5,7 +5,7 @@ The engine unscales, sums and clips on the way to its write. A hook must be show
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -16,7 +16,7 @@ from tf_sparse_opt.backends.portable.summation import sum_groups
 from tf_sparse_opt.core.scalars import cast_fields, integer, is_fixed_at
 from tf_sparse_opt.core.slices import ColumnSlices, Slices, map_values, swap_axis
 from tf_sparse_opt.core.types import Number, Tensor
-from tf_sparse_opt.engine import norms
+from tf_sparse_opt.engine import norms, replicas
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Source, Update
@@ -47,19 +47,27 @@ def unscaled(pairs: Pairs, factor: Number) -> Pairs:
     return [(map_values(lambda x: scaling.multiply(x, factor), g), v) for g, v in pairs]
 
 
-def by_rows(function: Callable[[Pairs], Pairs], pairs: Pairs) -> Pairs:
-    """Passes gradients through a function that knows slices of rows, but not of columns."""
-    turns = [isinstance(gradient, ColumnSlices) for gradient, _ in pairs]
-    if not any(turns):
-        return function(pairs)
+def summed(pairs: Pairs) -> Pairs:
+    """Sums over replicas as the engine does.
 
-    def turned(pairs: Pairs, kind: type) -> Pairs:
-        return [
-            (kind(tf.transpose(g.values), g.indices) if turn else g, v)
-            for turn, (g, v) in zip(turns, pairs, strict=True)
-        ]
-
-    return turned(function(turned(pairs, tf.IndexedSlices)), ColumnSlices)
+    Keras 2's sum knows no columns, and pads int64 indices with an op that has no GPU kernel.
+    """
+    if not replicas.are_several():
+        return pairs
+    given = [(place, describe(v), g) for place, (g, v) in enumerate(pairs) if g is not None]
+    parameters = [parameter for _, parameter, _ in given]
+    raws = [standardise(gradient, parameter) for _, parameter, gradient in given]
+    totals = replicas.run_once(lambda sums: [each[0] for each in sums if each], parameters, raws)
+    pairs = list(pairs)
+    for (place, parameter, _), raw, total in zip(given, raws, totals, strict=True):
+        if not isinstance(raw, Slices):
+            gradient = tf.cast(total, raw.dtype)
+        elif raw.axis:
+            gradient = ColumnSlices(total.values, total.indices)
+        else:
+            gradient = tf.IndexedSlices(total.values, total.indices, integer(list(parameter.shape)))
+        pairs[place] = gradient, pairs[place][1]
+    return pairs
 
 
 def pool(slices: Slices, parameter: Parameter) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.protocol import Ungrouped
 from tf_sparse_opt.core.slices import ColumnSlices, RawGradient, Slices
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.engine import norms, step
+from tf_sparse_opt.engine import norms, replicas, step
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import averaging
 from tf_sparse_opt.engine.options import Options
@@ -38,6 +38,7 @@ from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE
 from tf_sparse_opt.storage.variables import beside, increment, read
 from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat.rewrites import as_written
 
 _CLIPPING = ("clipvalue", "clipnorm", "global_clipnorm")
 
@@ -110,10 +111,9 @@ class Hooks(FrontEnd, SavedState):
     # All gradients at once.
 
     def _aggregate_gradients(self, grads_and_vars: Any) -> Any:
-        aggregate = super()._aggregate_gradients
         if not keras_private.has_stock_aggregator(self):
-            return aggregate(grads_and_vars)
-        return gradients.by_rows(aggregate, list(grads_and_vars))
+            return super()._aggregate_gradients(grads_and_vars)
+        return gradients.summed(list(grads_and_vars))
 
     _clipvalue_fn, _clipnorm_fn, _global_clipnorm_fn = map(_clipper, _CLIPPING)
 
@@ -173,7 +173,8 @@ class Hooks(FrontEnd, SavedState):
             if self._taken is not None:
                 increment(self._taken, 1)
 
-        with after([check for _, gradient in grouped for check in gradient.checks]):
+        checks = [check for _, gradient in grouped for check in gradient.checks]
+        with after(checks), as_written(replicas.are_several()):
             if grouped and self._is_in_stock_scaler():
                 tf.cond(norms.all_finite(grouped), write, lambda: None)
             else:

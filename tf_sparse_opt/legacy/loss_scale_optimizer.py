@@ -142,7 +142,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         hooks = keras_private.overridden(inner, keras_private.Optimizer)
         if is_ours or keras_private.has_early_hooks(inner, hooks):
             pairs, unscale = unscaled(pairs, unscale), 1.0
-        pairs = keras_private.aggregate(inner, pairs) if aggregate else pairs
+            pairs, aggregate = keras_private.aggregate(inner, pairs) if aggregate else pairs, False
         gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
 
         def apply(sums: list[Any]) -> None:
@@ -157,7 +157,13 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
 
         parameters = [describe(variable) for variable in variables]
         scaling.step_foreign(
-            parameters, gradients, unscale, apply, count, summed=True, may_skip=self.dynamic
+            parameters,
+            gradients,
+            unscale,
+            apply,
+            count,
+            summed=not aggregate,
+            may_skip=self.dynamic,
         )
 
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:

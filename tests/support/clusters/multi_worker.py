@@ -86,6 +86,24 @@ def overflows(strategy, front):
     return {**result, "scale": float(scale.numpy()), "skips": int(optimizer.skipped_steps.numpy())}
 
 
+class Hooked(tso.legacy.Adagrad):
+    def _resource_apply_sparse(self, grad, var, indices, apply_state=None):
+        return super()._resource_apply_sparse(tf.tanh(grad), var, indices, apply_state)
+
+
+def in_a_branch(strategy):
+    """The weights from two optimizers of Keras 2 that the loss scaler calls in a branch."""
+
+    def weights(inner):
+        def make():
+            return tso.legacy.LossScaleOptimizer(inner(harness.RATE), initial_scale=8.0)
+
+        steps = [(split, []) for split in SPLITS]
+        return custom_loop(strategy, harness.LEGACY, make, steps, False)[1]["weights"]
+
+    return {"hooked": weights(Hooked), "stock": weights(harness.LEGACY.stock.Adagrad)}
+
+
 def fit(strategy):
     with strategy.scope():
         model = harness.table_model(harness.LEGACY, ROWS)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy
 
 import tf_sparse_opt as tso
-from support import harness, increments, placed
+from support import cuda, harness, increments, placed
 from support.clusters import fits, multi_worker
 from support.clusters.launch import own_folder, record
 from support.options import OPTIONS
@@ -98,14 +98,26 @@ def out_of_step(strategy):
 
 def shares(strategy):
     """A worker stores its share alone, and no op of a step has a table's size."""
-    bag = tso.layers.EmbeddingBag
-    model = placed.model_on(strategy, "sharded", tso.Adam, 12000, 8, layer=bag)
-    graph, table = harness.train_step_graph(model), model.layers[0].embeddings
-    assert harness.table_sized(graph, 12000 // strategy.num_replicas_in_sync) == []
-    assert {"TsoPool", "TsoApply"} <= {op.type for op in graph.get_operations()}
+    rows, count = 36000, strategy.num_replicas_in_sync  # A small table takes a pass on purpose.
+
+    def traced(fused):
+        make, bag = functools.partial(tso.Adam, fused=fused), tso.layers.EmbeddingBag
+        model = placed.model_on(strategy, "sharded", make, rows, 8, layer=bag)
+        graph = harness.train_step_graph(model)
+        assert harness.table_sized(graph, rows // count) == []
+        return model, graph
+
+    with harness.STATIC.scope():
+        traced(fused=False)
+    model, graph = traced(fused=None)
+    table = model.layers[0].embeddings
+    if "GPU" in strategy.extended.worker_devices[0]:
+        assert {"Pool", "Update"} <= cuda.kernels_in(graph)
+    else:
+        assert {"TsoPool", "TsoApply"} <= {op.type for op in graph.get_operations()}
     assert list(tso.audit(model, *harness.table_data(6))) == []
     stored = placed.bytes_by_device([table, *(model.optimizer.get_slot(table, n) for n in "mv")])
-    np.testing.assert_allclose(stored, 3 * 12000 * 32 / strategy.num_replicas_in_sync, atol=140)
+    np.testing.assert_allclose(stored, 3 * rows * 32 / count, atol=140)
     return []
 
 
@@ -299,7 +311,15 @@ CHECKS = {
 }
 OTHERS = {
     case.__name__: case
-    for case in (by_hand, saving, as_fixture, resuming, keras_2, another_strategy)
+    for case in (
+        by_hand,
+        saving,
+        as_fixture,
+        resuming,
+        keras_2,
+        another_strategy,
+        multi_worker.in_a_branch,
+    )
 }
 CASES = RULES | WITH_OPTIONS | TRACED | CHECKS | OTHERS | fits.CASES
 

@@ -62,7 +62,8 @@ def _sum_runs(values: Tensor, order: Tensor, groups: Tensor, count: Tensor) -> T
     It refuses to have nothing to do, so there is one more group, of a row of zeros. And it adds a
     group's entries one after another, so a long group is first summed in pieces.
     """
-    values = tf.concat([values, tf.zeros([1, *values.shape[1:]], values.dtype)], 0)
+    zeros = tf.zeros(tf.concat([[1], tf.shape(values)[1:]], 0), values.dtype)
+    values = tf.concat([values, zeros], 0)
     order = tf.concat([tf.cast(order, tf.int64), [tf.size(order, tf.int64)]], 0)
     groups = tf.concat([groups, [tf.cast(count, tf.int64)]], 0)
     # A piece is a group's entries within one chunk. Its number is the sum of theirs.
