@@ -136,8 +136,8 @@ def _sums(
             summed.append((parameter, gradient))
             if gradient.region.axis == 0:
                 # Keras 3 sums over replicas again, and a GPU cannot pad int64 ids for that.
-                fits = math.prod(parameter.shape) <= tf.int32.max
-                ids = tf.cast(gradient.region.ids, tf.int32 if fits else tf.int64)
+                narrow = replicas.are_several() and math.prod(parameter.shape) <= tf.int32.max
+                ids = tf.cast(gradient.region.ids, tf.int32 if narrow else tf.int64)
                 shape = tf.constant(parameter.shape, tf.int64)
                 gradients.append(tf.IndexedSlices(gradient.values, ids, shape))
             else:
