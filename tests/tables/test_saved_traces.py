@@ -59,3 +59,23 @@ def test_a_write(tmp_path):
     tf.saved_model.save(module, tmp_path)
     wanted = np.concatenate([np.zeros((1, 3)), expected()[0][1:] / 2])
     harness.assert_close([loaded_from(tmp_path).halve(ALL)], [wanted])
+
+
+@pytest.mark.parametrize("kind", ["layer", "keras", "tensorflow", "stock_lookup"])
+def test_a_step_under_xla_which_keeps_bad_ids(kind, tmp_path):
+    module, layer = tf.Module(), tso.layers.Embedding(ROWS, 3, weights=INITIAL.astype("float32"))
+    module.layer, module.optimizer = layer, tso.SGD(1.0)
+    make_variable = tf.Variable if kind == "tensorflow" else keras.Variable
+    w = module.w = layer.weights[0] if kind == "layer" else make_variable(layer.get_weights()[0])
+    module.optimizer.build([w])
+
+    def step(ids):
+        with tf.GradientTape() as tape:
+            rows = (tf.gather if kind == "stock_lookup" else tso.gather)(w, ids)
+        module.optimizer.apply(tape.gradient(rows, [w]))
+        return rows
+
+    module.step = tf.function(step, jit_compile=True).get_concrete_function(SPEC)
+    tf.saved_model.save(module, tmp_path)
+    loaded = loaded_from(tmp_path)
+    harness.assert_close([loaded.step(ALL), loaded.step(ALL)], [INITIAL, INITIAL - 1])

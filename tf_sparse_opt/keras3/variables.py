@@ -131,7 +131,7 @@ def adopt(variable: Any) -> None:
     def start() -> None:
         table_of(variable).adopt(variable.path)
         move_in_parts(variable)
-        _export_pending_steps(variable)
+        export_private_variables(variable)
 
     keras_private.once_initialized(variable, start)
 
@@ -154,15 +154,13 @@ def track(variable: Any) -> None:
     table = table_of(variable)
     if table.pending is None and not table.owned_by_layer:
         table.track(variable.path)
-        _export_pending_steps(variable)
+        export_private_variables(variable)
 
 
-def _export_pending_steps(variable: Any) -> None:
-    if pending := table_of(variable).pending_steps():
-        for holder in (variable, keras_private.tf_variable(variable)):
-            private_variables.save_beside(
-                holder, lambda: (v for p in pending for v in p.private_variables())
-            )
+def export_private_variables(variable: Any) -> None:
+    """Lets a function that was traced with the variable before saving began be saved with it."""
+    for holder in (variable, keras_private.tf_variable(variable)):
+        private_variables.save_beside(holder, table_of(variable).private_variables)
 
 
 def is_table_of_layer(variable: Any) -> bool:

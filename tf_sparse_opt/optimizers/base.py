@@ -18,7 +18,12 @@ from tf_sparse_opt.engine.features import accumulation, averaging
 from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow
+from tf_sparse_opt.keras3.variables import (
+    describe,
+    export_private_variables,
+    name_of,
+    require_tensorflow,
+)
 from tf_sparse_opt.optimizers import converted_tables, rule_names, stock_state
 from tf_sparse_opt.optimizers.checkpoints import CheckpointedState
 from tf_sparse_opt.optimizers.registry import Registry
@@ -175,6 +180,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             state = VariableState(variable, parameter, slots[i], made_for)
             self._registry.states[self._var_key(variable)] = state
             state.attach(self.fused)
+            export_private_variables(variable)
         if self.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
             averages = [each.get(averaging.AVERAGE) for each in slots]

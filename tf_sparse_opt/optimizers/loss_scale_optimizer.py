@@ -163,6 +163,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
             step.take(replace(plan, scale=(self._scale, self.dynamic_growth_steps)))
             return
         parameters = [describe(variable) for variable in variables]
+        bad_ids.share(parameter.variable for parameter in parameters)
         for member in keras_private.members(inner):
             if isinstance(member, _OURS):
                 member._registry.in_our_scaler = True

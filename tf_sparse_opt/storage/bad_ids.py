@@ -23,8 +23,8 @@ class BadIdRecord:
     def __init__(self, device: str) -> None:
         self.device = device
         with tf.init_scope(), tf.device(device):
-            #: The id, which is `MASKED` while there is none, and the place of its message.
-            self.variable = Private(integer([MASKED, 0]), "bad_id")
+            #: The id and the place of its message. Both are `MASKED` while there is none.
+            self.variable = Private(integer([MASKED, MASKED]), "bad_id")
         self._messages: list[tuple[str, str]] = []
         self._calls = itertools.count()
 
@@ -33,10 +33,11 @@ class BadIdRecord:
         if (subject, complaint) not in self._messages:
             self._messages.append((subject, complaint))
         new = tf.stack([bad_id, integer(self._messages.index((subject, complaint)))])
+        new = tf.where(tf.equal(bad_id, integer(MASKED)), bad_id, new)
         self.variable.declare_use()
         with tf_private.unrecorded():
             old = tf.ensure_shape(read(self.variable), [2])
-            assign(self.variable, tf.where(tf.equal(old[0], integer(MASKED)), new, old))
+            assign(self.variable, tf.where(tf.equal(old, integer(MASKED)), new, old))
         self.nest()
 
     def nest(self) -> None:

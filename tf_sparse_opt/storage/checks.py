@@ -18,10 +18,9 @@ MASKED = -0x7654_3210
 
 def first_bad(ids: Tensor, size: int) -> Tensor:
     """Under XLA: the first int64 id that is neither in range nor masked, or else `MASKED`."""
-    ids = tf.concat([at_static_length(ids, MASKED), integer([MASKED])], 0)
+    ids = tf.concat([integer([MASKED]), at_static_length(ids, MASKED)], 0)
     is_bad = ~in_range(ids, size) & tf.not_equal(ids, integer(MASKED))
-    last = tf.size(ids, tf.int32) - 1
-    return tf.gather(ids, tf.reduce_min(tf.where(is_bad, tf.range(last + 1), last)))
+    return tf.gather(ids, tf.argmax(tf.cast(is_bad, tf.int32), output_type=tf.int32))
 
 
 def at_static_length(ids: Tensor, fill: int, length: Tensor | None = None) -> Tensor:
@@ -37,6 +36,11 @@ def at_static_length(ids: Tensor, fill: int, length: Tensor | None = None) -> Te
     full = tf_private.at_full_length(vector)
     exists = tf.range(tf.size(full, tf.int32)) < length
     return tf.ensure_shape(tf.where(exists, full, tf.constant(fill, vector.dtype)), [None])
+
+
+def without_zeros(ids: Tensor) -> Tensor:
+    """Under XLA: the int64 ids with `MASKED` for each 0, which then gives zeros and no gradient."""
+    return tf.where(tf.equal(ids, 0), integer(MASKED), ids)
 
 
 def zeros_or_nan(ids: Tensor, dtype: tf.DType) -> Tensor:

@@ -14,7 +14,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.bad_ids import BadIdRecord
 from tf_sparse_opt.storage.checks import first_bad
 from tf_sparse_opt.tables.table import Table
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import private_variables, tf_private
 
 
 def note_lookup(
@@ -34,17 +34,20 @@ def keep(variable: tf.Variable, bad_id: Tensor, complaint: str, subject: str = "
     if not tf_private.in_lasting_function():
         return
     table, device = Table.of(variable), tf_private.local_copy(variable).device
-    known = (record for each in (table, *Table.looked_up()) for record in each.bad_id_records)
+    known = *table.bad_id_records, *_in_function()
     record = next((r for r in known if r.device == device), None) or BadIdRecord(device)
     _add(table, [record])
+    private_variables.save_beside(table.variable, table.private_variables)
+    for graph in tf_private.traced_graphs():
+        tf_private.once_per_graph(__name__, list, graph).append(record)
     record.note(bad_id, subject, complaint)
 
 
 def share(trained: Iterable[tf.Variable]) -> None:
     """Lets `report` find, through the variables of a step, the bad ids of its frozen tables."""
-    records = [record for table in Table.looked_up() for record in table.bad_id_records]
-    for variable in trained:
-        _add(Table.of(variable), records)
+    if records := _in_function():
+        for variable in trained:
+            _add(Table.of(variable), records)
 
 
 def report(variables: Iterable[tf.Variable]) -> None:
@@ -52,6 +55,12 @@ def report(variables: Iterable[tf.Variable]) -> None:
     tables = map(Table.of, variables) if tf.executing_eagerly() else ()
     for record in dict.fromkeys(record for table in tables for record in table.bad_id_records):
         record.report()
+
+
+def _in_function() -> list[BadIdRecord]:
+    """The records that the functions being traced have written so far."""
+    graphs = tf_private.traced_graphs()
+    return [each for graph in graphs for each in tf_private.once_per_graph(__name__, list, graph)]
 
 
 def _add(table: Table, records: Iterable[BadIdRecord]) -> None:

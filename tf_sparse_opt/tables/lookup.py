@@ -16,6 +16,7 @@ from tf_sparse_opt.storage.checks import (
     check_range,
     in_range,
     out_of_range,
+    without_zeros,
     zeros_or_nan,
 )
 from tf_sparse_opt.storage.parameter import Parameter
@@ -51,8 +52,7 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
         with tf.control_dependencies(check_range(indices, name, size, min(axis, 1))):
             indices = tf.identity(indices)
         return _read(variable, indices, axis, name)
-    can_pad = axis == 0 and not (tf_private.in_saved_model() or tf_private.in_vectorized_map())
-    if indices.shape.is_fully_defined() or not can_pad:
+    if indices.shape.is_fully_defined() or axis != 0 or not tf_private.can_pad():
         return _under_xla(variable, indices, axis, name)
     rows = _under_xla(variable, at_static_length(indices, MASKED), axis, name)
     rows = rows[: tf.size(indices, tf.int32)]
@@ -97,7 +97,10 @@ def fused_sums(variable: Any, bags: Bags, name: str, shard: Shard | None = None)
     if not backend.can_pool(local, bags):
         return None
     table.note_lookup()
-    bad_ids.note_lookup(variable, bags.ids, local.shape[0], out_of_range(name, local.shape[0], 0))
+    if tf_private.in_xla():  # The gradient has the same ids, so XLA searches them only once.
+        ids, size = tf.reshape(bags.ids, [-1]), local.shape[0]
+        ids = without_zeros(ids) if bags.mask_zero else ids
+        bad_ids.note_lookup(variable, ids, size, out_of_range(name, size, 0))
     with table.reading():
         pending = guard.for_reading() if guard else None
         return backend.pool(Parameter(name, local, shard=shard), bags, pending)

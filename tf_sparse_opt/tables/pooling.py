@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import MASKED, after, check_equal
+from tf_sparse_opt.storage.checks import after, check_equal, without_zeros
 from tf_sparse_opt.tables.lookup import fused_sums, lookup, shards_to_read
 from tf_sparse_opt.tables.sharded_pooling import sharded_sums
 from tf_sparse_opt.tf_compat import tf_private
@@ -149,9 +150,7 @@ class Pooler:
             return sums
         if bags.mask_zero and not tf_private.in_xla():
             return self._sums_of_kept(bags)
-        ids = bags.ids
-        if bags.mask_zero:  # Under XLA, a masked index gives zeros and has no gradient.
-            ids = tf.where(tf.equal(ids, 0), tf.constant(MASKED, tf.int64), ids)
+        ids = without_zeros(bags.ids) if bags.mask_zero else bags.ids
         rows = self._weighted_rows(ids, bags.weights)
         if bags.splits is None:
             return tf.reduce_sum(rows, -2)
@@ -194,8 +193,11 @@ def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:
 
 
 def _divide_no_nan(sums: Tensor, total: Tensor) -> Tensor:
-    """XLA cannot compile TensorFlow's op for a GPU if the number of bags depends on values."""
-    if not tf_private.in_xla():
-        return tf.math.divide_no_nan(sums, tf.expand_dims(total, -1))
-    is_zero = tf.cast(tf.equal(total, 0), total.dtype)
-    return sums * tf.expand_dims(1 - is_zero, -1) / tf.expand_dims(total + is_zero, -1)
+    """XLA cannot compile the division for a GPU if the number of bags depends on values."""
+    sizes = total.shape if total.shape.rank and tf_private.can_pad() else ()
+    axes = [axis for axis, size in enumerate(sizes) if size is None]
+    full_sums, full_total = (
+        functools.reduce(tf_private.at_full_length, axes, x) for x in (sums, total)
+    )
+    quotient = tf.math.divide_no_nan(full_sums, tf.expand_dims(full_total, -1))
+    return functools.reduce(lambda x, axis: tf_private.at_length_of(sums, x, axis), axes, quotient)

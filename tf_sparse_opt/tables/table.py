@@ -21,6 +21,7 @@ from tf_sparse_opt.storage.variables import HOST, beside, copies, invalidate, re
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
 from tf_sparse_opt.tf_compat import tf_private
 from tf_sparse_opt.tf_compat.origin import open_control_flow
+from tf_sparse_opt.tf_compat.private_variables import Private
 
 
 class RowState(Protocol):
@@ -166,6 +167,13 @@ class Table:
 
     def pending_steps(self) -> list[PendingSteps]:
         return [part.pending for part in self.parts() if part.pending is not None]
+
+    def private_variables(self) -> list[Private]:
+        """Those that traced functions use with the table, and that are no part of a model."""
+        deferred = (
+            each for pending in self.pending_steps() for each in pending.private_variables()
+        )
+        return [*deferred, *(record.variable for record in self.bad_id_records)]
 
     # Writes, eagerly or in a traced function. `ids` are distinct.
 

@@ -33,9 +33,29 @@ def in_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def at_full_length(tensor: tf.Tensor) -> tf.Tensor:
-    """Under XLA: the tensor with as many rows as it can have at most. The added ones are junk."""
-    return gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, 0)
+def can_pad() -> bool:
+    """Whether `at_full_length` can be used. Exports and vectorised code get no ops of XLA's own."""
+    return in_xla() and not (in_saved_model() or in_vectorized_map())
+
+
+def at_full_length(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
+    """Under XLA: the tensor as long as it can be at most along the axis. What is added is junk."""
+    full = gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, axis)
+    full.set_shape(tensor.shape)
+    return full
+
+
+def at_length_of(like: tf.Tensor, full: tf.Tensor, axis: int = 0) -> tf.Tensor:
+    """Under XLA: what undoes `at_full_length`."""
+    return full[(slice(None),) * axis + (slice(tf.shape(like, tf.int32)[axis]),)]
+
+
+with contextlib.suppress(KeyError):  # TensorFlow gives it no gradient; another library may have.
+
+    @tf.RegisterGradient("XlaRemoveDynamicDimensionSize")
+    def _at_full_length_gradient(op: Any, upstream: tf.Tensor) -> tuple[tf.Tensor, None]:
+        tensor, axis = op.inputs
+        return at_length_of(tensor, upstream, int(tf.get_static_value(axis))), None
 
 
 def barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

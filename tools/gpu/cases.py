@@ -49,10 +49,16 @@ _DEFAULTS = [
         Case("predict", layer="EmbeddingBag", predicts=True, kernels=("Pool",)),
     )
 ]
+#: XLA's padder refuses some ops on a length that depends on values, above all on one of at most 1.
+_FILTERED = [
+    Case(f"filtered_{count}", layer=layer, ids=count * bag, idle_rows="defer", filtered=True)
+    for layer, bag in (("Embedding", 1), ("EmbeddingBag", Case.bag))
+    for count in (1, 64)
+]
 
 
 def all_cases() -> Iterator[Case]:
-    yield from _DEFAULTS
+    yield from _DEFAULTS + _FILTERED
     for case, mode, mixed in itertools.product(
         [*_RULES, *_OPTIONS, *_LAYERS, *_ANY_BATCH, _BAGS],
         ("skip", "defer", "update"),

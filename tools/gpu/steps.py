@@ -47,6 +47,8 @@ class Case:
     width: int = 64
     #: Whether the step is traced for batches of any size, as `fit` does when they differ.
     any_batch: bool = False
+    #: Whether values decide which examples the table gets, so that XLA must pad their number.
+    filtered: bool = False
 
     @property
     def name(self) -> str:
@@ -136,6 +138,8 @@ def _model(case: Case, rows: int) -> keras.Model:
         kind, arguments["mask_zero"] = layers.EmbeddingBag, True
     table = kind(rows, case.width, "zeros", name="table", **arguments)
     ids = keras.Input(() if case.layer in ("Embedding", "linear") else (case.bag,), dtype="int64")
+    if case.filtered:
+        return keras.Model(ids, keras.layers.Dense(1, name="output")(_Filtered(table)(ids)))
     if case.layer == "linear":
         return keras.Model(ids, table(ids))
     x = table(ids[:, 1:]) * table(ids[:, :1]) if case.layer == "twice" else table(ids)
@@ -143,3 +147,19 @@ def _model(case: Case, rows: int) -> keras.Model:
     if case.layer == "SampledSoftmax":
         return keras.Model([ids, labels], layers.SampledSoftmax(table, 1024)(x, labels))
     return keras.Model(ids, keras.layers.Dense(1, name="output")(x))
+
+
+class _Filtered(keras.layers.Layer):
+    """Gives each example the sum of the vectors of those whose first id is odd."""
+
+    def __init__(self, table: keras.layers.Layer) -> None:
+        super().__init__()
+        self.table = table
+
+    def build(self, shape: Any) -> None:
+        self.table.build(shape)
+
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
+        firsts = ids[:, 0] if ids.shape.rank > 1 else ids
+        vectors = self.table(tf.gather(ids, tf.where(firsts % 2 > 0)[:, 0]))
+        return tf.tile(tf.reduce_sum(vectors, 0, keepdims=True), [tf.shape(ids)[0], 1])

@@ -20,7 +20,7 @@ from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.pooled_gradients import as_slices
 from tf_sparse_opt.core.bags import Bags, Spread
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import MASKED, after, check_equal, check_range
+from tf_sparse_opt.storage.checks import after, check_equal, check_range, without_zeros
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import read as read_variable
 from tf_sparse_opt.tf_compat import ordering, tf_private
@@ -230,7 +230,7 @@ def _of_table(
     ids, picks, dtype = tensors["ids"], _bag_of(read, tensors), read.layout.dtype
     scales = None if by_id is None else tf.cast(by_id, dtype)
     if read.mask_zero and tf_private.in_xla():
-        ids = tf.where(tf.equal(ids, 0), tf.constant(MASKED, tf.int64), ids)
+        ids = without_zeros(ids)
     elif read.mask_zero:
         kept = tf.where(tf.not_equal(ids, 0))[:, 0]
         ids, picks = tf.gather(ids, kept), tf.gather(picks, kept)
