@@ -2,16 +2,17 @@ import functools
 import itertools
 import os
 import random
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-# The tests compile hundreds of tiny programs, whose machine code need not be fast.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # `make test-gpu` runs the cases that name a GPU. All others are about CPUs, and must see none.
 ON_GPU = bool(os.environ.get("TSO_GPU"))
 # `make test-cuda` runs those that name the CUDA kernels, on the host.
 ON_STAND_IN = bool(os.environ.get("TSO_CUDA"))
 if not ON_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    # The tests compile hundreds of tiny programs, whose machine code need not be fast on a CPU.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # The tasks of a cluster share them.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # TF32 has three digits. Subprocesses too.
 
@@ -97,11 +98,16 @@ def _stand_in_for_a_gpu():
         yield
 
 
-@pytest.fixture(autouse=True)
-def _xla_only_on_request(monkeypatch):
-    """Beside a GPU, Keras 3 would compile every model, and XLA raises on no bad index."""
-    if ON_GPU:
-        monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda _: False)
+@pytest.fixture
+def beside_a_gpu(monkeypatch):
+    """Keras 3 resolves `jit_compile="auto"` as on a machine with a GPU, whether or not it is one."""
+    resolve, gpu = keras.Model._resolve_auto_jit_compile, tf.config.PhysicalDevice("", "GPU")
+
+    def with_a_gpu(model):
+        with mock.patch.object(tf.config, "list_physical_devices", lambda: [gpu]):
+            return resolve(model)
+
+    monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", with_a_gpu)
 
 
 @pytest.fixture(params=harness.FRONTS, ids=str)

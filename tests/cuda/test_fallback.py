@@ -1,10 +1,12 @@
 """Where the CUDA kernels cannot run, the portable path does."""
 
+import re
+
 import pytest
 import tensorflow as tf
 
 import tf_sparse_opt as tso
-from support import cuda
+from support import cuda, harness
 from tf_sparse_opt.backends.cuda import compiling, nvrtc, support
 
 
@@ -24,9 +26,10 @@ def kernels_of_a_step(fused, jit_compile=True):
 
 
 def test_what_each_value_of_fused_chooses():
-    assert kernels_of_a_step(True) == {"Pool", "SumSpans", "Update"}
-    assert kernels_of_a_step(True, jit_compile=False) == {"SumSpans", "Update"}
-    assert kernels_of_a_step(None) == kernels_of_a_step(False) == set()
+    for fused in (None, True):
+        assert kernels_of_a_step(fused) == {"Pool", "SumSpans", "Update"}
+        assert kernels_of_a_step(fused, jit_compile=False) == {"SumSpans", "Update"}
+    assert kernels_of_a_step(False) == set()
 
 
 @pytest.fixture
@@ -44,12 +47,20 @@ def untried():
     [
         (nvrtc, "library", lambda: None, r"need NVRTC 12.*and-cuda"),
         (tf, "__version__", "2.19.1", "need TensorFlow 2.22, not 2.19.1"),
-        (nvrtc, "compile_to_ptx", lambda _: "no-such-kernel", "do not run on .*CPU:0"),
+        (nvrtc, "compile_to_ptx", lambda _: "no-such-kernel", "do not run on .*PU:0"),
     ],
     ids=["nvrtc", "tensorflow", "driver"],
 )
-def test_only_fused_true_minds_their_absence(monkeypatch, untried, owner, name, value, cause):
+def test_without_them_fused_true_raises_and_audit_says_why(
+    monkeypatch, untried, owner, name, value, cause
+):
     monkeypatch.setattr(owner, name, value)
     assert kernels_of_a_step(None) == set()
     with pytest.raises(ValueError, match=cause):
         kernels_of_a_step(True)
+    model = harness.table_model(harness.KERAS_3)
+    model.compile(tso.Adam(), "mse")
+    (finding,) = tso.audit(model, *harness.table_data(4))
+    assert "CUDA kernels cannot run" in finding.cause and re.search(cause, finding.fix)
+    model.optimizer.fused = False
+    assert tso.audit(model, *harness.table_data(4)) == []

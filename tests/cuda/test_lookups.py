@@ -166,23 +166,17 @@ def test_fit_then_export_in_stock_ops(path, tmp_path):
 
 
 OPTIMIZERS = {
-    "stateless": lambda: tso.SGD(fused=True),
-    "split": lambda: tso.SplitOptimizer(tso.LazyAdam(fused=True), tso.Adam()),
-    "scaled": lambda: tso.LossScaleOptimizer(tso.Adam(fused=True, idle_rows="defer")),
-    "legacy": lambda: tso.legacy.SGD(fused=True),
+    "stateless": lambda: tso.SGD(),
+    "split": lambda: tso.SplitOptimizer(tso.LazyAdam(), tso.Adam()),
+    "scaled": lambda: tso.LossScaleOptimizer(tso.Adam(idle_rows="defer")),
+    "insisting": lambda: tso.SGD(fused=True),
+    "legacy": lambda: tso.legacy.SGD(),
 }
 
 
 def kernels_of_fit(model):
-    graphs, train_step = [], model.train_step
-
-    def watched(data):
-        graphs.append(tf.compat.v1.get_default_graph())
-        return train_step(data)
-
-    model.train_step = watched
-    model.fit(IDS, IDS[:, :1], verbose=0)
-    del model.train_step
+    with cuda.traces_of(model, "train_step") as graphs:
+        model.fit(IDS, IDS[:, :1], verbose=0)
     return cuda.kernels_in(graphs[-1])
 
 
@@ -200,14 +194,49 @@ def test_fit_pools_in_the_kernel_whatever_other_optimizers_there_are(path, kind)
     assert {"Pool", "Update"} <= kernels_of_fit(model)
 
 
-def test_a_loaded_optimizer_can_be_told_to_use_the_kernels(tmp_path):
-    model = small_model()
-    model.compile(tso.LazyAdam(), "mse", jit_compile=True)
+@traced_paths
+def test_fused_false_refuses_them_also_in_the_step_that_builds_the_optimizer(path, front):
+    model = small_model(front)
+    model.compile(front.ours.SGD(fused=False), "mse", jit_compile=path.name == "xla")
     assert kernels_of_fit(model) == set()
+    with cuda.traces_of(model, "predict_step") as graphs:
+        model.predict(IDS, verbose=0)
+    assert cuda.kernels_in(graphs[-1]) == set()
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_the_step_that_builds_the_optimizer_is_traced_once(fused):
+    layer, optimizer = tso.layers.EmbeddingBag(11, 6, weights=TABLE), tso.Adam(fused=fused)
+    traces = []
+
+    @tf.function(jit_compile=True, autograph=False)
+    def step():
+        traces.append(optimizer.built)
+        optimizer.apply([passes(layer, IDS, tf.constant(WEIGHTS))[1]], layer.weights)
+
+    assert {"Pool", "Update"} <= cuda.kernels_in(step.get_concrete_function().graph)
+    assert traces == [False]
+
+
+def test_a_loaded_model_takes_the_kernels(tmp_path):
+    model = small_model()
+    model.compile(tso.LazyAdam(fused=False), "mse", jit_compile=True)
+    model.optimizer.build(model.trainable_variables)
     model.save(tmp_path / "m.keras")
-    loaded = keras.saving.load_model(tmp_path / "m.keras")
-    loaded.optimizer.fused = True
-    assert {"Pool", "Update"} <= kernels_of_fit(loaded)
+    assert {"Pool", "Update"} <= kernels_of_fit(keras.saving.load_model(tmp_path / "m.keras"))
+
+
+@traced_paths
+def test_predict_takes_the_kernels_and_a_function_for_export_does_not(path, front):
+    model = small_model(front)
+    model.compile(front.ours.Adam(), "mse", jit_compile=path.name == "xla")
+    with cuda.traces_of(model, "predict_step") as graphs:
+        predicted = model.predict(IDS, verbose=0)
+    assert cuda.kernels_in(graphs[-1]) == {"Pool"}
+    serve = path.compile(lambda ids: model(ids)).get_concrete_function(tf.constant(IDS))
+    assert cuda.kernels_in(serve.graph) == set()
+    table, kernel, bias = (weight.astype("float64") for weight in model.get_weights())
+    assert_close([predicted, serve(IDS)], [table[IDS].mean(axis=1) @ kernel + bias] * 2)
 
 
 def test_replicas_that_build_their_optimizer_pool_in_the_kernel(mirrored):

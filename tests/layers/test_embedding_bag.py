@@ -75,11 +75,12 @@ def check_passes(path, form, bags, table, combiner, mask_zero, weighted, dtype="
 @pytest.mark.parametrize("mask_zero, weighted", [(False, False), (True, False), (True, True)])
 def test_both_passes(path, form, combiner, mask_zero, weighted):
     bags = PADDED if form == "padded" else RAGGED
-    if path.name == "xla" and form == "sparse":
-        with pytest.raises(ValueError, match=r"XLA cannot.*ragged"):
-            check_passes(path, form, bags, TABLE, combiner, mask_zero, weighted)
-    else:
-        check_passes(path, form, bags, TABLE, combiner, mask_zero, weighted)
+    check_passes(path, form, bags, TABLE, combiner, mask_zero, weighted)
+
+
+def test_under_xla_sparse_weights_at_other_places_give_nan():
+    ids, weights = (in_form("sparse", bags, "int32") for bags in ([[1, 2], [3]], [[1], [2, 3]]))
+    assert np.isnan(tf.function(make(), jit_compile=True)(ids, weights)).all()
 
 
 @given(

@@ -90,6 +90,20 @@ def kernels_in(graph):
     return {re.search(r'name = "tso_([A-Za-z]+)', module)[1] for module in modules}
 
 
+@contextlib.contextmanager
+def traces_of(model, method):
+    """Gives a list of the graphs in which the model's method is traced."""
+    graphs, step = [], getattr(model, method)
+
+    def watched(data):
+        graphs.append(tf.compat.v1.get_default_graph())
+        return step(data)
+
+    setattr(model, method, watched)
+    yield graphs
+    delattr(model, method)
+
+
 def address_of(variable):
     tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
     capsule = tf.experimental.dlpack.to_dlpack(variables.read(variable))
