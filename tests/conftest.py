@@ -100,7 +100,7 @@ def _stand_in_for_a_gpu():
 
 @pytest.fixture
 def beside_a_gpu(monkeypatch):
-    """Keras 3 resolves `jit_compile="auto"` as on a machine with a GPU, whether or not it is one."""
+    """Keras 3 resolves `jit_compile="auto"` as on a machine with a GPU, even without one."""
     resolve, gpu = keras.Model._resolve_auto_jit_compile, tf.config.PhysicalDevice("", "GPU")
 
     def with_a_gpu(model):

@@ -36,7 +36,8 @@ def gather(variable: Any, indices: Any, axis: int = 0) -> Any:
 
     Raises:
         tf.errors.InvalidArgumentError: If an index is negative or too large. XLA cannot raise,
-            so there such an index gives NaN.
+            so there such an index gives NaN. In a step of a model, or under a gradient tape, the
+            error then comes within 16 calls.
 
     Example:
 

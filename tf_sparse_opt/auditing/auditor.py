@@ -25,7 +25,7 @@ def audit(model: Any, x: Any, y: Any = None, callbacks: Any = None) -> Findings:
 
     - It finds whole reads, as by a stock `Embedding`, `tf.gather`, tied weights or a regularizer;
       gradients that are dense or padded; constraints that mix rows; stock optimizers and loss
-      scalers; idle rows that are not deferred; and missing kernels.
+      scalers; idle rows that are not deferred; and kernels that cannot run, with the reason.
     - It sees the graph of `model.train_step` before TensorFlow optimises it, with your own layers,
       loops and inner functions. Of a step that runs only eagerly, it judges just the layers and the
       optimizer, with a warning.

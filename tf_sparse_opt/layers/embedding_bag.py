@@ -23,17 +23,20 @@ class EmbeddingBag(Embedding):
     `tf.RaggedTensor` or a `tf.SparseTensor`. `weights` has their shape and form, and has a
     gradient. An empty bag gives zeros, as does one whose divisor is zero.
 
-    Rows are summed in at least 32 bits. No mask is passed on. XLA cannot pool sparse ids. The fused
-    gradient of `weights` reads the table again, and raises if that has changed, so take all
-    gradients before you apply any. Under XLA it is NaN unless the lookup is in the same function
-    and branch. On a CPU it has no second derivative.
+    Rows are summed in at least 32 bits. No mask is passed on. The fused gradient of `weights` reads
+    the table again, and raises if that has changed, so take all gradients before you apply any.
+    Under XLA it is NaN unless the lookup is in the same function and branch. On a CPU it has no
+    second derivative.
+
+    Given a symbolic input that is ragged or sparse, or whose bags have no fixed length, the layer
+    keeps `compile` from using XLA, which would compile the step for each size of batch.
 
     The results are the same, but a row for each id is formed:
 
-    - in both passes, wherever stock ops run: with `fused=False`, on a GPU without `fused=True`,
-      under XLA on a CPU, in a SavedModel, in forward mode and in `tf.vectorized_map`;
-    - in a function that is traced without a tape, such as `predict`, so that it can be frozen or
-      converted;
+    - in both passes, wherever stock ops run: with `fused=False`, under XLA on a CPU, in a
+      SavedModel, in forward mode and in `tf.vectorized_map`;
+    - in a function that is traced without a tape, so that it can be frozen or converted. That
+      includes `predict` and `evaluate` on a CPU, but not on a GPU;
     - in a gradient that you change, also by `get_unscaled_gradients`, or give to a stock optimizer;
       in that of a lookup inside a branch, a loop or an inner `tf.function`; in that of a replicated
       table on several workers; and without `tf.function`, in that of several lookups or replicas;

@@ -22,6 +22,7 @@ from tf_sparse_opt.legacy.hooks import Hooks
 from tf_sparse_opt.storage import integer_state
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.variables import read
+from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
 
@@ -103,8 +104,12 @@ class SparseOptimizer(Hooks):
         return loss * self.loss_scale_factor if self.loss_scale_factor else loss
 
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
-        """With `use_ema`, the weights become their average. Keras 2's `fit` does not call this."""
+        """With `use_ema`, the weights become their average. Keras 2's `fit` does not call this.
+
+        It first raises for an id out of range that a step under XLA has not yet reported.
+        """
         var_list = list(var_list)
+        bad_ids.report(var_list)
         self._follow(var_list)
         keys = {keras_private.variable_key(variable) for variable in var_list}
         self._finish_average([p for key, p in self._parameters.items() if key in keys], True)
