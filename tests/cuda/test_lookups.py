@@ -181,7 +181,7 @@ def kernels_of_fit(model):
 
 
 def small_model(front=harness.KERAS_3):
-    layers = front.ours.layers.EmbeddingBag(11, 6), front.keras.layers.Dense(1)
+    layers = front.ours.layers.EmbeddingBag(11, 6, combiner="mean"), front.keras.layers.Dense(1)
     return front.keras.Sequential([front.keras.Input((3,), dtype="int64"), *layers])
 
 

@@ -249,6 +249,17 @@ def all_operations(graph):
             yield from all_operations(inner)
 
 
+def _is_in_place(tensor):
+    """Whether it only passes between a variable and a CUDA kernel, which uses the variable's memory.
+
+    `make test-gpu-compile` shows that XLA makes no copy for it.
+    """
+    users = {op.type for op in tensor.consumers()} - {"Shape"}
+    if tensor.op.type == "XlaCallModule":
+        return users == {"AssignVariableOp"}
+    return tensor.op.type == "ReadVariableOp" and users == {"XlaCallModule"}
+
+
 def table_sized(graph, rows):
     """The ops of a graph that give a tensor with a dimension of the table's size."""
     return [
@@ -256,7 +267,7 @@ def table_sized(graph, rows):
         for op in all_operations(graph)
         for tensor in op.outputs
         if tensor.shape.rank and tensor.dtype != tf.resource
-        if any(size and size >= rows for size in tensor.shape)
+        if any(size and size >= rows for size in tensor.shape) and not _is_in_place(tensor)
     ]
 
 
