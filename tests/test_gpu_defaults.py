@@ -150,6 +150,25 @@ def test_bags_whose_lengths_change(form, has_input):
     assert_close(model.get_weights(), expected(batches))
 
 
+@pytest.mark.parametrize("form", ["ragged", "sparse"])
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_batch_without_any_id(form, place):
+    """The first batch is traced with its own shape, and the third with any."""
+    model, batches = Subclassed(bag()), drawn([2, 5, 3], ragged=True)
+    batches[place][0][:] = [np.zeros(0, np.int64)] * 4
+    model.compile(tso.SGD(0.5), "mse")
+    fit(model, batches, FORMS[form])
+    assert_close(model.get_weights(), expected(batches, "SGD", 0.5))
+
+
+def test_convert_leaves_xla_for_ragged_ids():
+    ids = keras.Input((None,), dtype="int64", ragged=True)
+    model = keras.Model(ids, keras.layers.Embedding(9, 2)(ids))
+    model.compile("adam", "mse")
+    assert model.jit_compile
+    assert tso.convert(model).jit_compile is model.get_compile_config()["jit_compile"] is False
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_an_embedding_leaves_xla_only_for_ids_that_are_not_padded(form):
     ids = keras.Input((None,), dtype="int64", **({} if form == "padded" else {form: True}))

@@ -97,6 +97,18 @@ def test_validation_and_predict_raise_too(path):
             model.predict(np.concatenate([with_bad(-1, 0), IDS]), batch_size=1, verbose=0)
 
 
+def test_an_id_from_predict_is_raised_before_any_more_training():
+    model = harness.table_model(KERAS_3)
+    model.compile(tso.SGD(), "mse", jit_compile=True)
+    model.fit(IDS, TARGETS, verbose=0)
+    assert np.isnan(model.predict(with_bad(50, 0), verbose=0)[0])
+    with raises("Index 50 .*`predict`"):
+        model.fit(IDS, TARGETS, epochs=3, verbose=0)
+    assert int(model.optimizer.iterations) == 1
+    model.fit(IDS, TARGETS, epochs=3, verbose=0)
+    assert int(model.optimizer.iterations) == 4
+
+
 def test_a_stock_optimizer_is_stopped_too(front):
     model = harness.table_model(front)
     model.compile(front.stock.SGD(), "mse", jit_compile=True)

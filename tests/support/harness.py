@@ -250,7 +250,7 @@ def all_operations(graph):
 
 
 def _is_in_place(tensor):
-    """Whether it only passes between a variable and a CUDA kernel, which uses the variable's memory.
+    """Whether it only passes between a variable and a CUDA kernel, which works in place.
 
     `make test-gpu-compile` shows that XLA makes no copy for it.
     """

@@ -180,6 +180,10 @@ class _Conversion:
     def carry_out(self) -> None:
         for layer in self.stock_layers:
             converted.convert(layer, self._may_defer)
+        uses_xla = self.model.compiled and self.model.jit_compile
+        if uses_xla and not all(layer.supports_jit for layer in self.stock_layers):
+            keras_private.turn_xla_off(self.model)
+            self.report.changed("jit_compile", "False, or each number of ids would compile anew")
         for table in map(keras_private.embedding_table, self.layers):
             if table_of(table).keeps_stock_traces and self._may_defer(table):
                 take_over(table, defers=True)

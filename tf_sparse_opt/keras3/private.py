@@ -180,6 +180,18 @@ def layers_before(inputs: Any) -> list[Any]:
     return layers
 
 
+def symbolic_inputs(layer: Any) -> list[Any]:
+    """The first symbolic tensor of each call that has put the layer into a functional model."""
+    return [node.input_tensors[0] for node in layer._inbound_nodes if node.input_tensors]
+
+
+def turn_xla_off(model: Any) -> None:
+    """Also in the config that `compile` keeps."""
+    model.jit_compile = False
+    if hasattr(model, "_compile_config"):
+        model._compile_config.config["jit_compile"] = False
+
+
 def replace_sublayer(layer: Any, name: str, new: Any) -> None:
     """Also in a layer that is built, whose state Keras has locked."""
     old = getattr(layer, name)

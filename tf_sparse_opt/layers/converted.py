@@ -163,6 +163,8 @@ def convert(layer: keras.layers.Embedding, defers: Callable[[Any], bool]) -> Non
     """
     stock: type = type(layer)
     keras_private.change_class(layer, _class_for(stock))
+    for ids in keras_private.symbolic_inputs(layer):
+        layer._note_form(ids)
     if layer.built:
         factors = [layer.lora_embeddings_a] if layer.lora_enabled else []
         for table in (keras_private.embedding_table(layer), *factors):

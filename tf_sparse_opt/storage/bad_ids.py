@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
@@ -26,9 +27,9 @@ class BadIdRecord:
             #: The id and the place of its message. Both are `MASKED` while there is none.
             self.variable = Private(integer([MASKED, MASKED]), "bad_id")
         self._messages: list[tuple[str, str]] = []
-        self._calls = itertools.count()
+        self._calls, self._was_training = itertools.count(), True
 
-    def note(self, bad_id: Tensor, subject: str, complaint: str) -> None:
+    def note(self, bad_id: Tensor, subject: str, complaint: str, trains: bool) -> None:
         """Keeps an id of `checks.first_bad`, unless an earlier one has yet to be reported."""
         if (subject, complaint) not in self._messages:
             self._messages.append((subject, complaint))
@@ -38,13 +39,13 @@ class BadIdRecord:
         with tf_private.unrecorded():
             old = tf.ensure_shape(read(self.variable), [2])
             assign(self.variable, tf.where(tf.equal(old, integer(MASKED)), new, old))
-        self.nest()
+        _Hook(self, trains).nest()
 
-    def nest(self) -> None:
-        tf_private.before_each_call(self, self)
-
-    def run(self) -> None:
-        if next(self._calls) % LOOK_EVERY == 0:
+    def before_call(self, trains: bool) -> None:
+        """An id from `predict` or `evaluate` is raised before any more training is done."""
+        is_due = next(self._calls) % LOOK_EVERY == 0 or (trains and not self._was_training)
+        self._was_training = trains
+        if is_due:
             self.report()
 
     def report(self) -> None:
@@ -56,7 +57,24 @@ class BadIdRecord:
             raise tf.errors.InvalidArgumentError(
                 None,
                 None,
-                f"{subject} {bad_id} {complaint} It came in one of the last {LOOK_EVERY} calls "
-                "that XLA compiled, which cannot raise at once. There it gave NaN, and the "
-                "optimizers of tf_sparse_opt skipped that step.",
+                f"{subject} {bad_id} {complaint} XLA cannot raise at once: the id came in one of "
+                f"the last {LOOK_EVERY} calls of a compiled step, which may have been that of "
+                "`evaluate` or `predict`, and gave NaN there. An optimizer of tf_sparse_opt skips "
+                "such a step, but a stock one writes the NaN into the weights.",
             )
+
+
+@dataclass
+class _Hook:
+    """That of a function which writes the record."""
+
+    record: BadIdRecord
+    trains: bool
+
+    def nest(self) -> None:
+        hook = tf_private.hook_of(self.record) or replace(self)
+        hook.trains |= self.trains
+        tf_private.before_each_call(self.record, hook)
+
+    def run(self) -> None:
+        self.record.before_call(self.trains)

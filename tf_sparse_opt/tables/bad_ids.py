@@ -26,10 +26,16 @@ def note_lookup(
     """
     is_step = tf_private.in_xla() and tf_private.in_step()
     if is_step and isinstance(variable, tf.Variable) and not tf_private.in_vectorized_map():
-        keep(variable, first_bad(ids, size), complaint, subject)
+        keep(variable, first_bad(ids, size), complaint, subject, tf_private.under_tape())
 
 
-def keep(variable: tf.Variable, bad_id: Tensor, complaint: str, subject: str = "Index") -> None:
+def keep(
+    variable: tf.Variable,
+    bad_id: Tensor,
+    complaint: str,
+    subject: str = "Index",
+    trains: bool = True,
+) -> None:
     """Under XLA, has an id of `first_bad` reported, in an error with these words around it."""
     if not tf_private.in_lasting_function():
         return
@@ -40,7 +46,7 @@ def keep(variable: tf.Variable, bad_id: Tensor, complaint: str, subject: str = "
     private_variables.save_beside(table.variable, table.private_variables)
     for graph in tf_private.traced_graphs():
         tf_private.once_per_graph(__name__, list, graph).append(record)
-    record.note(bad_id, subject, complaint)
+    record.note(bad_id, subject, complaint, trains)
 
 
 def share(trained: Iterable[tf.Variable]) -> None:

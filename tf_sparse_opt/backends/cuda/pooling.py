@@ -174,9 +174,9 @@ def _bag_of(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
     inner = tensors["splits"][1:-1]
     if not tf_private.in_xla():
         return tf.searchsorted(inner, tf.range(count, dtype=tf.int64), side="right")
-    # XLA's search compares each id with each bag.
-    starts = tf.math.unsorted_segment_sum(tf.ones_like(inner, tf.int32), inner, count)
-    return tf.cumsum(starts)
+    # XLA's search compares each id with each bag. Its sum needs a segment, also without any id.
+    starts = tf.math.unsorted_segment_sum(tf.ones_like(inner, tf.int32), inner, count + 1)
+    return tf.cumsum(starts)[:-1]
 
 
 def _differentiable(run: Callable[[], Tensor], read: _Read, tensors: dict[str, Tensor]) -> Tensor:
