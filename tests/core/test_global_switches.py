@@ -34,6 +34,11 @@ class TestCheckNumerics:
         every_step.deferred(path)
         every_step.bags(path)
 
+    @pytest.mark.parametrize("path", [p for p in harness.CUDA_PATHS if p.name != "xla"], ids=str)
+    def test_the_kernels_of_a_gpu(self, path):
+        every_step.deferred(path)
+        every_step.bags(path)
+
     def test_partial_fc(self):
         every_step.partial_fc(harness.FUSED, ["arcface"])
 

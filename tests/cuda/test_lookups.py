@@ -297,3 +297,32 @@ def test_a_table_is_freed_after_its_steps(path):
     for _ in range(3):
         gc.collect()
     assert handle() is None
+
+
+def test_under_xla_a_masked_id_gives_zeros():
+    """That is how a row penalty leaves out its spare entries."""
+
+    def rows(layer, ids):
+        with tf.GradientTape():
+            return [tso.gather(layer.weights[0], ids)]
+
+    on_both_paths(harness.CUDA_PATHS[0], rows, [MASKED, 3, 0])
+
+
+@traced_paths
+def test_a_traced_step_goes_into_a_saved_model_with_its_kernels(path, tmp_path):
+    module = tf.Module()
+    module.layer, module.optimizer = tso.layers.EmbeddingBag(11, 6, weights=TABLE), tso.SGD(3.0)
+    module.optimizer.build(module.layer.weights)
+
+    def step(ids):
+        with tf.GradientTape() as tape:
+            sums = module.layer(ids)
+        module.optimizer.apply(tape.gradient(sums, module.layer.weights))
+        return sums
+
+    module.step = path.compile(step).get_concrete_function(ids := tf.constant([[1, 4, 4]]))
+    assert "Pool" in cuda.kernels_in(module.step.graph)
+    tf.saved_model.save(module, tmp_path)
+    loaded, mean = tf.saved_model.load(tmp_path), (TABLE[[1]] + 2 * TABLE[[4]]) / 3
+    assert_close([loaded.step(ids), loaded.step(ids)], [mean, mean - 5 / 3])

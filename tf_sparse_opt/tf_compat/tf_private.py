@@ -117,7 +117,10 @@ def register_gradient(name: str, function: Callable[..., Sequence[Any]]) -> None
     """`function` takes `about`, the inputs, which are wanted, the result and its gradient."""
 
     @tf.RegisterGradient(name)
-    def gradient(op: Any, upstream: tf.Tensor, *_: Any) -> list[Any]:
+    def gradient(op: Any, upstream: tf.Tensor, *others: Any) -> list[Any]:
+        if op is None:  # A SavedModel asks, so that the loaded function can be differentiated.
+            tf.Assert(False, ["A CUDA kernel of tf_sparse_opt has no gradient in a SavedModel."])
+            return [None] * (1 + len(others))
         about = op.get_attr(_ABOUT).decode() if isinstance(op, tf.Operation) else op.attrs[1]
         wanted = [is_gradient_wanted(op, i) for i in range(1, len(op.inputs))]
         return [None, *function(about, op.inputs[1:], wanted, op.inputs[0], upstream)]
@@ -250,6 +253,18 @@ def watching_ops(watch: Callable[[str, Any], None]) -> Iterator[None]:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+@contextlib.contextmanager
+def without_op_callbacks() -> Iterator[None]:
+    """Hides this thread's ops from TensorFlow's debugging tools, and from `watching_ops`."""
+    callbacks = context.context().op_callbacks
+    before = list(callbacks)
+    callbacks.clear()
+    try:
+        yield
+    finally:
+        callbacks[:] = before
 
 
 def traced_graphs() -> Iterator[Any]:

@@ -20,7 +20,8 @@ def under_xla(function: Callable[..., Any], fixed: Hashable, tensors: Mapping[st
     if tf_private.in_xla():
         return function(fixed, dict(tensors))
     specs = tuple((name, _spec(tensor)) for name, tensor in tensors.items())
-    with ordering.unclustered():
+    # The padding of its results may hold NaN, and XLA has no op for `enable_check_numerics`.
+    with ordering.unclustered(), tf_private.without_op_callbacks():
         return _traced(function, fixed, specs)(*tensors.values())
 
 

@@ -20,7 +20,7 @@ from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.pooled_gradients import as_slices
 from tf_sparse_opt.core.bags import Bags, Spread
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import after, check_equal, check_range, without_zeros
+from tf_sparse_opt.storage.checks import MASKED, after, check_equal, check_range, without_zeros
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import read as read_variable
 from tf_sparse_opt.tf_compat import ordering, tf_private
@@ -159,7 +159,7 @@ def _inputs(read: _Read, tensors: dict[str, Tensor], bags: int | Tensor) -> dict
     """The fields of `Bags`, and those of its kernel."""
     inputs = tensors | read.layout.read(tensors, all_in_use=False)
     counts = length(inputs["ids"]), bags, inputs.pop("length", 0), int(read.mask_zero), read.rows
-    inputs["sizes"] = sizes(*counts)
+    inputs["sizes"] = sizes(*counts, MASKED)
     if read.is_deferred:
         inputs["lengths"] = sizes(*(length(inputs[field]) for field in _STATE.values()))
     return inputs

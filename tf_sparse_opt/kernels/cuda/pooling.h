@@ -5,15 +5,15 @@
 
 namespace tso::cuda {
 
-// kLength is that of each bag, where there are no `splits`.
-enum Size { kIds, kBags, kLength, kFirstRow, kRows };
+// kLength is that of each bag, where there are no `splits`. kMasked is an id that is left out.
+enum Size { kIds, kBags, kLength, kFirstRow, kRows, kMasked };
 
 // Bags of ids, and their table. Its slots are m and v, and the row's slot is the row's v.
 template <class Table, class Team = typename Table::Team>
 struct Bags {
   Table table;
   int64_t* sizes;  // By the indices of `Size`.
-  int64_t* ids;    // A 0 below kFirstRow is masked. Any other that is no row gives NaN.
+  int64_t* ids;    // A 0 below kFirstRow is masked too. Any other that is no row gives NaN.
   int64_t* splits;
   int64_t*
       lengths;  // The rows of the stamps, m, v and the row's v. One that is not in use has one.
@@ -57,7 +57,7 @@ struct Bags {
       if (item.exists) {
         table.CatchUp(table.PendingFor(item.row), item.parts);
       } else {
-        if (ids[item.entry] == 0) return;
+        if (ids[item.entry] == 0 || ids[item.entry] == sizes[kMasked]) return;
         Team::ForEachElement([&](int i) { item.parts.w.at[i] = BitCast<float>(0x7fc00000); });
       }
       visit(item.entry, item.parts.w);
