@@ -207,23 +207,21 @@ def _in_our_optimizer(table: Weight, optimizer: Any, jit_compile: bool) -> Itera
         yield table.finding(
             f"idle rows cannot be deferred: {reason}", f'{remedy}; or use idle_rows="skip".'
         )
-    if optimizer.fused is not False and (
-        missing := _missing_kernels(table, optimizer, jit_compile)
-    ):
+    if missing := _missing_kernels(table, optimizer, jit_compile):
         values = table.gradient.values if table.has_sparse_gradient else table.gradient
         yield table.finding(*missing, (values.shape.num_elements() or 0) * table.dtype.size)
 
 
 def _missing_kernels(table: Weight, optimizer: Any, jit_compile: bool) -> tuple[str, str] | None:
     """The cause and the fix, if the portable path stands in for this package's kernels."""
+    if optimizer.fused is False:
+        return None
     variable = describe(table.variable).shards()[0].copies()[0].variable
     if variables.is_on_gpu(variable):
         reason = cuda.BACKEND.obstacle(variable, optimizer._make_rule(), insisted=False)
         if variable.shape[0] > Layout.MOST_ROWS:
             reason = f"The CUDA kernels take {Layout.MOST_ROWS:,} rows at most. Shard it."
-        return (
-            ("the CUDA kernels cannot run, so the portable path does", reason) if reason else None
-        )
+        return ("the CUDA kernels cannot run", reason) if reason else None
     on_cpu = tf.DeviceSpec.from_string(variable.device).device_type in (None, "CPU")
     if on_cpu and not jit_compile and not kernels.fused_available():
         return "fused kernels are missing", "Install tf_sparse_opt again, with a C++17 compiler."

@@ -26,7 +26,7 @@ from tf_sparse_opt.rules.sgd import Sgd
 from tf_sparse_opt.storage.checks import MASKED
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE, along
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import xla_ops
 
 Pairs: TypeAlias = list[tuple[Any, Any]]
 
@@ -87,7 +87,7 @@ def of_static_length(slices: Slices) -> Slices:
     """
     if slices.indices.shape.is_fully_defined():
         return slices
-    values, ids = map(tf_private.at_full_length, (slices.values, slices.indices))
+    values, ids = map(xla_ops.at_full_length, (slices.values, slices.indices))
     is_real = tf.range(tf.size(ids)) < tf.size(slices.indices)
     return Slices(values, tf.where(is_real, tf.cast(ids, tf.int64), integer(MASKED)), axis=0)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import tf_private, xla_ops
 
 #: Under XLA, where shapes are static: the index of an entry that is left out on purpose.
 MASKED = -0x7654_3210
@@ -33,7 +33,7 @@ def at_static_length(ids: Tensor, fill: int, length: Tensor | None = None) -> Te
     if vector.shape[0] is not None:
         return vector
     length = tf.size(vector, tf.int32) if length is None else length
-    full = tf_private.at_full_length(vector)
+    full = xla_ops.at_full_length(vector)
     exists = tf.range(tf.size(full, tf.int32)) < length
     return tf.ensure_shape(tf.where(exists, full, tf.constant(fill, vector.dtype)), [None])
 

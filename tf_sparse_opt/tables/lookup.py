@@ -25,7 +25,7 @@ from tf_sparse_opt.storage.variables import copies
 from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tables.deferred.pending_steps import TableGuard
 from tf_sparse_opt.tables.table import Table
-from tf_sparse_opt.tf_compat import tf_private, tf_views
+from tf_sparse_opt.tf_compat import tf_private, tf_views, xla_ops
 
 
 def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
@@ -52,7 +52,7 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
         with tf.control_dependencies(check_range(indices, name, size, min(axis, 1))):
             indices = tf.identity(indices)
         return _read(variable, indices, axis, name)
-    if indices.shape.is_fully_defined() or axis != 0 or not tf_private.can_pad():
+    if indices.shape.is_fully_defined() or axis != 0 or not xla_ops.can_pad():
         return _under_xla(variable, indices, axis, name)
     rows = _under_xla(variable, at_static_length(indices, MASKED), axis, name)
     rows = rows[: tf.size(indices, tf.int32)]

@@ -15,7 +15,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.checks import after, check_equal, without_zeros
 from tf_sparse_opt.tables.lookup import fused_sums, lookup, shards_to_read
 from tf_sparse_opt.tables.sharded_pooling import sharded_sums
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import tf_private, xla_ops
 
 COMBINERS = ("sum", "mean", "sqrtn")
 
@@ -188,16 +188,16 @@ def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:
     places = tf.reduce_sum(sparse.indices * strides, axis=1)
     if not is_compiled:
         return places, sparse.values
-    places, order = tf_private.sort_by_key(places, tf.range(tf.size(places)))
+    places, order = xla_ops.sort_by_key(places, tf.range(tf.size(places)))
     return places, tf.gather(sparse.values, order)
 
 
 def _divide_no_nan(sums: Tensor, total: Tensor) -> Tensor:
     """XLA cannot compile the division for a GPU if the number of bags depends on values."""
-    sizes = total.shape if total.shape.rank and tf_private.can_pad() else ()
+    sizes = total.shape if total.shape.rank and xla_ops.can_pad() else ()
     axes = [axis for axis, size in enumerate(sizes) if size is None]
     full_sums, full_total = (
-        functools.reduce(tf_private.at_full_length, axes, x) for x in (sums, total)
+        functools.reduce(xla_ops.at_full_length, axes, x) for x in (sums, total)
     )
     quotient = tf.math.divide_no_nan(full_sums, tf.expand_dims(full_total, -1))
-    return functools.reduce(lambda x, axis: tf_private.at_length_of(sums, x, axis), axes, quotient)
+    return functools.reduce(lambda x, axis: xla_ops.at_length_of(sums, x, axis), axes, quotient)

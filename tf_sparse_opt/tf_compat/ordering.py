@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import tf_private, xla_ops
 
 _EVERY_VARIABLE = None
 _CALLS = ("StatefulPartitionedCall", "If", "Case", "While")
@@ -23,7 +23,7 @@ _CALLS = ("StatefulPartitionedCall", "If", "Case", "While")
 def finish_read(variable: tf.Variable, values: Tensor) -> Tensor:
     """The values, which were just taken from the variable. Use only the result."""
     if tf_private.in_xla() and not tf_private.in_vectorized_map():  # It cannot convert a barrier.
-        (values,) = tf_private.barrier([values])
+        (values,) = xla_ops.barrier([values])
         _pending().setdefault(id(variable.handle), []).append(values)
     return values
 
@@ -42,7 +42,7 @@ def write_only_after(tensors: Sequence[Tensor]) -> None:
     if not tf_private.in_xla() or not tensors:
         return
     # XLA drops from a barrier what nothing else uses, so a zero is computed from them.
-    firsts = (x[(slice(1),) * (x.shape.rank or 0)] for x in tf_private.barrier(tensors))
+    firsts = (x[(slice(1),) * (x.shape.rank or 0)] for x in xla_ops.barrier(tensors))
     any_zero = tf.reduce_any([tf.reduce_any(tf.equal(x, tf.zeros([], x.dtype))) for x in firsts])
     zero = tf.minimum(tf.cast(any_zero, tf.int64), integer(0))
     _pending()[_EVERY_VARIABLE] = [sum(_pending().get(_EVERY_VARIABLE, ()), zero)]
@@ -60,7 +60,7 @@ def after_reads(variables: Iterable[tf.Variable], numbers: Tensor) -> Tensor:
     for key in keys:
         _pending().pop(key, None)  # Later writes follow this one.
     numbers = sum((tf.cast(zero, numbers.dtype) for zero in zeros), numbers)
-    return tf_private.barrier([numbers, *reads])[0] if reads else numbers
+    return xla_ops.barrier([numbers, *reads])[0] if reads else numbers
 
 
 def in_one_kernel(gate: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def in_one_kernel(gate: Tensor) -> Tensor:
 
     XLA merges the users of a vector, but gives each user of a scalar a kernel of its own.
     """
-    return tf_private.barrier([tf.stack([gate, gate])])[0][0] if tf_private.in_xla() else gate
+    return xla_ops.barrier([tf.stack([gate, gate])])[0][0] if tf_private.in_xla() else gate
 
 
 def unclustered() -> contextlib.AbstractContextManager[object]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.checks import at_static_length
-from tf_sparse_opt.tf_compat import ordering, tf_private
+from tf_sparse_opt.tf_compat import ordering, tf_private, xla_ops
 
 _LENGTHS = [1 << bits for bits in range(6, 31)]
 
@@ -34,7 +34,7 @@ def padded(tensor: Tensor, fill: int | None = None) -> Tensor:
     if tensor.shape[0] is not None and not tf.executing_eagerly():
         return tensor
     if tf_private.in_xla():
-        full = tf_private.at_full_length(tensor) if fill is None else at_static_length(tensor, fill)
+        full = xla_ops.at_full_length(tensor) if fill is None else at_static_length(tensor, fill)
     else:
         length, value = tf.shape(tensor, tf.int32)[0], tf.constant(fill or 0, tensor.dtype)
         lengths = tf.constant([*_LENGTHS, tf.int32.max])

@@ -24,7 +24,7 @@ from tf_sparse_opt.storage.checks import after, check_equal, check_range, in_ran
 from tf_sparse_opt.storage.gradient_shapes import check_shape
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.tf_compat import ordering, tf_private
+from tf_sparse_opt.tf_compat import ordering, tf_private, xla_ops
 
 #: The entries in a short span, and the short spans in a long one.
 FAN = 32
@@ -136,7 +136,7 @@ def _grouped(
     # XLA cannot raise. An entry without a row of the table, or of the values, is left out.
     exists = in_range(ids, layout.rows) & (picks < tf.cast(length(values), tf.int32))
     keys = tf.cast(tf.where(exists, ids, tf.constant(layout.rows, tf.int64)), tf.uint32)
-    keys, order = tf_private.sort_by_key(keys, picks if scales is None else places)
+    keys, order = xla_ops.sort_by_key(keys, picks if scales is None else places)
     runs = {_KEYS: keys, _PICKS: order}
     if scales is not None:
         runs |= {_PICKS: tf.gather(picks, order), _SCALES: tf.gather(scales, order)}

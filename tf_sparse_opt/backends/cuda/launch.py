@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.cuda import nvrtc
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import xla_ops
 
 TARGET = "__gpu$xla.gpu.ptx"
 THREADS = 256
@@ -153,7 +153,7 @@ def _call(
           return {names} : {types}
         }}
       }}"""
-    return tf_private.call_stablehlo(module, inputs, results)
+    return xla_ops.call_stablehlo(module, inputs, results)
 
 
 def _type(tensor: Tensor) -> str:
