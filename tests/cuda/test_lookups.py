@@ -206,7 +206,7 @@ def test_fused_false_refuses_them_also_in_the_step_that_builds_the_optimizer(pat
 
 @pytest.mark.parametrize("fused", [None, True])
 def test_the_step_that_builds_the_optimizer_is_traced_once(fused):
-    layer, optimizer = tso.layers.EmbeddingBag(11, 6, weights=TABLE), tso.Adam(fused=fused)
+    layer, optimizer = tso.layers.EmbeddingBag(11, 6, weights=TABLE), tso.LazyAdam(fused=fused)
     traces = []
 
     @tf.function(jit_compile=True, autograph=False)
