@@ -16,7 +16,11 @@ from support.faults import make, put, version_of
 from support.increments import manifest, numbers, path_of
 from tf_sparse_opt.checkpointing import saves
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# A `ZipFile` whose constructor was interrupted fails in its finalizer, whenever it is collected.
+# The filter for that must come last, since pytest's warning is a `UserWarning`.
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:.*ZipFile.__del__:pytest.PytestUnraisableExceptionWarning"
+)
 
 
 def restored(folder, number=None):
@@ -47,7 +51,6 @@ def interrupt():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_manager_goes_on_after_ctrl_c(tmp_path):
     model, manager = saved(tmp_path, [0], max_to_keep=1)
     lines, stopped = (faults.LINES * np.linspace(0, 1, 60) ** 2).astype(int), 0
