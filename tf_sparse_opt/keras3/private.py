@@ -167,6 +167,40 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
+def sublayers(layer: Any) -> list[Any]:
+    """The layers directly within a layer or a model."""
+    return list(layer._layers)
+
+
+def seeds_of(layer: Any) -> list[Any]:
+    """The variables of the layer's own seed generators."""
+    return [generator.state for generator in layer._seed_generators]
+
+
+def to_snake_case(class_name: str) -> str:
+    from keras.src.utils import naming
+
+    return naming.to_snake_case(class_name)
+
+
+def graph_of(layer: Any) -> Any:
+    """The functional model that a layer is, or that a built `Sequential` runs. Otherwise None."""
+    graph = getattr(layer, "_functional", None) if isinstance(layer, keras.Sequential) else layer
+    return graph if isinstance(graph, keras.Function) and hasattr(graph, "_inputs") else None
+
+
+def inputs_of(graph: Any) -> Any:
+    """The symbolic inputs of a functional model, in their dicts and lists."""
+    return graph._inputs_struct
+
+
+def call_behind(tensor: Any) -> tuple[Any, list[Any], list[Any]]:
+    """The layer or op that gave a symbolic tensor, with all inputs and outputs of that call."""
+    operation, index, _ = tensor._keras_history
+    node = operation._inbound_nodes[index]
+    return operation, node.input_tensors, node.outputs
+
+
 def layers_before(inputs: Any) -> list[Any]:
     """The layers that some symbolic tensors came through, and the layers within those."""
     waiting, nodes, layers = keras.tree.flatten(inputs), set(), []

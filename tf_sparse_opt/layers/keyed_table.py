@@ -135,6 +135,11 @@ class KeyedTable(TableOwner):
     def _key_weights(self) -> list[Any]:
         return [getattr(self, f"_{name}") for name in KeyWeights._fields]
 
+    def _encoded_weights(self) -> dict[int, str]:
+        """A role that names its encoding for each weight that may be cleared, by its `id`."""
+        bits = (self.min_count - 1).bit_length()
+        return {id(self._key_weights()[-1]): f"counters of {bits} bits"} if self.built else {}
+
     def _connect(self) -> None:
         table, weights = (
             table_of(self.embeddings),

@@ -94,7 +94,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             rate = float(rate) if isinstance(rate, tf.Tensor) else (lambda: learning_rate)
         super().__init__(learning_rate=rate, **kwargs)
         self._set_keywords(keywords)
-        self._registry = Registry(converted)
+        self._registry = Registry(converted, None if callable(rate) else float(rate))
 
     def _ready(self) -> None:
         if self.idle_rows == "defer":
@@ -175,11 +175,13 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             with keras_private.creating_variables(strategy):
                 tf_private.trace_again()
         made_for = self._make_rule(), self._options(), strategy
+        counter = keras_private.tf_variable(keras_private.call_counter(self))
         for i, variable in enumerate(variables):
             parameter = replace(parameters[i], index=i, decays=keras_private.decays(self, variable))
             state = VariableState(variable, parameter, slots[i], made_for)
             self._registry.states[self._var_key(variable)] = state
             state.attach(self.fused)
+            state.table.step_counters.append(counter)
             export_private_variables(variable)
         if self.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.

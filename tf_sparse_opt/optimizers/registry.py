@@ -14,8 +14,10 @@ from tf_sparse_opt.storage.parameter import Parameter
 class Registry:
     """The optimizer's state, kept where Keras's attribute tracking does not wrap it."""
 
-    def __init__(self, converted: converted_tables.ConvertedTables) -> None:
+    def __init__(self, converted: converted_tables.ConvertedTables, rate: float | None) -> None:
         self.converted = converted
+        #: The learning rate that the optimizer was created with, if that is a number.
+        self.first_rate = rate
         #: By the key of each variable.
         self.states: dict[Hashable, VariableState] = {}
         #: What each state variable is for, in the order of creation.

@@ -15,14 +15,24 @@ from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.checks import existing_rows
 
 
-def single_optimizers(optimizer: Any) -> Iterator[Any]:
-    """The optimizers within loss scalers, and within optimizers that consist of several."""
+def inner_optimizers(optimizer: Any) -> list[Any]:
+    """Those directly within a loss scaler, or within an optimizer that consists of several."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        inner = [optimizer.inner_optimizer]
-    else:
-        inner = getattr(optimizer, "_parts", None) or keras_private.members(optimizer)
-    for each in inner:
-        yield from [each] if each is optimizer else single_optimizers(each)
+        return [optimizer.inner_optimizer]
+    inner = getattr(optimizer, "_parts", None) or keras_private.members(optimizer)
+    return [each for each in inner if each is not optimizer]
+
+
+def all_optimizers(optimizer: Any) -> Iterator[Any]:
+    """The optimizer and all within it. Each wrapper comes before what it wraps."""
+    yield optimizer
+    for inner in inner_optimizers(optimizer):
+        yield from all_optimizers(inner)
+
+
+def single_optimizers(optimizer: Any) -> Iterator[Any]:
+    """Those of `all_optimizers` that wrap no other."""
+    return (each for each in all_optimizers(optimizer) if not inner_optimizers(each))
 
 
 def trainers_of(optimizer: Any, variable: Any) -> Iterator[Any]:

@@ -90,6 +90,8 @@ class Table:
         self.fused: bool | None = None
         #: None unless it is looked up by keys.
         self.keys: Keys | None = None
+        #: The step count of each optimizer of this package that was ever built for it.
+        self.step_counters: list[tf.Variable] = []
         #: Where compiled steps keep its bad ids, and those of the tables that are used with it.
         self.bad_id_records: list[BadIdRecord] = []
 
@@ -213,6 +215,7 @@ class Table:
 
         def commit() -> None:
             self._retire()
+            Table.of(new).step_counters += self.step_counters
             install()
             for move in moves:
                 move()

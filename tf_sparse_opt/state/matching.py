@@ -1,0 +1,164 @@
+"""Which layer of a model is which layer of a saved one.
+
+A layer that its user named is the one of the same name. Keras numbers its own names anew in each
+process, so those layers are matched by their position among the others of their class. Where that
+leaves a doubt, a layer has no match.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import TypeAlias
+
+from tf_sparse_opt.state.description import Description, Layer, Name
+
+#: Some layers, each with its path below the model or the layer that is being matched.
+_Paths: TypeAlias = dict[Layer, tuple[Name, ...]]
+
+
+def match(
+    saved: Description, own: Description, rename: Mapping[str, str] | None = None
+) -> dict[Layer, Layer]:
+    """For each of the model's layers that has a match, the saved layer.
+
+    `rename` maps names in the model to saved names. It may name a nested model too.
+    """
+    theirs, ours = ({layer: layer.path for layer in each.layers} for each in (saved, own))
+    matches: dict[Layer, Layer] = {}
+    told = [
+        (_named(theirs, old, "The source"), _named(ours, new, "The model"))
+        for new, old in (rename or {}).items()
+    ]
+    for old_layers, new_layers in told:
+        matches |= _match(old_layers, new_layers)
+    theirs = {k: path for k, path in theirs.items() if not any(k in old for old, _ in told)}
+    ours = {k: path for k, path in ours.items() if not any(k in new for _, new in told)}
+    # One model may be a tower of the other.
+    return matches | _match(_tower(theirs, own.name, ours), _tower(ours, saved.name, theirs))
+
+
+def why_unmatched(layer: Layer, own: Description, others: list[Layer]) -> str:
+    """Why a layer of the model has no match among the saved layers that are left."""
+    name, stem = own.name_of(layer), layer.path[-1].stem if layer.path else ""
+    alike = [each.path[-1].text for each in others if each.path and each.path[-1].stem == stem]
+    if not stem or not alike:
+        return f"there is no saved layer '{name}'"
+    return (
+        f"Keras chose the name of layer '{name}', and neither its position nor its inputs tell "
+        f"that it is one of the saved layers {alike}"
+    )
+
+
+def _within(layers: _Paths, name: str) -> dict[tuple[Name, ...], _Paths]:
+    """For each layer or nested model whose path ends with the name: what it consists of."""
+    wanted, found = name.split("/"), defaultdict[tuple[Name, ...], _Paths](dict)
+    for layer, path in layers.items():
+        texts = [each.text for each in path]
+        for end in range(len(wanted), len(path) + 1):
+            if texts[end - len(wanted) : end] == wanted:
+                found[path[:end]][layer] = path[end:]
+                break
+    return found
+
+
+def _named(layers: _Paths, name: str, whose: str) -> _Paths:
+    found = _within(layers, name)
+    if len(found) != 1:
+        paths = found or [path for layer, path in layers.items() if layer.has_weights]
+        raise ValueError(
+            f"{whose} has {len(found) or 'no'} layers with weights that '{name}' in `rename` could "
+            f"name. It has {['/'.join(each.text for each in path) for path in paths]}."
+        )
+    return next(iter(found.values()))
+
+
+def _tower(layers: _Paths, model: Name, its_layers: _Paths) -> _Paths:
+    """Those within the nested model that has the other model's name. Without one, all."""
+    nested = [inner for inner in _within(layers, model.text).values() if any(inner.values())]
+    is_tower = len(nested) == 1 and not model.stem and not _within(its_layers, model.text)
+    return nested[0] if is_tower else layers
+
+
+def _given_names(path: tuple[Name, ...]) -> tuple[str, ...]:
+    return tuple(name.text for name in path if not name.stem)
+
+
+def _match(theirs: _Paths, ours: _Paths) -> dict[Layer, Layer]:
+    paths, matches = theirs | ours, dict[Layer, Layer]()
+
+    def identity(layer: Layer) -> tuple[Hashable, str]:
+        return _given_names(paths[layer]), paths[layer][-1].stem if paths[layer] else ""
+
+    for old, new in _groups(list(theirs), list(ours), identity):
+        is_named = not identity(new[0])[1] and len(old) == len(new) == 1
+        matches |= {new[0]: old[0]} if is_named else _by_position(old, new)
+
+    # A layer that its user named may have moved into a nested model, or out of one.
+    taken = set(matches.values())
+    left = (
+        [layer for layer, path in each.items() if path and not path[-1].stem and layer not in done]
+        for each, done in ((theirs, taken), (ours, set(matches)))
+    )
+    for old, new in _groups(next(left), next(left), lambda layer: paths[layer][-1]):
+        short, long = sorted((_given_names(paths[each[0]]) for each in (old, new)), key=len)
+        if len(old) == len(new) == 1 and long[-len(short) :] == short:
+            matches[new[0]] = old[0]
+    return matches
+
+
+def _groups(
+    theirs: list[Layer], ours: list[Layer], key: Callable[[Layer], Hashable]
+) -> Iterator[tuple[list[Layer], list[Layer]]]:
+    """For each key that both sides have, the layers of each side."""
+    groups = defaultdict[Hashable, tuple[list[Layer], list[Layer]]](lambda: ([], []))
+    for side, layers in enumerate((theirs, ours)):
+        for layer in layers:
+            groups[key(layer)][side].append(layer)
+    return (group for group in groups.values() if all(group))
+
+
+def _form(layer: Layer) -> Hashable:
+    """Two layers of one form could take each other's state."""
+    shapes = [(e.role, e.shape, e.dtype) for e in layer.variables if e.if_absent is None]
+    return repr((shapes, layer.meaning, layer.encodings))
+
+
+def _by_position(theirs: list[Layer], ours: list[Layer]) -> dict[Layer, Layer]:
+    """A position counts only where both sides have equally many layers.
+
+    Those with the same inputs are tried first, then all that are left, then those of one form.
+    """
+    matches: dict[Layer, Layer] = {}
+    keys: list[Callable[[Layer], Hashable]] = [lambda layer: layer.inputs, lambda _: 0, _form]
+    for key in keys:
+        left = [layer for layer in theirs if layer not in matches.values()]
+        for old, new in _groups(left, [layer for layer in ours if layer not in matches], key):
+            pairs = zip(new, old, strict=True) if len(old) == len(new) else ()
+            matches |= {a: b for a, b in pairs if not _is_other_feature(a, b)}
+    for layer in _in_doubt(matches):
+        del matches[layer]
+    return matches
+
+
+def _is_other_feature(own: Layer, saved: Layer) -> bool:
+    ours, theirs = ({name for name in layer.inputs if not name.stem} for layer in (own, saved))
+    return own.is_table and bool(ours and theirs) and ours.isdisjoint(theirs)
+
+
+def _in_doubt(matches: dict[Layer, Layer]) -> list[Layer]:
+    """The layers of one form whose numbers give another order than their positions do.
+
+    Either may be right, since a user can give a name like "dense_2" too.
+    """
+    alike = defaultdict[Hashable, list[Layer]](list)
+    for own, saved in matches.items():
+        named_inputs = tuple(name for name in own.inputs if not name.stem and name in saved.inputs)
+        if own.has_weights:
+            alike[_form(saved), named_inputs].append(own)
+    doubtful = []
+    for layers in alike.values():
+        ours = sorted(layers, key=lambda layer: layer.path[-1].number)
+        theirs = sorted(layers, key=lambda layer: matches[layer].path[-1].number)
+        doubtful += [a for a, b in zip(ours, theirs, strict=True) if a is not b]
+    return doubtful

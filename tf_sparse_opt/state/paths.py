@@ -1,0 +1,132 @@
+"""Descriptions of state of which only the paths of its variables are known.
+
+That is so for the slots of Keras's own optimizers, and for all of a save in format 1.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.state import models
+from tf_sparse_opt.state.description import CALLS, RATE, Description, Entry, Layer, Name, Optimizer
+
+#: The key in `Layer.encodings` of format 1, which does not say which layer a vocabulary feeds.
+_ANY_VOCABULARY = "/"
+
+
+def optimizer_of(rule: str, variables: Sequence[Entry], weights: Sequence[Entry]) -> Optimizer:
+    """A slot's name is the path of its weight, with underscores, and then its role."""
+    by_prefix = defaultdict[str, list[int]](list)
+    for weight in weights:
+        by_prefix[weight.path.replace("/", "_")].append(weight.place)
+    counters, slots, seen = [], defaultdict[int, tuple[Entry, ...]](tuple), Counter[str]()
+    for entry in variables:
+        name = entry.path.rpartition("/")[2]
+        ends = [i for i, letter in enumerate(name) if letter == "_" and name[:i] in by_prefix]
+        if ends:  # Weights that have one path get their slots in turn.
+            owners = by_prefix[name[: ends[-1]]]
+            slots[owners[seen[name] % len(owners)]] += (entry._replace(role=name[ends[-1] + 1 :]),)
+            seen[name] += 1
+        elif entry.shape:
+            counters.append(entry._replace(role="variable"))
+        else:
+            role = models.role_in(name)
+            counters.append(entry._replace(role=role, if_absent="keep" if role == RATE else None))
+    return Optimizer(rule, tuple(counters), dict(slots))
+
+
+def of_format_1(run: dict[str, Any], model: Any) -> Description:
+    """The description of a save in format 1. It is to be compared with `as_in_format_1`."""
+    optimizer = run["optimizer"] or {"variables": [], "trains": [], "rules": ""}
+    entries = [
+        Entry(place, each["path"], "", tuple(each["shape"]), each["dtype"], trainable=True)
+        for place, each in enumerate([*run["model"], *optimizer["variables"]])
+    ]
+    count, outside = len(run["model"]), optimizer["trains"].count(None)
+    others = itertools.count(count)
+    trains = [next(others) if place is None else place for place in optimizer["trains"]]
+    vocabularies = list(map(models.vocabulary, run["vocabularies"]))
+    layers = [
+        replace(layer, encodings={_ANY_VOCABULARY: vocabularies})
+        for layer in _layers(entries[:count], _stems(model))
+    ]
+    rules = re.findall(r"[^(), ]+", optimizer["rules"])
+    return Description(
+        Name("", "model"),
+        (*layers, *_lookups(vocabularies)),
+        _optimizers(rules, entries[count + outside :], [entries[place] for place in trains]),
+        tuple(entries[count : count + outside]),
+    )
+
+
+def as_in_format_1(own: Description, model: Any) -> Description:
+    """The description of a live model, with no more than format 1 would have recorded of it."""
+    owners = {entry.place: layer for layer in own.layers for entry in layer.variables}
+    entries, layers = own.entries(), []
+    for layer in _layers(entries[: len(owners)], _stems(model)):
+        owner = owners[layer.variables[0].place]
+        fed_by = {x for each in owner.encodings.values() for x in each if "vocabulary" in x}
+        encodings = {_ANY_VOCABULARY: sorted(fed_by)}
+        layers.append(replace(layer, is_table=owner.is_table, encodings=encodings))
+    lookups = (x for x in keras_private.all_layers(model) if hasattr(x, "lookup_table"))
+    trained = [entries[place] for part in own.optimizers[:1] for place in part.slots]
+    rules, state = [part.rule for part in own.optimizers], entries[len(owners) + len(own.outside) :]
+    return Description(
+        Name("", "model"),
+        (*layers, *_lookups(list(map(models.encoding_of, lookups)))),
+        _optimizers(rules, state, trained),
+        own.outside,
+    )
+
+
+def _stems(model: Any) -> set[str]:
+    kinds = [type(layer) for layer, _ in models.paths_of(model)]
+    kinds += [kind for kind in vars(keras.layers).values() if isinstance(kind, type)]
+    return {*map(models.stem_of, kinds), "seed_generator"} - {"layer"}
+
+
+def _layers(entries: Sequence[Entry], stems: Collection[str]) -> list[Layer]:
+    """Only the last two parts of a path count, since loading a model can change the others."""
+    groups: list[tuple[str, list[Entry]]] = []
+    for entry in entries:
+        owner, role = entry.path.rpartition("/")[0], models.role_in(entry.path)
+        known = [each.role for each in groups[-1][1]] if groups and groups[-1][0] == owner else []
+        if not known or (role in known and role != "variable"):
+            groups.append((owner, []))
+        entry = entry._replace(role=role)
+        if role == "seed_generator_state":
+            entry = entry._replace(if_absent="keep")
+        elif role == "counters" and "buckets" in known:
+            entry = entry._replace(if_absent="clear")
+        groups[-1][1].append(entry)
+    return [
+        Layer((Name.of(owner.rpartition("/")[2], stems),), tuple(variables))
+        for owner, variables in groups
+    ]
+
+
+def _lookups(vocabularies: Sequence[str]) -> list[Layer]:
+    return [
+        Layer((Name(f"lookup_{number}", "lookup"),), meaning={models.ENCODING: each})
+        for number, each in enumerate(vocabularies, 1)
+    ]
+
+
+def _optimizers(
+    rules: Sequence[str], state: Sequence[Entry], trained: Sequence[Entry]
+) -> tuple[Optimizer, ...]:
+    """The variables of each optimizer begin with its step count."""
+    starts = [i for i, entry in enumerate(state) if models.role_in(entry.path) == CALLS]
+    bounds = zip(rules, starts, [*starts[1:], len(state)], strict=False)
+    parts = [optimizer_of(rule, state[start:end], trained) for rule, start, end in bounds]
+    for first in parts[:1]:
+        parts[0] = replace(first, slots={w.place: first.slots.get(w.place, ()) for w in trained})
+    return tuple(parts)
