@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import enum
+import errno
 import os
 import re
 import uuid
@@ -14,11 +16,41 @@ import tensorflow as tf
 
 gfile = tf.io.gfile
 
+#: A number above zero, exactly as `Folder.entry` writes it.
+_NUMBER = "((?!0{8})[0-9]{8}|[1-9][0-9]{8,})"
+#: The errors which say that this user or this file system cannot sync a folder at all.
+_CANNOT_SYNC = {
+    errno.EACCES,
+    errno.EBADF,
+    errno.EINVAL,
+    errno.EISDIR,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.EPERM,
+    errno.EROFS,
+}
+
+
+class _Kind(enum.Enum):
+    """What a name in a folder stands for."""
+
+    #: A file, or a link to one.
+    FILE = enum.auto()
+    FOLDER = enum.auto()
+    #: It can be read as a folder, but deleting it as one would empty the folder that it leads to.
+    LINK_TO_FOLDER = enum.auto()
+    OTHER = enum.auto()
+
 
 class Folder:
-    """Its entries are named `prefix`, a number and perhaps `.npz`. It touches no others."""
+    """Its entries are files that are named `prefix`, a number and `.npz`.
 
-    def __init__(self, directory: Any, prefix: str = "") -> None:
+    With `counts_folders`, a folder that is named `prefix` and a number is an entry too. Whatever is
+    not an entry, a draft or an attachment is a stray, which is never counted, changed or deleted.
+    """
+
+    def __init__(self, directory: Any, prefix: str = "", counts_folders: bool = False) -> None:
         if not isinstance(directory, str | os.PathLike):
             raise TypeError(f"`directory` must be a path. Received: directory={directory!r}")
         if not (path := os.fspath(directory)):
@@ -27,13 +59,31 @@ class Folder:
         self.path = os.path.abspath(path) if self._is_local else path.rstrip("/")
         if gfile.exists(self.path) and not gfile.isdir(self.path):
             raise ValueError(f"`directory` must be a folder, and '{self.path}' is a file.")
+        #: The suffixes of entries, each with the kinds that such an entry can be.
+        self._suffixes = {".npz": {_Kind.FILE}}
+        if counts_folders:
+            self._suffixes[""] = {_Kind.FOLDER, _Kind.LINK_TO_FOLDER}
+        #: The files of the last listing of a store, where asking for a name's kind takes a request.
+        self._known_files: set[str] = set()
 
     def numbers(self) -> list[int]:
         """Those of its entries, in rising order."""
-        return sorted({int(match[1]) for match in self._matches(r"(\d+)(\.npz)?")})
+        return sorted(self._taken()[0])
 
     def newest(self) -> int:
         return max(self.numbers(), default=0)
+
+    def next_number(self, after: int | None = None) -> int:
+        """The number for a new entry: the first above the newest whose name no stray has.
+
+        A writer that knows its own newest entry passes that as `after`. If another writer has
+        added an entry since, the number is then that entry's, and `creating` raises.
+        """
+        entries, strays = self._taken()
+        number = 1 + (max(entries, default=0) if after is None else after)
+        while number in strays:
+            number += 1
+        return number
 
     def entry(self, number: int, suffix: str = ".npz") -> str:
         return gfile.join(self.path, f"{self._prefix}{number:08d}{suffix}")
@@ -50,13 +100,13 @@ class Folder:
         draft = gfile.join(self.path, name)
         try:
             gfile.makedirs(draft)
-            for match in self._matches("draft-[0-9a-f]{32}"):
-                if match[0].rstrip("/") != name:
+            for match in self._subfolders("draft-[0-9a-f]{32}"):
+                if match[0] != name:
                     _remove(gfile.join(self.path, match[0]))
             yield (path := gfile.join(draft, "entry"))
-            self._sync(*Path(draft).rglob("*"))
+            self._sync(*Path(draft).rglob("*"), os.path.dirname(self.path))
             gfile.rename(path, entry)
-            self._sync(self.path, os.path.dirname(self.path))
+            self._sync(self.path)
         except (tf.errors.AlreadyExistsError, tf.errors.NotFoundError, FileNotFoundError) as error:
             raise RuntimeError(
                 f"Another writer has used '{self.path}' meanwhile, so nothing was written. Give "
@@ -78,23 +128,64 @@ class Folder:
 
     def drop_attachments(self, is_kept: Callable[[int, str], bool]) -> None:
         """`is_kept` takes the number of an entry and the id of an attempt."""
-        for match in self._matches(r"(\d+)\.([0-9a-f]{32})"):
+        for match in self._subfolders(_NUMBER + r"\.([0-9a-f]{32})"):
             if not is_kept(int(match[1]), match[2]):
                 _remove(gfile.join(self.path, match[0]))
 
-    def _matches(self, pattern: str) -> list[re.Match[str]]:
-        names = gfile.listdir(self.path) if gfile.exists(self.path) else []
-        matches = (re.fullmatch(f"{self._prefix}{pattern}/?", name) for name in names)
-        return [match for match in matches if match]
+    def _taken(self) -> tuple[set[int], set[int]]:
+        """The numbers of its entries, and those of the strays that have the name of an entry."""
+        entries, strays = set[int](), set[int]()
+        for match, kind in self._matches(f"{_NUMBER}({'|'.join(map(re.escape, self._suffixes))})"):
+            (entries if kind in self._suffixes[match[2]] else strays).add(int(match[1]))
+        return entries, strays - entries
+
+    def _subfolders(self, pattern: str) -> list[re.Match[str]]:
+        return [match for match, kind in self._matches(pattern) if kind is _Kind.FOLDER]
+
+    def _matches(self, pattern: str) -> list[tuple[re.Match[str], _Kind]]:
+        """The names that are the prefix and then `pattern`, from one listing."""
+        fits = re.compile(re.escape(self._prefix) + pattern).fullmatch
+        if self._is_local:  # `gfile.listdir` gives no kinds, and fails on a name that is not UTF-8.
+            try:
+                with os.scandir(self.path) as items:
+                    return [(match, _kind(item)) for item in items if (match := fits(item.name))]
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+        names, found = gfile.listdir(self.path) if gfile.exists(self.path) else [], []
+        self._known_files.intersection_update(names)
+        for name in names:
+            if match := fits(name.rstrip("/")):
+                is_file = name in self._known_files or not (
+                    name.endswith("/") or gfile.isdir(gfile.join(self.path, name))
+                )
+                if is_file:
+                    self._known_files.add(name)
+                found.append((match, _Kind.FILE if is_file else _Kind.FOLDER))
+        return found
 
     def _sync(self, *paths: str | Path) -> None:
-        """`gfile` has no such call. An object store has made a file durable once it is closed."""
+        """`gfile` has no such call. An object store has made a file durable once it is closed.
+
+        A folder that cannot be synced is left to the file system. A file is never left to it.
+        """
         for path in paths if self._is_local else ():
-            descriptor = os.open(path, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+            except OSError as error:
+                if error.errno not in _CANNOT_SYNC or not os.path.isdir(path):
+                    raise
+
+
+def _kind(item: os.DirEntry[str]) -> _Kind:
+    if not item.is_symlink():
+        return _Kind.FILE if item.is_file() else _Kind.FOLDER if item.is_dir() else _Kind.OTHER
+    if os.path.isdir(item):  # Unlike `item.is_dir`, it does not raise for a loop of links.
+        return _Kind.LINK_TO_FOLDER
+    return _Kind.FILE if os.path.isfile(item) else _Kind.OTHER
 
 
 def _remove(path: str) -> None:
