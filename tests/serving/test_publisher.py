@@ -1,6 +1,7 @@
 """After an update, a server answers as a fresh export would."""
 
 import os
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -244,6 +245,87 @@ def test_numbers_go_on_after_a_restart_and_after_a_full_export(tmp_path):
     names = ["00000001", "00000002.npz", "00000003", "00000004", "00000005.npz"]
     assert list(map(os.path.basename, (*paths, second.publish()))) == names
     assert sorted(os.listdir(tmp_path)) == names
+
+
+def assert_refused(publisher, folder, variable):
+    """Neither an update nor an export is written."""
+    before = sorted(os.listdir(folder))
+    for full in (False, True, False):
+        with pytest.raises(ValueError, match=re.escape(f"'{variable.path}' holds a NaN")):
+            publisher.publish(full)
+    assert sorted(os.listdir(folder)) == before
+
+
+@pytest.mark.parametrize(
+    "arguments, quantize, place, bad",
+    [
+        ({}, None, 0, np.nan),
+        ({}, None, -1, np.inf),
+        ({}, "int8", 0, -np.inf),
+        ({"dtype": "float16"}, None, 0, np.inf),
+        ({"dtype": "bfloat16"}, None, 0, np.nan),
+    ],
+)
+def test_a_weight_that_is_not_finite_is_not_published(tmp_path, arguments, quantize, place, bad):
+    model = make(**arguments)
+    publisher, served = start(model, tmp_path, quantize=quantize)
+    model.layers[0].assign_rows([3], np.ones((1, WIDTH)))
+    values = np.array((variable := model.weights[place]).numpy())
+    values.flat[-1] = bad
+    variable.assign(values)
+    assert_refused(publisher, tmp_path, variable)
+    values.flat[-1] = 0.5
+    variable.assign(values)
+    assert update(publisher, served)["ids_0"].tolist() == [3, ROWS - 1][: 2 + place]
+    assert_serves(served, model, atol=0.01 if quantize else 1e-7)
+
+
+def test_a_first_export_that_is_not_finite_leaves_no_folder(tmp_path):
+    (model := make()).layers[0].assign_rows([3], np.full((1, WIDTH), np.nan))
+    with pytest.raises(ValueError, match="nothing was published"):
+        tso.Publisher(model, tmp_path / "served").publish()
+    assert not os.listdir(tmp_path)
+
+
+def test_a_keyed_row_that_is_not_finite_is_not_published(tmp_path):
+    table = tso.layers.KeyedEmbedding(ROWS, WIDTH)
+    model = keras.Sequential([keras.Input((), dtype="int64"), table])
+    publisher, served = start(model, tmp_path)
+    table.assign([5, 7], [[1.0] * WIDTH, [np.nan] * WIDTH])
+    assert_refused(publisher, tmp_path, table.embeddings)
+    table.assign([7], np.full((1, WIDTH), 2.0)), update(publisher, served)
+    assert_serves(served, model)
+
+
+def test_pending_steps_that_are_not_finite_are_not_published(tmp_path):
+    items, optimizer = tower(make()), deferring()
+    (table,) = items.weights
+
+    def step(ids):
+        gradient = tf.IndexedSlices(tf.ones([len(ids), WIDTH]), np.int64(ids), table.shape)
+        optimizer.apply([gradient], [table])
+
+    step([1, 2])
+    publisher, served = start(items, tmp_path)
+    good, optimizer.learning_rate = table.numpy(), np.nan
+    step([])  # It writes no row.
+    assert_refused(publisher, tmp_path, table)
+    table.assign(good + 1), update(publisher, served)
+    assert_serves(served, items)
+    optimizer.learning_rate = 0.01
+    step([4])
+    assert update(publisher, served)["ids_0"].tolist() == [1, 2, 4]
+    assert_serves(served, items)
+
+
+def test_publishing_steps_over_strays(tmp_path):
+    (tmp_path / "00000001").write_text("notes"), (tmp_path / "00000003.npz").mkdir()
+    (tmp_path / "7").mkdir(), (tmp_path / os.fsdecode(b"\xff")).touch()
+    strays = set(os.listdir(tmp_path))
+    publisher, served = start(model := make(), tmp_path)
+    model.layers[0].assign_rows([3], np.ones((1, WIDTH))), update(publisher, served)
+    assert_serves(served, model)
+    assert set(os.listdir(tmp_path)) == strays | {"00000002", "00000004.npz"}
 
 
 def test_a_subclassed_model_takes_an_input_signature(tmp_path):

@@ -25,7 +25,7 @@ from tf_sparse_opt.serving.tracing import Inference
 from tf_sparse_opt.serving.weights import FACTOR, Decaying, Plain, Scaled
 from tf_sparse_opt.storage.shards import spans_workers
 from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.tables.changes import Change, Changes, is_tracked
+from tf_sparse_opt.tables.changes import Change, Changes, is_tracked, not_finite_message
 
 #: A table whose rows have shrunk by more than this since they were all sent is sent again.
 _LEAST_FACTOR = 1e-12
@@ -83,7 +83,8 @@ class Publisher:
             raise ValueError(f'`quantize` must be None or "int8". Received: quantize={quantize!r}')
         if not isinstance(update_signature, bool):
             raise TypeError(f"`update_signature` must be a bool. Received: {update_signature!r}")
-        self._model, self._folder, self._signature = model, Folder(directory), input_signature
+        self._model, self._signature = model, input_signature
+        self._folder = Folder(directory, counts_folders=True)
         self._quantizes, self._update_signature = quantize is not None, update_signature
         self._published: _Published | None = None
 
@@ -95,6 +96,9 @@ class Publisher:
 
         Args:
             full: Writes a SavedModel in any case, from which new servers can start.
+
+        Raises:
+            ValueError: If a served weight holds a NaN or an infinity. Nothing is written then.
         """
         require_built_model(self._model, "publish")
         if not tf.executing_eagerly():
@@ -149,10 +153,16 @@ class Publisher:
                 weights[place] = Decaying(weights[place].stand_in)
         return Inference(self._model, signature, weights) if whole else inference
 
+    def _require_finite(self, changes: Changes) -> None:
+        if bad := changes.not_finite():
+            paths = {id(keras_private.tf_variable(v)): v.path for v in variables_of(self._model)}
+            raise ValueError(not_finite_message(paths[id(bad[0])], "published"))
+
     def _export(self, inference: Inference, sources: list[Any], digest: bytes) -> str:
-        number, export = self._folder.newest() + 1, uuid.uuid4()
+        number, export = self._folder.next_number(), uuid.uuid4()
         weights, path = list(inference.weights.values()), self._folder.entry(number, "")
         changes = Changes(sources)
+        self._require_finite(changes)
         try:
             with tf.device(HOST):
                 for weight, source in zip(weights, sources, strict=True):
@@ -166,11 +176,11 @@ class Publisher:
         return path
 
     def _update(self, last: _Published, inference: Inference, sources: list[Any]) -> str:
-        number, factors = last.number + 1, list[float]()
+        number, factors = self._folder.next_number(after=last.number), list[float]()
         header = {"export": np.frombuffer(last.export.bytes, np.uint8), "number": number}
-        each = zip(
-            inference.weights.items(), sources, last.changes.find(), last.factors, strict=True
-        )
+        found = last.changes.find()
+        self._require_finite(last.changes)
+        each = zip(inference.weights.items(), sources, found, last.factors, strict=True)
         path = self._folder.entry(number)
         with self._folder.creating(path) as draft, npz.writing(draft) as file, tf.device(HOST):
             for name, value in (header | {"parent": last.number}).items():
