@@ -3,117 +3,191 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import keras
 
-from tf_sparse_opt.checkpointing import manager as managers
+from tf_sparse_opt.checkpointing import catalog, rates
+from tf_sparse_opt.checkpointing.catalog import Record
+from tf_sparse_opt.checkpointing.lineage import Lineage, Progress, calls_of
+from tf_sparse_opt.checkpointing.manager import CheckpointManager, check_kept, check_label
+from tf_sparse_opt.checkpointing.run import workers_of_model
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.fit_end import FitEnd
 from tf_sparse_opt.keras3.variables import require_built_model
+from tf_sparse_opt.optimizers.row_access import single_optimizers
 
 __all__ = ["IncrementalCheckpoint"]
 
-#: The attribute of a model that holds the manager of its last `fit`.
-_OF_LAST_FIT = "_tso_checkpoint_manager_of_fit"
-
 
 class IncrementalCheckpoint(keras.callbacks.Callback):
-    """Saves the run during `fit` and at its end, and resumes it when `fit` starts.
+    """Saves the run during `fit` and at its end, and resumes it in a new process.
 
-    A `fit` that was cut short goes on at the start of the epoch that it had reached. After one that
-    ended, the next counts its own epochs. A model that was itself the last to be saved or restored,
-    outside an unfinished `fit`, goes on as it is, with any changes that you have made since.
+    If the folder has a run and the model is fresh, `fit` first restores the newest save, and prints
+    that. A model is fresh until it takes a step or is restored. Any other model goes on as it is:
+    the folder must then be empty or have that model's own run, or `fit` raises.
+
+    A `fit` that was cut short goes on at the start of the epoch that it had reached, if its label
+    is the same. After one that ended, the next counts its own epochs.
 
     Args:
-        directory: The run's own folder. See `CheckpointManager`.
+        directory: A `CheckpointManager` of the model, or the run's own folder.
         save_freq: `"epoch"`, or a number of batches.
-        max_to_keep: How many full saves to keep, each with its increments. None keeps all.
+        max_to_keep: With a folder: how many full saves to keep, each with its increments. None
+            keeps all. `"auto"` keeps as many as the run has so far, and 2 in a new run.
+        label: The label of every save of this `fit`, such as the day of its data.
+        initial_batch: How many batches you have skipped at the start of the first epoch. They are
+            counted in the `batch` of its saves.
 
     Example:
 
     >>> import tempfile
     >>> model = keras.Sequential([keras.Input((), dtype="int64"), tso.layers.Embedding(10_000, 1)])
     >>> model.compile(tso.Adagrad(), "mse")
-    >>> checkpoint = tso.callbacks.IncrementalCheckpoint(tempfile.mkdtemp(), save_freq=1000)
-    >>> _ = model.fit(np.arange(64), np.ones(64), callbacks=[checkpoint], verbose=0)
+    >>> manager = tso.CheckpointManager(model, tempfile.mkdtemp())
+    >>> checkpoint = tso.callbacks.IncrementalCheckpoint(manager, save_freq=3, label="monday")
+    >>> _ = model.fit(np.arange(128), np.ones(128), callbacks=[checkpoint], verbose=0)
+    >>> [(save.label, save.step, save.batch) for save in manager.saves()]
+    [('monday', 3, 3), ('monday', 4, None)]
     """
 
     def __init__(
-        self, directory: Any, save_freq: int | str = "epoch", max_to_keep: int | None = 2
+        self,
+        directory: Any,
+        save_freq: int | str = "epoch",
+        max_to_keep: int | Literal["auto"] | None = "auto",
+        *,
+        label: str | None = None,
+        initial_batch: int = 0,
     ) -> None:
         super().__init__()
-        self._directory = managers.folder_of_saves(directory).path
-        self._max_to_keep = managers.check_kept(max_to_keep)
+        self._given = directory if isinstance(directory, CheckpointManager) else None
+        self._folder = catalog.folder_of_saves(self._given.directory if self._given else directory)
+        if self._given and max_to_keep != "auto":
+            raise ValueError("The manager has its own `max_to_keep`. Give the number to that.")
+        self._max_to_keep = max_to_keep if max_to_keep == "auto" else check_kept(max_to_keep)
         if isinstance(save_freq, str) and save_freq != "epoch":
             raise ValueError(f'`save_freq` must be "epoch" or a number. Received: {save_freq!r}')
         self._batches_apart = (
             None if save_freq == "epoch" else check_integer("save_freq", save_freq, 1, 2**63 - 1)
         )
+        self._label = check_label(label)
+        self._initial_batch = check_integer("initial_batch", initial_batch, 0, 2**63 - 1)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        require_built_model(self.model, "IncrementalCheckpoint")
-        known = (vars(self.model).get(name) for name in (managers.LAST_MANAGER, _OF_LAST_FIT))
-        manager = next((m for m in known if m and m._folder.path == self._directory), None)
-        manager = manager or managers.CheckpointManager(self.model, self._directory)
-        self.model.__dict__[_OF_LAST_FIT] = manager
-        manager._max_to_keep = self._max_to_keep
-        if manager._in_fit or manager._is_half_restored or not manager._is_current():
-            manager.restore()
-        # A `History` that the user has put before this callback has its `epoch` already.
-        self._history_is_early = hasattr(getattr(self.model, "history", None), "epoch")
-        self._manager, self._unsaved, manager._in_fit = manager, 0, True
-        if (reached := manager._progress) is not None and reached < self.params["epochs"]:
-            keras_private.start_fit_at(self.model, reached)
+        model, optimizer = self.model, self.model.optimizer
+        require_built_model(model, "IncrementalCheckpoint")
+        if self._given and self._given.model is not model:
+            raise ValueError(
+                f"The manager is that of model '{self._given.model.name}', and this `fit` trains "
+                f"another, '{model.name}'. Give the callback a manager of the model that it trains."
+            )
+        self._lineage = lineage = Lineage.of(model)
+        lineage.require_whole()
+        self._join_the_run()
+        cut_short, start = lineage.unfinished_fit(optimizer), self._newest(lineage.abandoned)
+        lineage.starts = (lineage.starts[:1] if cut_short else []) + ([start.id] if start else [])
+        lineage.rates.settle(optimizer)
+        #: The learning rates at the end of the last epoch, and for a resumed one at its start.
+        self._rates = rates.current(optimizer)
+        self._rates_to_repeat: list[float] | None = None
+        if cut_short:
+            self._resume(cut_short)
+        self._unsaved, self._is_due, self._skipped = 0, False, self._initial_batch
+        self._end = FitEnd(self)
+
+    def _join_the_run(self) -> None:
+        """Restores a fresh model from the folder, or checks that the model belongs there."""
+        lineage, newest, path = self._lineage, self._newest(set()), self._folder.path
+        is_own, is_fresh = newest and lineage.has_run_of(newest), lineage.is_fresh(self.model)
+        if newest and not is_own and not is_fresh:
+            raise RuntimeError(
+                f"'{path}' holds save {newest.number} of another run, or of another process. The "
+                "model has been trained or restored, so nothing was restored over it. To drop the "
+                "model's state and go on with that run, call `restore()` on a "
+                "`tso.CheckpointManager` before `fit`. To keep it, give it a folder of its own."
+            )
+        lineage.writer_of_fit = writer = lineage.writer(self._folder)
+        kept = self._max_to_keep
+        if kept == "auto":
+            limits = writer.limits | ({newest.max_to_keep} if newest else set())
+            kept = max(limits or {2}, key=lambda limit: limit or math.inf)
+        self._manager = self._given or CheckpointManager(self.model, path, kept)
+        if is_fresh and not is_own and (number := self._manager.restore()) is not None:
+            print(f"Restored save {number} of '{path}'.")
+
+    def _newest(self, but: set[str]) -> Record | None:
+        """The newest save whose id is not among these, as the chief sees it."""
+
+        def look() -> Record | None:
+            records = catalog.newest_first(self._folder, self._folder.numbers())
+            return next((record for record in records if record.id not in but), None)
+
+        found = workers_of_model(self.model).together("list the saves", look)[0]
+        return found and Record(*found)
+
+    def _resume(self, progress: Progress) -> None:
+        is_same_fit = (progress.directory, progress.label) == (self._folder.path, self._label)
+        goes_on = is_same_fit and progress.epoch < self.params["epochs"]
+        keras_private.start_fit_at(self.model, progress.epoch if goes_on else None)
+        # The epoch begins once more, and so does a scheduler that derives each rate from the last.
+        if goes_on and self._rates in progress.rates:
+            self._rates, self._rates_to_repeat = progress.rates[:2]
+            rates.assign(self.model.optimizer, self._rates)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """By now every callback has seen the end of the last epoch, so that is saved here."""
+        optimizer = self.model.optimizer
         keras_private.start_fit_at(self.model, None)
-        self._manager._progress = int(epoch)
-        self._in_epoch = 0
+        if self._rates_to_repeat is not None and rates.current(optimizer) == self._rates:
+            rates.assign(optimizer, self._rates_to_repeat)  # A later callback had changed them.
+        seen, calls = [self._rates, rates.current(optimizer)], calls_of(optimizer)
+        self._lineage.progress = self._progress = Progress(
+            self._folder.path, self._label, int(epoch), self._skipped, range(calls, calls + 1), seen
+        )
+        self._batches, self._rates_to_repeat = 0, None
+        # `SwapEMAWeights` may yet have to swap the weights back, and then the first batch saves.
+        if self._is_due and not any(part.use_ema for part in single_optimizers(optimizer)):
+            self._save()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        progress = self._progress
+        if not self._batches:
+            progress.rates.append(rates.current(self.model.optimizer))
+            self._lineage.rates.settle(self.model.optimizer)
+        if self._is_due:
+            self._save()
+        most = progress.calls.stop + self.model.steps_per_execution
+        progress.calls = range(progress.calls.start, most)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Whether `batch` is an execution's first or last depends on the release of Keras.
         self._unsaved += self.model.steps_per_execution
-        self._in_epoch += self.model.steps_per_execution
-        # `on_epoch_end` saves the last batch, so that a whole epoch is not run twice.
-        is_last = self._in_epoch >= (self.params.get("steps") or math.inf)
+        self._batches += self.model.steps_per_execution
+        self._progress.batch = self._skipped + self._batches
+        # The last batch is saved with its epoch, so that a whole epoch is not run twice.
+        is_last = self._batches >= (self.params.get("steps") or math.inf)
         if self._unsaved >= (self._batches_apart or math.inf) and not is_last:
             self._save()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        def end() -> None:
-            self._manager._progress = int(epoch) + 1
-            is_last = self.model.stop_training or epoch + 1 == self.params["epochs"]
-            if self._unsaved >= (self._batches_apart or 0) and not is_last:
-                self._save()
-
-        self._after_the_others("on_epoch_end", end)
+        self._rates, self._skipped = rates.current(self.model.optimizer), 0
+        self._progress.epoch, self._progress.batch, self._progress.rates = int(epoch) + 1, 0, []
+        # Where the number of batches is unknown, the last one may just have been saved as another.
+        self._is_due = self._unsaved >= (self._batches_apart or 0) or not self._unsaved
 
     def on_train_end(self, logs: Any = None) -> None:
-        def end() -> None:
-            self._manager._progress = None
-            self._save()
-            self._manager._in_fit = False
-
         keras_private.start_fit_at(self.model, None)
-        self._after_the_others("on_train_end", end)
+        self._lineage.progress = None
+        manager, calls = self._manager, calls_of(self.model.optimizer)
 
-    def _after_the_others(self, hook: str, action: Callable[[], None]) -> None:
-        """Later callbacks may change the run, as `EarlyStopping` does. `History` comes last."""
-        history = getattr(self.model, "history", None)
-        if history is None or history.params is not self.params or self._history_is_early:
-            action()
-            return
-        own = getattr(history, hook)
+        def again() -> None:
+            if calls_of(manager.model.optimizer) == calls:
+                manager.save(self._label)
 
-        def once(*args: Any, **kwargs: Any) -> None:
-            vars(history).pop(hook, None)
-            own(*args, **kwargs)
-            action()
-
-        vars(history)[hook] = once
+        self._end.call(self._save, again)
 
     def _save(self) -> None:
-        self._manager.save()
-        self._unsaved = 0
+        self._manager.save(self._label)
+        self._unsaved, self._is_due = 0, False

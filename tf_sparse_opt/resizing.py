@@ -61,7 +61,7 @@ def resize(model: Any, rows: Mapping[Any, int], optimizer: Any = None) -> None:
     if optimizer:
         build_if_loaded(optimizer, model.trainable_variables)  # Loaded state has the old shapes.
     commits = [_prepare(layer, size, optimizer) for layer, size in wanted.items()]
-    earlier = vars(model).get("set_weights") or _EarlierSizes(model)
+    earlier = vars(model).setdefault("_tso_earlier_sizes", _EarlierSizes(model))
     for layer in wanted:
         earlier.note(layer)
     for commit in commits:

@@ -1,71 +1,145 @@
-"""Finding the newest chain of saves that is sound on every worker, and deleting old ones."""
+"""Finding the save that is asked for, with a chain of parents that is sound on every worker."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse_opt.checkpointing import catalog
+from tf_sparse_opt.checkpointing.catalog import Record
 from tf_sparse_opt.checkpointing.saves import Save
+from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.files.npz import DamageError
 from tf_sparse_opt.storage.workers import Workers
 
+ONE_FOLDER = "All workers need the same folder, on a file system or in a store that they share."
+#: From a save's manifest to the weights that are to take its variables, by their saved places.
+Targets = Callable[[dict[str, Any]], Mapping[int, tf.Variable]]
 
-class Checker:
+
+class Chain(NamedTuple):
+    """A save whose files are open and have been checked."""
+
+    #: The full save, and then each increment up to the one that was asked for.
+    saves: list[Save]
+    record: Record
+    #: The saves that follow it in the folder, and whether it was chosen in spite of sound ones.
+    later: list[Record]
+    is_rollback: bool
+
+
+@contextlib.contextmanager
+def opened(
+    folder: Folder,
+    workers: Workers,
+    wanted: int | str | None,
+    damaged: set[int] | None = None,
+    targets: Targets | None = None,
+) -> Iterator[Chain | None]:
+    """The save with that number or label, or the newest that is sound. None if there is no save.
+
+    It adds the numbers of damaged saves to `damaged`. With `targets`, a worker opens only the shard
+    files that those weights need.
+    """
+    numbers, *others = workers.together("restore", folder.numbers)
+    if any(other != numbers for other in others):
+        raise ValueError(f"The workers find different saves in '{folder.path}'. {ONE_FOLDER}")
+    if wanted is not None:
+        wanted = _number_of(wanted, folder, numbers)
+    checker, faults = _Checker(folder, workers, targets), list[str]()
+    for number in reversed(numbers) if wanted is None else [wanted]:
+        with contextlib.ExitStack() as files:
+            saves, found = checker.on_all_workers(
+                number, files, set() if damaged is None else damaged
+            )
+            record = None if found else catalog.record_of(folder, number)
+            if record is None:
+                faults += found or [f"'{folder.entry(number)}' is gone"]
+                continue
+            if faults:
+                causes = "; ".join(dict.fromkeys(faults))
+                warnings.warn(f"Restoring save {number}, and no newer one: {causes}.", stacklevel=4)
+            later = list(catalog.newest_first(folder, [n for n in numbers if n > number]))
+            yield Chain(saves, record, later, wanted is not None and bool(later))
+            return
+    if faults:
+        raise DamageError(f"Nothing was restored: {'; '.join(dict.fromkeys(faults))}.")
+    yield None
+
+
+def _number_of(wanted: Any, folder: Folder, numbers: list[int]) -> int:
+    """A label stands for the newest save that has it."""
+    if not isinstance(wanted, str):
+        if check_integer("number", wanted, 1, 2**63 - 1) not in numbers:
+            raise ValueError(f"'{folder.path}' has no save {wanted}. It has {numbers}.")
+        return int(wanted)
+    labels, unread = [], list[int]()
+    for number in reversed(numbers):
+        if (record := catalog.record_of(folder, number)) is None:
+            unread.append(number)
+        elif record.label != wanted:
+            labels.append(record.label)
+            unread = []
+        elif unread:
+            raise DamageError(
+                f"Nothing was restored: '{folder.entry(unread[-1])}' is damaged, and may be the "
+                f"newest save with the label {wanted!r}. The one before it is save {number}."
+            )
+        else:
+            return number
+    labels = [label for label in dict.fromkeys(reversed(labels)) if label is not None]
+    raise ValueError(f"'{folder.path}' has no save with the label {wanted!r}. It has {labels}.")
+
+
+class _Checker:
     """Checks each file once, however many chains it is in."""
 
-    def __init__(self, folder: Folder, workers: Workers) -> None:
-        self._folder, self._workers = folder, workers
+    def __init__(self, folder: Folder, workers: Workers, targets: Targets | None) -> None:
+        self._folder, self._workers, self._targets = folder, workers, targets
         self._verdicts: dict[int, DamageError | None] = {}
 
-    def damaged(self) -> list[int]:
-        return [number for number, verdict in self._verdicts.items() if verdict]
+    def on_all_workers(
+        self, number: int, files: contextlib.ExitStack, damaged: set[int]
+    ) -> tuple[list[Save], list[str]]:
+        """A save after its parents, and the damage that any worker finds in them."""
+        chain: list[Save] = []
 
-    def chain(
-        self, number: int, files: contextlib.ExitStack, variables: Sequence[tf.Variable]
-    ) -> dict[int, Save]:
-        """A save after its parents, as far as this worker needs them for these variables."""
-        last, chain = _open(self._folder, number, files), {}
+        def check() -> tuple[str, list[int]]:
+            try:
+                chain.extend(self._chain(number, files))
+            except DamageError as fault:
+                return str(fault), [each for each, verdict in self._verdicts.items() if verdict]
+            return "", []
+
+        verdicts = self._workers.together("restore", check)
+        damaged.update(*(numbers for _, numbers in verdicts))
+        return chain, [fault for fault, _ in verdicts if fault]
+
+    def _chain(self, number: int, files: contextlib.ExitStack) -> Iterator[Save]:
+        def open_save(own: int) -> Save:
+            return files.enter_context(contextlib.closing(Save(self._folder, own)))
+
+        last = open_save(number)
+        is_own_share = False
+        if self._targets is not None and "workers" in last.manifest:
+            is_own_share = last.has_layout(self._targets(last.manifest), self._workers)
         for own, id in [*last.manifest["parents"], (number, last.manifest["id"])]:
-            chain[own] = save = last if own == number else _open(self._folder, own, files)
+            save = last if own == number else open_save(own)
             if save.manifest["id"] != id:
                 raise DamageError(
                     f"'{save.reader.path}' is not the file that save {number} builds on"
                 )
             try:
-                save.open_shards(variables, self._workers)
+                save.open_shards(self._workers.index if is_own_share else None)
                 if own not in self._verdicts:
                     save.check()
             except DamageError as fault:
                 self._verdicts[own] = fault
             if (verdict := self._verdicts.setdefault(own, None)) is not None:
                 raise verdict
-        return chain
-
-
-def manifest_of(folder: Folder, number: int) -> dict[str, Any]:
-    """Empty if it is damaged."""
-    with contextlib.suppress(DamageError), contextlib.ExitStack() as files:
-        return _open(folder, number, files).manifest
-    return {}
-
-
-def delete_old(folder: Folder, kept: int, damaged: set[int]) -> None:
-    """Keeps so many full saves that are not known to be damaged, each with its increments."""
-    # The newest go first, so that an increment never outlasts a parent.
-    manifests = {number: manifest_of(folder, number) for number in reversed(folder.numbers())}
-    fulls = [n for n, m in manifests.items() if m.get("parents") == [] and n not in damaged]
-    if len(fulls) >= kept:
-        for number, manifest in manifests.items():
-            base = manifest["parents"][0][0] if manifest.get("parents") else number
-            if base < fulls[kept - 1]:
-                tf.io.gfile.remove(folder.entry(number))
-
-
-def _open(folder: Folder, number: int, files: contextlib.ExitStack) -> Save:
-    save = Save(folder, number)
-    files.callback(save.reader.close)
-    return save
+            yield save

@@ -1,19 +1,19 @@
-"""The variables of a run, and whether a save fits them."""
+"""A model with its optimizer: their variables, their description, and what fits them."""
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.resources import vocabularies_of
-from tf_sparse_opt.keras3.variables import name_of, require_built_model, variables_of
-from tf_sparse_opt.optimizers.base import SparseOptimizer
-from tf_sparse_opt.optimizers.row_access import single_optimizers
-from tf_sparse_opt.optimizers.rule_names import rule_of_class
+from tf_sparse_opt.keras3.variables import require_built_model, variables_of
+from tf_sparse_opt.optimizers import describing
+from tf_sparse_opt.state import fitting, models, paths
+from tf_sparse_opt.state.description import Description
 from tf_sparse_opt.storage.shards import workers_of
 from tf_sparse_opt.storage.workers import Workers
 
@@ -31,141 +31,81 @@ class Run:
         require_built_model(model, action)
         if not tf.executing_eagerly():
             raise RuntimeError(f"`{action}` cannot be called inside `tf.function`.")
-        self._model = model
-        self._optimizer: Any = optimizer or getattr(model, "optimizer", None)
+        self.model = model
+        self.optimizer: Any = optimizer or getattr(model, "optimizer", None)
         self._weights, self.workers = variables_of(model), workers_of_model(model)
 
-    def weights(self) -> list[Any]:
-        """The first of `variables`, which are the model's."""
-        return list(map(keras_private.tf_variable, self._weights))
+    def keras_variables(self) -> list[Any]:
+        """All variables, each at its place in `describe`."""
+        state = [] if self.optimizer is None else [*self._outside(), *self.optimizer.variables]
+        return list({id(variable): variable for variable in (*self._weights, *state)}.values())
 
     def variables(self) -> list[Any]:
-        """TensorFlow's variables."""
-        return list(map(keras_private.tf_variable, [*self._weights, *self._state()]))
+        """TensorFlow's variables within `keras_variables`."""
+        return list(map(keras_private.tf_variable, self.keras_variables()))
 
-    def describe(self) -> dict[str, Any]:
-        """What a save says of its run. It builds the optimizer, as the first step would."""
-        description: dict[str, Any] = {
-            "model": list(map(_described, self._weights)),
-            "vocabularies": [checksum for _, checksum in vocabularies_of(self._model)],
-        }
-        if self._optimizer is None:
-            return description | {"optimizer": None}
-        self._build(self._model.trainable_variables)
-        places = {id(variable): place for place, variable in enumerate(self._weights)}
-        parts = list(single_optimizers(self._optimizer))
-        optimizer = {
-            "rules": _rules(self._optimizer),
-            "trains": [places.get(id(variable)) for variable in self._trained()],
-            "roles": [part._roles() for part in parts if isinstance(part, SparseOptimizer)],
-            "variables": list(map(_described, self._state())),
-        }
-        return description | {"optimizer": optimizer}
+    def build(self, variables: Iterable[Any] | None = None) -> None:
+        """Builds the optimizer if need be: by default for all that the first step would."""
+        if self.optimizer is not None and not self.optimizer.built:
+            variables = self.model.trainable_variables if variables is None else variables
+            with keras_private.creating_variables(keras_private.strategy(self.optimizer)):
+                self.optimizer.build(list(variables))
 
-    def match(self, saved: dict[str, Any], where: str) -> list[Any]:
-        """The variables for the first entries of a save. Raises if it is another run's."""
-        if misfit := self._misfit(saved):
-            raise ValueError(f"Nothing was restored, since {where} is of another run: {misfit}.")
-        if saved["optimizer"] is None and self._optimizer is not None:
-            warnings.warn(
-                f"{where} holds no optimizer, so only the model is restored.", stacklevel=4
+    def describe(self, save_format: int | None = None) -> Description:
+        """The run as it is now; with `save_format`, as far as a save of that format tells.
+
+        An optimizer that is not built has no slots yet.
+        """
+        description = models.describe(self.model)
+        if self.optimizer is not None:
+            places = {id(variable): place for place, variable in enumerate(self.keras_variables())}
+            description = replace(
+                description,
+                optimizers=describing.describe(self.optimizer, places),
+                outside=tuple(models.entry_of(v, places[id(v)]) for v in self._outside()),
             )
-            return self.weights()
-        return self.variables()
+        return paths.as_in_format_1(description, self.model) if save_format == 1 else description
+
+    def saved(self, manifest: dict[str, Any]) -> Description:
+        """The description of a save, to compare with `describe(manifest["format"])`."""
+        if manifest["format"] == 1:
+            return paths.of_format_1(manifest["run"], self.model)
+        return Description.from_json(manifest["run"])
+
+    def targets(self, manifest: dict[str, Any]) -> dict[int, Any]:
+        """The variables that match those of a save, by their places in it."""
+        places = fitting.places(self.saved(manifest), self.describe(manifest["format"]))
+        variables = self.variables()
+        return {old: variables[new] for old, new in sorted(places.items())}
+
+    def misfit(self, manifest: dict[str, Any]) -> str:
+        """Why a save cannot be restored. If the model fits, it builds the optimizer as that was."""
+        saved, own = self.saved(manifest), self.describe(manifest["format"])
+        if not (saved.optimizers and own.optimizers) or self.optimizer.built:
+            return fitting.misfit(saved, own)
+        rules = [[part.rule for part in each.optimizers] for each in (saved, own)]
+        is_hopeless = rules[0] != rules[1] or bool(saved.outside)
+        if reason := fitting.misfit(saved, own if is_hopeless else replace(own, optimizers=())):
+            return reason
+        places, entries = fitting.places(saved, replace(own, optimizers=())), saved.entries()
+        trained = {places[place] for place in saved.optimizers[0].slots}
+        # A weight that was frozen and now is not must get slots, which then do not fit.
+        thawed = {new for old, new in places.items() if not entries[old].trainable}
+        in_order = {id(v): v for v in (*self.model.trainable_variables, *self._weights)}
+        own_places = {id(variable): place for place, variable in enumerate(self._weights)}
+        self.build(
+            variable
+            for key, variable in in_order.items()
+            if own_places[key] in trained or (own_places[key] in thawed and variable.trainable)
+        )
+        return fitting.misfit(saved, self.describe(manifest["format"]))
 
     def after_restore(self) -> None:
         """Keras's `Normalization` computes with copies of its variables."""
-        for layer in keras_private.all_layers(self._model):
-            if isinstance(layer, keras.layers.Normalization):
+        for layer in keras_private.all_layers(self.model):
+            if isinstance(layer, keras.layers.Normalization) and layer.built:
                 layer.finalize_state()
 
-    def _misfit(self, saved: dict[str, Any]) -> str:
-        if misfit := _misfit_of(saved["model"], list(map(_described, self._weights)), "model"):
-            return misfit
-        for (name, own), other in zip(
-            vocabularies_of(self._model), saved["vocabularies"], strict=False
-        ):
-            if own != other:
-                return f"layer '{name}' had another vocabulary, which you must give it again"
-        if self._optimizer is None or (theirs := saved["optimizer"]) is None:
-            return ""
-        if (rules := _rules(self._optimizer)) != theirs["rules"]:
-            return f"its optimizer is {theirs['rules']}, and this one is {rules}. {_WEIGHTS_ALONE}"
-        if None in theirs["trains"] and not self._optimizer.built:
-            return "its optimizer also trains variables outside the model. Build this one with them"
-        self._build([self._weights[place] for place in theirs["trains"] if place is not None])
-        ours = self.describe()["optimizer"]
-        if ours["trains"] != theirs["trains"]:
-            return f"its optimizer was built with other variables. {_WEIGHTS_ALONE}"
-        if ours["roles"] != theirs["roles"]:
-            here, there = (sorted(set().union(*each["roles"])) for each in (ours, theirs))
-            return f"its optimizer keeps {there}, and this one {here}. {_WEIGHTS_ALONE}"
-        return _misfit_of(theirs["variables"], ours["variables"], "optimizer")
-
-    def _build(self, variables: list[Any]) -> None:
-        if not self._optimizer.built:
-            with keras_private.creating_variables(keras_private.strategy(self._optimizer)):
-                self._optimizer.build(variables)
-
-    def _trained(self) -> list[Any]:
-        return keras_private.built_variables(self._optimizer)
-
-    def _state(self) -> list[Any]:
-        if self._optimizer is None:
-            return []
+    def _outside(self) -> list[Any]:
         known = set(map(id, self._weights))
-        others = (v for v in (*self._trained(), *self._optimizer.variables) if id(v) not in known)
-        return list({id(variable): variable for variable in others}.values())
-
-
-_WEIGHTS_ALONE = (
-    "To keep its state, compile with the saved optimizer and call `CheckpointManager.restore`; "
-    "then `convert`, or compile anew with `LossScaleOptimizer(model.optimizer)`. To take the "
-    "weights alone, restore before `compile`"
-)
-
-
-def _described(variable: Any) -> dict[str, Any]:
-    dtype = keras_private.tf_variable(variable).dtype
-    if dtype == tf.string:
-        raise TypeError(f"Variable '{name_of(variable)}' holds strings, which cannot be saved.")
-    return {"path": name_of(variable), "shape": list(variable.shape), "dtype": dtype.name}
-
-
-def _rules(optimizer: Any) -> str:
-    """As in `LossScaleOptimizer(tso.adam)`. Keras's own classes lay out their state otherwise."""
-    if isinstance(optimizer, SparseOptimizer):
-        return f"tso.{rule_of_class(type(optimizer)) or type(optimizer).__name__}"
-    name = type(optimizer).__name__
-    name = f"keras.optimizers.{name}" if type(optimizer).__module__.startswith("keras.") else name
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return f"{name}({_rules(optimizer.inner_optimizer)})"
-    parts = [_rules(part) for part in single_optimizers(optimizer) if part is not optimizer]
-    return f"{name}({', '.join(parts)})" if parts else name
-
-
-def _on_resizing(saved: dict[str, Any], own: dict[str, Any]) -> str:
-    """A keyed table has more rows than its capacity, so only the difference helps."""
-    theirs, ours = saved["shape"], own["shape"]
-    if saved["dtype"] != own["dtype"] or not (theirs and ours) or theirs[1:] != ours[1:]:
-        return ""
-    return (
-        f". If it is a table, build it with {abs(theirs[0] - ours[0])} "
-        f"{'more' if theirs[0] > ours[0] else 'fewer'} rows, restore, and then call `tso.resize`"
-    )
-
-
-def _misfit_of(saved: list[dict[str, Any]], own: list[dict[str, Any]], what: str) -> str:
-    """Variables are matched by position, since Keras numbers names anew in each process."""
-    if len(saved) != len(own):
-        return f"its {what} has {len(saved)} variables, and this one has {len(own)}"
-    for theirs, ours in zip(saved, own, strict=True):
-        if (theirs["shape"], theirs["dtype"]) != (ours["shape"], ours["dtype"]):
-            return (
-                f"variable '{ours['path']}' is {ours['dtype']} of shape {ours['shape']}, and there "
-                f"{theirs['dtype']} of shape {theirs['shape']}{_on_resizing(theirs, ours)}"
-            )
-    paths = [[variable["path"] for variable in each] for each in (saved, own)]
-    if paths[0] != paths[1] and sorted(paths[0]) == sorted(paths[1]):
-        return f"its {what} has the same variables in another order"
-    return ""
+        return [v for v in describing.trained_by(self.optimizer) if id(v) not in known]

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.files import npz
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.storage import rows
@@ -24,7 +25,7 @@ from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.changes import Change, is_tracked
 from tf_sparse_opt.tables.table import Table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 
 
@@ -72,6 +73,9 @@ class File:
             )
         self.changes = self.manifest["changes"]
 
+    def close(self) -> None:
+        self.reader.close()
+
     def check(self) -> None:
         held = {place: change for place, change in enumerate(self.changes) if change}
         ids = {change["ids"] for change in held.values()} - {None}
@@ -85,20 +89,21 @@ class Save(File):
         super().__init__(folder.entry(number))
         self._folder, self._number = folder, number
         self.shards: list[File] = []
+        if (own := self.manifest.get("number", number)) != number:
+            self.close()
+            raise npz.DamageError(f"'{self.reader.path}' is save {own} under another name")
 
-    def has_layout(self, variables: Sequence[tf.Variable], workers: Workers) -> bool:
-        """Whether its first variables were shared out among workers as these are."""
-        spanning = list(map(spans_workers, variables))
+    def has_layout(self, targets: Mapping[int, tf.Variable], workers: Workers) -> bool:
+        """Whether the variables at those places were shared out among workers as these are."""
+        spanning = list(map(spans_workers, targets.values()))
         same_count = self.manifest.get("workers") == workers.count or not any(spanning)
-        return same_count and [c is None for c in self.changes[: len(spanning)]] == spanning
+        return same_count and [self.changes[place] is None for place in targets] == spanning
 
-    def open_shards(self, variables: Sequence[tf.Variable], workers: Workers) -> None:
-        needed: Sequence[int] = range(self.manifest.get("workers", 0))
-        if needed and self.has_layout(variables, workers):
-            needed = [workers.index]
-        for worker in needed:
+    def open_shards(self, only: int | None) -> None:
+        """Opens the shard file of one worker, or of all."""
+        for worker in range(self.manifest.get("workers", 0)) if only is None else [only]:
             file = File(shard_path(self._folder, self._number, self.manifest["id"], worker))
-            file.reader.close()  # There may be thousands in a chain. A read opens it again.
+            file.close()  # There may be thousands in a chain. A read opens it again.
             if (file.manifest["id"], file.manifest.get("worker")) != (self.manifest["id"], worker):
                 raise npz.DamageError(f"'{file.reader.path}' belongs to another save or worker")
             self.shards.append(file)
@@ -107,41 +112,51 @@ class Save(File):
         super().check()
         for file in self.shards:
             file.check()
-            file.reader.close()
+            file.close()
 
 
-def load(chain: Sequence[Save], variables: Sequence[tf.Variable]) -> None:
-    """Writes the state at the end of a full save and its increments, which have been checked."""
-    for variable in variables:
+def load(chain: Sequence[Save], targets: Mapping[int, tf.Variable]) -> None:
+    """Gives variables the state of their places at the end of a chain, which has been checked."""
+    for variable in targets.values():
         for pending in Table.of(variable).pending_steps():
             pending.set_owner(None)
-    _load_files(chain, variables, 0, 1)
+    for place, variable in targets.items():
+        if chain[-1].changes[place] is not None and not is_tracked(variable):
+            variable.assign(read(chain, place, variable.dtype))
+            continue
+        with tf.device(HOST):
+            for ids, values in rows_of(chain, place, variable.dtype):
+                rows.write(variable, tf.constant(ids, tf.int64), values)
+
+
+def read(chain: Sequence[Save], place: int, dtype: tf.DType) -> Any:
+    """A variable that every save holds whole, since it is too small to have checksums."""
+    return chain[-1].reader.read(str(place)).view(dtype.as_numpy_dtype)
+
+
+def rows_of(chain: Sequence[Save], place: int, dtype: tf.DType) -> Iterator[tuple[Any, Tensor]]:
+    """The ids and rows of a variable, a few at a time. If an id comes again, that row holds."""
+    if chain[-1].changes[place] is not None:
+        yield from _rows_in(chain, place, dtype)
+        return
     for files in zip(*(save.shards for save in chain), strict=True):
-        _load_files(files, variables, files[0].manifest["worker"], chain[0].manifest["workers"])
+        worker, workers = files[0].manifest["worker"], chain[0].manifest["workers"]
+        for own, values in _rows_in(files, place, dtype):
+            yield worker + workers * own, values
         for file in files:
-            file.reader.close()
+            file.close()
 
 
-def _load_files(
-    chain: Sequence[File], variables: Sequence[tf.Variable], worker: int, workers: int
-) -> None:
-    """They hold the shares that this one of so many workers had."""
-    for place, variable in enumerate(variables):
-        changes, name = [file.changes[place] for file in chain], str(place)
-        if changes[0] is None:
-            continue
-        if workers == 1 and not is_tracked(variable):
-            variable.assign(chain[-1].reader.read(name).view(variable.dtype.as_numpy_dtype))
-            continue
-        first = max(i for i, change in enumerate(changes) if change["ids"] is None)
-        for i in range(first, len(chain)):
-            # Applied at once, so that each row is rounded once.
-            factor = math.prod(change["factor"] for change in changes[i + 1 :])
-            with tf.device(HOST):
-                for own, values in _rows(chain[i].reader, name, changes[i]["ids"], variable.dtype):
-                    if factor != 1:
-                        values = tf.cast(values, COMPUTE_DTYPES[variable.dtype]) * factor
-                    rows.write(variable, tf.constant(worker + workers * own, tf.int64), values)
+def _rows_in(chain: Sequence[File], place: int, dtype: tf.DType) -> Iterator[tuple[Any, Tensor]]:
+    changes = [file.changes[place] for file in chain]
+    first = max(i for i, change in enumerate(changes) if change["ids"] is None)
+    for i in range(first, len(chain)):
+        # Applied at once, so that each row is rounded once.
+        factor = math.prod(change["factor"] for change in changes[i + 1 :])
+        for ids, values in _rows(chain[i].reader, str(place), changes[i]["ids"], dtype):
+            if factor != 1:
+                values = tf.cast(tf.cast(values, COMPUTE_DTYPES[dtype]) * factor, dtype)
+            yield ids, values
 
 
 def _rows(reader: npz.Reader, name: str, ids_name: str | None, dtype: tf.DType) -> Iterator[Any]:

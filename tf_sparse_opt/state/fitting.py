@@ -89,7 +89,7 @@ def _of_runs(saved: Description, own: Description) -> str:
 def _of_layers(saved: Layer, own: Layer) -> str:
     for key in (key for key in own.meaning if key in saved.meaning):
         if (ours := own.meaning[key]) != (theirs := saved.meaning[key]):
-            return f"its {key} is {ours!r}, and the saved one is {theirs!r}"
+            return f"it has another {key}: {ours!r}, where the saved one has {theirs!r}"
     for name in sorted(saved.encodings.keys() & own.encodings.keys()):
         now, then = set(own.encodings[name]), set(saved.encodings[name])
         # A table that several features share may gain or lose one of them.
@@ -102,6 +102,9 @@ def _of_layers(saved: Layer, own: Layer) -> str:
 def _of_optimizers(saved: Optimizer, own: Optimizer) -> str:
     if saved.rule and own.rule and saved.rule != own.rule:
         return f"the saved optimizer is {saved.rule}, another rule than {own.rule}"
+    theirs, ours = ({e.role for s in each.slots.values() for e in s} for each in (saved, own))
+    if theirs != ours:
+        return f"the saved optimizer keeps {sorted(theirs)}, and this one keeps {sorted(ours)}"
     if saved.slots.keys() != own.slots.keys():
         return (
             f"the saved optimizer trains the variables numbered {sorted(saved.slots)}, and this "
@@ -109,9 +112,6 @@ def _of_optimizers(saved: Optimizer, own: Optimizer) -> str:
         )
     if any(entry.shape for entry in own.counters) and list(saved.slots) != list(own.slots):
         return f"{own.rule} keeps state by position, and the variables have another order now"
-    theirs, ours = ({e.role for s in each.slots.values() for e in s} for each in (saved, own))
-    if theirs != ours:
-        return f"the saved optimizer keeps {sorted(theirs)}, and this one keeps {sorted(ours)}"
     groups = [(saved.counters, own.counters), *((saved.slots[p], own.slots[p]) for p in own.slots)]
     return next(filter(None, (_of_variables(*group) for group in groups)), "")
 

@@ -17,9 +17,6 @@ from tf_sparse_opt.keras3.variables import is_table_of_layer, name_of, variables
 from tf_sparse_opt.state.description import UNNAMED, Description, Entry, Layer, Name, without_number
 from tf_sparse_opt.state.wiring import Wiring
 
-#: The key in `Layer.meaning` of what an encoder does.
-ENCODING = "encoding"
-
 
 def describe(model: Any) -> Description:
     """The model without its optimizer. The places are those in `variables_of(model)`."""
@@ -47,7 +44,7 @@ def describe(model: Any) -> Description:
         layers[id(layer)] = Layer(
             path,
             entries,
-            {ENCODING: encodings[id(layer)]} if encodings[id(layer)] else meaning_of(layer),
+            meaning_of(layer) | as_meaning(encodings[id(layer)]),
             is_table(layer),
             tuple(sorted(feed.inputs)),
             {name: sorted(each) for name, each in fed_by.items()},
@@ -87,6 +84,12 @@ def meaning_of(layer: Any) -> dict[str, Any]:
     return {name: getattr(layer, name) for name in names if hasattr(layer, name)}
 
 
+def as_meaning(encoding: str) -> dict[str, Any]:
+    """An encoder's `Layer.meaning`. The first word of an encoding says what kind it is."""
+    kind, _, details = encoding.partition(" ")
+    return {kind: details} if encoding else {}
+
+
 def vocabulary(entries_checksum: int) -> str:
     return f"vocabulary {entries_checksum:016x}"
 
@@ -97,7 +100,7 @@ def encoding_of(layer: Any) -> str:
         return vocabulary(checksum(layer.lookup_table))
     if isinstance(layer, keras.layers.Discretization):
         boundaries = np.asarray(() if layer.bin_boundaries is None else layer.bin_boundaries, "f4")
-        return f"bin boundaries {zlib.crc32(boundaries.tobytes()):08x}"
+        return f"binning by boundaries {zlib.crc32(boundaries.tobytes()):08x}"
     if isinstance(layer, keras.layers.Hashing):
         salt = None if layer.salt is None else list(layer.salt)
         return f"hashing into {layer.num_bins} bins, salt {salt}, mask {layer.mask_value!r}"

@@ -115,7 +115,7 @@ def _layers(entries: Sequence[Entry], stems: Collection[str]) -> list[Layer]:
 
 def _lookups(vocabularies: Sequence[str]) -> list[Layer]:
     return [
-        Layer((Name(f"lookup_{number}", "lookup"),), meaning={models.ENCODING: each})
+        Layer((Name(f"lookup_{number}", "lookup"),), meaning=models.as_meaning(each))
         for number, each in enumerate(vocabularies, 1)
     ]
 

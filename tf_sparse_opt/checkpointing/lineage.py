@@ -1,0 +1,113 @@
+"""What a model descends from: the saves that it has written or was restored from."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tf_sparse_opt.checkpointing.catalog import Record
+from tf_sparse_opt.checkpointing.rates import Rates
+from tf_sparse_opt.checkpointing.writer import Writer
+from tf_sparse_opt.core.keys import FIRST_STEP
+from tf_sparse_opt.files.folder import Folder
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.variables import table_of
+from tf_sparse_opt.optimizers.row_access import all_optimizers
+
+_ATTRIBUTE = "_tso_lineage"
+
+
+@dataclass
+class Progress:
+    """How far a `fit` has come that is under way or was cut short."""
+
+    #: The folder and the label of its callback. Only a `fit` with the same ones resumes it.
+    directory: str
+    label: str | None
+    #: The epochs that it has finished, and the batches of the next.
+    epoch: int
+    batch: int | None
+    #: The optimizer's step counts at which this still holds. Any other shows later training.
+    calls: range
+    #: The learning rates as the callback saw them at the end of the last epoch, at the start of
+    #: this one, and at its first batch.
+    rates: list[list[float]] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("label", "epoch", "batch", "rates")}
+
+
+class Lineage:
+    """Each model has one, which all its managers and callbacks share. No file holds it."""
+
+    def __init__(self) -> None:
+        self.run_id: str | None = None
+        self.is_restored = False
+        #: Whether a restore or a warm start has begun to write, and has not ended.
+        self.is_half_restored = False
+        #: The ids of the saves that it may go on from, and of those that a rollback left behind.
+        self.known: set[str] = set()
+        self.abandoned: set[str] = set()
+        #: The ids of the saves that the latest `fit` started from.
+        self.starts: list[str] = []
+        self.progress: Progress | None = None
+        self.rates = Rates()
+        self._writers = weakref.WeakValueDictionary[str, Writer]()
+        #: These outlast their managers: that of the last save or restore, and of the last `fit`.
+        self.last_writer: Writer | None = None
+        self.writer_of_fit: Writer | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> Lineage:
+        # Keras would try to track an attribute that is set in the usual way.
+        return vars(model).get(_ATTRIBUTE) or vars(model).setdefault(_ATTRIBUTE, cls())
+
+    def writer(self, folder: Folder) -> Writer:
+        """A writer holds a checksum of every row, so one that nobody uses is freed."""
+        return self._writers.setdefault(folder.path, Writer(folder))
+
+    def descend_from(self, save: Record, later: Sequence[Record]) -> None:
+        """The model has taken the state of a save, which abandons the later ones in its folder."""
+        own, left = {save.id, *(id for _, id in save.parents)}, {record.id for record in later}
+        # The newest save has the whole list of earlier rollbacks, which may be undone now.
+        undone = {id for record in later for id in record.abandoned or ()}
+        self.abandoned = (self.abandoned - undone - own) | {*(save.abandoned or ()), *left}
+        self.known |= own | left
+        self.run_id, self.starts = save.run_id, list(save.starts or ())
+
+    def has_run_of(self, newest: Record) -> bool:
+        """Whether a folder with that newest save has this model's run, as the model last saw it."""
+        return newest.id in self.known and newest.run_id in (None, self.run_id)
+
+    def unfinished_fit(self, optimizer: Any) -> Progress | None:
+        is_current = self.progress is not None and calls_of(optimizer) in self.progress.calls
+        return self.progress if is_current else None
+
+    def is_fresh(self, model: Any) -> bool:
+        """Whether it has taken no step and was never restored.
+
+        A new `compile` drops the optimizer, so the weights are asked too. They know of the steps
+        of this package's optimizers, and keyed tables know of those of any.
+        """
+        tables: list[Any] = list(map(table_of, model.weights))
+        return not (
+            self.is_restored
+            or calls_of(getattr(model, "optimizer", None))
+            or any(counter.numpy() for table in tables for counter in table.step_counters)
+            or any(t.keys.weights.read_header().step > FIRST_STEP for t in tables if t.keys)
+        )
+
+    def require_whole(self) -> None:
+        if self.is_half_restored:
+            raise RuntimeError(
+                "`restore` or `warm_start` was interrupted, so the model is half old and half new. "
+                "Call it again first."
+            )
+
+
+def calls_of(optimizer: Any) -> int:
+    """How often the optimizer has been applied. It is 0 if there is none."""
+    parts = () if optimizer is None else all_optimizers(optimizer)
+    return max((int(keras_private.call_counter(part).numpy()) for part in parts), default=0)
