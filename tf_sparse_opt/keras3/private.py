@@ -389,3 +389,24 @@ def members(optimizer: Any) -> list[Any]:
 
 def _is_multi(optimizer: Any) -> bool:
     return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
+
+
+def model_from_config(config_json: str, custom_objects: dict[str, Any]) -> Any:
+    """The model that a `.keras` file's config describes, in safe mode and not compiled."""
+    from keras.src.saving import saving_lib
+
+    return saving_lib._model_from_config(config_json, custom_objects, False, True)
+
+
+def custom_objects_in_scope() -> dict[str, Any]:
+    """Those that `keras.saving.custom_object_scope` has declared in this thread."""
+    from keras.src.backend.common import global_state
+
+    return dict(global_state.get_global_attribute("custom_objects_scope_dict", {}))
+
+
+def attributes_to_save(saveable: Any) -> Iterator[tuple[str, Any]]:
+    """The attributes of a layer or an optimizer that Keras visits when it saves, in its order."""
+    from keras.src.saving import saving_lib
+
+    return saving_lib._walk_saveable(saveable)
