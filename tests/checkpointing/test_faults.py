@@ -201,7 +201,34 @@ def test_half_a_restore_is_never_saved(tmp_path):
 
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
     _, manager = saved(tmp_path, [0])
-    with mock.patch.object(saves, "FORMAT_VERSION", 2):
+    with mock.patch.object(saves, "FORMAT_VERSION", saves.FORMAT_VERSION + 1):
         manager.save()
     with pytest.raises(ValueError, match="Upgrade tf_sparse_opt"):
         restored(tmp_path)
+
+
+def test_a_save_under_another_number_is_damaged(tmp_path):
+    saved(tmp_path, [0, 1, 2])
+    shutil.copy(path_of(tmp_path, 1), path_of(tmp_path, 3))
+    with pytest.warns(UserWarning, match="is save 1 under another name"):
+        assert restored(tmp_path) == 1
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["table", "bias", "slot"])
+@pytest.mark.parametrize("version", [2, 4], ids=["increment", "full"])
+def test_a_value_that_is_not_finite_is_not_saved(tmp_path, version, name, value):
+    manager = tso.CheckpointManager(model := make(), tmp_path, max_to_keep=1)
+    model.compile(tso.Adagrad(), "mse")
+    put(model, 1), manager.save(), put(model, version)
+    slot = model.optimizer.get_slot(model.weights[0], "accumulator")
+    variable = {"table": model.weights[0], "bias": model.weights[-1], "slot": slot}[name]
+    good = variable.numpy()
+    bad = good.copy()
+    bad.flat[-1] = value
+    variable.assign(bad)
+    with pytest.raises(ValueError, match=f"'{variable.path}' holds a NaN or an infinity"):
+        manager.save()
+    assert (numbers(tmp_path), restored(tmp_path)) == ([1], 1)
+    variable.assign(good)
+    assert (manager.save(), restored(tmp_path)) == (2, version)

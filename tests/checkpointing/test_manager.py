@@ -1,4 +1,4 @@
-"""Which saves a manager writes, keeps and refuses, and the callback around it."""
+"""Which saves a manager writes and refuses."""
 
 import tracemalloc
 
@@ -57,14 +57,14 @@ def test_a_resize_leads_to_a_full_save(tmp_path):
     assert_same(state(larger), state(model))
 
 
-def test_the_errors_lead_to_a_larger_table_and_a_loss_scale(tmp_path):
+def test_a_restored_run_goes_on_with_a_larger_table_and_a_loss_scale(tmp_path):
     def keyed(capacity, wrap=lambda inner: inner):
         return make(wrap(tso.Adagrad(0.5)), capacity, table=tso.layers.KeyedEmbedding)
 
     tso.CheckpointManager(unbroken := train(keyed(30), 0), tmp_path).save()
-    with pytest.raises(ValueError, match=r"10 fewer rows, restore, and then call `tso\.resize`"):
+    with pytest.raises(ValueError, match=r"\[42, 4\].*\[32, 4\].*`tso\.warm_start\(model, "):
         tso.CheckpointManager(keyed(40), tmp_path).restore()
-    with pytest.raises(ValueError, match=r"anew with `LossScaleOptimizer\(model.optimizer\)`"):
+    with pytest.raises(ValueError, match=r"is LossScaleOptimizer with tso.adagrad.*warm_start"):
         tso.CheckpointManager(keyed(30, tso.LossScaleOptimizer), tmp_path).restore()
     tso.CheckpointManager(model := keyed(30), tmp_path).restore()
     tso.resize(model, {model.layers[0]: 40})
@@ -87,9 +87,10 @@ def test_a_run_can_go_on_from_an_earlier_save(tmp_path):
 
 
 OTHERS = {
-    r"shape \[1201, 4\], and there .*with 1 fewer rows": lambda: lazy(rows=ROWS + 1),
+    r"shape \[1201, 4\], and the saved one .*\[1200, 4\]": lambda: lazy(rows=ROWS + 1),
+    "another mask_zero: True": lambda: lazy(mask_zero=True),
     "is float64": lambda: lazy(dtype="float64"),
-    "has 4 variables, and this one has 9": lambda: lazy(table=tso.layers.KeyedEmbedding),
+    "no saved layer .keyed_embedding": lambda: lazy(table=tso.layers.KeyedEmbedding),
     "optimizer is tso.adam, and this one is tso.adamax": lambda: make(tso.Adamax()),
     "this one is keras.optimizers.Adam": lambda: make(keras.optimizers.Adam()),
     "keeps .* and this one .*average": lambda: make(tso.LazyAdam(use_ema=True)),
@@ -167,85 +168,19 @@ def test_no_copy_of_the_table_passes_through_python(tmp_path, monkeypatch):
         (lambda f: tf.function(tso.CheckpointManager(make(), f).save)(), "inside `tf.function`"),
         (lambda f: Checkpoint(f, "batch"), "save_freq"),
         (lambda f: Checkpoint(f, 0), "save_freq"),
+        (lambda f: Checkpoint(f, label=3), "`label` must be a string"),
+        (lambda f: Checkpoint(f, initial_batch=-1), "initial_batch"),
+        (lambda f: Checkpoint(tso.CheckpointManager(make(), f), max_to_keep=3), "its own"),
+        (lambda f: tso.CheckpointManager(make(), f).save(label=3), "`label` must be a string"),
+        (lambda f: tso.CheckpointManager(make(), f).save(metadata=[1]), "must be a dict"),
+        (lambda f: tso.CheckpointManager(make(), f).save(metadata={"a": f}), "what JSON can"),
+        (lambda f: tso.CheckpointManager(make(), f).save(pin="yes"), "True or False"),
+        (lambda f: tso.CheckpointManager(make(), f).restore("x"), "no save with the label 'x'"),
     ],
 )
 def test_bad_input_is_named(tmp_path, action, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         action(tmp_path)
-
-
-class Crash(keras.callbacks.Callback):
-    def on_train_batch_begin(self, batch, logs=None):
-        if int(self.model.optimizer.iterations) == 7:
-            raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize("save_freq", ["epoch", 3])
-@pytest.mark.parametrize("is_same_model", [False, True])
-def test_fit_resumes_at_the_epoch_that_it_had_reached(tmp_path, save_freq, is_same_model):
-    unbroken, model = lazy(), lazy()
-    fit(unbroken, 0, epochs=4)
-    with pytest.raises(KeyboardInterrupt):
-        fit(model, 0, epochs=4, callbacks=[Checkpoint(tmp_path, save_freq), Crash()])
-    model = model if is_same_model else lazy(seed=1)
-    assert fit(model, 0, epochs=4, callbacks=[Checkpoint(tmp_path, save_freq)]).epoch == [2, 3]
-    assert_same(state(model), state(unbroken))
-    assert fit(model, 0, epochs=1).epoch == [0]
-
-
-def test_saves_count_batches_across_epochs_and_executions(tmp_path):
-    model = make()
-    model.compile(tso.LazyAdam(), "mse", steps_per_execution=2)
-    fit(model, 0, 6, epochs=2, callbacks=[Checkpoint(tmp_path, 4)])
-    manager, steps = tso.CheckpointManager(model, tmp_path), []
-    for number in numbers(tmp_path):
-        manager.restore(number), steps.append(int(model.optimizer.iterations))
-    assert steps == [4, 8, 12]
-
-
-def test_each_day_s_fit_goes_on_with_the_changes_made_in_between(tmp_path):
-    unbroken, model = lazy(), lazy()
-    for day in range(4):
-        model = lazy(seed=1) if day == 2 else model  # Another process.
-        for each, callbacks in ((unbroken, []), (model, [Checkpoint(tmp_path)])):
-            if day % 2:
-                each.layers[0].assign_rows([500 + day], np.ones(WIDTH))
-            assert fit(each, day, callbacks=callbacks).epoch == [0]
-    assert_same(state(model), state(unbroken))
-    assert [n for n in numbers(tmp_path) if is_full(tmp_path, n)] == [1]
-
-
-def test_the_callback_and_a_manager_share_a_model_s_folder(tmp_path):
-    manager = tso.CheckpointManager(model := lazy(), tmp_path)
-    manager.restore()
-    fit(model, 0, callbacks=[Checkpoint(tmp_path)])
-    assert manager.save() == 2
-    manager.restore(1)
-    tso.resize(model, {model.layers[0]: ROWS + 1})
-    fit(model, 1, callbacks=[Checkpoint(tmp_path)])
-    model.save(tmp_path / "model.keras")
-    assert_same(state(keras.saving.load_model(tmp_path / "model.keras"))[:1], state(model)[:1])
-
-
-@pytest.mark.parametrize("history", [[], [keras.callbacks.History()]], ids=["default", "own"])
-def test_a_save_has_what_later_callbacks_change(tmp_path, history):
-    def change(*_):
-        model.weights[-1].assign_add([100.0])
-
-    model, later = lazy(), keras.callbacks.LambdaCallback(on_epoch_end=change, on_train_end=change)
-    result = fit(model, 0, epochs=2, callbacks=[*history, Checkpoint(tmp_path), later])
-    manager, biases = tso.CheckpointManager(model, tmp_path), []
-    for number in numbers(tmp_path):
-        manager.restore(number), biases.append(round(model.get_weights()[-1][0] / 100))
-    assert (result.epoch, biases) == ([0, 1], [0, 2] if history else [1, 3])
-
-
-def test_a_save_to_another_folder_does_not_undo_changes_between_fits(tmp_path):
-    fit(model := lazy(), 0, callbacks=[Checkpoint(tmp_path / "run")])
-    model.layers[0].assign_rows([500], np.ones(WIDTH))
-    tso.CheckpointManager(model, tmp_path / "other").save()
-    fit(model, 1, callbacks=[Checkpoint(tmp_path / "run")])
-    assert model.get_weights()[0][500].tolist() == [1] * WIDTH
 
 
 def test_preprocessing_layers_are_restored_or_checked(tmp_path):

@@ -1,6 +1,6 @@
 """Small runs whose tables are large enough to be saved by rows.
 
-As a script, `increments.py FOLDER` writes the files that `tests/fixtures/v1/increments` holds.
+As a script, `increments.py FOLDER` writes the files that `tests/fixtures/v*/increments` hold.
 """
 
 import json
@@ -99,6 +99,6 @@ if __name__ == "__main__":
     model = of_fixture()
     manager = tso.CheckpointManager(model, folder / "run")
     for day in range(3):
-        train(model, day), manager.save()
+        train(model, day), manager.save(f"day {day}", {"day": day}, pin=day == 1)
     np.savez_compressed(folder / "state.npz", *state(model))
     np.savez_compressed(folder / "resumed.npz", *state(train(model, 3)))

@@ -43,7 +43,7 @@ class Record(NamedTuple):
     metadata: dict[str, Any] | None = None
     pinned: bool = False
     step: int | None = None
-    time: float = 0.0
+    time_ns: int = 0
     #: Within a `fit`: its `label`, `epoch`, `batch` and `rates`. See `lineage.Progress`.
     fit: dict[str, Any] | None = None
     #: The ids of the saves that a rollback has left behind.
@@ -55,7 +55,7 @@ class Record(NamedTuple):
     def info(self) -> SaveInfo:
         epoch, batch = ((self.fit or {}).get(key) for key in ("epoch", "batch"))
         about = self.label, self.metadata or {}, self.pinned
-        return SaveInfo(self.number, *about, self.step, epoch, batch, self.time)
+        return SaveInfo(self.number, *about, self.step, epoch, batch, self.time_ns / 1e9)
 
 
 def folder_of_saves(directory: Any) -> Folder:
@@ -88,6 +88,6 @@ def _of_format_1(save: Save, number: int) -> Record:
         manifest["id"],
         manifest["parents"],
         step=step,
-        time=tf.io.gfile.stat(save.reader.path).mtime_nsec / 1e9,
+        time_ns=tf.io.gfile.stat(save.reader.path).mtime_nsec,
         fit=None if manifest["epoch"] is None else fit,
     )

@@ -70,11 +70,9 @@ class Lineage:
 
     def descend_from(self, save: Record, later: Sequence[Record]) -> None:
         """The model has taken the state of a save, which abandons the later ones in its folder."""
-        own, left = {save.id, *(id for _, id in save.parents)}, {record.id for record in later}
-        # The newest save has the whole list of earlier rollbacks, which may be undone now.
-        undone = {id for record in later for id in record.abandoned or ()}
-        self.abandoned = (self.abandoned - undone - own) | {*(save.abandoned or ()), *left}
-        self.known |= own | left
+        left = {record.id for record in later}
+        self.abandoned = {*(save.abandoned or ()), *left}
+        self.known |= {save.id, *(id for _, id in save.parents), *left}
         self.run_id, self.starts = save.run_id, list(save.starts or ())
 
     def has_run_of(self, newest: Record) -> bool:

@@ -104,6 +104,7 @@ class CheckpointManager:
         lineage.known.add(id)  # The file may come to count just before an interruption.
         lineage.rates.meet(run.optimizer)
         progress = lineage.unfinished_fit(run.optimizer)
+        unscaled = getattr(run.optimizer, "inner_optimizer", run.optimizer)
         record = Record(
             number,
             id,
@@ -112,8 +113,8 @@ class CheckpointManager:
             label,
             metadata,
             pin,
-            step=None if run.optimizer is None else int(run.optimizer.iterations.numpy()),
-            time=time.time(),
+            step=None if run.optimizer is None else int(unscaled.iterations.numpy()),
+            time_ns=time.time_ns(),
             fit=None if progress is None else progress.to_json(),
             abandoned=sorted(lineage.abandoned),
             starts=lineage.starts,

@@ -172,6 +172,24 @@ def sublayers(layer: Any) -> list[Any]:
     return list(layer._layers)
 
 
+def attributes_of_sublayers(layer: Any) -> dict[int, str]:
+    """By each one's `id`: the attribute that holds it, followed by its keys in any dicts."""
+    found: dict[int, str] = {}
+
+    def search(value: Any, path: tuple[Any, ...]) -> None:
+        if isinstance(value, keras.Layer):
+            keys = (key for key in path if isinstance(key, str) and key != value.name)
+            found.setdefault(id(value), "/".join(keys))
+        elif isinstance(value, dict | list | tuple):
+            for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+                search(each, (*path, key))
+
+    for name, value in sorted(vars(layer).items()):
+        if name != "_layers" and not name.startswith("_self_"):
+            search(value, (name,))
+    return found
+
+
 def seeds_of(layer: Any) -> list[Any]:
     """The variables of the layer's own seed generators."""
     return [generator.state for generator in layer._seed_generators]

@@ -24,6 +24,8 @@ class Name(NamedTuple):
     text: str
     #: If Keras chose the name, what it has numbered, as "dense" in "dense_3". Otherwise empty.
     stem: str = ""
+    #: Where a subclassed model or layer keeps a layer that Keras named, as in "tables/user".
+    attribute: str = ""
 
     @classmethod
     def of(cls, text: str, stems: Collection[str]) -> Name:

@@ -65,7 +65,8 @@ def _by_role(entries: Iterable[Entry]) -> dict[tuple[str, int], Entry]:
 
 def _of_runs(saved: Description, own: Description) -> str:
     matches = matching.match(saved, own)
-    left = [each for each in saved.layers if each.has_weights and each not in matches.values()]
+    taken = set(matches.values())
+    left = [layer for layer in saved.layers if layer.has_weights and layer not in taken]
     for layer in own.layers:
         if layer not in matches:
             if layer.has_weights:

@@ -92,7 +92,7 @@ def _match(theirs: _Paths, ours: _Paths) -> dict[Layer, Layer]:
 
     for old, new in _groups(list(theirs), list(ours), identity):
         is_named = not identity(new[0])[1] and len(old) == len(new) == 1
-        matches |= {new[0]: old[0]} if is_named else _by_position(old, new)
+        matches |= {new[0]: old[0]} if is_named else _by_position(old, new, paths)
 
     # A layer that its user named may have moved into a nested model, or out of one.
     taken = set(matches.values())
@@ -101,10 +101,14 @@ def _match(theirs: _Paths, ours: _Paths) -> dict[Layer, Layer]:
         for each, done in ((theirs, taken), (ours, set(matches)))
     )
     for old, new in _groups(next(left), next(left), lambda layer: paths[layer][-1]):
-        short, long = sorted((_given_names(paths[each[0]]) for each in (old, new)), key=len)
-        if len(old) == len(new) == 1 and long[-len(short) :] == short:
+        if len(old) == len(new) == 1 and _agree(*(_given_names(paths[x]) for x in old + new)):
             matches[new[0]] = old[0]
     return matches
+
+
+def _agree(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
+    """Whether one path is the end of the other."""
+    return all(a == b for a, b in zip(reversed(first), reversed(second), strict=False))
 
 
 def _groups(
@@ -124,41 +128,48 @@ def _form(layer: Layer) -> Hashable:
     return repr((shapes, layer.meaning, layer.encodings))
 
 
-def _by_position(theirs: list[Layer], ours: list[Layer]) -> dict[Layer, Layer]:
-    """A position counts only where both sides have equally many layers.
+def _by_position(theirs: list[Layer], ours: list[Layer], paths: _Paths) -> dict[Layer, Layer]:
+    """A position counts only among layers that are alike, if both sides have equally many.
 
-    Those with the same inputs are tried first, then all that are left, then those of one form.
+    The names that the user gave to inputs and attributes say most, so those are tried first.
     """
+
+    def attributes(layer: Layer) -> tuple[str, ...]:
+        return tuple(name.attribute for name in paths[layer] if name.attribute)
+
+    def is_other_feature(own: Layer, saved: Layer) -> bool:
+        now, then = _named_inputs(own), _named_inputs(saved)
+        has_other_inputs = bool(now and then) and now.isdisjoint(then)
+        return own.is_table and (has_other_inputs or not _agree(attributes(own), attributes(saved)))
+
+    keys: list[Callable[[Layer], Hashable]] = [
+        lambda layer: (attributes(layer), layer.inputs),
+        attributes,
+        lambda layer: (attributes(layer), _form(layer)),
+        lambda _: 0,
+        _form,
+    ]
     matches: dict[Layer, Layer] = {}
-    keys: list[Callable[[Layer], Hashable]] = [lambda layer: layer.inputs, lambda _: 0, _form]
     for key in keys:
-        left = [layer for layer in theirs if layer not in matches.values()]
+        taken = set(matches.values())
+        left = [layer for layer in theirs if layer not in taken]
         for old, new in _groups(left, [layer for layer in ours if layer not in matches], key):
             pairs = zip(new, old, strict=True) if len(old) == len(new) else ()
-            matches |= {a: b for a, b in pairs if not _is_other_feature(a, b)}
-    for layer in _in_doubt(matches):
-        del matches[layer]
+            matches |= {a: b for a, b in pairs if not is_other_feature(a, b)}
+
+    # Where the numbers in their names give another order than their positions do, either may be
+    # right, since a user can give a name like "dense_2" too.
+    alike = defaultdict[Hashable, list[Layer]](list)
+    for own, saved in matches.items():
+        told = _named_inputs(own) & _named_inputs(saved), attributes(own)
+        alike[_form(saved), told] += [own] * own.has_weights
+    for layers in alike.values():
+        by_own = sorted(layers, key=lambda layer: layer.path[-1].number)
+        by_saved = sorted(layers, key=lambda layer: matches[layer].path[-1].number)
+        for doubtful in (a for a, b in zip(by_own, by_saved, strict=True) if a is not b):
+            del matches[doubtful]
     return matches
 
 
-def _is_other_feature(own: Layer, saved: Layer) -> bool:
-    ours, theirs = ({name for name in layer.inputs if not name.stem} for layer in (own, saved))
-    return own.is_table and bool(ours and theirs) and ours.isdisjoint(theirs)
-
-
-def _in_doubt(matches: dict[Layer, Layer]) -> list[Layer]:
-    """The layers of one form whose numbers give another order than their positions do.
-
-    Either may be right, since a user can give a name like "dense_2" too.
-    """
-    alike = defaultdict[Hashable, list[Layer]](list)
-    for own, saved in matches.items():
-        named_inputs = tuple(name for name in own.inputs if not name.stem and name in saved.inputs)
-        if own.has_weights:
-            alike[_form(saved), named_inputs].append(own)
-    doubtful = []
-    for layers in alike.values():
-        ours = sorted(layers, key=lambda layer: layer.path[-1].number)
-        theirs = sorted(layers, key=lambda layer: matches[layer].path[-1].number)
-        doubtful += [a for a, b in zip(ours, theirs, strict=True) if a is not b]
-    return doubtful
+def _named_inputs(layer: Layer) -> frozenset[Name]:
+    return frozenset(name for name in layer.inputs if not name.stem)

@@ -58,9 +58,15 @@ def paths_of(model: Any) -> list[tuple[Any, tuple[Name, ...]]]:
     found, waiting = {}, deque[tuple[Any, tuple[Name, ...]]]([(model, ())])
     while waiting:
         layer, path = waiting.popleft()
-        if id(layer) not in found:
-            found[id(layer)] = layer, path
-            waiting += ((x, (*path, name_given_to(x))) for x in keras_private.sublayers(layer))
+        if id(layer) in found:
+            continue
+        found[id(layer)], sublayers = (layer, path), keras_private.sublayers(layer)
+        is_subclassed = sublayers and keras_private.graph_of(layer) is None
+        attributes = keras_private.attributes_of_sublayers(layer) if is_subclassed else {}
+        for inner in sublayers:
+            name = name_given_to(inner)
+            attribute = attributes.get(id(inner), "") if name.stem else ""
+            waiting.append((inner, (*path, name._replace(attribute=attribute))))
     return list(found.values())
 
 
