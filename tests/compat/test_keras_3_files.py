@@ -36,3 +36,9 @@ def test_format_1_of_every_optimizer_resumes_on_the_portable_path(case):
         pytest.skip("this optimizer is newer than format 1")
     expected = train(trained(kind(0.1, **arguments))).get_weights()
     assert_close(train(loaded(kind(0.1, fused=False, **arguments), path)).get_weights(), expected)
+
+
+def test_the_name_still_tells_the_rule_of_format_1():
+    with pytest.warns(UserWarning, match="is tso.adam, another rule than tso.adamax"):
+        model = loaded(tso.Adamax(), FIXTURES / "Adam0.weights.h5")
+    assert int(model.optimizer.iterations) == 0

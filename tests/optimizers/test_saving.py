@@ -12,7 +12,8 @@ from support import harness, saved_runs
 from support.harness import KERAS_3, assert_close, assert_identical
 from support.processes import python
 from support.saved_runs import arrays
-from support.weight_files import loaded, train, trained
+from support.weight_files import loaded, read, train, trained, write
+from tf_sparse_opt.keras3 import weight_files
 
 strict = pytest.mark.filterwarnings("error:.*optimizer")
 
@@ -75,25 +76,6 @@ def test_a_run_of_stock_keras_resumes(name, arguments, tmp_path):
     resumed = loaded(ours, tmp_path / "model.weights.h5")
     assert float(ours.dynamic_scale) == 8
     assert_close(train(resumed).get_weights(), train(model).get_weights())
-
-
-def write(model, path):
-    if path.name == "checkpoint":
-        tf.train.Checkpoint(model=model).write(str(path))
-    else:
-        (model.save if path.suffix == ".keras" else model.save_weights)(path)
-
-
-def read(optimizer, path, build, **arguments):
-    model = harness.table_model(KERAS_3, seed=5, **arguments)
-    model.compile(optimizer, "mse", run_eagerly=True)
-    if build:
-        optimizer.build(model.trainable_variables)
-    if path.name == "checkpoint":
-        tf.train.Checkpoint(model=model).read(str(path)).expect_partial()
-    else:
-        model.load_weights(path)
-    return model
 
 
 each_file = pytest.mark.parametrize("file", ["model.weights.h5", "model.keras", "checkpoint"])
@@ -167,7 +149,9 @@ def test_state_that_does_not_fit_warns_and_is_not_used(other, build, tmp_path):
     model.save_weights(tmp_path / "model.weights.h5")
     optimizer = other()
     rate = float(optimizer.learning_rate)
-    with pytest.warns(UserWarning, match="was not loaded: the file holds"):
+    with pytest.warns(
+        UserWarning, match="was not loaded: the saved optimizer (is|keeps) .*(tso.adam|'v')"
+    ):
         copy = loaded(optimizer, tmp_path / "model.weights.h5", build)
         optimizer.build(copy.trainable_variables)
     assert_identical(copy.get_weights(), model.get_weights())
@@ -254,7 +238,7 @@ def test_a_model_saved_before_its_first_step(tmp_path):
 
 def test_a_file_from_a_later_release_is_refused(monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        patch.setattr(tso.optimizers.saving, "FORMAT_VERSION", 99)
+        patch.setattr(weight_files, "FORMAT_VERSION", 3)
         trained(tso.Adam()).save_weights(tmp_path / "model.weights.h5")
     with pytest.raises(ValueError, match="Upgrade tf_sparse_opt"):
         loaded(tso.Adam(), tmp_path / "model.weights.h5")

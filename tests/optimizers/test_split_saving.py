@@ -72,7 +72,7 @@ def test_a_reloaded_model_splits_alike_though_its_paths_differ(tmp_path):
 def test_state_of_another_split_is_not_used(built, tmp_path):
     saved_runs.save_all(stepped(compiled(split("users"))), tmp_path)
     model, fresh = compiled(split("items"), built), compiled(split("items"))
-    with pytest.warns(UserWarning, match=r"not loaded: .*numbers \[0\] of 4.*numbers \[1\] of 4"):
+    with pytest.warns(UserWarning, match=r"not loaded: in `tables`.* \[0\], and this one \[1\]"):
         model.load_weights(tmp_path / "model.weights.h5")
         model.optimizer.build(model.trainable_variables)
     assert_identical(state(model)[4:], state(fresh)[4:])

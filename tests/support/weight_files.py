@@ -1,6 +1,7 @@
 """One eager step of a small Keras 3 model, before and after `load_weights`."""
 
 import numpy as np
+import tensorflow as tf
 
 from support import harness
 from support.harness import KERAS_3
@@ -25,4 +26,23 @@ def loaded(optimizer, path, build=True):
     if build:
         optimizer.build(model.trainable_variables)
     model.load_weights(path)
+    return model
+
+
+def write(model, path):
+    if path.name == "checkpoint":
+        tf.train.Checkpoint(model=model).write(str(path))
+    else:
+        (model.save if path.suffix == ".keras" else model.save_weights)(path)
+
+
+def read(optimizer, path, build, **arguments):
+    model = harness.table_model(KERAS_3, seed=5, **arguments)
+    model.compile(optimizer, "mse", run_eagerly=True)
+    if build:
+        optimizer.build(model.trainable_variables)
+    if path.name == "checkpoint":
+        tf.train.Checkpoint(model=model).read(str(path)).expect_partial()
+    else:
+        model.load_weights(path)
     return model

@@ -14,6 +14,7 @@ from tf_sparse_opt.kernels import fused_available
 from tf_sparse_opt.optimizers import stock_state
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.loss_scale_optimizer import STATE, LossScaleOptimizer
+from tf_sparse_opt.state.fitting import misfit
 from tf_sparse_opt.storage.variables import assign, copies, read
 from tf_sparse_opt.tf_compat import restores
 
@@ -45,7 +46,8 @@ def _slots(stock: Any) -> list[Any]:
 
 def _layout(stock: Any, fresh: SparseOptimizer) -> list[stock_state.Entry] | None:
     parameters = list(map(describe, keras_private.built_variables(stock)))
-    return stock_state.layout_for(fresh, parameters, _slots(stock))
+    saved, layouts = stock_state.described(_slots(stock)), stock_state.layouts(fresh, parameters)
+    return next((each for each in layouts if not misfit(saved, stock_state.described(each))), None)
 
 
 def turn_into(optimizer: Any, fresh: SparseOptimizer) -> None:

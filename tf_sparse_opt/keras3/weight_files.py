@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -19,6 +20,9 @@ from tf_sparse_opt.storage.variables import HOST
 
 #: The entry that is there only while the others are being written.
 _UNFINISHED = "unfinished"
+#: The entry that says what the numbered ones hold, in UTF-8 JSON, with the format's version.
+_LAYOUT = "layout"
+FORMAT_VERSION = 2
 
 
 class Store:
@@ -53,6 +57,27 @@ class Store:
                 "The file lacks part of a table or of an optimizer's state, because its save was "
                 "cut short. Load an earlier file."
             )
+
+    def values(self) -> list[Any]:
+        """The entries "0", "1", ..., which hold the variables."""
+        return [self[str(i)] for i in range(sum(map(str.isdigit, self.keys())))]
+
+    def layout(self) -> dict[str, Any] | None:
+        """What `set_layout` was given, if it was called. Raises if the entries cannot be read."""
+        self.check_whole()
+        if _LAYOUT not in self.keys():
+            return None
+        layout = json.loads(np.asarray(self[_LAYOUT]).tobytes())
+        if (version := layout.pop("version")) > FORMAT_VERSION:
+            raise ValueError(
+                f"The saved state has format {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade tf_sparse_opt."
+            )
+        return layout
+
+    def set_layout(self, layout: dict[str, Any]) -> None:
+        text = json.dumps({"version": FORMAT_VERSION, **layout})
+        self[_LAYOUT] = np.frombuffer(text.encode(), np.uint8)
 
     def __getitem__(self, key: str) -> Any:
         if (group := keras_private.h5_group(self._store)) is not None:

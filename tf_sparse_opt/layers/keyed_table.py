@@ -23,6 +23,9 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import keep_on_host, require_tensorflow, table_of
 from tf_sparse_opt.layers import raw_keys, vocabularies
 from tf_sparse_opt.layers.table_owner import TableOwner
+from tf_sparse_opt.state.description import Layer
+from tf_sparse_opt.state.fitting import misfit
+from tf_sparse_opt.state.models import meaning_of
 from tf_sparse_opt.storage.variables import HOST, beside, invalidate, read
 from tf_sparse_opt.tables.keys import editing
 from tf_sparse_opt.tables.keys.key_map import KeyMap
@@ -155,22 +158,40 @@ class KeyedTable(TableOwner):
     def _goes_in_parts(self) -> bool:
         return bool(self.built)
 
+    def _file_layout(self) -> dict[str, Any]:
+        """What a file records besides the weights."""
+        encoding = self._encoded_weights()[id(self._counters)]
+        return {"meaning": meaning_of(self), "counters": encoding}
+
+    def save_own_variables(self, store: Any) -> None:
+        if self.built:  # It comes first, so that no file that was cut short passes for format 1.
+            weight_files.Store(store).set_layout(self._file_layout())
+        super().save_own_variables(store)
+
     def load_own_variables(self, store: Any) -> None:
         entries, variables = weight_files.Store(store), keras_private.layer_variables(self)
-        if not self.built or len(entries.keys()) != len(variables):
-            super().load_own_variables(store)
+        recorded, values = entries.layout(), entries.values()
+        if not self.built or len(values) != len(variables):
+            super().load_own_variables({str(place): value for place, value in enumerate(values)})
             return
-        entries.check_whole()
-        values = [entries[str(place)] for place in range(len(variables))]
+        own = self._file_layout()
+        recorded = recorded or own  # Format 1 records nothing.
+        if reason := misfit(*(Layer((), meaning=each["meaning"]) for each in (recorded, own))):
+            raise ValueError(
+                f"Layer '{self.name}' was not loaded, since {reason}. Create it with the "
+                "`key_dtype` and the `mask_key` that it was saved with."
+            )
         if (saved := values[0].shape) != self.embeddings.shape:
             raise ValueError(
                 f"Layer '{self.name}' has a capacity of {self.capacity} and a width of "
                 f"{self.output_dim}, and in the file {saved[0] - FIRST} and {saved[1]}. Load the "
                 "file at its own capacity, and then call `tso.resize`."
             )
-        if values[-1].shape != self._counters.shape:  # Only one side counts sightings.
-            values[-1] = np.zeros(self._counters.shape, np.int32)
         for variable, value in zip(variables, values, strict=True):
+            if variable is self._counters and (
+                recorded["counters"] != own["counters"] or value.shape != variable.shape
+            ):
+                value = np.zeros(variable.shape, np.int32)
             weight_files.assign(variable, value)
 
     def _resized(self, capacity: int, table: tf.Variable) -> Callable[[], None]:

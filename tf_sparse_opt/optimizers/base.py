@@ -26,9 +26,9 @@ from tf_sparse_opt.keras3.variables import (
 )
 from tf_sparse_opt.optimizers import converted_tables, rule_names, stock_state
 from tf_sparse_opt.optimizers.checkpoints import CheckpointedState
+from tf_sparse_opt.optimizers.layout import Layout
 from tf_sparse_opt.optimizers.registry import Registry
 from tf_sparse_opt.optimizers.row_access import RowAccess
-from tf_sparse_opt.optimizers.saving import saved_roles
 from tf_sparse_opt.optimizers.swapped_averages import Averages
 from tf_sparse_opt.optimizers.variable_state import VariableState, new_slot
 from tf_sparse_opt.storage.parameter import Parameter, State
@@ -169,6 +169,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         slots: list[dict[str, Any]] = [{} for _ in variables]
         for i, spec in self._state_in_keras_order(parameters):
             self._registry.roles.append(spec.name)
+            self._registry.owners.append(i)
             slots[i][spec.name] = new_slot(strategy, parameters[i], spec, self.add_variable)
         # A step that builds its optimizer has traced its lookups without knowing of `fused=False`.
         if any(is_traced_otherwise(parameter, self.fused) for parameter in parameters):
@@ -198,8 +199,8 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         specs = [(i, s) for i, p in enumerate(parameters) for s in step.state(p, rule, options)]
         return sorted(specs, key=lambda item: rounds.get(item[1].name, len(rule.slots)))
 
-    def _roles(self) -> list[str]:
-        return self._registry.roles
+    def _layout(self) -> Layout:
+        return Layout(rule_names.rule_of(self), self._registry.roles, self._registry.owners)
 
     def _by_rows(self) -> set[int]:
         states = self._registry.states.values()
@@ -207,7 +208,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         return {id(slot) for state in tables for slot in state.slots.values()}
 
     def _restore(self, store: Any, first: int = 0) -> bool:
-        if saved_roles(store) is None:
+        if Layout.of(store).stock:
             return stock_state.restore(self, store, first)
         if fits := super()._restore(store, first):
             states = self._registry.states.values()
@@ -217,9 +218,6 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
                 int(self._calls()) % (self.gradient_accumulation_steps or 1),
             )
         return fits
-
-    def _other_rule(self, name: str | None, is_stock: bool) -> str:
-        return rule_names.misfit(self, name, is_stock)
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:

@@ -18,12 +18,16 @@ from tf_sparse_opt.engine import step
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import weight_files
 from tf_sparse_opt.optimizers import saving
+from tf_sparse_opt.optimizers.layout import Layout
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tf_compat import restores, tf_views
 from tf_sparse_opt.tf_compat.restores import SavedObject
 
 _VARIABLES, _COUNTERS = "_variables", ("_iterations", "_learning_rate")
+#: The start of a child's name that ends with the rule. That child is the optimizer itself. It adds
+#: no value, so the assertions of a restore hold whether or not the checkpoint has it.
+_RULE = "_rule="
 #: Only a stock optimizer has one of these children.
 _STOCK = [
     "_momentums",
@@ -54,18 +58,23 @@ class CheckpointedState(saving.SavedState):
         children = saved.children()
         variables = list(children[_VARIABLES].children().values())
         name = "".join(variables[0].variable_name.split("/")[-2:-1]) or None
-        is_stock, roles = not children.keys().isdisjoint(_STOCK), None
-        if not is_stock:
-            counters = sum(key in children for key in _COUNTERS)
-            roles = self._roles_in([each.variable_name for each in variables[counters:]])
-        if self.built and roles == self._roles() and not self._other_rule(name, False):
+        rule = next((key.removeprefix(_RULE) for key in children if key.startswith(_RULE)), "")
+        is_stock, counters = (
+            not children.keys().isdisjoint(_STOCK),
+            len(children.keys() & _COUNTERS),
+        )
+        roles = [] if is_stock else self._roles_in([v.variable_name for v in variables[counters:]])
+        layout = Layout(rule, roles, [None] * len(roles), is_stock)
+        if not self._check_rule(layout, name):
+            return
+        is_alike = (counters, roles) == (len(self._counters()), self._layout().roles)
+        if self.built and is_alike and not is_stock:
             children[_VARIABLES].restore_into(keras_private.variable_list(self))
             return
         values = ((str(i), np.asarray(each.value())) for i, each in enumerate(variables))
         entries = dict(values) if self.built else weight_files.kept(values)
-        if roles is not None:
-            saving.save_roles(entries, roles)
-        if self._load(entries, name):
+        layout.write(entries)
+        if self._load(entries):
             mark = functools.partial(saved.mark_used, (children[_VARIABLES], *variables))
             mark(keras_private.own_variables(self))
             if self._waiting is not None:
@@ -85,11 +94,14 @@ class CheckpointedState(saving.SavedState):
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = dict(super()._trackable_children(save_type, **kwargs))  # type: ignore[misc]
-        if self._waiting is None or save_type != "checkpoint":
+        if save_type != "checkpoint":
+            return children
+        children[_RULE + self._layout().rule] = self
+        if self._waiting is None:
             return children
         if not (own := self._waiting.children):  # A save asks twice, and needs the same objects.
             own[_VARIABLES] = _WaitingVariables(self.name, self._counters(), self._waiting)
-            if saving.saved_roles(self._waiting.entries) is None:
+            if Layout.of(self._waiting.entries).stock:
                 own[_STOCK[0]] = tf.Module()
         return children | own
 
@@ -104,7 +116,7 @@ class _WaitingVariables(tf.Module):
 
     def _trackable_children(self, save_type: Any = "checkpoint", **_: Any) -> dict[str, Any]:
         entries, made = self._waiting.entries, self._made
-        count, roles = sum(map(str.isdigit, entries)), saving.saved_roles(entries)
+        count, roles = sum(map(str.isdigit, entries)), Layout.of(entries).roles
         for i in range(len(made), count):
             name = f"{self._prefix}/waiting_{roles[i - count] if roles else i}"
             with tf.device(HOST):

@@ -9,24 +9,17 @@ from typing import Any
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.row_access import all_optimizers, inner_optimizers
-from tf_sparse_opt.optimizers.rule_names import rule_of_class
+from tf_sparse_opt.optimizers.rule_names import rule_of
 from tf_sparse_opt.state import paths
 from tf_sparse_opt.state.description import Optimizer
 from tf_sparse_opt.state.models import entry_of
+
+__all__ = ["describe", "rule_of", "trained_by"]
 
 
 def describe(optimizer: Any, places: Mapping[int, int]) -> tuple[Optimizer, ...]:
     """One for each of `all_optimizers`. `places` has the place of each variable, by its `id`."""
     return tuple(_described(part, places) for part in all_optimizers(optimizer))
-
-
-def rule_of(optimizer: Any) -> str:
-    """Keras's classes lay out their state otherwise than their namesakes here."""
-    kind = type(optimizer)
-    if isinstance(optimizer, SparseOptimizer):
-        return f"tso.{rule_of_class(kind) or kind.__name__}"
-    is_stock = kind.__module__.startswith("keras.")
-    return f"keras.optimizers.{kind.__name__}" if is_stock else kind.__name__
 
 
 def trained_by(optimizer: Any) -> list[Any]:

@@ -19,8 +19,10 @@ from tf_sparse_opt.frontend.wrappers import fused_of
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, require_tensorflow
 from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
+from tf_sparse_opt.optimizers.layout import Layout
 from tf_sparse_opt.optimizers.row_access import RowAccess
-from tf_sparse_opt.optimizers.saving import SavedState, saved_roles
+from tf_sparse_opt.optimizers.rule_names import SCALER
+from tf_sparse_opt.optimizers.saving import SavedState
 from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
 from tf_sparse_opt.tables import bad_ids
 
@@ -198,20 +200,20 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
             variable.assign(value)
 
     def load_own_variables(self, store: Any) -> None:
-        inner = self.inner_optimizer
-        if isinstance(inner, _OURS) and saved_roles(store) not in (None, list(STATE)):
+        inner, saved = self.inner_optimizer, Layout.of(store)
+        if isinstance(inner, _OURS) and saved.rule != SCALER and (saved.rule or not saved.stock):
             inner.load_own_variables(store)  # The run had no loss scaling so far.
             inner._state_is_elsewhere = True
         elif store.keys():  # A file may have no state. The inner optimizer then says what is due.
             self._restore(store)
 
-    def _roles(self) -> list[str]:
-        return list(STATE)
+    def _layout(self) -> Layout:
+        return Layout(SCALER, STATE, [None] * len(STATE))
 
-    def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
+    def _read(self, store: Any) -> tuple[Layout, list[Any]]:
         # Keras's class has the first two of `STATE`, and then repeats its inner optimizer's.
-        kept = len(self._counters()) + 2
-        if len(values) < kept or any(value.shape for value in values[:kept]):
-            return values, []
+        (layout, values), kept = super()._read(store), len(self._counters()) + 2
+        if not layout.stock or len(values) < kept or any(value.shape for value in values[:kept]):
+            return layout, values
         zero = tf.zeros([], tf.int64).numpy()
-        return [*values[:kept], zero, zero], self._roles()
+        return self._layout(), [*values[:kept], zero, zero]

@@ -22,6 +22,8 @@ class Registry:
         self.states: dict[Hashable, VariableState] = {}
         #: What each state variable is for, in the order of creation.
         self.roles: list[str] = []
+        #: For each of those, the position of the variable that it belongs to.
+        self.owners: list[int] = []
         #: Whether `loss_scale_factor` was set to None from outside, as wrappers do.
         self.scaling_taken_over = False
         self.in_our_scaler = False

@@ -1,13 +1,11 @@
 """An optimizer's state in `.keras` and `.weights.h5` files.
 
-The entries "0", "1", ... hold its variables, as in Keras. The entry "layout" holds UTF-8 JSON with
-the format's version and the role of each state variable, so that state is never read as something
-that it is not.
+The entries "0", "1", ... hold its variables, as in Keras. The entry "layout" holds a `Layout`, so
+that state is never read as something that it is not.
 """
 
 from __future__ import annotations
 
-import json
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,37 +14,31 @@ import numpy as np
 
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import weight_files
-
-FORMAT_VERSION = 1
-_LAYOUT = "layout"
-
-
-def saved_roles(store: Any) -> list[str] | None:
-    """What each saved state variable is for; None if this package did not write the state."""
-    weight_files.Store(store).check_whole()
-    if _LAYOUT not in store.keys():  # noqa: SIM118
-        return None
-    layout = json.loads(np.asarray(store[_LAYOUT]).tobytes())
-    if layout["version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"The optimizer's saved state has format {layout['version']}, and this release reads "
-            f"up to {FORMAT_VERSION}. Upgrade tf_sparse_opt."
-        )
-    return layout["roles"]
+from tf_sparse_opt.optimizers import rule_names
+from tf_sparse_opt.optimizers.layout import Layout
+from tf_sparse_opt.state.description import Optimizer
+from tf_sparse_opt.state.fitting import misfit, paired
 
 
-def save_roles(store: Any, roles: list[str]) -> None:
-    layout = {"version": FORMAT_VERSION, "roles": roles}
-    store[_LAYOUT] = np.frombuffer(json.dumps(layout).encode(), np.uint8)
-
-
-def warn_not_loaded(name: str, misfit: str) -> None:
+def warn_not_loaded(name: str, reason: str) -> None:
     warnings.warn(
-        f"The saved state of optimizer '{name}' was not loaded: {misfit}. The model's "
+        f"The saved state of optimizer '{name}' was not loaded: {reason}. The model's "
         "weights are not affected. To resume a run, use the optimizer and the arguments "
         "that it was saved with.",
         stacklevel=3,
     )
+
+
+def check_fit(name: str, saved: Optimizer, own: Optimizer) -> bool:
+    """Whether the saved state fits the optimizer of that name. If not, there is a warning."""
+    if not (reason := misfit(saved, own)):
+        return True
+    if saved.rule == rule_names.SCALER != own.rule:
+        reason += ". The file holds the state inside a LossScaleOptimizer, so wrap this one too"
+    elif saved.rule.startswith(rule_names.UNKNOWN):
+        reason += ". Only its name tells its rule. If that is this one's, pass the same `name`"
+    warn_not_loaded(name, reason)
+    return False
 
 
 def is_absent(store: Any, optimizer: Any) -> bool:
@@ -82,8 +74,8 @@ class SavedState:
     #: Set by a wrapper that has just handed over state which was saved in its own place.
     _state_is_elsewhere = False
 
-    def _roles(self) -> list[str]:
-        """What each variable that `build` created is for."""
+    def _layout(self) -> Layout:
+        """Its rule, and what each variable that `build` created is for."""
         raise NotImplementedError
 
     def _owner(self) -> Any:
@@ -103,7 +95,7 @@ class SavedState:
                 return
             for i, variable in enumerate(keras_private.own_variables(self._owner())):
                 store[str(i)] = variable if id(variable) in by_rows else variable.numpy()
-            save_roles(store, self._roles())
+            self._layout().write(store)
 
     def _waiting_entries(self) -> dict[str, Any]:
         """With the step count and the rate of now, which may have been set since."""
@@ -118,20 +110,23 @@ class SavedState:
         if self._state_is_elsewhere:
             self._state_is_elsewhere = False
         elif not is_absent(store, self._owner()):
-            self._load(store, weight_files.Store(store).name())
+            saved, name = Layout.of(store), weight_files.Store(store).name()
+            if self._check_rule(saved, name):
+                self._load(store)
 
-    def _other_rule(self, name: str | None, is_stock: bool) -> str:
-        """Why the state of an optimizer of that name is not for this one, if so."""
-        return ""
+    def _check_rule(self, saved: Layout, name: str | None) -> bool:
+        """Whether the state of the named optimizer may be of this one's rule. If not, it warns."""
+        guessed = rule_names.guess(name, saved.stock) if name and name != self.name else ""
+        rules = saved.rule or guessed, self._layout().rule
+        return check_fit(self.name, *map(Optimizer, rules))
 
-    def _load(self, store: Any, name: str | None) -> bool:
-        """Restores the named optimizer's state, now or when built. False if it does not fit."""
-        if misfit := self._other_rule(name, is_stock=saved_roles(store) is None):
-            warn_not_loaded(self.name, misfit)
-            return False
+    def _load(self, store: Any) -> bool:
+        """Restores state of this one's rule, now or when built. False if it does not fit."""
         if self.built:
             return self._restore(store)
-        entries = store if isinstance(store, dict) else weight_files.Store(store).kept()
+        entries = dict(store) if isinstance(store, dict) else weight_files.Store(store).kept()
+        # If the state is saved again, it is under this optimizer's name, which may mislead.
+        Layout.of(entries)._replace(rule=self._layout().rule).write(entries)
         earlier = self._waiting.counters if self._waiting else [v.numpy() for v in self._counters()]
         self._waiting = _Waiting(entries, earlier)
         # The step count and the rate exist already, and callbacks may read or set them at once.
@@ -153,41 +148,25 @@ class SavedState:
     def _counters(self) -> list[Any]:
         """The variables that exist before `build`."""
         variables = keras_private.own_variables(self._owner())
-        return variables[: len(variables) - len(self._roles())]
+        return variables[: len(variables) - len(self._layout().roles)]
 
     def _restore(self, store: Any, first: int = 0) -> bool:
         """Loads the variables from number `first` on. Returns whether the state fitted."""
-        store, by_rows = weight_files.Store(store), self._by_rows()
-        values = [store[str(i)] for i in range(sum(map(str.isdigit, store.keys())))]
-        roles = saved_roles(store)
-        if roles is None:
-            values, roles = self._from_stock(values)
-
-        variables = keras_private.own_variables(self._owner())
-        if not roles and values and not values[0] and not variables[0].numpy():
+        layout, values = self._read(store)
+        own_layout, variables = self._layout(), keras_private.own_variables(self._owner())
+        if not layout.roles and values and not values[0] and not variables[0].numpy():
             # Saved before it was built, and no step has been taken here either: nothing is lost.
-            variables, roles = self._counters(), self._roles()
-        misfit = misfit_of(roles, values, self._roles(), variables)
-        if misfit:
-            warn_not_loaded(self.name, misfit)
+            own_layout, variables = Layout(own_layout.rule), self._counters()
+        by_owner = any(owner is not None for owner in layout.owners)
+        saved, own = layout.described(values, by_owner), own_layout.described(variables, by_owner)
+        if not check_fit(self.name, saved, own):
             return False
-        for variable, value in list(zip(variables, values, strict=True))[first:]:
+        pairs, by_rows = paired(saved.counters, own.counters)[first:], self._by_rows()
+        pairs += (pair for i, slots in own.slots.items() for pair in paired(saved.slots[i], slots))
+        for variable, value in ((variables[new.place], values[old.place]) for old, new in pairs):
             weight_files.assign(variable, value if id(variable) in by_rows else np.asarray(value))
         return True
 
-    def _from_stock(self, values: list[Any]) -> tuple[list[Any], list[str]]:
-        """The values and roles of state that the Keras class of the same name wrote."""
-        return values, self._roles() if len(values) > len(self._counters()) else []
-
-
-def misfit_of(saved: list[str], values: list[Any], roles: list[str], variables: list[Any]) -> str:
-    if "dynamic_scale" in set(saved) - set(roles):
-        return "the file holds it inside a LossScaleOptimizer, so wrap this optimizer in one too"
-    if set(saved) != set(roles):
-        return f"the file holds {sorted(set(saved))}, and the optimizer has {sorted(set(roles))}"
-    if saved != roles or len(values) != len(variables):
-        return f"the file holds {len(values)} variables, and the optimizer has {len(variables)}"
-    for variable, value in zip(variables, values, strict=True):
-        if tuple(variable.shape) != value.shape:
-            return f"'{variable.name}' has shape {variable.shape}, and {value.shape} in the file"
-    return ""
+    def _read(self, store: Any) -> tuple[Layout, list[Any]]:
+        """The saved layout and values, in this optimizer's terms."""
+        return Layout.of(store), weight_files.Store(store).values()

@@ -10,6 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.keras3.variables import is_table_of_layer, name_of
+from tf_sparse_opt.state.description import Optimizer
+from tf_sparse_opt.state.fitting import misfit
 
 #: A split is a string with one of these for each variable. Files hold it.
 TABLES, DENSE = "T", "D"
@@ -72,24 +74,19 @@ class Choice(tf.train.experimental.PythonState):
         self._in_checkpoint = saved
 
 
-def difference(saved: str, current: str) -> str:
-    """How two splits differ; empty if they do not, or if either optimizer was not built."""
-    if not saved or not current or saved == current:
-        return ""
-
-    def words(split: str) -> str:
-        return f"numbers {[i for i, part in enumerate(split) if part == TABLES]} of {len(split)}"
-
-    return (
-        f"its tables were the trainable variables with {words(saved)}, and now they are those "
-        f"with {words(current)}"
-    )
+def why_not_alike(saved: str, current: str) -> str:
+    """What `misfit` says of the parts of two splits. Empty if either optimizer was not built."""
+    for name, letter in (("tables", TABLES), ("dense", DENSE)) if saved and current else ():
+        places = ([i for i, x in enumerate(split) if x == letter] for split in (saved, current))
+        if reason := misfit(*(Optimizer("", slots=dict.fromkeys(each, ())) for each in places)):
+            return f"in `{name}`, {reason}"
+    return ""
 
 
 def _require_same(saved: str, current: str) -> None:
-    if differs := difference(saved, current):
+    if reason := why_not_alike(saved, current):
         raise ValueError(
-            f"The checkpoint holds a SplitOptimizer that split the model in another way: {differs}."
+            f"The checkpoint holds a SplitOptimizer that split the model in another way: {reason}."
             " To resume, make `select` match the same variables. To take only the weights, restore "
             "the model before you compile it with a new optimizer."
         )

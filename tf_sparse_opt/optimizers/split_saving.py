@@ -15,10 +15,16 @@ import numpy as np
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.weight_files import Store
 from tf_sparse_opt.optimizers import saving
+from tf_sparse_opt.optimizers.layout import Layout
+from tf_sparse_opt.optimizers.rule_names import SPLIT, rule_of
 from tf_sparse_opt.optimizers.saving import SavedState
-from tf_sparse_opt.optimizers.split_choice import Choice, difference
+from tf_sparse_opt.optimizers.split_choice import Choice, why_not_alike
+from tf_sparse_opt.state import paths
+from tf_sparse_opt.state.description import Optimizer
+from tf_sparse_opt.state.models import entry_of
 
-_ROLES = ["SplitOptimizer"]
+#: The role that `paths.optimizer_of` gives a slot whose name tells nothing.
+_UNNAMED = "variable"
 
 
 class SplitState:
@@ -27,15 +33,15 @@ class SplitState:
         dense = optimizer.dense
         self._sections: dict[str, Any] = {
             "tables": optimizer.tables,
-            "dense": dense if isinstance(dense, SavedState) else _Borrowed(dense),
-            "own": _Borrowed(optimizer),
+            "dense": dense if isinstance(dense, SavedState) else _Borrowed(dense, rule_of(dense)),
+            "own": _Borrowed(optimizer, SPLIT),
         }
         #: The split of state that was loaded before the optimizer was built.
         self._waiting = ""
 
     def save(self, store: Any) -> None:
         with Store(store).writing():
-            saving.save_roles(store, _ROLES)
+            Layout(SPLIT, [SPLIT], [None]).write(store)
             # The full stop keeps the entry from being empty.
             store["split"] = np.frombuffer(
                 f"{self._choice.split or self._waiting}.".encode(), np.uint8
@@ -46,10 +52,8 @@ class SplitState:
     def load(self, store: Any) -> None:
         if saving.is_absent(store, self._optimizer):
             return
-        roles = saving.saved_roles(store)
-        if roles != _ROLES:
-            misfit = saving.misfit_of(roles or [], [], _ROLES, [])
-            saving.warn_not_loaded(self._optimizer.name, misfit)
+        rule = Layout.of(store).rule or "one without parts"
+        if not saving.check_fit(self._optimizer.name, Optimizer(rule), Optimizer(SPLIT)):
             return
         saved = np.asarray(store["split"]).tobytes().decode().removesuffix(".")
         if self._fits(saved):
@@ -66,28 +70,50 @@ class SplitState:
             section.build(build) if isinstance(section, _Borrowed) else build()
 
     def _fits(self, saved: str) -> bool:
-        if differs := difference(saved, self._choice.split):
-            saving.warn_not_loaded(self._optimizer.name, differs)
-        return not differs
+        if reason := why_not_alike(saved, self._choice.split):
+            saving.warn_not_loaded(self._optimizer.name, reason)
+        return not reason
 
 
 class _Borrowed(SavedState):
-    """`SavedState` for an optimizer that does not derive from it. Its class is each slot's role."""
+    """`SavedState` for an optimizer that does not derive from it."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer, self._slots = optimizer, 0
+    def __init__(self, optimizer: Any, rule: str) -> None:
+        self._optimizer, self._own_layout = optimizer, Layout(rule)
         self.name, self.built = optimizer.name, False
 
     def build(self, build: Callable[[], None]) -> None:
-        before = len(keras_private.own_variables(self._optimizer))
-        with keras_private.creating_variables(keras_private.strategy(self._optimizer)):
+        optimizer, rule = self._optimizer, self._own_layout.rule
+        before = len(keras_private.own_variables(optimizer))
+        with keras_private.creating_variables(keras_private.strategy(optimizer)):
             build()
-        self._slots = len(keras_private.own_variables(self._optimizer)) - before
+        slots, weights = (
+            [entry_of(variable, place) for place, variable in enumerate(variables)]
+            for variables in (
+                keras_private.own_variables(optimizer)[before:],
+                keras_private.built_variables(optimizer),
+            )
+        )
+        found = paths.optimizer_of(rule, slots, weights)
+        groups = [(None, found.counters), *found.slots.items()]
+        state = sorted((entry, owner) for owner, entries in groups for entry in entries)
+        self._own_layout = Layout(rule, [e.role for e, _ in state], [owner for _, owner in state])
         self.built = True
         self._load_waiting_state()
 
     def _owner(self) -> Any:
         return self._optimizer
 
-    def _roles(self) -> list[str]:
-        return [type(self._optimizer).__name__] * self._slots
+    def _layout(self) -> Layout:
+        return self._own_layout
+
+    def _read(self, store: Any) -> tuple[Layout, list[Any]]:
+        """Slots are taken by position if one side does not know what they are for."""
+        (saved, values), own = super()._read(store), self._own_layout
+        is_format_1 = set(saved.roles) == {type(self._optimizer).__name__}
+        # Only later releases of Keras name the slots of Adagrad and Ftrl after their weights.
+        is_renamed = (_UNNAMED in saved.roles) != (_UNNAMED in own.roles) and (
+            _UNNAMED in saved.roles or any(owner is not None for owner in saved.owners)
+        )
+        by_position = (is_format_1 or is_renamed) and len(saved.roles) == len(own.roles)
+        return own if by_position else saved, values

@@ -11,7 +11,10 @@ import tensorflow as tf
 from tf_sparse_opt.engine.features import accumulation, averaging
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import weight_files
-from tf_sparse_opt.optimizers.saving import warn_not_loaded
+from tf_sparse_opt.optimizers.layout import entry
+from tf_sparse_opt.optimizers.saving import check_fit
+from tf_sparse_opt.state.description import Optimizer
+from tf_sparse_opt.state.fitting import misfit
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.row_set import RowSet
@@ -43,34 +46,27 @@ def layouts(optimizer: Any, parameters: Sequence[Parameter]) -> list[list[Entry]
     return orders + [[e for e in order if e not in scalar] for order in orders if scalar]
 
 
-def layout_for(
-    optimizer: Any, parameters: Sequence[Parameter], values: Sequence[Any]
-) -> list[Entry] | None:
-    shapes = [tuple(value.shape) for value in values]
-    fitting = (each for each in layouts(optimizer, parameters) if [e.shape for e in each] == shapes)
-    return next(fitting, None)
+def described(values: Sequence[Any]) -> Optimizer:
+    """A stock optimizer's state tells only the order and the shapes of its variables."""
+    entries = (entry(i, f"number {i}", "variable", value.shape) for i, value in enumerate(values))
+    return Optimizer("", tuple(entries))
 
 
 def restore(optimizer: Any, store: Any, first: int) -> bool:
     """As `SavedState._restore`, for a file that a stock optimizer wrote."""
-    store, counters = weight_files.Store(store), optimizer._counters()
-    values = [store[str(i)] for i in range(sum(map(str.isdigit, store.keys())))]
-    scalars, rest = values[: len(counters)], values[len(counters) :]
-    layout = layout_for(optimizer, list(optimizer._registry.current().values()), rest)
+    values, counters = weight_files.Store(store).values(), optimizer._counters()
+    saved, orders = described(values), layouts(optimizer, [*optimizer._registry.current().values()])
     # If it was saved before it was built, and no step has been taken here either, nothing is lost.
-    is_unused = values and not (rest or values[0] or counters[0].numpy())
-    if [value.shape for value in scalars] != [()] * len(counters) or (
-        layout is None and not is_unused
-    ):
-        misfit = (
-            f"the file's {len(values)} variables are not those of a stock one with its arguments"
-        )
-        warn_not_loaded(optimizer.name, misfit)
+    is_unused = len(values) == len(counters) and not (values[0] or counters[0].numpy())
+    orders = [[]] if is_unused else orders
+    fitting = (each for each in orders if not misfit(saved, described([*counters, *each])))
+    layout = next(fitting, orders[0])
+    if not check_fit(optimizer.name, saved, described([*counters, *layout])):
         return False
-    for variable, value in list(zip(counters, scalars, strict=True))[first:]:
+    for variable, value in list(zip(counters, values, strict=False))[first:]:
         variable.assign(value)
-    if layout is not None:
-        take(optimizer, layout, rest)
+    if not is_unused:
+        take(optimizer, layout, values[len(counters) :])
     return True
 
 
