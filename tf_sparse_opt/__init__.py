@@ -40,6 +40,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
     )
     from tf_sparse_opt.resizing import resize
     from tf_sparse_opt.serving.publisher import Publisher
+    from tf_sparse_opt.warm_starting.starter import warm_start
 
     __all__ += [
         "SGD",
@@ -67,6 +68,7 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         "layers",
         "optimizers",
         "resize",
+        "warm_start",
     ]
 
 # A Keras 2 that is absent or broken matters only to those who ask for `legacy`, and they get

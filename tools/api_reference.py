@@ -75,6 +75,7 @@ def sections() -> Iterator[str]:
     yield entry("CheckpointManager", public.pop("CheckpointManager"))
     yield from methods("manager")
     yield entry("callbacks.IncrementalCheckpoint", tso.callbacks.IncrementalCheckpoint)
+    yield entry("warm_start", public.pop("warm_start"))
     yield entry("Publisher", public.pop("Publisher"))
     yield from methods("publisher")
     yield "## Strategies\n"

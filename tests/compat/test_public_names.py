@@ -62,6 +62,7 @@ NAMES = {
     "fused_available": lambda: ...,
     "gather": lambda variable, indices, axis=0: ...,
     "resize": lambda model, rows, optimizer=None: ...,
+    "warm_start": lambda model, source, save=None, rename=None, optimizer=None: ...,
     "layers.Embedding": lambda *, placement="replicated", **kwargs: ...,
     "layers.EmbeddingBag": lambda *, combiner="mean", **kwargs: ...,
     "layers.KeyedEmbedding": lambda capacity, output_dim, embeddings_initializer="uniform", *,

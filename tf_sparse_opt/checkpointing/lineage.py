@@ -47,6 +47,8 @@ class Lineage:
         self.is_restored = False
         #: Whether a restore or a warm start has begun to write, and has not ended.
         self.is_half_restored = False
+        #: The places of the variables that this concerns. It is empty if that may be any of them.
+        self.half_written: set[int] = set()
         #: The ids of the saves that it may go on from, and of those that a rollback left behind.
         self.known: set[str] = set()
         self.abandoned: set[str] = set()

@@ -354,6 +354,14 @@ def averages(optimizer: Any) -> list[Any]:
     return list(optimizer._model_variables_moving_average)
 
 
+def factors_of(optimizer: Any, variable: Any) -> list[Any]:
+    """Adafactor's sums over the rows and columns of a variable. Other optimizers have none."""
+    if not isinstance(optimizer, keras.optimizers.Adafactor) or len(variable.shape) < 2:
+        return []
+    place = optimizer._get_variable_index(variable)
+    return [each[place] for each in (optimizer._r, optimizer._c) if each[place] is not None]
+
+
 def built_variables(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 

@@ -18,8 +18,18 @@ _KerasObject = (keras.Layer, keras.Optimizer, keras.Metric)
 
 def checksum(table: Any) -> int:
     """That of a hash table's entries, in any order."""
-    keys, values = (tf.fingerprint(x).numpy().view(np.uint64) for x in table.export())
-    return int(np.sum(keys * (values | np.uint64(1))))
+    return int(np.sum(_checksums_of_entries(*table.export())))
+
+
+def checksums_of_prefixes(table: Any) -> Any:
+    """An array of the checksums of a vocabulary's first entry by id, its first two, and so on."""
+    keys, ids = table.export()
+    return np.cumsum(_checksums_of_entries(keys, ids)[np.argsort(ids.numpy())])
+
+
+def _checksums_of_entries(keys: Any, values: Any) -> Any:
+    keys, values = (tf.fingerprint(x).numpy().view(np.uint64) for x in (keys, values))
+    return keys * (values | np.uint64(1))
 
 
 def vocabularies_of(model: Any) -> list[tuple[str, int]]:

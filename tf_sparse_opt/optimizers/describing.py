@@ -47,4 +47,5 @@ def _described(optimizer: Any, places: Mapping[int, int]) -> Optimizer:
         place: tuple(entry_of(slot, places[id(slot)], role) for role, slot in each.items())
         for place, each in slots.items()
     }
-    return replace(by_paths, slots=known | by_paths.slots)
+    steps = optimizer.gradient_accumulation_steps or 1
+    return replace(by_paths, slots=known | by_paths.slots, accumulation_steps=steps)

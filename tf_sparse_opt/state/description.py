@@ -96,6 +96,8 @@ class Optimizer:
     slots: dict[int, tuple[Entry, ...]] = field(default_factory=dict)
     #: The learning rate that the program gave it, if that is known and is a number.
     given_rate: float | None = None
+    #: How many calls make one update. None if a file does not tell it.
+    accumulation_steps: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

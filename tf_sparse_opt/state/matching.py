@@ -38,6 +38,11 @@ def match(
     return matches | _match(_tower(theirs, own.name, ours), _tower(ours, saved.name, theirs))
 
 
+def named(description: Description, name: str, whose: str) -> list[Layer]:
+    """The layers that a name in `rename` stands for. `whose` begins the error if there are none."""
+    return list(_named({layer: layer.path for layer in description.layers}, name, whose))
+
+
 def why_unmatched(layer: Layer, own: Description, others: list[Layer]) -> str:
     """Why a layer of the model has no match among the saved layers that are left."""
     name, stem = own.name_of(layer), layer.path[-1].stem if layer.path else ""

@@ -49,6 +49,11 @@ class OptimizerState(abc.ABC):
         self.parameter, self.specs, self._roles = parameter, specs, roles
         self._deferred: dict[int, DeferredSlots] = {}
 
+    @staticmethod
+    def all_of(variable: tf.Variable) -> list[OptimizerState]:
+        """That of each optimizer of this package that is built for the variable."""
+        return [each for each in Table.of(variable)._states if isinstance(each, OptimizerState)]
+
     @property
     def table(self) -> Table:
         return Table.of(self.parameter.variable)

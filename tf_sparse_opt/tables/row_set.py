@@ -45,11 +45,16 @@ class RowSet:
     def state(parameter: Parameter, name: str) -> list[State]:
         # One more entry than there are ids takes the writes that must have no effect.
         size = 1 + (max(parameter.shape) if len(parameter.shape) == 2 else parameter.rows)
-        places, members = (
-            State(f"{name}_{part}", (size,), tf.int64, by_rows=False, scattered_integers=True)
-            for part in ("places", "members")
-        )
-        return [State(f"{name}_header", (3,), tf.int64, by_rows=False), places, members]
+        header, *vectors = RowSet.names(name)
+        return [
+            State(header, (3,), tf.int64, by_rows=False),
+            *(State(x, (size,), tf.int64, by_rows=False, scattered_integers=True) for x in vectors),
+        ]
+
+    @staticmethod
+    def names(name: str) -> tuple[str, str, str]:
+        """The names of the header, the places and the members of a set."""
+        return f"{name}_header", f"{name}_places", f"{name}_members"
 
     @classmethod
     def all_of(cls, parameter: Parameter) -> list[RowSet]:

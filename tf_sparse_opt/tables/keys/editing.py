@@ -21,6 +21,10 @@ from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_views
 
 
+class NoRoomError(ValueError):
+    """A map that evicts no key has more keys than a new capacity holds."""
+
+
 def variables_of(values: Sequence[Any]) -> KeyWeights:
     """Whatever the strategy, a worker has one map, in the memory of its host."""
     with tf.device(HOST):
@@ -125,7 +129,7 @@ def resized(name: str, old: KeyWeights, policy: Policy, capacity: int) -> tuple[
     header, live = old.read_header(), live_rows(old, policy)
     if len(live) > capacity:
         if policy.evict is None:
-            raise ValueError(
+            raise NoRoomError(
                 f"Layer '{name}' has {len(live)} keys and `evict=None`, so its capacity cannot be "
                 f"{capacity}. Take keys out with `remove` first."
             )

@@ -1,0 +1,201 @@
+"""Which layers a warm start loads, and which saved variable goes into which."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.checkpointing.run import Run
+from tf_sparse_opt.core import keys as key_layout
+from tf_sparse_opt.core.keys import FIRST, KeyWeights
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.state import fitting, matching, models
+from tf_sparse_opt.state.description import Description, Entry, Layer
+from tf_sparse_opt.state.wiring import Wiring
+from tf_sparse_opt.storage.variables import HOST
+from tf_sparse_opt.tables.keys import editing
+from tf_sparse_opt.tables.keys.key_map import KeyMap
+from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.warm_starting import copying
+from tf_sparse_opt.warm_starting.copying import RowMap, with_rows_of
+from tf_sparse_opt.warm_starting.opening import Opened
+from tf_sparse_opt.warm_starting.vocabularies import Vocabularies
+
+
+class Take(NamedTuple):
+    """One variable of the model, and the source's variable that it takes."""
+
+    saved: Entry
+    own: Entry
+    #: None unless it is a table of another size.
+    row_map: RowMap | None = None
+    #: Whether the two are the very same variable, which then is not written.
+    is_shared: bool = False
+
+
+@dataclass
+class Load:
+    """How one layer is loaded."""
+
+    saved: Layer
+    takes: list[Take]
+    #: The values of the variables that are no copies of saved ones, by their places.
+    values: dict[int, Any] = field(default_factory=dict)
+
+
+class LayerPlan:
+    """Making one changes nothing."""
+
+    def __init__(self, run: Run, opened: Opened, rename: Mapping[str, str]) -> None:
+        self._run, self._opened, self._variables = run, opened, run.variables()
+        self.saved, self.own = opened.source.description, run.describe(opened.save_format)
+        self._vocabularies = Vocabularies(run.model)
+        self._owners = {
+            id(keras_private.tf_variable(variable)): layer
+            for layer in reversed(keras_private.all_layers(run.model))
+            for variable in keras_private.layer_variables(layer)
+        }
+        self.loads: dict[Layer, Load] = {}
+        #: For each layer of the model that has weights and is not loaded, the reason.
+        self.reasons: dict[Layer, str] = {}
+        #: The tables that stay fresh only because it is not certain which saved layer they are.
+        self.in_doubt: list[Layer] = []
+        self._renamed = _renamed(self.saved, self.own, rename)
+        self.matches = matching.match(self.saved, self.own, rename) | self._shared_layers()
+        left = [x for x in self.saved.layers if x.has_weights and x not in self.matches.values()]
+        for layer in self.own.layers:
+            if layer in self.matches:
+                outcome = self._load_or_reason(self.matches[layer], layer)
+            else:
+                outcome = matching.why_unmatched(layer, self.own, left)
+                if layer.is_table and outcome != matching.why_unmatched(layer, self.own, []):
+                    self.in_doubt.append(layer)
+            if isinstance(outcome, Load):
+                self.loads[layer] = outcome
+            elif layer.has_weights:
+                self.reasons[layer] = outcome
+
+    def takes(self) -> list[Take]:
+        return [take for load in self.loads.values() for take in load.takes]
+
+    def write(self) -> None:
+        for take in self.takes():
+            variable = self._variables[take.own.place]
+            table = Table.of(variable)
+            for pending in table.pending_steps():
+                pending.set_owner(None)
+            if not take.is_shared:
+                copying.copy(self._opened.source, take.saved, variable, take.row_map)
+            if take.row_map and table.keys:  # A row without a key is zero.
+                copying.fill(variable, 0, take.row_map.count)
+        with tf.device(HOST):
+            for load in self.loads.values():
+                for place, value in load.values.items():
+                    self._variables[place].assign(value)
+        self._run.after_restore()
+
+    def _in_source(self, own: Entry) -> Entry | None:
+        """The variable's entry in a live source, if that has the very same variable."""
+        return self._opened.live.get(id(self._variables[own.place]))
+
+    def _is_shared(self, layer: Layer) -> bool:
+        return bool(layer.variables) and all(map(self._in_source, layer.variables))
+
+    def _shared_layers(self) -> dict[Layer, Layer]:
+        """A layer that a live source has too is that one, whatever the names say."""
+        owners = {entry: layer for layer in self.saved.layers for entry in layer.variables}
+        firsts = {x: self._in_source(x.variables[0]) for x in self.own.layers if self._is_shared(x)}
+        return {layer: owners[entry] for layer, entry in firsts.items() if entry in owners}
+
+    def _load_or_reason(self, saved: Layer, own: Layer) -> Load | str:
+        shared = [Take(x, e, is_shared=True) for e in own.variables if (x := self._in_source(e))]
+        if self._is_shared(own):
+            return Load(saved, shared)
+        table = next((entry for entry in own.variables if self._is_table(entry)), None)
+        key_map: Any = table and Table.of(self._variables[table.place]).keys
+        resizable = {e.role: e for e in own.variables if e is table or self._is_in(key_map, e)}
+        resized = tuple(
+            with_rows_of(resizable[e.role], e) if e.role in resizable else e
+            for e in saved.variables
+        )
+        expected = replace(self._vocabularies.grown(saved, own), variables=resized)
+        if own in self._renamed and self._has_unknown_encoders(saved, own):
+            expected = replace(expected, encodings={})
+        if reason := fitting.misfit(expected, own):
+            return reason
+        as_saved = {entry.place: entry for entry in saved.variables}
+        pairs = fitting.paired(resized, own.variables)
+        takes = {new: Take(as_saved[old.place], new) for old, new in pairs}
+        load = Load(saved, [])
+        cleared = (e for e in own.variables if e.if_absent == "clear" and e not in takes)
+        load.values = {entry.place: np.zeros(entry.shape, entry.dtype) for entry in cleared}
+        if table and (size := takes[table].saved.shape[0]) != table.shape[0]:
+            row_map = RowMap(min(size, table.shape[0]))
+            if key_map:
+                try:
+                    row_map = self._fit_keys(key_map, own, load)
+                except editing.NoRoomError:
+                    return "it has `evict=None`, and the source has more keys than its capacity"
+            takes[table] = takes[table]._replace(row_map=row_map)
+        takes |= {take.own: take for take in shared}
+        load.takes = [take for take in takes.values() if take.own.place not in load.values]
+        return load
+
+    def _is_table(self, entry: Entry) -> bool:
+        variable = self._variables[entry.place]
+        layer = self._owners.get(id(variable))
+        if isinstance(layer, keras.layers.Embedding):
+            return keras_private.tf_variable(keras_private.embedding_table(layer)) is variable
+        return Table.of(variable).owned_by_layer
+
+    def _is_in(self, key_map: KeyMap | None, entry: Entry) -> bool:
+        """Whether it is a variable of the map that has to be saved, and grows with the capacity."""
+        weights = key_map.weights if key_map else None
+        sized = (weights.keys, weights.stamps, weights.buckets) if weights else ()
+        return any(self._variables[entry.place] is variable for variable in sized)
+
+    def _fit_keys(self, key_map: KeyMap, own: Layer, load: Load) -> RowMap:
+        """Gives `load` the values of the source's map at this capacity."""
+        entries = {id(self._variables[entry.place]): entry for entry in own.variables}
+        ours = KeyWeights._make(entries[id(variable)] for variable in key_map.weights)
+        by_role = {entry.role: entry for entry in load.saved.variables}
+        theirs = KeyWeights._make(by_role.get(entry.role) for entry in ours)
+        shape = key_layout.shapes(theirs.keys.shape[0] - FIRST, key_map.policy.min_count).counters
+        read, counters = self._opened.source.read, np.zeros(ours.counters.shape, np.int32)
+        if theirs.counters and theirs.counters.shape == shape:
+            counters = read(theirs.counters)
+        with tf.device(HOST):
+            vectors = (tf.constant(read(x)) for x in (theirs.header, theirs.keys, theirs.stamps))
+            old = KeyWeights._make([*vectors, None, counters])
+            new, kept = editing.resized(key_map.name, old, key_map.policy, key_map.weights.capacity)
+        load.values = {entry.place: value for entry, value in zip(ours, new, strict=True)}
+        return RowMap(len(kept), kept.numpy())
+
+    def _has_unknown_encoders(self, saved: Layer, own: Layer) -> bool:
+        """Whether either layer is within a subclassed model, where any encoder may feed it."""
+        layer = id(self._owners.get(id(self._variables[own.variables[0].place])))
+        is_unknown = self._wiring.nearby_encoders[layer] or not self._wiring.feeds[layer].inputs
+        return bool(is_unknown) or (saved.is_table and not saved.inputs)
+
+    @functools.cached_property
+    def _wiring(self) -> Wiring:
+        return Wiring(self._run.model, functools.cache(models.encoding_of))
+
+
+def _renamed(saved: Description, own: Description, rename: Mapping[str, str]) -> set[Layer]:
+    """The model's layers with weights that `rename` names. Raises if it names any layer twice."""
+    for description, names, whose in ((saved, rename.values(), "source"), (own, rename, "model")):
+        named = Counter(x for n in names for x in matching.named(description, n, f"The {whose}"))
+        if twice := [layer for layer, count in named.items() if count > 1]:
+            raise ValueError(
+                f"`rename` names layer '{description.name_of(twice[0])}' of the {whose} twice. "
+                f"Name each layer once. Received: rename={dict(rename)}"
+            )
+    return {layer for layer in named if layer.has_weights}

@@ -1,0 +1,198 @@
+"""Which of the source's slots and counters a warm start takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import keras
+
+from tf_sparse_opt.checkpointing.run import Run
+from tf_sparse_opt.engine.features.accumulation import SUM
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.optimizers.base import SparseOptimizer
+from tf_sparse_opt.optimizers.row_access import all_optimizers, build_if_loaded, inner_optimizers
+from tf_sparse_opt.optimizers.rule_names import SCALER, SPLIT, rule_of
+from tf_sparse_opt.state import fitting
+from tf_sparse_opt.state.description import CALLS, RATE, Entry, Optimizer
+from tf_sparse_opt.tables.optimizer_state import OptimizerState
+from tf_sparse_opt.warm_starting import copying, slots
+from tf_sparse_opt.warm_starting.layer_plan import Take
+from tf_sparse_opt.warm_starting.opening import Opened
+
+
+class _Clock(NamedTuple):
+    """How often an optimizer has been called, and how many calls make one update."""
+
+    calls: int
+    accumulation_steps: int
+
+
+class OptimizerPlan:
+    """Making one changes no value. It builds the optimizer if there may be state to take."""
+
+    def __init__(self, run: Run, opened: Opened, takes: Sequence[Take]) -> None:
+        self._source, self._saved = opened.source, opened.source.description.optimizers
+        self._takes = {take.own.place: take for take in takes}
+        #: For each loaded weight that does not get all of the source's state: what it lacks.
+        self.remarks: dict[int, str] = {}
+        #: For each weight that takes state, the saved slots by their roles.
+        self._slots: dict[int, dict[str, Entry]] = {}
+        #: The counters to copy, by their places; and the step counts to set, by their optimizers.
+        self._counters: dict[int, Entry] = {}
+        self._calls: dict[Any, int] = {}
+        self._build(run)
+        self._weights, self._variables = run.keras_variables(), run.variables()
+        self._parts = dict(
+            zip(all_optimizers(run.optimizer), run.describe().optimizers, strict=False)
+        )
+        for part, own in self._parts.items():
+            if not inner_optimizers(part):
+                counter = keras_private.tf_variable(keras_private.call_counter(part))
+                self._plan(part, own, is_shared=id(counter) in opened.live)
+        for part, own in reversed(self._parts.items()):
+            if any(inner in self._calls for inner in inner_optimizers(part)):
+                self._plan_wrapper(part, own)
+
+    def _build(self, run: Run) -> None:
+        if (optimizer := run.optimizer) is not None:
+            build_if_loaded(optimizer, run.model.trainable_variables)
+            rules = {"", *map(rule_of, all_optimizers(optimizer))}
+            if any(each.rule in rules and each.slots for each in self._saved):
+                run.build()
+        if optimizer is None or not optimizer.built:
+            own = "the model has none" if optimizer is None else f"this one is {rule_of(optimizer)}"
+            for take in (take for take in self._takes.values() if take.own.trainable):
+                saved = self._trainer_of(take.saved)
+                reason = saved and f"the saved optimizer is {saved.rule}, and {own}"
+                self._decline(take.own.place, reason)
+
+    def _trainer_of(self, weight: Entry) -> Optimizer | None:
+        """The innermost optimizer of the source that has trained the weight."""
+        found = next((x for x in reversed(self._saved) if weight.place in x.slots), None)
+        if found and found.rule.endswith((SCALER, SPLIT)):
+            # Format 1 lists a weight that has no slots only under the outermost optimizer.
+            inner = (x for x in self._saved if not x.rule.endswith((SCALER, SPLIT)))
+            return next((x for x in inner if not x.slots), None)
+        return found
+
+    def _decline(self, place: int, reason: str | None) -> None:
+        reason = reason or "the source has none for it"
+        self.remarks[place] = f"its optimizer state was not taken: {reason}"
+
+    def _plan(self, part: Any, own: Optimizer, is_shared: bool) -> None:
+        """For one optimizer that wraps no other. If it `is_shared`, it is the source's too."""
+        trainers: dict[int, Optimizer] = {}
+        for place in own.slots:
+            take = self._takes.get(place)
+            if take is None or (take.is_shared and is_shared):
+                continue
+            saved = self._trainer_of(take.saved)
+            if saved is None or (reason := self._misfit(saved, own, take)):
+                self._decline(place, saved and reason)
+            else:
+                trainers[place] = saved
+        if not trainers:
+            return
+        steps = part.gradient_accumulation_steps or 1
+        clock = _Clock(int(keras_private.call_counter(part).numpy()), steps)
+        renewed = {p for p, take in self._takes.items() if p in trainers or not take.is_shared}
+        keeps_count = clock.calls > 0 and not own.slots.keys() <= renewed
+        if not keeps_count:
+            largest = trainers[max(trainers, key=lambda p: math.prod(self._takes[p].own.shape))]
+            clock = self._take_counters(part, own, largest)
+        for place, saved in trainers.items():
+            theirs = _by_role(saved.slots.get(self._takes[place].saved.place, ()))
+            roles = theirs.keys() & _by_role(own.slots[place]).keys()
+            if self._clock_of(saved, steps) != clock:
+                lacks = ["the step count stays, since other layers have trained"] * keeps_count
+                if roles & slots.OF_THE_STEP or SUM in theirs:
+                    lacks.append("its moving average and waiting gradients, if any, start anew")
+                self.remarks[place], roles = "; ".join(lacks), roles - slots.OF_THE_STEP
+            self._slots[place] = {role: theirs[role] for role in roles}
+
+    def _misfit(self, saved: Optimizer, own: Optimizer, take: Take) -> str:
+        """Why the state that the rule keeps for one weight does not fit."""
+        if saved.rule == own.rule and _is_positional(own):
+            weights = {each.saved.place: place for place, each in self._takes.items()}
+            return fitting.misfit(fitting.renumbered(saved, weights), own)
+        theirs, ours = (
+            tuple(
+                entry for entry in each.slots.get(place, ()) if entry.role not in slots.OF_OPTIONS
+            )
+            for each, place in ((saved, take.saved.place), (own, take.own.place))
+        )
+        if take.row_map:
+            theirs = tuple(copying.with_rows_of(take.own, entry) for entry in theirs)
+        return fitting.misfit(
+            replace(saved, counters=(), slots={0: theirs}),
+            replace(own, counters=(), slots={0: ours}),
+        )
+
+    def _clock_of(self, saved: Optimizer, own_steps: int) -> _Clock:
+        """Format 1 tells only whether the source accumulated. If so, the steps count as alike."""
+        accumulates = any(entry.role == SUM for each in saved.slots.values() for entry in each)
+        steps = saved.accumulation_steps or (own_steps if accumulates else 1)
+        return _Clock(int(self._source.read(_by_role(saved.counters)[CALLS])), steps)
+
+    def _take_counters(self, part: Any, own: Optimizer, saved: Optimizer) -> _Clock:
+        """The count of updates stays the same, whatever the two sides accumulate."""
+        steps = part.gradient_accumulation_steps or 1
+        calls, saved_steps = self._clock_of(saved, steps)
+        self._calls[part] = calls if saved_steps == steps else calls // saved_steps * steps
+        self._pair_counters(saved, own)
+        return _Clock(self._calls[part], steps)
+
+    def _pair_counters(self, saved: Optimizer, own: Optimizer) -> None:
+        pairs = fitting.paired(saved.counters, own.counters)
+        self._counters |= {new.place: old for old, new in pairs if new.role not in (CALLS, RATE)}
+
+    def _plan_wrapper(self, part: Any, own: Optimizer) -> None:
+        """An optimizer within it has taken a step count. A loss scaler has no count of its own."""
+        if not isinstance(part, keras.optimizers.LossScaleOptimizer):
+            inner = inner_optimizers(part)
+            now = (int(keras_private.call_counter(each).numpy()) for each in inner)
+            self._calls[part] = max(map(self._calls.get, inner, now))
+        elif scaler := next((x for x in self._saved if x.rule.endswith(SCALER)), None):
+            self._pair_counters(scaler, own)
+
+    def write(self) -> None:
+        """The weights have been written. Step counts come last, so a second try decides alike."""
+        taking = {}
+        for part, own in self._parts.items():
+            if isinstance(part, SparseOptimizer):
+                states = {id(state.variable): state for state in part._registry.states.values()}
+                taking |= {states[id(self._weights[p])]: p for p in own.slots if p in self._slots}
+            elif not inner_optimizers(part):
+                self._write_stock(part, own)
+        # Any other optimizer that was built for a loaded weight gets fresh state for it too.
+        for place, take in self._takes.items():
+            for state in OptimizerState.all_of(self._variables[place]):
+                if state in taking:
+                    slots.write_ours(state, self._source, self._slots[place], take.row_map)
+                elif not take.is_shared:
+                    slots.write_ours(state, self._source, {}, None)
+        for place, saved in self._counters.items():
+            copying.copy(self._source, saved, self._variables[place])
+        for part, calls in reversed(self._calls.items()):
+            keras_private.call_counter(part).assign(calls)
+
+    def _write_stock(self, part: Any, own: Optimizer) -> None:
+        for place, entries in own.slots.items():
+            take, taken = self._takes.get(place), self._slots.get(place)
+            # With a step count that is not zero, an average no longer starts by itself.
+            if taken is not None or (take and not take.is_shared) or part in self._calls:
+                own_slots = {entry.role: self._variables[entry.place] for entry in entries}
+                weight, row_map = self._weights[place], take.row_map if take else None
+                slots.write_stock(part, weight, own_slots, self._source, taken or {}, row_map)
+
+
+def _by_role(entries: Sequence[Entry]) -> dict[str, Entry]:
+    return {entry.role: entry for entry in entries}
+
+
+def _is_positional(optimizer: Optimizer) -> bool:
+    """Whether it has state, as Keras's Adafactor does, that does not tell its weight."""
+    return any(entry.shape for entry in optimizer.counters)

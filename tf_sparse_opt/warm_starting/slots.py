@@ -1,0 +1,107 @@
+"""Writing the optimizer's state of one weight: the slots that are taken, and a fresh rest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_opt.engine.features.accumulation import SUM, WAITING
+from tf_sparse_opt.engine.features.averaging import AVERAGE, CHANGED, STAMPS
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.state.description import Entry
+from tf_sparse_opt.storage.precision import MASTER
+from tf_sparse_opt.storage.regions import WHOLE, Region
+from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.tables.optimizer_state import OptimizerState
+from tf_sparse_opt.tables.row_set import RowSet
+from tf_sparse_opt.warm_starting import copying
+from tf_sparse_opt.warm_starting.copying import RowMap
+from tf_sparse_opt.warm_starting.source import Source
+
+#: The roles of the state that is right only at the step count at which it was saved.
+OF_THE_STEP = {AVERAGE, *STAMPS, SUM, *RowSet.names(CHANGED), *RowSet.names(WAITING)}
+#: The roles of the state that an option keeps, and not the rule.
+OF_OPTIONS = {*OF_THE_STEP, MASTER}
+
+
+def write_ours(
+    state: OptimizerState, source: Source, taken: Mapping[str, Entry], row_map: RowMap | None
+) -> None:
+    """For an optimizer of this package. `taken` has the saved slots by their roles.
+
+    A fresh average has stamps of zero, so it starts from the weights at any step count.
+    """
+    parameter = state.parameter
+    for spec in state.specs:
+        slot, rows_taken = parameter.state[spec.name], row_map if spec.by_rows else None
+        initial = parameter.variable if spec.is_average else spec.initial
+        if spec.name not in taken or (row_map and RowSet.has_state(parameter, spec.name)):
+            copying.fill(slot, initial)
+        else:
+            _take(source, taken[spec.name], slot, initial, rows_taken)
+    for name in (CHANGED, WAITING):
+        header, _, members = RowSet.names(name)
+        regions = []
+        if header in taken and row_map:
+            regions = _regions(source, taken[header], taken[members], row_map)
+        elif name == CHANGED and AVERAGE in taken and header in parameter.state.keys() - taken:
+            regions = [WHOLE]  # The source did not note which rows differ from their average.
+        for region in regions:
+            for row_set in (RowSet(copy, name) for copy in parameter.copies()):
+                with beside(row_set.header):
+                    row_set.add(region, None)
+
+
+def _regions(source: Source, header: Entry, members: Entry, row_map: RowMap) -> list[Region]:
+    """What a saved `RowSet` covers of a table of another size."""
+    count, axis, is_dense = map(int, source.read(header))
+    if is_dense or not count:
+        return [WHOLE] * is_dense
+    found = np.zeros(count, np.int64)
+    for places, values in source.rows(members):
+        found[places[places < count]] = values.numpy()[places < count]
+    return [Region(axis, tf.constant(found if axis else row_map.find(found)[1], tf.int64))]
+
+
+def write_stock(
+    optimizer: Any,
+    weight: Any,
+    slots: Mapping[str, tf.Variable],
+    source: Source,
+    taken: Mapping[str, Entry],
+    row_map: RowMap | None,
+) -> None:
+    """For any other optimizer, whose `slots` for that Keras variable are given by their roles."""
+    variable, has_stepped = keras_private.tf_variable(weight), _has_stepped(optimizer)
+    for role, slot in slots.items():
+        initial: Any = variable if _starts_from_weights(optimizer, role) else None
+        if initial is None and has_stepped:
+            initial = getattr(optimizer, f"initial_{role}_value", 0)
+        if role in taken:
+            _take(source, taken[role], slot, initial, row_map if slot.shape.rank else None)
+        elif initial is not None:
+            copying.fill(slot, initial)
+    for factor in keras_private.factors_of(optimizer, weight) if has_stepped else ():
+        copying.fill(keras_private.tf_variable(factor), 0)
+
+
+def _has_stepped(optimizer: Any) -> bool:
+    return bool(keras_private.call_counter(optimizer).numpy())
+
+
+def _starts_from_weights(optimizer: Any, role: str) -> bool:
+    is_schedule_free = isinstance(optimizer, getattr(keras.optimizers, "ScheduleFreeAdamW", ()))
+    return role == AVERAGE or (is_schedule_free and role == "momentum")
+
+
+def _take(
+    source: Source, saved: Entry, slot: tf.Variable, initial: Any, row_map: RowMap | None
+) -> None:
+    """The rows that the source lacks get `initial`. With None they are fresh already."""
+    copying.copy(source, saved, slot, row_map)
+    if row_map and initial is not None:
+        copying.fill(slot, initial, row_map.count)

@@ -1,0 +1,149 @@
+"""`warm_start`: first decides what becomes of every layer, and only then writes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from tf_sparse_opt.checkpointing.chains import Chain
+from tf_sparse_opt.checkpointing.lineage import Lineage
+from tf_sparse_opt.checkpointing.run import Run
+from tf_sparse_opt.state.description import Layer
+from tf_sparse_opt.warm_starting import opening
+from tf_sparse_opt.warm_starting.layer_plan import LayerPlan
+from tf_sparse_opt.warm_starting.optimizer_plan import OptimizerPlan
+from tf_sparse_opt.warm_starting.report import Report
+
+
+def warm_start(
+    model: Any,
+    source: Any,
+    save: int | str | None = None,
+    rename: Mapping[str, str] | None = None,
+    optimizer: Any = None,
+) -> Report:
+    """Gives a model each layer that fits of an earlier one, with its optimizer state.
+
+    Layers are matched as in `CheckpointManager.restore`. A layer is loaded whole or not at all, and
+    there is never a second copy of a table. On a cluster every worker makes the call.
+
+    - A table of another size takes the rows that both have. A keyed table takes the source's keys
+      in place of its own, as `resize` would keep them.
+    - A table stays fresh if its kind of key, mask, hashing, bins or vocabulary has changed, unless
+      the vocabulary has only grown at its end. In a subclassed model that holds for all encoders,
+      since any may feed the table. There, a table that `rename` names is loaded in spite of them.
+    - Call `compile` first. A weight takes its slots if the same rule trains it on both sides,
+      whatever wraps that optimizer. Otherwise its state is fresh. The learning rate always stays.
+    - The step count and the loss scale come with the slots, unless the optimizer has trained layers
+      that are not loaded. So a schedule goes on, and Adam's bias correction does not start over for
+      fresh layers and new rows: at the default betas, their early steps are up to 6.6 times larger.
+
+    Args:
+        model: A built Keras 3 model, or one tower of it.
+        source: A run's folder or its `CheckpointManager`, a `.keras` file, or a Keras 3 model.
+            `IncrementalCheckpoint` can then go on in that folder, or start a new one.
+        save: With a folder, a save's number or label. By default the newest that is sound.
+        rename: For a layer or a nested model, by its name in `model`, its name in the source.
+        optimizer: The one that trains the model. By default, the compiled one.
+
+    Returns:
+        A report. Its `loaded` and `fresh` list the model's layers by name, and `unused` those of
+        the source that were not taken. Printing it gives the reasons.
+
+    Raises:
+        ValueError: If the source is damaged, or if no layer fits. No value has changed then.
+
+    Example:
+
+    >>> def model_with(rows, units):
+    ...     table = tso.layers.Embedding(rows, 4, name="items")
+    ...     head = keras.layers.Dense(units, name="out")
+    ...     model = keras.Sequential([keras.Input((), dtype="int64"), table, head])
+    ...     model.compile(tso.Adagrad(), "mse")
+    ...     return model
+    >>> old, new = model_with(100, 1), model_with(200, 3)
+    >>> _ = old.fit(np.arange(64), np.ones(64), verbose=0)
+    >>> report = tso.warm_start(new, old)
+    >>> report.loaded, report.fresh, int(new.optimizer.iterations)
+    (['items'], ['out'], 2)
+    """
+    if optimizer is not None and not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError(f"`optimizer` must be a Keras 3 optimizer. Received: {optimizer!r}")
+    run, rename = Run(model, optimizer, "warm_start"), _checked(rename)
+    with opening.opened(source, save, run) as opened:
+        layers = LayerPlan(run, opened, rename)
+        if not any(layer.has_weights for layer in layers.loads):
+            raise ValueError(
+                "No layer of the source fits the model, so nothing was loaded. If layers have "
+                f"other names now, pass `rename={{'new': 'old'}}`.\n{_report(layers, {})}"
+            )
+        for layer in layers.in_doubt:
+            warnings.warn(
+                f"A table stays fresh, although the source may have it: {layers.reasons[layer]}. "
+                "Give your tables names of your own, or pass "
+                f"`rename={{'{layers.own.name_of(layer)}': 'its name in the source'}}`.",
+                stacklevel=2,
+            )
+        state = OptimizerPlan(run, opened, layers.takes())
+        run.workers.together("warm start", lambda: _write(run, layers, state, opened.chain))
+    return _report(layers, state.remarks)
+
+
+def _checked(rename: Any) -> Mapping[str, str]:
+    rename = {} if rename is None else rename
+    if not isinstance(rename, Mapping) or not all(
+        isinstance(name, str) for pair in rename.items() for name in pair
+    ):
+        raise TypeError(
+            "`rename` must map names in the model to names in the source, as in {'new': 'old'}. "
+            f"Received: rename={rename!r}"
+        )
+    return rename
+
+
+def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, chain: Chain | None) -> None:
+    lineage = Lineage.of(run.model)
+    loaded, fresh = (
+        {entry.place for layer in each if layer.has_weights for entry in layer.variables}
+        for each in (layers.loads, layers.reasons)
+    )
+    # What an interrupted call has left half old and half new stays so, unless it is loaded now.
+    spoiled = (lineage.half_written or loaded | fresh) if lineage.is_half_restored else set()
+    lineage.rates.meet(run.optimizer)
+    lineage.half_written, lineage.is_half_restored = spoiled | loaded, True
+    layers.write()
+    state.write()
+    if chain is not None and lineage.run_id in (None, chain.record.run_id):
+        lineage.descend_from(chain.record, chain.later)
+    lineage.rates.settle(run.optimizer)
+    lineage.is_restored, lineage.progress = True, None
+    lineage.is_half_restored, lineage.half_written = bool(spoiled - loaded), spoiled - loaded
+
+
+def _report(layers: LayerPlan, remarks: Mapping[int, str]) -> Report:
+    own, saved = layers.own, layers.saved
+
+    def how(layer: Layer) -> str:
+        load = layers.loads[layer]
+        words = [f"from '{saved.name_of(load.saved)}'"]
+        if all(take.is_shared for take in load.takes):
+            words = ["the source has the very same layer"]
+        for take in (take for take in load.takes if take.row_map):
+            words.append(f"it has {take.own.shape[0]} rows, and the source {take.saved.shape[0]}")
+        words += (remarks.get(take.own.place, "") for take in load.takes)
+        return "; ".join(dict.fromkeys(filter(None, words)))
+
+    used = {load.saved for load in layers.loads.values()}
+    why = {old: f"it does not fit '{own.name_of(new)}'" for new, old in layers.matches.items()}
+    return Report(
+        {own.name_of(layer): how(layer) for layer in layers.loads if layer.has_weights},
+        {own.name_of(layer): reason for layer, reason in layers.reasons.items()},
+        {
+            saved.name_of(layer): why.get(layer, "no layer of the model matches it")
+            for layer in saved.layers
+            if layer.has_weights and layer not in used
+        },
+    )
