@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import tf_sparse_opt as tso
 from support.harness import as_array, assert_close, assert_identical
 from support.warm_starts import WIDTH, as_source, keyed, make, slots, state, table, train, weights
+from tf_sparse_opt.checkpointing.lineage import calls_of
 
 KEPT = "users", "users_head"
 EVERYTHING = {"use_ema": True, "ema_overwrite_frequency": 3, "gradient_accumulation_steps": 2}
@@ -37,7 +38,7 @@ def test_a_kept_table_is_unchanged_and_trains_as_in_an_unbroken_run(name, kind, 
     assert report.unused == ["gone", "gone_head"] and "not taken" not in str(report)
     assert_identical(state(new, *KEPT), state(old, *KEPT))
     assert_identical(weights(new, "cities", "cities_head"), fresh)
-    assert int(new.optimizer.iterations) == int(old.optimizer.iterations) > 0
+    assert calls_of(new.optimizer) == 5
     assert_close(weights(train(new, seed=1), *KEPT), weights(train(old, seed=1), *KEPT))
 
 
@@ -69,7 +70,7 @@ def test_new_rows_get_fresh_slots_in_a_model_that_has_trained(rule):
     own = as_array(table(new))
     assert "12 rows, and the source 8" in str(tso.warm_start(new, old))
     assert_identical([as_array(table(new))], [np.concatenate([as_array(table(old)), own[8:]])])
-    (ours,), (theirs,) = (slots(each, table(each)).values() for each in (new, old))
+    ours, theirs = (as_array(each.optimizer.variables[2]) for each in (new, old))
     assert_identical([ours], [np.concatenate([theirs, np.full((4, WIDTH), 0.5)])])
     assert int(new.optimizer.iterations) == 2  # No other layer depends on it.
 
@@ -81,7 +82,7 @@ def test_wrappers_may_come_and_go(is_added):
     old, new = train(make(optimizers[0])), make(optimizers[1], 1)
     tso.warm_start(new, old)
     assert_identical(state(new, *KEPT), state(old, *KEPT))
-    assert int(new.optimizer.iterations) == 3
+    assert calls_of(new.optimizer) == 3
     assert float(new.optimizer.learning_rate) == (0.25 if is_added else 0.125)
     assert float(wrapped.inner_optimizer.tables.learning_rate) == 0.5
     assert float(wrapped.dynamic_scale) == (8 if is_added else 16)

@@ -354,12 +354,13 @@ def averages(optimizer: Any) -> list[Any]:
     return list(optimizer._model_variables_moving_average)
 
 
-def factors_of(optimizer: Any, variable: Any) -> list[Any]:
-    """Adafactor's sums over the rows and columns of a variable. Other optimizers have none."""
-    if not isinstance(optimizer, keras.optimizers.Adafactor) or len(variable.shape) < 2:
-        return []
+def listed_state(optimizer: Any, variable: Any) -> list[Any]:
+    """A variable's entries in the lists in which a stock optimizer keeps its state."""
+    own, count = set(map(id, own_variables(optimizer))), len(built_variables(optimizer))
+    lists = (x for x in vars(optimizer).values() if isinstance(x, list) and len(x) == count)
     place = optimizer._get_variable_index(variable)
-    return [each[place] for each in (optimizer._r, optimizer._c) if each[place] is not None]
+    found = (each[place] for each in lists if each is not optimizer._variables)
+    return [entry for entry in found if id(entry) in own]
 
 
 def built_variables(optimizer: Any) -> list[Any]:

@@ -28,12 +28,16 @@ def optimizer_of(rule: str, variables: Sequence[Entry], weights: Sequence[Entry]
     for weight in weights:
         by_prefix[weight.path.replace("/", "_")].append(weight.place)
     counters, slots, seen = [], defaultdict[int, tuple[Entry, ...]](tuple), Counter[str]()
-    for entry in variables:
-        name = entry.path.rpartition("/")[2]
+    names = [entry.path.rpartition("/")[2] for entry in variables]
+    for entry, name in zip(variables, names, strict=True):
         ends = [i for i, letter in enumerate(name) if letter == "_" and name[:i] in by_prefix]
         if ends:  # Weights that have one path get their slots in turn.
             owners = by_prefix[name[: ends[-1]]]
             slots[owners[seen[name] % len(owners)]] += (entry._replace(role=name[ends[-1] + 1 :]),)
+            seen[name] += 1
+        elif name == "accumulator" and names.count(name) == len(weights):
+            # Adagrad and Ftrl of Keras 3.8 give this slot of every weight the same name.
+            slots[weights[seen[name]].place] += (entry._replace(role=name),)
             seen[name] += 1
         elif entry.shape:
             counters.append(entry._replace(role="variable"))

@@ -55,7 +55,7 @@ def copy(source: Source, saved: Entry, target: tf.Variable, row_map: RowMap | No
 
 def fill(target: tf.Variable, value: float | tf.Variable, first: int = 0) -> None:
     """Gives the rows from `first` on one number, or the rows of another variable of that shape."""
-    is_number = not tf.is_tensor(value)
+    is_number = isinstance(value, int | float)
     if not target.shape.rank:
         number = tf.constant(value, target.dtype) if is_number else tf.convert_to_tensor(value)
         target.assign(tf.cast(number, target.dtype))

@@ -48,6 +48,8 @@ class Load:
     takes: list[Take]
     #: The values of the variables that are no copies of saved ones, by their places.
     values: dict[int, Any] = field(default_factory=dict)
+    #: For a table of another size, how much of the source it takes.
+    remark: str = ""
 
 
 class LayerPlan:
@@ -138,6 +140,7 @@ class LayerPlan:
         load.values = {entry.place: np.zeros(entry.shape, entry.dtype) for entry in cleared}
         if table and (size := takes[table].saved.shape[0]) != table.shape[0]:
             row_map = RowMap(min(size, table.shape[0]))
+            load.remark = f"it has {table.shape[0]} rows, and the source {size}"
             if key_map:
                 try:
                     row_map = self._fit_keys(key_map, own, load)
@@ -176,6 +179,8 @@ class LayerPlan:
             old = KeyWeights._make([*vectors, None, counters])
             new, kept = editing.resized(key_map.name, old, key_map.policy, key_map.weights.capacity)
         load.values = {entry.place: value for entry, value in zip(ours, new, strict=True)}
+        keys = len(editing.live_rows(old, key_map.policy))
+        load.remark = f"it has another capacity, and keeps {len(kept) - FIRST} of {keys} keys"
         return RowMap(len(kept), kept.numpy())
 
     def _has_unknown_encoders(self, saved: Layer, own: Layer) -> bool:

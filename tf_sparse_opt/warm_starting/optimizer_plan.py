@@ -11,6 +11,7 @@ import keras
 
 from tf_sparse_opt.checkpointing.run import Run
 from tf_sparse_opt.engine.features.accumulation import SUM
+from tf_sparse_opt.engine.features.averaging import AVERAGE
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.row_access import all_optimizers, build_if_loaded, inner_optimizers
@@ -21,6 +22,8 @@ from tf_sparse_opt.tables.optimizer_state import OptimizerState
 from tf_sparse_opt.warm_starting import copying, slots
 from tf_sparse_opt.warm_starting.layer_plan import Take
 from tf_sparse_opt.warm_starting.opening import Opened
+
+_NONE_SAVED = "the source has none for it"
 
 
 class _Clock(NamedTuple):
@@ -66,7 +69,7 @@ class OptimizerPlan:
             own = "the model has none" if optimizer is None else f"this one is {rule_of(optimizer)}"
             for take in (take for take in self._takes.values() if take.own.trainable):
                 saved = self._trainer_of(take.saved)
-                reason = saved and f"the saved optimizer is {saved.rule}, and {own}"
+                reason = f"the saved optimizer is {saved.rule}, and {own}" if saved else _NONE_SAVED
                 self._decline(take.own.place, reason)
 
     def _trainer_of(self, weight: Entry) -> Optimizer | None:
@@ -78,8 +81,7 @@ class OptimizerPlan:
             return next((x for x in inner if not x.slots), None)
         return found
 
-    def _decline(self, place: int, reason: str | None) -> None:
-        reason = reason or "the source has none for it"
+    def _decline(self, place: int, reason: str) -> None:
         self.remarks[place] = f"its optimizer state was not taken: {reason}"
 
     def _plan(self, part: Any, own: Optimizer, is_shared: bool) -> None:
@@ -89,9 +91,10 @@ class OptimizerPlan:
             take = self._takes.get(place)
             if take is None or (take.is_shared and is_shared):
                 continue
-            saved = self._trainer_of(take.saved)
-            if saved is None or (reason := self._misfit(saved, own, take)):
-                self._decline(place, saved and reason)
+            if (saved := self._trainer_of(take.saved)) is None:
+                self._decline(place, _NONE_SAVED)
+            elif reason := self._misfit(saved, own, take):
+                self._decline(place, reason)
             else:
                 trainers[place] = saved
         if not trainers:
@@ -108,8 +111,8 @@ class OptimizerPlan:
             roles = theirs.keys() & _by_role(own.slots[place]).keys()
             if self._clock_of(saved, steps) != clock:
                 lacks = ["the step count stays, since other layers have trained"] * keeps_count
-                if roles & slots.OF_THE_STEP or SUM in theirs:
-                    lacks.append("its moving average and waiting gradients, if any, start anew")
+                lacks += ["its moving average starts anew"] * (AVERAGE in roles)
+                lacks += ["accumulated gradients were not taken"] * (SUM in theirs)
                 self.remarks[place], roles = "; ".join(lacks), roles - slots.OF_THE_STEP
             self._slots[place] = {role: theirs[role] for role in roles}
 
@@ -160,7 +163,7 @@ class OptimizerPlan:
 
     def write(self) -> None:
         """The weights have been written. Step counts come last, so a second try decides alike."""
-        taking = {}
+        taking: dict[OptimizerState, int] = {}
         for part, own in self._parts.items():
             if isinstance(part, SparseOptimizer):
                 states = {id(state.variable): state for state in part._registry.states.values()}

@@ -80,13 +80,15 @@ def write_stock(
     for role, slot in slots.items():
         initial: Any = variable if _starts_from_weights(optimizer, role) else None
         if initial is None and has_stepped:
-            initial = getattr(optimizer, f"initial_{role}_value", 0)
+            initial = float(getattr(optimizer, f"initial_{role}_value", 0))
         if role in taken:
             _take(source, taken[role], slot, initial, row_map if slot.shape.rank else None)
         elif initial is not None:
             copying.fill(slot, initial)
-    for factor in keras_private.factors_of(optimizer, weight) if has_stepped else ():
-        copying.fill(keras_private.tf_variable(factor), 0)
+    for each in keras_private.listed_state(optimizer, weight) if has_stepped else ():
+        # Such as Adafactor's sums over rows and columns, whose names do not tell their weight.
+        if id(slot := keras_private.tf_variable(each)) not in map(id, slots.values()):
+            copying.fill(slot, 0)
 
 
 def _has_stepped(optimizer: Any) -> bool:

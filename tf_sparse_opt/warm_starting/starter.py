@@ -39,7 +39,8 @@ def warm_start(
       whatever wraps that optimizer. Otherwise its state is fresh. The learning rate always stays.
     - The step count and the loss scale come with the slots, unless the optimizer has trained layers
       that are not loaded. So a schedule goes on, and Adam's bias correction does not start over for
-      fresh layers and new rows: at the default betas, their early steps are up to 6.6 times larger.
+      fresh layers and new rows. At the default betas, their early steps are then up to 6.6 times
+      as large as in a new run.
 
     Args:
         model: A built Keras 3 model, or one tower of it.
@@ -131,9 +132,7 @@ def _report(layers: LayerPlan, remarks: Mapping[int, str]) -> Report:
         words = [f"from '{saved.name_of(load.saved)}'"]
         if all(take.is_shared for take in load.takes):
             words = ["the source has the very same layer"]
-        for take in (take for take in load.takes if take.row_map):
-            words.append(f"it has {take.own.shape[0]} rows, and the source {take.saved.shape[0]}")
-        words += (remarks.get(take.own.place, "") for take in load.takes)
+        words += [load.remark, *(remarks.get(take.own.place, "") for take in load.takes)]
         return "; ".join(dict.fromkeys(filter(None, words)))
 
     used = {load.saved for load in layers.loads.values()}

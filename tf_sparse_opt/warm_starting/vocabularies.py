@@ -31,7 +31,7 @@ class Vocabularies:
 
     def _grown_from(self, own: str, saved: set[str]) -> str | None:
         """The longest of the saved vocabularies with which the model's begins."""
-        prefixes, lengths = checksums_of_prefixes(self._tables[own]), {}
+        prefixes, lengths = checksums_of_prefixes(self._tables[own]), dict[int, str]()
         for encoding in saved:
             if (details := models.as_meaning(encoding).get("vocabulary")) is not None:
                 matches = prefixes == prefixes.dtype.type(int(details, 16))

@@ -248,6 +248,24 @@ def resuming(strategy, folder=None):
     return result
 
 
+def warm_starts(strategy):
+    """From a live model, its saves and its file, into a table of another size."""
+    old = placed.steps(placed.model_on(strategy, "sharded", lambda: tso.Adam(0.1, use_ema=True)))
+    folder, file = own_folder().parent / "warm", own_folder() / "warm.keras"
+    tso.CheckpointManager(old, folder).save(), old.save(file)
+
+    def rows(model):
+        table = model.layers[0].embeddings
+        slots = (model.optimizer.get_slot(table, name) for name in ("m", "v", "average"))
+        return [each.numpy()[:ROWS] for each in (table, *slots)]
+
+    for source in (old, folder, file):
+        new = placed.model_on(strategy, "sharded", lambda: tso.Adam(use_ema=True), ROWS + 4, seed=1)
+        assert tso.warm_start(new, source).fresh == []
+        harness.assert_close(rows(new), rows(old))
+    return state(new)
+
+
 def damage(strategy):
     """One worker's file of the newest save is cut short, and then a worker cannot write."""
     model, index = placed.model_on(strategy, "sharded"), strategy.cluster_resolver.task_id
@@ -307,6 +325,7 @@ CHECKS = {
         shuffling,
         publishing,
         damage,
+        warm_starts,
     )
 }
 OTHERS = {
