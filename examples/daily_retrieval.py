@@ -1,6 +1,7 @@
-"""Train a retrieval model day after day, survive a kill, and keep a server up to date.
+"""Train a retrieval model day after day, and keep a server up to date.
 
-It runs daily_training.py and daily_serving.py in processes of their own.
+The run survives a kill, gains a feature, and undoes a bad day. This script runs
+daily_training.py and daily_serving.py in processes of their own.
 """
 
 from __future__ import annotations
@@ -23,16 +24,18 @@ def start(script: str, *arguments: object) -> subprocess.Popen[str]:
 
 
 def published(folder: str, days: int, steps: int) -> Iterator[str]:
-    """A line for each day. The first trainer is killed halfway, and a second takes over."""
-    for kill, expected in (([days // 2], -signal.SIGKILL), ([], 0)):
-        with start("daily_training.py", folder, days, steps, *kill) as trainer:
-            yield from trainer.stdout
+    """A line for each day. The first trainer is killed on day 2, and a second takes over."""
+    for first, kill, expected in ((1, 2, -signal.SIGKILL), (2, 0, 0)):
+        with start("daily_training.py", folder, first, days, steps, kill) as trainer:
+            for line in trainer.stdout:
+                if line.startswith(" "):
+                    print(line, end="")
+                else:
+                    yield line
         if trainer.returncode != expected:
             raise SystemExit("The trainer failed.")
         if kill:
-            print(
-                f"  The trainer was killed on day {kill[0]}. Another resumes from its checkpoint."
-            )
+            print(f"  The trainer was killed on day {kill}. Another resumes from its checkpoint.")
 
 
 def megabytes(path: Path) -> float:
@@ -47,7 +50,8 @@ def plot(recalls: list[list[float]], path: Path) -> None:
         return
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(recalls, marker="o", label=["With updates", "The first export alone"])
+    days = range(1, len(recalls) + 1)
+    axes.plot(days, recalls, marker="o", label=["With updates", "The first export alone"])
     axes.set(xlabel="Day", ylabel="Recall@40 on the next day", ylim=(0, 1))
     axes.legend()
     path.parent.mkdir(parents=True, exist_ok=True)

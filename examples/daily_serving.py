@@ -17,9 +17,11 @@ TOP = 40
 
 
 def recall(model: Any, day: int) -> float:
-    (users, clicked), items = daily_stream.clicks(day, 2000), daily_stream.on_offer(day)
-    best = tf.math.top_k(model.serve([tf.constant(users), tf.constant(items)]), TOP).indices
-    return float((items[best] == clicked[:, None]).any(axis=1).mean())
+    users, clicked = daily_stream.clicks(day, 2000)
+    features = {"user": users, **daily_stream.item_features(day, np.arange(daily_stream.ON_OFFER))}
+    (wanted,), _ = model.serve.concrete_functions[0].structured_input_signature
+    scores = model.serve({name: tf.constant(features[name]) for name in wanted})
+    return float((tf.math.top_k(scores, TOP).indices.numpy() == clicked[:, None]).any(1).mean())
 
 
 def main() -> None:

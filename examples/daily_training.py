@@ -1,6 +1,8 @@
-"""The trainer of daily_retrieval.py. It prints the path that it publishes after each day.
+"""The trainer of daily_retrieval.py. After each day it prints the day and the path it published.
 
-Usage: python daily_training.py FOLDER DAYS STEPS [DAY_OF_THE_KILL]
+Its other lines begin with a space.
+
+Usage: python daily_training.py FOLDER FIRST_DAY LAST_DAY STEPS [DAY_OF_THE_KILL]
 """
 
 from __future__ import annotations
@@ -20,29 +22,54 @@ import tf_sparse_opt as tso
 BATCH, WIDTH, CAPACITY = 512, 32, 200_000
 
 
-def two_towers() -> keras.Model:
-    """Scores each of some users against each of some items."""
-    users, items = keras.Input((), dtype="string"), keras.Input((), dtype="int64")
-    of_users = tso.layers.KeyedEmbedding(CAPACITY, WIDTH, key_dtype="string", seed=0)(users)
-    of_items = tso.layers.KeyedEmbedding(CAPACITY, WIDTH, max_idle_steps=1000, seed=1)(items)
-    model = keras.Model([users, items], keras.ops.matmul(of_users, keras.ops.transpose(of_items)))
+def two_towers(day: int) -> keras.Model:
+    """Scores each of some users against each of some items, by the features of that day."""
+    inputs = {"user": keras.Input((), dtype="string", name="user")}
+    inputs["item"] = keras.Input((), dtype="int64", name="item")
+    users = tso.layers.KeyedEmbedding(CAPACITY, WIDTH, key_dtype="string", seed=0, name="users")
+    items = tso.layers.KeyedEmbedding(CAPACITY, WIDTH, max_idle_steps=1000, seed=1, name="items")
+    of_users, of_items = users(inputs["user"]), items(inputs["item"])
+    if day >= daily_stream.DAY_OF_CATEGORIES:
+        inputs["category"] = keras.Input((), dtype="int64", name="category")
+        of_items += tso.layers.Embedding(100, WIDTH, "zeros", name="categories")(inputs["category"])
+    model = keras.Model(inputs, keras.ops.matmul(of_users, keras.ops.transpose(of_items)))
     model.compile(tso.Adagrad(0.3, 1e-6), keras.losses.SparseCategoricalCrossentropy(True))
     return model
 
 
-def main(folder: Path, days: int, steps: int, day_of_the_kill: int = -1) -> None:
-    model = two_towers()
-    manager = tso.CheckpointManager(model, folder / "checkpoints")
-    publisher = tso.Publisher(model, folder / "published")
-    manager.restore()
-    for day in range(int(model.optimizer.iterations) // steps, days):
-        # The items of the other clicks in a batch are a click's negatives.
-        clicks = daily_stream.clicks(day, steps * BATCH), np.tile(np.arange(BATCH), steps)
-        model.fit(tf.data.Dataset.from_tensor_slices(clicks).batch(BATCH), shuffle=False, verbose=0)
+def batches(day: int, steps: int) -> tf.data.Dataset:
+    """The items of the other clicks in a batch are a click's negatives."""
+    clicks = daily_stream.log(day, steps * BATCH), np.tile(np.arange(BATCH), steps)
+    return tf.data.Dataset.from_tensor_slices(clicks).batch(BATCH)
+
+
+def kill(batch: int, logs: object = None) -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def main(folder: Path, first: int, last: int, steps: int, day_of_the_kill: int = 0) -> None:
+    for day in range(first, last + 1):
+        if day in (first, daily_stream.DAY_OF_CATEGORIES):
+            model = two_towers(day)
+            manager = tso.CheckpointManager(model, folder / "run")
+            publisher = tso.Publisher(model, folder / "published")
+            if day == daily_stream.DAY_OF_CATEGORIES:
+                report = tso.warm_start(model, folder / "run")
+                print(f"  A warm start keeps {report.loaded}, and adds {report.fresh}.")
+            else:
+                manager.restore()
+
+        callbacks = [tso.callbacks.IncrementalCheckpoint(manager, label=f"day {day}")]
         if day == day_of_the_kill:
-            os.kill(os.getpid(), signal.SIGKILL)
+            callbacks.append(keras.callbacks.LambdaCallback(on_train_batch_end=kill))
+        history = model.fit(batches(day, steps), shuffle=False, verbose=0, callbacks=callbacks)
+
+        # A model that knows nothing has the loss log(BATCH). After day 1, a worse one is a bad log.
+        if day > 1 and (loss := history.history["loss"][0]) > np.log(BATCH):
+            manager.restore(f"day {day - 1}")
+            manager.save(label=f"day {day}", metadata={"undone_for_loss": loss})
+            print(f"  Day {day} had a loss of {loss:.1f}, and is undone.")
         print(day, publisher.publish(), flush=True)
-        manager.save()
 
 
 if __name__ == "__main__":

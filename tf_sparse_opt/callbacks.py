@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import keras
 
@@ -21,21 +21,35 @@ from tf_sparse_opt.optimizers.row_access import single_optimizers
 __all__ = ["IncrementalCheckpoint"]
 
 
+class _Default(int):
+    """A number that the user has not given."""
+
+
+_TWO = _Default(2)
+
+
 class IncrementalCheckpoint(keras.callbacks.Callback):
     """Saves the run during `fit` and at its end, and resumes it in a new process.
 
     If the folder has a run and the model is fresh, `fit` first restores the newest save, and prints
-    that. A model is fresh until it takes a step or is restored. Any other model goes on as it is:
-    the folder must then be empty or have that model's own run, or `fit` raises.
+    that. Any other model goes on as it is. The folder must then be empty, or have that model's own
+    run: the model wrote its newest save, or was restored from it since. Otherwise `fit` raises.
+
+    A model is fresh until it takes a step, loads an optimizer's steps from a file, or gets state
+    from `restore` or `warm_start`. Edits and loaded weights leave it fresh. If `compile` replaces a
+    stock optimizer, only a keyed table still tells of its steps.
 
     A `fit` that was cut short goes on at the start of the epoch that it had reached, if its label
     is the same. After one that ended, the next counts its own epochs.
+
+    It may stand anywhere among the callbacks, and its saves hold what they have changed. But if you
+    list a `History`, put it after any callback of your own that writes weights in `on_train_end`.
 
     Args:
         directory: A `CheckpointManager` of the model, or the run's own folder.
         save_freq: `"epoch"`, or a number of batches.
         max_to_keep: With a folder: how many full saves to keep, each with its increments. None
-            keeps all. `"auto"` keeps as many as the run has so far, and 2 in a new run.
+            keeps all. If you leave it out, a run that has a manager or saves keeps its own number.
         label: The label of every save of this `fit`, such as the day of its data.
         initial_batch: How many batches you have skipped at the start of the first epoch. They are
             counted in the `batch` of its saves.
@@ -56,7 +70,7 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         self,
         directory: Any,
         save_freq: int | str = "epoch",
-        max_to_keep: int | Literal["auto"] | None = "auto",
+        max_to_keep: int | None = _TWO,
         *,
         label: str | None = None,
         initial_batch: int = 0,
@@ -64,9 +78,9 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         super().__init__()
         self._given = directory if isinstance(directory, CheckpointManager) else None
         self._folder = catalog.folder_of_saves(self._given.directory if self._given else directory)
-        if self._given and max_to_keep != "auto":
+        if self._given and max_to_keep is not _TWO:
             raise ValueError("The manager has its own `max_to_keep`. Give the number to that.")
-        self._max_to_keep = max_to_keep if max_to_keep == "auto" else check_kept(max_to_keep)
+        self._max_to_keep = max_to_keep if max_to_keep is _TWO else check_kept(max_to_keep)
         if isinstance(save_freq, str) and save_freq != "epoch":
             raise ValueError(f'`save_freq` must be "epoch" or a number. Received: {save_freq!r}')
         self._batches_apart = (
@@ -110,7 +124,7 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
             )
         lineage.writer_of_fit = writer = lineage.writer(self._folder)
         kept = self._max_to_keep
-        if kept == "auto":
+        if kept is _TWO:
             limits = writer.limits | ({newest.max_to_keep} if newest else set())
             kept = max(limits or {2}, key=lambda limit: limit or math.inf)
         self._manager = self._given or CheckpointManager(self.model, path, kept)

@@ -13,7 +13,7 @@ import tf_sparse_opt as tso
 from tf_sparse_opt.state import fitting, matching, models
 from tf_sparse_opt.state.description import Description
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:When providing `inputs`")
 L = keras.layers
 FEATURES = ["age", "city", "item", "user"]
 
@@ -55,7 +55,6 @@ def state_of(model, layer):
 some_features = st.lists(st.sampled_from(FEATURES), min_size=2, max_size=3, unique=True)
 
 
-@pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict")
 @hypothesis.given(
     some_features,
     st.data(),
@@ -76,7 +75,8 @@ def test_each_tower_gets_its_own_state(tmp_path_factory, before, data, named, dr
     tso.CheckpointManager(new, folder).restore()
     for feature in before:
         for ours, theirs in zip(towers[feature], old_towers[feature], strict=True):
-            assert len(expected := state_of(old, theirs)) == 2 * len(theirs.weights)
+            expected = state_of(old, theirs)
+            assert len(expected) == 2 * len(theirs.weights)
             np.testing.assert_equal(state_of(new, ours), expected)
 
 
@@ -99,7 +99,7 @@ def test_a_subclassed_model_s_tables_are_known_by_their_attributes(tmp_path, in_
     np.testing.assert_equal(
         *({f: t.get_weights() for f, t in each.by_feature().items()} for each in (new, old))
     )
-    with pytest.raises(ValueError, match="Keras chose the name"):
+    with pytest.raises(ValueError, match=r"no saved layer .* for \[.*city"):
         tso.CheckpointManager(Ranker(["item", "city"], in_dict), tmp_path).restore()
 
 

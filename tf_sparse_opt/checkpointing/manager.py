@@ -27,8 +27,14 @@ from tf_sparse_opt.state.description import Description
 class CheckpointManager:
     """Saves a whole run: once in full, and then only what has changed.
 
-    A save is atomic and durable, and `restore` checks every file before it writes anything. On a
-    cluster every worker makes each call, with one folder that all of them reach.
+    - A kill, a full disk or Ctrl-C during a save leaves the earlier saves as they are. A file gets
+      its name once it is whole and on the disk, and only then are old ones deleted.
+    - `restore` checks every file before it writes anything. If the newest save is damaged, it warns
+      and takes the newest sound one. If there is none, it raises.
+    - Only one model writes to a folder. A second takes the run over by `restore`, and then the
+      first one's `save` raises.
+    - Other files in the folder, such as an unzipped save, are neither counted nor deleted.
+    - On a cluster every worker makes each call, with one folder that all of them reach.
 
     Args:
         model: A built Keras 3 model.
@@ -84,6 +90,15 @@ class CheckpointManager:
         self, label: str | None = None, metadata: Mapping[str, Any] | None = None, pin: bool = False
     ) -> int:
         """Saves the run as it is now, and returns the save's number.
+
+        A save is an increment, unless one of these makes it full:
+
+        - It is the first, the number of workers has changed, or the model was changed, resized,
+          converted or compiled anew.
+        - More than half of the run has changed. That is so where every row takes each step, where a
+          decay feeds the momentum (`l2`, `NovoGrad`), with column gradients, and at the end of a
+          `fit` with `use_ema` or with weight decay on a 16-bit table.
+        - The increments would outweigh their full save, or be more than 100.
 
         Args:
             label: A name by which `restore` finds the save, such as the day of its data.
@@ -151,9 +166,25 @@ class CheckpointManager:
     def restore(self, number: int | str | None = None) -> int | None:
         """Restores a save, and returns its number; None if the folder has none.
 
-        Layers are matched by the names that you gave them, and by position among those that Keras
-        named. Layers without weights, the schedule of the learning rate and a keyed layer's policy
-        may have changed. A learning rate that the program has changed since the save stays.
+        Layers are matched by the names that you gave them. Those that Keras named are matched by
+        their inputs, by the attributes that hold them, and then by their position. A name such as
+        `"dense_2"` counts as Keras's. A model that is not compiled gets the weights alone.
+
+        These may have changed since the save:
+
+        - Layers without weights.
+        - A keyed layer's `min_count`, `evict` and `max_idle_steps`. The counts of keys that have no
+          row yet may start again.
+        - The learning rate or its schedule. A rate that the program has changed wins. Otherwise
+          the saved one holds, as callbacks had left it.
+        - The optimizer's arguments that need no slots, such as the betas. They are not saved.
+
+        These may not, and need `warm_start`:
+
+        - The layers with weights, and their shapes.
+        - A table's kind of key or mask, a vocabulary, bin boundaries and hashing. They are checked
+          but not saved, so give them again.
+        - The optimizer's rule and its slots, as by unfreezing a layer.
 
         Args:
             number: A save's number, or a label, which stands for the newest save that has it. By
@@ -195,7 +226,7 @@ class CheckpointManager:
             warnings.warn(message, stacklevel=5)
         winners = lineage.rates.winners(optimizer, saved.optimizers) if has_state else {}
 
-        lineage.is_half_restored = True
+        lineage.is_half_restored, lineage.half_written = True, set()
         saves.load(chain.saves, targets)
         restored = set(map(id, targets.values()))
         for entry in run.describe().entries():

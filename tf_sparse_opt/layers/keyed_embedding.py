@@ -24,6 +24,10 @@ class KeyedEmbedding(KeyedTable):
     Keys may be a tensor, a `tf.RaggedTensor` or a `tf.SparseTensor`. Only a call with
     `training=True` admits them. Those without a row share one, which starts at zero.
 
+    The keys to evict are chosen from a sample of the rows: 16 for each new key, and at least 8,192.
+    So the order of eviction is exact only in a table that small. In a larger one, an evicted key is
+    among the sixteenth of the sample that the policy ranks lowest.
+
     Args:
         capacity: The most keys that have rows at one time.
         output_dim: The width of a row.

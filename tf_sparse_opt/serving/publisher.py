@@ -94,6 +94,10 @@ class Publisher:
         It writes a SavedModel instead on the first call, and whenever more than weights has
         changed, such as the size of a table or the vocabulary of a lookup layer.
 
+        Weight decay shrinks all untouched rows alike, and is sent as one factor. Every row is sent
+        again once that has fallen below 1e-12, as under `Ftrl` it does in each `fit`, and after a
+        checkpoint with weight decay is restored.
+
         Args:
             full: Writes a SavedModel in any case, from which new servers can start.
 

@@ -46,9 +46,16 @@ def named(description: Description, name: str, whose: str) -> list[Layer]:
 def why_unmatched(layer: Layer, own: Description, others: list[Layer]) -> str:
     """Why a layer of the model has no match among the saved layers that are left."""
     name, stem = own.name_of(layer), layer.path[-1].stem if layer.path else ""
-    alike = [each.path[-1].text for each in others if each.path and each.path[-1].stem == stem]
-    if not stem or not alike:
-        return f"there is no saved layer '{name}'"
+    paths = {each: each.path for each in (layer, *others)}
+    alike = [
+        each.path[-1].text
+        for each in others
+        if stem and each.path and each.path[-1].stem == stem
+        if not _is_other_feature(layer, each, paths)
+    ]
+    if not alike:
+        told = _attributes(layer.path) or sorted(each.text for each in _named_inputs(layer))
+        return f"there is no saved layer '{name}'" + (f" for {list(told)}" if stem and told else "")
     return (
         f"Keras chose the name of layer '{name}', and neither its position nor its inputs tell "
         f"that it is one of the saved layers {alike}"
@@ -140,12 +147,7 @@ def _by_position(theirs: list[Layer], ours: list[Layer], paths: _Paths) -> dict[
     """
 
     def attributes(layer: Layer) -> tuple[str, ...]:
-        return tuple(name.attribute for name in paths[layer] if name.attribute)
-
-    def is_other_feature(own: Layer, saved: Layer) -> bool:
-        now, then = _named_inputs(own), _named_inputs(saved)
-        has_other_inputs = bool(now and then) and now.isdisjoint(then)
-        return own.is_table and (has_other_inputs or not _agree(attributes(own), attributes(saved)))
+        return _attributes(paths[layer])
 
     keys: list[Callable[[Layer], Hashable]] = [
         lambda layer: (attributes(layer), layer.inputs),
@@ -160,7 +162,7 @@ def _by_position(theirs: list[Layer], ours: list[Layer], paths: _Paths) -> dict[
         left = [layer for layer in theirs if layer not in taken]
         for old, new in _groups(left, [layer for layer in ours if layer not in matches], key):
             pairs = zip(new, old, strict=True) if len(old) == len(new) else ()
-            matches |= {a: b for a, b in pairs if not is_other_feature(a, b)}
+            matches |= {a: b for a, b in pairs if not _is_other_feature(a, b, paths)}
 
     # Where the numbers in their names give another order than their positions do, either may be
     # right, since a user can give a name like "dense_2" too.
@@ -178,3 +180,15 @@ def _by_position(theirs: list[Layer], ours: list[Layer], paths: _Paths) -> dict[
 
 def _named_inputs(layer: Layer) -> frozenset[Name]:
     return frozenset(name for name in layer.inputs if not name.stem)
+
+
+def _attributes(path: tuple[Name, ...]) -> tuple[str, ...]:
+    return tuple(name.attribute for name in path if name.attribute)
+
+
+def _is_other_feature(own: Layer, saved: Layer, paths: _Paths) -> bool:
+    """Whether the names of their inputs or attributes show that two tables are not the same."""
+    now, then = _named_inputs(own), _named_inputs(saved)
+    has_other_inputs = bool(now and then) and now.isdisjoint(then)
+    has_other_attribute = not _agree(_attributes(paths[own]), _attributes(paths[saved]))
+    return own.is_table and (has_other_inputs or has_other_attribute)
