@@ -14,7 +14,12 @@ from tf_sparse_opt.engine.features.accumulation import SUM
 from tf_sparse_opt.engine.features.averaging import AVERAGE
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.optimizers.base import SparseOptimizer
-from tf_sparse_opt.optimizers.row_access import all_optimizers, build_if_loaded, inner_optimizers
+from tf_sparse_opt.optimizers.row_access import (
+    all_optimizers,
+    build_if_loaded,
+    inner_optimizers,
+    single_optimizers,
+)
 from tf_sparse_opt.optimizers.rule_names import SCALER, SPLIT, rule_of
 from tf_sparse_opt.state import fitting
 from tf_sparse_opt.state.description import CALLS, RATE, Entry, Optimizer
@@ -60,17 +65,23 @@ class OptimizerPlan:
                 self._plan_wrapper(part, own)
 
     def _build(self, run: Run) -> None:
-        if (optimizer := run.optimizer) is not None:
+        """An optimizer that has none of the source's rules stays unbuilt, and so takes nothing."""
+        optimizer, rules = run.optimizer, []
+        takes = (take for take in self._takes.values() if take.own.trainable)
+        trainers = {take.own.place: self._trainer_of(take.saved) for take in takes}
+        if optimizer is not None:
             build_if_loaded(optimizer, run.model.trainable_variables)
-            rules = {"", *map(rule_of, all_optimizers(optimizer))}
-            if any(each.rule in rules and each.slots for each in self._saved):
+            rules = list(map(rule_of, single_optimizers(optimizer)))
+            if any(saved and saved.rule in ("", *rules) for saved in trainers.values()):
                 run.build()
-        if optimizer is None or not optimizer.built:
-            own = "the model has none" if optimizer is None else f"this one is {rule_of(optimizer)}"
-            for take in (take for take in self._takes.values() if take.own.trainable):
-                saved = self._trainer_of(take.saved)
-                reason = f"the saved optimizer is {saved.rule}, and {own}" if saved else _NONE_SAVED
-                self._decline(take.own.place, reason)
+            if optimizer.built:
+                return
+        own = " and ".join(rules) or "none"
+        for place, saved in trainers.items():
+            if saved is None:
+                self._decline(place, _NONE_SAVED)
+            else:
+                self._decline(place, f"the source has {saved.rule}, and the model has {own}")
 
     def _trainer_of(self, weight: Entry) -> Optimizer | None:
         """The innermost optimizer of the source that has trained the weight."""
