@@ -1,0 +1,140 @@
+"""The members of a `.keras` file, checked and open for reading a part at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import tensorflow as tf
+
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.weight_files import Store
+from tf_sparse_opt.storage.rows import PART
+
+_WEIGHTS = "model.weights.h5"
+#: What damage makes `zipfile` and `json` raise.
+_SIGNS_OF_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    OverflowError,
+    RuntimeError,
+    ValueError,
+    tf.errors.InvalidArgumentError,
+    tf.errors.OutOfRangeError,
+)
+
+
+@dataclass(frozen=True)
+class Group:
+    """What one layer or optimizer has saved."""
+
+    #: The name that it had. None if the file does not tell.
+    name: str | None
+    #: Its arrays by their keys, not yet read.
+    arrays: dict[str, h5py.Dataset]
+
+
+@dataclass(frozen=True)
+class Archive:
+    path: str
+    keras_version: str
+    config: dict[str, Any]
+    #: By the path on which Keras reached each layer or optimizer. The model's own is "".
+    groups: dict[str, Group]
+    #: A local folder with the vocabularies and other assets, under the same paths.
+    assets: str
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[Archive]:
+    """Raises `ValueError` if any byte of the file is not as it was written."""
+    if not tf.io.gfile.exists(path):
+        raise FileNotFoundError(f"There is no file '{path}'.")
+    if tf.io.gfile.isdir(path):
+        raise ValueError(f"'{path}' is a folder. Save the model as one file, with `zipped=True`.")
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(tf.io.gfile.GFile(path, "rb"))
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        try:
+            members = stack.enter_context(zipfile.ZipFile(file))
+            version = json.loads(members.read("metadata.json"))["keras_version"]
+            config = json.loads(members.read("config.json"))
+            members.extractall(folder, [x for x in members.namelist() if x.startswith("assets/")])
+            weights = stack.enter_context(_checked_weights(members, file))
+        except _SIGNS_OF_DAMAGE as error:
+            raise ValueError(
+                f"'{path}' is damaged, was cut short, or is no `.keras` file ({error}). Use "
+                "another copy of it, or an earlier file."
+            ) from error
+        if version.startswith("2."):
+            raise ValueError(
+                f"'{path}' was saved by Keras {version}, and only files of Keras 3 can be read. "
+                "Load it in Keras 2, and copy its weights with `get_weights` and `set_weights`."
+            )
+        groups = _groups(stack.enter_context(h5py.File(weights, "r")))
+        yield Archive(path, version, config, groups, f"{folder}/assets")
+
+
+@contextlib.contextmanager
+def _checked_weights(members: zipfile.ZipFile, file: Any) -> Iterator[Any]:
+    """HDF5 needs to seek, so a compressed member is unpacked into a temporary file."""
+    info = members.getinfo(_WEIGHTS)
+    with members.open(info) as member:  # It compares the CRC when it has been read to its end.
+        if info.compress_type != zipfile.ZIP_STORED:
+            with tempfile.TemporaryFile() as unpacked:
+                shutil.copyfileobj(member, unpacked, PART)
+                yield unpacked
+            return
+        while member.read(PART):
+            pass
+    file.seek(info.header_offset)
+    header = struct.Struct("<26xHH")  # It ends with the lengths of the two fields that follow it.
+    start = info.header_offset + header.size + sum(header.unpack(file.read(header.size)))
+    yield _Window(file, start, info.file_size)
+
+
+class _Window(io.RawIOBase):
+    """A stretch of a file. The seeks of `zipfile` itself read all that lies between."""
+
+    def __init__(self, file: Any, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._position = file, start, size, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._position)
+        data = self._file.read(max(min(len(buffer), self._size - self._position), 0))
+        memoryview(buffer).cast("B")[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def _groups(weights: h5py.File) -> dict[str, Group]:
+    groups = {}
+
+    def visit(path: str, item: Any) -> None:
+        owner, _, last = path.rpartition("/")
+        if last == "vars" and isinstance(item, h5py.Group):
+            # The entries of a `SplitOptimizer`'s parts have prefixes.
+            for prefix in {key[: key.rfind("_") + 1] for key in item}:
+                Store(item, prefix).check_whole()
+            keys = [key for key in item if item.get(key, getclass=True) is not h5py.Group]
+            arrays = {key: keras_private.h5_dataset(item, key) for key in keys}
+            groups[owner] = Group(item.attrs.get("name"), arrays)
+
+    weights.visititems(visit)
+    return groups
