@@ -9,7 +9,6 @@ import pytest
 import tensorflow as tf
 
 import tf_sparse_opt as tso
-from tests.support.converted_runs import Scaled
 from tf_sparse_opt.keras3.variables import variables_of
 from tf_sparse_opt.optimizers import describing
 from tf_sparse_opt.state import fitting, models
@@ -67,8 +66,13 @@ def assert_reads_as(path, model, target=None):
 
 def facts(description):
     return [
-        ([x.stem or x.text for x in each.path], each.meaning, each.is_table, each.inputs)
-        + (each.encodings,)
+        (
+            [x.stem or x.text for x in each.path],
+            each.meaning,
+            each.is_table,
+            each.inputs,
+            each.encodings,
+        )
         for each in description.layers
         if each.has_weights or not each.variables
     ]
@@ -190,8 +194,9 @@ def test_reads_a_converted_model(tmp_path):
 )
 @pytest.mark.filterwarnings("ignore:.*(converted|idle_rows)")
 def test_reads_the_files_of_a_release(path):
-    with keras.saving.custom_object_scope({"tests>Scaled": Scaled}):
-        assert_reads_as(str(path), keras.saving.load_model(path), small())
+    if path.parent.name in ("converted", "row_penalty"):
+        pytest.importorskip("support.converted_runs")  # It registers a class, and needs KerasRS.
+    assert_reads_as(str(path), keras.saving.load_model(path), small())
 
 
 def test_refuses_a_file_of_keras_2():
@@ -333,11 +338,12 @@ def resident_peak():
     ],
     ids=["stock", "keyed"],
 )
-def test_holds_no_copy_of_a_table_or_a_slot(table, tmp_path):
+def test_holds_no_copy_of_a_table_or_a_slot(table, tmp_path, monkeypatch):
     model = small(table())
     model.compile(tso.Adagrad(), "mse")
     model.optimizer.build(model.trainable_variables)
     path, count = saved(model, tmp_path), 0
+    monkeypatch.setattr(rows, "PART", 2**17)  # The allocator keeps a few parts after their use.
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
     before = resident_peak()
     with keras_files.opened(path, model) as source:
