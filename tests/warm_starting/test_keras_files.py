@@ -1,3 +1,4 @@
+import json
 import random
 import zipfile
 from pathlib import Path
@@ -109,7 +110,7 @@ def many_kinds():
         tso.layers.EmbeddingBag(9, 4)(L.IntegerLookup(vocabulary=[5, 7])(x["seen"])),
         L.GRU(4)(L.MultiHeadAttention(2, 2)(history, history)),
     ]
-    joined = normal(L.Concatenate()(parts))
+    joined = normal(keras.ops.concatenate([keras.ops.cast(x, "float32") for x in parts], -1))
     return keras.Model(x, L.Dense(1)(L.Dense(4, trainable=False)(tower(joined))))
 
 
@@ -194,6 +195,10 @@ def test_reads_a_converted_model(tmp_path):
 )
 @pytest.mark.filterwarnings("ignore:.*(converted|idle_rows)")
 def test_reads_the_files_of_a_release(path):
+    with zipfile.ZipFile(path) as archive:
+        versions = json.loads(archive.read("metadata.json"))["keras_version"], keras.__version__
+    if int(versions[0].split(".")[1]) > int(versions[1].split(".")[1]):
+        pytest.skip("Keras cannot load the file of a later Keras, with which to compare.")
     if path.parent.name in ("converted", "row_penalty"):
         pytest.importorskip("support.converted_runs")  # It registers a class, and needs KerasRS.
     assert_reads_as(str(path), keras.saving.load_model(path), small())
@@ -227,7 +232,8 @@ def test_follows_names_when_the_code_has_gained_a_feature(tmp_path, monkeypatch)
         np.testing.assert_array_equal(value, model.get_layer(name).embeddings.numpy())
 
 
-def test_names_the_remedy_if_the_class_of_the_model_is_unknown(tmp_path):
+def test_names_the_remedy_if_the_class_of_the_model_is_unknown(tmp_path, monkeypatch):
+    monkeypatch.setattr(Features, "__module__", "gone")  # Keras 3.8 would import it from here.
     path = saved(features(), tmp_path)
     with pytest.raises(ValueError, match=r"a Features, cannot be made.*custom_object_scope"):
         values_by_name(path, small())
@@ -236,7 +242,11 @@ def test_names_the_remedy_if_the_class_of_the_model_is_unknown(tmp_path):
 
 
 @pytest.mark.parametrize("is_sequential", [False, True])
-def test_takes_the_other_layers_around_an_unknown_class_and_a_lambda(is_sequential, tmp_path):
+def test_takes_the_other_layers_around_an_unknown_class_and_a_lambda(
+    is_sequential, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Scale, "__module__", "gone")
+
     def build(*middle):
         x = inputs = keras.Input((), dtype="int64")
         layers = [tso.layers.Embedding(9, 4, name="items"), *middle, L.Dense(2, name="top")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import itertools
 import json
 import random
 import warnings
@@ -52,7 +53,7 @@ def _custom_objects(target: Any) -> dict[str, Any]:
     optimizer = getattr(target, "optimizer", None)
     owners = [*keras_private.all_layers(target), *(all_optimizers(optimizer) if optimizer else ())]
     held = [*owners, *(value for owner in owners for value in vars(owner).values())]
-    found = [x for x in held if inspect.isfunction(x)]
+    found: list[Any] = [x for x in held if inspect.isfunction(x)]
     found += [kind for x in held for kind in type(x).__mro__[::-1] if hasattr(kind, "get_config")]
     own = (x for x in found if not (x.__module__ or "").startswith("keras."))
     return {keras.saving.get_registered_name(x): x for x in own}
@@ -129,7 +130,7 @@ class StandIn(keras.Layer):
 
     def __init__(self, outputs: list[list[Any]], name: str) -> None:
         super().__init__(name=name)
-        self._outputs_of_calls = iter(outputs)
+        self._outputs_of_calls = itertools.cycle(outputs)  # A `Sequential` may call it anew.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return keras.Operation.symbolic_call(self, *args, **kwargs)
@@ -138,14 +139,14 @@ class StandIn(keras.Layer):
         raise NotImplementedError
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        specs = next(self._outputs_of_calls, None) or [[[None], "float32"]]
+        specs = next(self._outputs_of_calls)
         outputs = [keras.KerasTensor(shape, dtype) for shape, dtype in specs]
         return outputs if len(outputs) > 1 else outputs[0]
 
 
 def _put_stand_ins(model: dict[str, Any]) -> dict[str, Any]:
     """Changes the config of a model in place. Returns the classes that it then needs."""
-    classes, layers = {}, model["config"].get("layers", [])
+    classes, layers = dict[str, Any](), model["config"].get("layers", [])
     for position, layer in enumerate(layers):
         classes |= _put_stand_ins(layer)
         try:
