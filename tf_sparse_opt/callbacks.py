@@ -14,18 +14,13 @@ from tf_sparse_opt.checkpointing.manager import CheckpointManager, check_kept, c
 from tf_sparse_opt.checkpointing.run import workers_of_model
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.fit_end import FitEnd
+from tf_sparse_opt.keras3.fit_ends import FitEnds
 from tf_sparse_opt.keras3.variables import require_built_model
 from tf_sparse_opt.optimizers.row_access import single_optimizers
 
 __all__ = ["IncrementalCheckpoint"]
 
-
-class _Default(int):
-    """A number that the user has not given."""
-
-
-_TWO = _Default(2)
+_DEFAULT_KEPT = 2
 
 
 class IncrementalCheckpoint(keras.callbacks.Callback):
@@ -49,7 +44,7 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         directory: A `CheckpointManager` of the model, or the run's own folder.
         save_freq: `"epoch"`, or a number of batches.
         max_to_keep: With a folder: how many full saves to keep, each with its increments. None
-            keeps all. If you leave it out, a run that has a manager or saves keeps its own number.
+            keeps all. The default is a least number: a run that has kept more goes on doing so.
         label: The label of every save of this `fit`, such as the day of its data.
         initial_batch: How many batches you have skipped at the start of the first epoch. They are
             counted in the `batch` of its saves.
@@ -70,7 +65,7 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         self,
         directory: Any,
         save_freq: int | str = "epoch",
-        max_to_keep: int | None = _TWO,
+        max_to_keep: int | None = _DEFAULT_KEPT,
         *,
         label: str | None = None,
         initial_batch: int = 0,
@@ -78,9 +73,9 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         super().__init__()
         self._given = directory if isinstance(directory, CheckpointManager) else None
         self._folder = catalog.folder_of_saves(self._given.directory if self._given else directory)
-        if self._given and max_to_keep is not _TWO:
+        if self._given and max_to_keep != _DEFAULT_KEPT:
             raise ValueError("The manager has its own `max_to_keep`. Give the number to that.")
-        self._max_to_keep = max_to_keep if max_to_keep is _TWO else check_kept(max_to_keep)
+        self._max_to_keep = check_kept(max_to_keep)
         if isinstance(save_freq, str) and save_freq != "epoch":
             raise ValueError(f'`save_freq` must be "epoch" or a number. Received: {save_freq!r}')
         self._batches_apart = (
@@ -98,18 +93,17 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
                 f"another, '{model.name}'. Give the callback a manager of the model that it trains."
             )
         self._lineage = lineage = Lineage.of(model)
-        lineage.require_whole()
+        lineage.require_whole(model)
         self._join_the_run()
         cut_short, start = lineage.unfinished_fit(optimizer), self._newest(lineage.abandoned)
         lineage.starts = (lineage.starts[:1] if cut_short else []) + ([start.id] if start else [])
         lineage.rates.settle(optimizer)
-        #: The learning rates at the end of the last epoch, and for a resumed one at its start.
+        #: The learning rates before any callback has seen the start of the epoch.
         self._rates = rates.current(optimizer)
-        self._rates_to_repeat: list[float] | None = None
         if cut_short:
             self._resume(cut_short)
         self._unsaved, self._is_due, self._skipped = 0, False, self._initial_batch
-        self._end = FitEnd(self)
+        self._ends = FitEnds(self)
 
     def _join_the_run(self) -> None:
         """Restores a fresh model from the folder, or checks that the model belongs there."""
@@ -124,9 +118,9 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
             )
         lineage.writer_of_fit = writer = lineage.writer(self._folder)
         kept = self._max_to_keep
-        if kept is _TWO:
+        if kept == _DEFAULT_KEPT:
             limits = writer.limits | ({newest.max_to_keep} if newest else set())
-            kept = max(limits or {2}, key=lambda limit: limit or math.inf)
+            kept = max(limits | {kept}, key=lambda limit: limit or math.inf)
         self._manager = self._given or CheckpointManager(self.model, path, kept)
         if is_fresh and not is_own and (number := self._manager.restore()) is not None:
             print(f"Restored save {number} of '{path}'.")
@@ -147,23 +141,16 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         keras_private.start_fit_at(self.model, progress.epoch if goes_on else None)
         # The epoch begins once more, and so does a scheduler that derives each rate from the last.
         if goes_on and self._rates in progress.rates:
-            self._rates, self._rates_to_repeat = progress.rates[:2]
+            self._rates = progress.rates[0]
             rates.assign(self.model.optimizer, self._rates)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        """By now every callback has seen the end of the last epoch, so that is saved here."""
-        optimizer = self.model.optimizer
         keras_private.start_fit_at(self.model, None)
-        if self._rates_to_repeat is not None and rates.current(optimizer) == self._rates:
-            rates.assign(optimizer, self._rates_to_repeat)  # A later callback had changed them.
+        optimizer, self._batches = self.model.optimizer, 0
         seen, calls = [self._rates, rates.current(optimizer)], calls_of(optimizer)
         self._lineage.progress = self._progress = Progress(
             self._folder.path, self._label, int(epoch), self._skipped, range(calls, calls + 1), seen
         )
-        self._batches, self._rates_to_repeat = 0, None
-        # `SwapEMAWeights` may yet have to swap the weights back, and then the first batch saves.
-        if self._is_due and not any(part.use_ema for part in single_optimizers(optimizer)):
-            self._save()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         progress = self._progress
@@ -186,10 +173,18 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
             self._save()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._rates, self._skipped = rates.current(self.model.optimizer), 0
         self._progress.epoch, self._progress.batch, self._progress.rates = int(epoch) + 1, 0, []
         # Where the number of batches is unknown, the last one may just have been saved as another.
         self._is_due = self._unsaved >= (self._batches_apart or 0) or not self._unsaved
+        self._skipped = 0
+        self._ends.before_next_epoch(self._between_epochs)
+
+    def _between_epochs(self) -> None:
+        self._rates = rates.current(self.model.optimizer)
+        # `SwapEMAWeights` may yet have to swap the weights back, so then the first batch saves.
+        may_be_swapped = any(part.use_ema for part in single_optimizers(self.model.optimizer))
+        if self._is_due and not may_be_swapped:
+            self._save()
 
     def on_train_end(self, logs: Any = None) -> None:
         keras_private.start_fit_at(self.model, None)
@@ -200,7 +195,7 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
             if calls_of(manager.model.optimizer) == calls:
                 manager.save(self._label)
 
-        self._end.call(self._save, again)
+        self._ends.at_the_end(self._save, again)
 
     def _save(self) -> None:
         self._manager.save(self._label)

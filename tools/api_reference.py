@@ -26,7 +26,7 @@ METHODS = {
         tso.layers.KeyedEmbedding,
         ["items", "assign", "remove", "stats", "from_lookup"],
     ),
-    "manager": (tso.CheckpointManager, ["save", "restore"]),
+    "manager": (tso.CheckpointManager, ["save", "restore", "saves"]),
     "publisher": (tso.Publisher, ["publish"]),
 }
 

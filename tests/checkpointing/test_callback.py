@@ -86,6 +86,12 @@ def from_elsewhere(folder):
     return restored(folder)
 
 
+def with_a_warm_tower(_):
+    tso.warm_start(tower := make(), make(seed=1))
+    model = keras.Sequential([keras.Input((), dtype="int64"), tower])
+    return compiled_anew(model)
+
+
 def keyed_with_a_stock_optimizer():
     return lazy(keras.optimizers.SGD(), table=tso.layers.KeyedEmbedding, evict=None)
 
@@ -96,6 +102,7 @@ NOT_FRESH = {
     "resized and compiled anew": lambda _: compiled_anew(resized(train(lazy(), 1, 1))),
     "stock, compiled anew": lambda _: compiled_anew(train(keyed_with_a_stock_optimizer(), 1, 1)),
     "restored": from_elsewhere,
+    "a tower is warm": with_a_warm_tower,
 }
 
 
@@ -114,6 +121,13 @@ def test_a_model_is_refused_once_another_process_has_gone_on(tmp_path):
     fit(lazy(), 1, callbacks=[Checkpoint(tmp_path)])
     with pytest.raises(RuntimeError, match="holds save 2"):
         fit(model, 2, callbacks=[Checkpoint(tmp_path)])
+
+
+def test_a_model_that_starts_from_a_live_one_goes_on_in_its_folder(tmp_path):
+    fit(old := lazy(), 0, callbacks=[Checkpoint(tmp_path)])
+    tso.warm_start(new := lazy(rows=ROWS + 1), old)
+    fit(new, 1, callbacks=[Checkpoint(tmp_path)])
+    assert [save.step for save in saves(tmp_path)] == [3, 6]
 
 
 def test_a_manager_of_another_model_is_refused(tmp_path):
@@ -210,8 +224,22 @@ def test_saves_count_batches_across_epochs_and_executions(tmp_path):
     assert found == [("x", 4, 0, 4), ("x", 8, 1, 2), ("x", 12, None, None)]
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations("CHL")), ids="".join)
+def test_an_epoch_is_saved_after_every_end_hook_and_before_any_begin_hook(tmp_path, order):
+    def begin(epoch, logs):
+        if epoch:
+            raise KeyboardInterrupt
+
+    other = Lambda(begin, lambda *_: model.weights[-1].assign([100.0]))
+    callbacks = {"C": Checkpoint(tmp_path), "H": keras.callbacks.History(), "L": other}
+    with pytest.raises(KeyboardInterrupt):
+        fit(model := lazy(), 0, 1, epochs=2, callbacks=[callbacks[each] for each in order])
+    assert (restored(tmp_path).get_weights()[-1], saves(tmp_path)[-1].epoch) == ([100], 1)
+
+
 def test_a_save_has_what_later_callbacks_change(tmp_path):
     def change(*_):
+        model.test_on_batch(np.arange(2), np.ones(2)), model.reset_metrics()
         model.weights[-1].assign_add([100.0])
 
     later = Lambda(on_epoch_end=change, on_train_end=change)
@@ -232,7 +260,7 @@ def test_the_last_save_has_the_weights_that_early_stopping_restored(tmp_path, or
     before = numbers(tmp_path)
     model.set_weights(stop.best_weights)
     assert numbers(tmp_path) == before
-    assert not {"get_weights", "set_weights"} & vars(model).keys()
+    assert not {"get_weights", "set_weights", "reset_metrics"} & vars(model).keys()
 
 
 def test_weights_that_are_set_after_the_fit_are_not_saved_unasked(tmp_path):

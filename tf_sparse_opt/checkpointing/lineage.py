@@ -31,8 +31,7 @@ class Progress:
     batch: int | None
     #: The optimizer's step counts at which this still holds. Any other shows later training.
     calls: range
-    #: The learning rates as the callback saw them at the end of the last epoch, at the start of
-    #: this one, and at its first batch.
+    #: The learning rates before the epoch began, and then as callbacks have set them for it.
     rates: list[list[float]] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
@@ -77,6 +76,11 @@ class Lineage:
         self.known |= {save.id, *(id for _, id in save.parents), *left}
         self.run_id, self.starts = save.run_id, list(save.starts or ())
 
+    def descend_from_model(self, other: Lineage) -> None:
+        """The model has taken the state of a live one."""
+        self.known |= other.known
+        self.run_id, self.abandoned, self.starts = other.run_id, {*other.abandoned}, other.starts
+
     def has_run_of(self, newest: Record) -> bool:
         """Whether a folder with that newest save has this model's run, as the model last saw it."""
         return newest.id in self.known and newest.run_id in (None, self.run_id)
@@ -85,7 +89,8 @@ class Lineage:
         is_current = self.progress is not None and calls_of(optimizer) in self.progress.calls
         return self.progress if is_current else None
 
-    def is_fresh(self, model: Any) -> bool:
+    @staticmethod
+    def is_fresh(model: Any) -> bool:
         """Whether it has taken no step and was never restored.
 
         A new `compile` drops the optimizer, so the weights are asked too. They know of the steps
@@ -93,18 +98,25 @@ class Lineage:
         """
         tables: list[Any] = list(map(table_of, model.weights))
         return not (
-            self.is_restored
+            any(lineage.is_restored for lineage in _of_models_in(model))
             or calls_of(getattr(model, "optimizer", None))
             or any(counter.numpy() for table in tables for counter in table.step_counters)
             or any(t.keys.weights.read_header().step > FIRST_STEP for t in tables if t.keys)
         )
 
-    def require_whole(self) -> None:
-        if self.is_half_restored:
+    @staticmethod
+    def require_whole(model: Any) -> None:
+        if any(lineage.is_half_restored for lineage in _of_models_in(model)):
             raise RuntimeError(
                 "`restore` or `warm_start` was interrupted, so the model is half old and half new. "
                 "Call it again first."
             )
+
+
+def _of_models_in(model: Any) -> list[Lineage]:
+    """Those of a model and of its towers, each of which can be restored by itself."""
+    found = (vars(layer).get(_ATTRIBUTE) for layer in keras_private.all_layers(model))
+    return list(filter(None, found))
 
 
 def calls_of(optimizer: Any) -> int:

@@ -112,7 +112,7 @@ class CheckpointManager:
         """
         label, metadata, pin = check_label(label), _as_json(metadata), check_flag("pin", pin)
         run, lineage = Run(self.model, self._optimizer, "save"), self._lineage
-        lineage.require_whole()
+        lineage.require_whole(self.model)
         run.build()
         number, id = self._next_save(run)
         lineage.run_id = lineage.run_id or id
@@ -145,7 +145,8 @@ class CheckpointManager:
 
         def look() -> tuple[int, str, Record | None]:
             numbers = self._folder.numbers()
-            newest = next(catalog.newest_first(self._folder, numbers), None)
+            unseen = [] if self._writer.is_last(numbers, run.workers) else numbers
+            newest = next(catalog.newest_first(self._folder, unseen), None)
             return self._folder.next_number(max(numbers, default=0)), uuid.uuid4().hex, newest
 
         number, id, newest = run.workers.together("list the saves", look)[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -53,6 +54,11 @@ class Writer:
     def forget(self) -> None:
         """The next save is full."""
         self._chain, self._changes = [], None
+
+    def is_last(self, numbers: list[int], workers: Workers) -> bool:
+        """Whether the newest of the folder's saves is the one that this writer builds on."""
+        last = self._chain[-1] if self._chain and numbers else None
+        return last is not None and last == self._link(numbers[-1], last.id, workers)
 
     def go_on_from(self, save: Record, run: Run) -> None:
         """The run's variables are those of a save, in the same places, and have its values."""
@@ -139,19 +145,28 @@ class Writer:
         workers.together("save", lambda: None if workers.index else write_main())
 
     def _tidy(self, newest: Record) -> None:
-        older = set(self._folder.numbers()) - {newest.number}
+        folder = self._folder
         if not newest.parents and newest.max_to_keep is not None:
-            records = {n: catalog.record_of(self._folder, n) for n in older if n < newest.number}
+            older = (number for number in folder.numbers() if number < newest.number)
+            records = {number: catalog.record_of(folder, number) for number in older}
             for number in retention.expired(records | {newest.number: newest}, self.damaged):
-                tf.io.gfile.remove(self._folder.entry(number))
-                older.remove(number)
-        self._folder.drop_attachments(lambda number, id: number in older or id == newest.id)
+                tf.io.gfile.remove(folder.entry(number))
+        saved = functools.cache(lambda: set(folder.numbers()) - {newest.number})
+        folder.drop_attachments(lambda number, id: id == newest.id or number in saved())
 
     def _link(self, number: int, id: str, workers: Workers) -> _Link:
-        paths = [saves.shard_path(self._folder, number, id, workers.index)]
-        paths += [] if workers.index else [self._folder.entry(number)]
-        sizes = (tf.io.gfile.stat(path).length for path in paths if tf.io.gfile.exists(path))
-        return _Link(number, id, sum(sizes))
+        paths = [] if workers.index else [self._folder.entry(number)]
+        if workers.are_several:
+            paths.append(saves.shard_path(self._folder, number, id, workers.index))
+        return _Link(number, id, sum(map(_size_of, paths)))
+
+
+def _size_of(path: str) -> int:
+    """It is 0 if there is no such file."""
+    try:
+        return tf.io.gfile.stat(path).length
+    except tf.errors.NotFoundError:
+        return 0
 
 
 def _kept_by(workers: Workers, variables: list[Any]) -> list[Any]:

@@ -268,6 +268,9 @@ class _Rows:
             for part, ids in rows.in_parts(first.shape):
                 stamps = None if stamped is None else _stored_rows(stamped, ids).numpy()
                 values = [rows.to_host(read(ids)) for read, _ in sources]
+                if part.stop == first.shape[0]:  # So a table of one part starts no thread.
+                    visit_part(part, stamps, values)
+                    break
                 under_way.append(threads.submit(visit_part, part, stamps, values))
                 if len(under_way) > count:  # Or the host could come to hold the whole table.
                     under_way.popleft().result()

@@ -35,6 +35,7 @@ class Opened:
     chain: Chain | None = None
     #: If the source is a live model: the entry of each of its TensorFlow variables, by its `id`.
     live: dict[int, Entry] = field(default_factory=dict)
+    lineage: Lineage | None = None
 
     @property
     def save_format(self) -> int | None:
@@ -91,13 +92,13 @@ def _require_folder(path: str) -> None:
 def _of_model(model: Any) -> Opened:
     if not model.built:
         raise ValueError(f"The source, model '{model.name}', is not built, so it has no weights.")
-    Lineage.of(model).require_whole()
+    Lineage.require_whole(model)
     run = Run(model, None, "warm_start")
     if run.optimizer is not None:
         build_if_loaded(run.optimizer, model.trainable_variables)
     source = _LiveModel(run.describe(), run.variables())
     live = {id(source.variables[entry.place]): entry for entry in source.description.entries()}
-    return Opened(source, live=live)
+    return Opened(source, live=live, lineage=Lineage.of(model))
 
 
 @dataclass

@@ -8,7 +8,6 @@ from typing import Any
 
 import keras
 
-from tf_sparse_opt.checkpointing.chains import Chain
 from tf_sparse_opt.checkpointing.lineage import Lineage
 from tf_sparse_opt.checkpointing.run import Run
 from tf_sparse_opt.state.description import Layer
@@ -36,11 +35,16 @@ def warm_start(
       the vocabulary has only grown at its end. In a subclassed model that holds for all encoders,
       since any may feed the table. There, a table that `rename` names is loaded in spite of them.
     - Call `compile` first. A weight takes its slots if the same rule trains it on both sides,
-      whatever wraps that optimizer. Otherwise its state is fresh. The learning rate always stays.
+      whatever wraps that optimizer. Otherwise, as between Keras's class and this package's, its
+      state is fresh. The learning rate always stays.
     - The step count and the loss scale come with the slots, unless the optimizer has trained layers
       that are not loaded. So a schedule goes on, and Adam's bias correction does not start over for
       fresh layers and new rows. At the default betas, their early steps are then up to 6.6 times
       as large as in a new run.
+    - The model is no longer fresh afterwards. So a program that may be restarted in a new folder
+      calls it only `if manager.restore() is None`.
+    - A `.keras` file's model is built anew, without memory for its weights. For a subclassed model
+      that takes today's code, so a vocabulary or a mask that only the code has changed is missed.
 
     Args:
         model: A built Keras 3 model, or one tower of it.
@@ -89,7 +93,7 @@ def warm_start(
                 stacklevel=2,
             )
         state = OptimizerPlan(run, opened, layers.takes())
-        run.workers.together("warm start", lambda: _write(run, layers, state, opened.chain))
+        run.workers.together("warm start", lambda: _write(run, layers, state, opened))
     return _report(layers, state.remarks)
 
 
@@ -105,8 +109,8 @@ def _checked(rename: Any) -> Mapping[str, str]:
     return rename
 
 
-def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, chain: Chain | None) -> None:
-    lineage = Lineage.of(run.model)
+def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, opened: opening.Opened) -> None:
+    lineage, chain = Lineage.of(run.model), opened.chain
     loaded, fresh = (
         {entry.place for layer in each if layer.has_weights for entry in layer.variables}
         for each in (layers.loads, layers.reasons)
@@ -119,6 +123,8 @@ def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, chain: Chain | Non
     state.write()
     if chain is not None and lineage.run_id in (None, chain.record.run_id):
         lineage.descend_from(chain.record, chain.later)
+    elif opened.lineage is not None and lineage.run_id is None:
+        lineage.descend_from_model(opened.lineage)
     lineage.rates.settle(run.optimizer)
     lineage.is_restored, lineage.progress = True, None
     lineage.is_half_restored, lineage.half_written = bool(spoiled - loaded), spoiled - loaded

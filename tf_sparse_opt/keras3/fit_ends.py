@@ -1,0 +1,93 @@
+"""The moments when every callback has seen the end of an epoch or of `fit`.
+
+Keras has no hooks for them. The `History` that it adds comes after all of the user's callbacks.
+But a `History` that the user has listed takes the place of that one, and may stand anywhere. So
+these signs are used too:
+
+- `fit` calls the model's `reset_metrics` after one epoch has ended, and before the next begins.
+- `EarlyStopping` gives `set_weights` the very list that `get_weights` gave it during the `fit`.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+
+class _Weights(list[Any]):
+    """What `get_weights` gives during the `fit`."""
+
+    is_read = False
+
+    def __iter__(self) -> Iterator[Any]:
+        self.is_read = True
+        return super().__iter__()
+
+    def __reduce__(self) -> tuple[type, tuple[list[Any]]]:
+        return list, (self[:],)
+
+
+class FitEnds:
+    """A callback makes one in `on_train_begin`."""
+
+    def __init__(self, callback: keras.callbacks.Callback) -> None:
+        model, history = callback.model, getattr(callback.model, "history", None)
+        # A `History` that comes before the callback has its `epoch` already.
+        is_of_this_fit = getattr(history, "params", None) is callback.params
+        is_later = is_of_this_fit and not hasattr(history, "epoch")
+        self._later_history = weakref.ref(history) if is_later else None
+        self._model, self._given = weakref.ref(model), list[weakref.ref[_Weights]]()
+        vars(model).pop("reset_metrics", None)  # A `fit` that failed may have left it.
+        vars(model)["get_weights"] = self._get_weights
+
+    def _get_weights(self) -> list[Any]:
+        model: Any = self._model()
+        weights = _Weights(type(model).get_weights(model))
+        self._given = [*(each for each in self._given if each() is not None), weakref.ref(weights)]
+        return weights
+
+    def before_next_epoch(self, action: Callable[[], None]) -> None:
+        """Call it from `on_epoch_end`. If there is no next epoch, the action is dropped."""
+        self._after_history(
+            "on_epoch_end",
+            lambda: _after_next_call(self._model(), "reset_metrics", lambda *_: action()),
+        )
+
+    def at_the_end(self, action: Callable[[], None], again: Callable[[], None]) -> None:
+        """Call it from `on_train_end`. If `EarlyStopping` follows the action, `again` does too."""
+
+        def after_set_weights(weights: Any = None) -> None:
+            if any(each() is weights for each in self._given):
+                again()
+
+        def end() -> None:
+            vars(self._model()).pop("get_weights", None)
+            action()
+            waiting = (weights for each in self._given if (weights := each()) is not None)
+            if any(not weights.is_read for weights in waiting):
+                _after_next_call(self._model(), "set_weights", after_set_weights)
+
+        vars(self._model()).pop("reset_metrics", None)
+        self._after_history("on_train_end", end)
+
+    def _after_history(self, hook: str, action: Callable[[], None]) -> None:
+        if self._later_history is None:
+            action()
+        else:
+            _after_next_call(self._later_history(), hook, lambda *_: action())
+
+
+def _after_next_call(owner: Any, method: str, action: Callable[..., None]) -> None:
+    """Calls the action once, with the positional arguments of the method's next call."""
+    earlier, reference = vars(owner).get(method), weakref.ref(owner)
+
+    def once(*args: Any, **kwargs: Any) -> None:
+        del vars(reference())[method]
+        vars(reference()).update({method: earlier} if earlier else {})
+        getattr(reference(), method)(*args, **kwargs)
+        action(*args)
+
+    vars(owner)[method] = once
