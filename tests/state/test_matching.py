@@ -60,7 +60,7 @@ some_features = st.lists(st.sampled_from(FEATURES), min_size=2, max_size=3, uniq
     st.data(),
     st.sampled_from(["tables", "inputs", "keys", "nothing"]),
     st.sets(st.sampled_from(FEATURES)),
-    st.sampled_from([tso.Adagrad, keras.optimizers.Adagrad]),
+    st.sampled_from([tso.Adagrad, keras.optimizers.RMSprop]),
 )
 def test_each_tower_gets_its_own_state(tmp_path_factory, before, data, named, dropped, optimizer):
     others = [some_features] * (named != "nothing")

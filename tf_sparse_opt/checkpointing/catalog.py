@@ -81,6 +81,7 @@ def _of_format_1(save: Save, number: int) -> Record:
     if optimizer := manifest["run"]["optimizer"]:
         variables = enumerate(optimizer["variables"], len(manifest["run"]["model"]))
         places = [place for place, each in variables if each["path"].endswith(f"/{CALLS}")]
+        save.reader.check(map(str, places))
         step = max((int(save.reader.read(str(place))) for place in places), default=None)
     fit: dict[str, Any] = {"label": None, "epoch": manifest["epoch"], "batch": None, "rates": []}
     return Record(
