@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any
 
 import keras
@@ -16,7 +17,8 @@ from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.fit_ends import FitEnds
 from tf_sparse_opt.keras3.variables import require_built_model
-from tf_sparse_opt.optimizers.row_access import single_optimizers
+from tf_sparse_opt.optimizers.row_access import all_optimizers, single_optimizers
+from tf_sparse_opt.optimizers.rule_names import rule_of
 
 __all__ = ["IncrementalCheckpoint"]
 
@@ -31,8 +33,9 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
     run: the model wrote its newest save, or was restored from it since. Otherwise `fit` raises.
 
     A model is fresh until it takes a step, loads an optimizer's steps from a file, or gets state
-    from `restore` or `warm_start`. Edits and loaded weights leave it fresh. If `compile` replaces a
-    stock optimizer, only a keyed table still tells of its steps.
+    from `restore` or `warm_start`. Edits and loaded weights leave it fresh. Keras keeps no record
+    of an optimizer that `compile` has replaced. So a model that only stock optimizers have trained,
+    without this callback or a keyed table, counts as fresh again after a new `compile`.
 
     A `fit` that was cut short goes on at the start of the epoch that it had reached, if its label
     is the same. After one that ended, the next counts its own epochs.
@@ -44,7 +47,7 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         directory: A `CheckpointManager` of the model, or the run's own folder.
         save_freq: `"epoch"`, or a number of batches.
         max_to_keep: With a folder: how many full saves to keep, each with its increments. None
-            keeps all. The default is a least number: a run that has kept more goes on doing so.
+            keeps all. With the default, a run that has kept more so far goes on doing so.
         label: The label of every save of this `fit`, such as the day of its data.
         initial_batch: How many batches you have skipped at the start of the first epoch. They are
             counted in the `batch` of its saves.
@@ -96,7 +99,18 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         lineage.require_whole(model)
         self._join_the_run()
         cut_short, start = lineage.unfinished_fit(optimizer), self._newest(lineage.abandoned)
-        lineage.starts = (lineage.starts[:1] if cut_short else []) + ([start.id] if start else [])
+        is_same_day = cut_short or (
+            start and self._label is not None and start.label == self._label
+        )
+        lineage.starts = (lineage.starts[:1] if is_same_day else []) + ([start.id] if start else [])
+        not_taken, lineage.rules_not_taken = lineage.rules_not_taken, []
+        if not_taken == list(map(rule_of, all_optimizers(optimizer))):
+            warnings.warn(
+                "The model got its weights before it was compiled, so its optimizer starts afresh. "
+                "To keep the saved state, call `compile` before `restore` or `warm_start`.",
+                stacklevel=2,
+            )
+        self._span: list[int] | None = None
         lineage.rates.settle(optimizer)
         #: The learning rates before any callback has seen the start of the epoch.
         self._rates = rates.current(optimizer)
@@ -111,10 +125,11 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         is_own, is_fresh = newest and lineage.has_run_of(newest), lineage.is_fresh(self.model)
         if newest and not is_own and not is_fresh:
             raise RuntimeError(
-                f"'{path}' holds save {newest.number} of another run, or of another process. The "
-                "model has been trained or restored, so nothing was restored over it. To drop the "
-                "model's state and go on with that run, call `restore()` on a "
-                "`tso.CheckpointManager` before `fit`. To keep it, give it a folder of its own."
+                f"'{path}' holds save {newest.number} of another run: this model has neither "
+                "written it nor been restored from it. And the model is not fresh, since it has "
+                "taken steps or loaded state, as by `load_model` or `BackupAndRestore`. To drop "
+                "its state and go on with that run, call `restore()` on a `tso.CheckpointManager` "
+                "before `fit`. To keep its state, give it a folder of its own."
             )
         lineage.writer_of_fit = writer = lineage.writer(self._folder)
         kept = self._max_to_keep
@@ -137,7 +152,10 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
 
     def _resume(self, progress: Progress) -> None:
         is_same_fit = (progress.directory, progress.label) == (self._folder.path, self._label)
+        # A program that counts days by `initial_epoch` gives each `fit` other `epochs`.
+        is_same_fit &= not progress.span[0] or progress.span[1] == self.params["epochs"]
         goes_on = is_same_fit and progress.epoch < self.params["epochs"]
+        self._span = [progress.span[0], int(self.params["epochs"])] if goes_on else None
         keras_private.start_fit_at(self.model, progress.epoch if goes_on else None)
         # The epoch begins once more, and so does a scheduler that derives each rate from the last.
         if goes_on and self._rates in progress.rates:
@@ -148,9 +166,10 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         keras_private.start_fit_at(self.model, None)
         optimizer, self._batches = self.model.optimizer, 0
         seen, calls = [self._rates, rates.current(optimizer)], calls_of(optimizer)
-        self._lineage.progress = self._progress = Progress(
-            self._folder.path, self._label, int(epoch), self._skipped, range(calls, calls + 1), seen
-        )
+        self._span = self._span or [int(epoch), int(self.params["epochs"])]
+        where = self._folder.path, self._label, int(epoch), self._skipped
+        self._progress = Progress(*where, range(calls, calls + 1), seen, self._span)
+        self._lineage.progress = self._progress
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         progress = self._progress

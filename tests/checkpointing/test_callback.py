@@ -201,6 +201,31 @@ def test_another_fit_runs_all_of_its_epochs(tmp_path, change):
     assert fit(lazy(), 0, 1, epochs=3, callbacks=[checkpoint]).epoch == [0, 1, 2]
 
 
+def test_a_program_that_counts_days_by_initial_epoch_keeps_its_own(tmp_path):
+    crash(lazy(), 1, Checkpoint(tmp_path), steps=1, initial_epoch=1, epochs=3)
+    crash(lazy(), 1, Checkpoint(tmp_path), steps=1, initial_epoch=1, epochs=3)
+    assert saves(tmp_path)[-1].epoch == 2
+    result = fit(lazy(), 0, 1, initial_epoch=5, epochs=6, callbacks=[Checkpoint(tmp_path)])
+    assert result.epoch == [5]
+
+
+def test_a_program_with_a_warm_start_resumes_when_it_is_restarted(tmp_path):
+    fit(lazy(), 0, 1, callbacks=[Checkpoint(tmp_path)])
+    tso.warm_start(model := lazy(rows=ROWS + 1), tmp_path)
+    crash(model, 2, Checkpoint(tmp_path), steps=1, epochs=3)
+    tso.warm_start(model := lazy(rows=ROWS + 1), tmp_path)
+    assert fit(model, 0, 1, epochs=3, callbacks=[Checkpoint(tmp_path)]).epoch == [1, 2]
+
+
+@pytest.mark.parametrize("load", [restored, lambda folder, model: tso.warm_start(model, folder)])
+def test_an_optimizer_that_was_compiled_too_late_for_its_state_warns(tmp_path, load):
+    fit(lazy(), 0, 1, callbacks=[Checkpoint(tmp_path)])
+    load(tmp_path, model := make())
+    model.compile(tso.LazyAdam(), "mse", run_eagerly=True)
+    with pytest.warns(UserWarning, match="call `compile` before"):
+        fit(model, 0, 1, callbacks=[Checkpoint(tmp_path)])
+
+
 def test_skipping_the_saved_batches_gives_the_unbroken_run(tmp_path):
     data = tf.data.Dataset.from_tensor_slices(batches(0, 9))
     for step in (3, 7, None):
@@ -327,6 +352,12 @@ def test_the_save_that_a_fit_started_from_outlives_it(tmp_path, is_cut_short):
     assert numbers(tmp_path) == ([1, 3, 6] if is_cut_short else [1, 6])
     fit(model, 0, 1, callbacks=[bad])
     assert numbers(tmp_path) == [6, 7]
+
+
+def test_a_day_of_several_fits_can_be_undone(tmp_path):
+    for label in ("good", "bad", "bad", "bad"):
+        fit(lazy(rows=40), 0, 1, callbacks=[Checkpoint(tmp_path, max_to_keep=1, label=label)])
+    assert [save.label for save in saves(tmp_path)] == ["good", "bad", "bad"]
 
 
 @pytest.mark.parametrize("is_same_process", [False, True])

@@ -72,3 +72,14 @@ def test_a_schedule_may_come_and_go(tmp_path, kind):
     assert [day(tmp_path, kind(rate)) for rate in (0.1, schedule, 0.3)] == [0.1, 0.5, 0.3]
     tso.CheckpointManager(model := make(kind(0.3), rows=8), tmp_path).restore()
     np.testing.assert_allclose(model.optimizer.variables[-1], 3.1)
+
+
+@pytest.mark.parametrize("kind", [tso.Adagrad, keras.optimizers.Adagrad])
+def test_the_rate_of_a_loaded_model_is_not_a_new_one(tmp_path, kind):
+    model = step(make(kind(0.05), rows=8))
+    model.save(tmp_path / "model.keras")
+    day(tmp_path / "run", kind(0.1), lowered_to=0.02)
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    manager = tso.CheckpointManager(loaded, tmp_path / "run")
+    manager.restore(), manager.save()
+    assert day(tmp_path / "run", kind(0.1)) == 0.02

@@ -210,6 +210,15 @@ def test_towers_are_known_by_their_names():
         matched(whole, tower, {"table": "table"})
 
 
+def test_tables_that_share_a_name_are_known_by_their_inputs():
+    def make(*features):
+        ids = [keras.Input((2,), dtype="int64", name=name) for name in features]
+        return keras.Model(ids, L.Add()([stack(table(name="table"))(x) for x in ids]))
+
+    assert not misfit(make("user", "item"), make("item", "user"))
+    assert "may be another layer's" in misfit(make("user", "item"), make("city", "item"))
+
+
 def test_a_description_survives_json():
     description = models.describe(two_towers())
     copy = Description.from_json(json.loads(json.dumps(description.to_json())))

@@ -8,6 +8,8 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support.harness import as_array, assert_close, assert_identical
 from support.warm_starts import WIDTH, as_source, keyed, make, slots, state, table, train, weights
+from tf_sparse_opt.checkpointing import saves
+from tf_sparse_opt.tables.changes import Change
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 layers = keras.layers
@@ -188,3 +190,35 @@ def test_a_table_that_evicts_nothing_stays_fresh_if_the_keys_do_not_fit():
     assert report.fresh == ["users"] and "`evict=None`" in str(report)
     assert_identical(state(new, "users"), before)
     assert as_array(table(new)).any()
+
+
+def test_a_layer_with_lora_starts_from_one_without():
+    old, new = chain(users(), head), chain(users(lora_rank=2), head, seed=1)
+    new.layers[0].lora_embeddings_b.assign(np.ones((2, WIDTH)))
+    assert tso.warm_start(new, old).fresh == []
+    assert_identical([as_array(new(np.arange(20)))], [as_array(old(np.arange(20)))])
+
+
+def test_the_report_suggests_a_rename():
+    report = tso.warm_start(chain(users(), head), chain(lambda: layers.Embedding(20, WIDTH), head))
+    assert report.fresh == ["users"] and "`rename`" in str(report)
+
+
+def test_tables_that_only_their_position_tells_apart(tmp_path):
+    """Format 1 has no names of inputs either, and so there they stay fresh."""
+
+    def model():
+        ids = [keras.Input((), dtype="int64") for _ in range(2)]
+        return keras.Model(ids, head()(layers.Add()([layers.Embedding(9, 2)(x) for x in ids])))
+
+    old = model()
+    assert str(tso.warm_start(model(), old)).count("its position") == 2
+    entries = [{"path": v.path, "shape": list(v.shape), "dtype": v.dtype} for v in old.variables]
+    manifest = {"format": 1, "id": "0", "parents": [], "epoch": None}
+    manifest["run"] = {"model": entries, "vocabularies": [], "optimizer": None}
+    variables = [v.value for v in old.variables]
+    saves.write(str(tmp_path / "save-00000001.npz"), manifest, variables, [Change()] * 4)
+    with pytest.warns(UserWarning, match="pass `rename="):
+        assert tso.warm_start(model(), tmp_path).loaded == ["head"]
+    tso.CheckpointManager(same := model(), tmp_path).restore()
+    assert_identical(same.get_weights(), old.get_weights())

@@ -44,7 +44,7 @@ class Record(NamedTuple):
     pinned: bool = False
     step: int | None = None
     time_ns: int = 0
-    #: Within a `fit`: its `label`, `epoch`, `batch` and `rates`. See `lineage.Progress`.
+    #: Within a `fit`: how far that has come. See `lineage.Progress`.
     fit: dict[str, Any] | None = None
     #: The ids of the saves that a rollback has left behind.
     abandoned: list[str] | None = None

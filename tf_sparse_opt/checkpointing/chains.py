@@ -31,6 +31,7 @@ class Chain(NamedTuple):
     #: The saves that follow it in the folder, and whether it was chosen in spite of sound ones.
     later: list[Record]
     is_rollback: bool
+    directory: str
 
 
 @contextlib.contextmanager
@@ -65,7 +66,7 @@ def opened(
                 causes = "; ".join(dict.fromkeys(faults))
                 warnings.warn(f"Restoring save {number}, and no newer one: {causes}.", stacklevel=4)
             later = list(catalog.newest_first(folder, [n for n in numbers if n > number]))
-            yield Chain(saves, record, later, wanted is not None and bool(later))
+            yield Chain(saves, record, later, wanted is not None and bool(later), folder.path)
             return
     if faults:
         raise DamageError(f"Nothing was restored: {'; '.join(dict.fromkeys(faults))}.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tf_sparse_opt.checkpointing.catalog import Record
+from tf_sparse_opt.checkpointing.chains import Chain
 from tf_sparse_opt.checkpointing.rates import Rates
 from tf_sparse_opt.checkpointing.writer import Writer
 from tf_sparse_opt.core.keys import FIRST_STEP
@@ -34,8 +35,11 @@ class Progress:
     #: The learning rates before the epoch began, and then as callbacks have set them for it.
     rates: list[list[float]] = field(default_factory=list)
 
+    #: Its `initial_epoch` and its `epochs`.
+    span: list[int] = field(default_factory=lambda: [0, 0])
+
     def to_json(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("label", "epoch", "batch", "rates")}
+        return {key: getattr(self, key) for key in ("label", "epoch", "batch", "rates", "span")}
 
 
 class Lineage:
@@ -55,6 +59,8 @@ class Lineage:
         self.starts: list[str] = []
         self.progress: Progress | None = None
         self.rates = Rates()
+        #: The rules of the saved optimizer, if the model took the weights before it was compiled.
+        self.rules_not_taken: list[str] = []
         self._writers = weakref.WeakValueDictionary[str, Writer]()
         #: These outlast their managers: that of the last save or restore, and of the last `fit`.
         self.last_writer: Writer | None = None
@@ -75,6 +81,12 @@ class Lineage:
         self.abandoned = {*(save.abandoned or ()), *left}
         self.known |= {save.id, *(id for _, id in save.parents), *left}
         self.run_id, self.starts = save.run_id, list(save.starts or ())
+
+    def resume(self, chain: Chain, optimizer: Any) -> None:
+        """The model is as a save has it, so it may finish that save's `fit`, but for a rollback."""
+        fit, calls = None if chain.is_rollback else chain.record.fit, calls_of(optimizer)
+        now = range(calls, calls + 1)
+        self.progress = Progress(chain.directory, calls=now, **fit) if fit else None
 
     def descend_from_model(self, other: Lineage) -> None:
         """The model has taken the state of a live one."""

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.checkpointing import catalog, chains, saves
 from tf_sparse_opt.checkpointing.catalog import Record, SaveInfo
-from tf_sparse_opt.checkpointing.lineage import Lineage, Progress, calls_of
+from tf_sparse_opt.checkpointing.lineage import Lineage
 from tf_sparse_opt.checkpointing.run import Run
 from tf_sparse_opt.core.arguments import check_flag, check_integer
 from tf_sparse_opt.keras3.variables import require_model
@@ -40,7 +40,8 @@ class CheckpointManager:
         model: A built Keras 3 model.
         directory: The run's own folder, anywhere that `tf.io.gfile` reaches.
         max_to_keep: How many full saves to keep, each with its increments. None keeps all. Pinned
-            saves stay too, and so does the one that the latest `IncrementalCheckpoint` began with.
+            saves stay too. So does the one that the latest `fit` with `IncrementalCheckpoint`
+            started from; of several in a row with one label, also the first one's.
         optimizer: By default the compiled one, if any.
 
     Attributes:
@@ -169,7 +170,8 @@ class CheckpointManager:
 
         Layers are matched by the names that you gave them. Those that Keras named are matched by
         their inputs, by the attributes that hold them, and then by their position. A name such as
-        `"dense_2"` counts as Keras's. A model that is not compiled gets the weights alone.
+        `"dense_2"` counts as Keras's. A model that is not compiled gets the weights alone. How the
+        layers are connected is not checked, so keep the order of a `Concatenate`'s inputs.
 
         These may have changed since the save:
 
@@ -185,7 +187,7 @@ class CheckpointManager:
         - The layers with weights, and their shapes.
         - A table's kind of key or mask, a vocabulary, bin boundaries and hashing. They are checked
           but not saved, so give them again.
-        - The optimizer's rule and its slots, as by unfreezing a layer.
+        - The optimizer's rule, its wrappers, and its slots, as by unfreezing a layer.
 
         Args:
             number: A save's number, or a label, which stands for the newest save that has it. By
@@ -235,9 +237,8 @@ class CheckpointManager:
                 variables[entry.place].assign(np.zeros(entry.shape, entry.dtype))
         run.after_restore()
         lineage.descend_from(chain.record, chain.later)
-        fit, calls = None if chain.is_rollback else chain.record.fit, calls_of(optimizer)
-        now = range(calls, calls + 1)
-        lineage.progress = Progress(self.directory, calls=now, **fit) if fit else None
+        lineage.resume(chain, optimizer)
+        lineage.rules_not_taken = [] if optimizer else [part.rule for part in saved.optimizers]
         if has_state:
             lineage.rates.keep(optimizer, saved.optimizers, winners)
         lineage.is_restored, lineage.is_half_restored = True, False

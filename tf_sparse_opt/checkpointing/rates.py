@@ -40,6 +40,15 @@ def _variables(optimizer: Any) -> dict[Any, Any]:
     return {part: variable for part, variable in variables.items() if variable is not None}
 
 
+def _first_of(part: Any) -> _Rate:
+    """What is known of an optimizer that has taken steps already."""
+    first = part._registry.first_rate if isinstance(part, SparseOptimizer) else None
+    if first is None:
+        return _Rate(None)
+    first = float(np.asarray(first, keras_private.rate_variable(part).dtype))
+    return _Rate(None, seen=first) if part._registry.is_from_config else _Rate(first)
+
+
 class Rates:
     """Training may lower a rate, and a resumed run keeps that. A rate that is new must win.
 
@@ -53,10 +62,9 @@ class Rates:
     def meet(self, optimizer: Any) -> None:
         """Notes the rate that the program has given, which shows only until the first step."""
         for part, variable in _variables(optimizer).items():
-            first = part._registry.first_rate if isinstance(part, SparseOptimizer) else None
-            first = None if first is None else float(np.asarray(first, variable.dtype))
-            rate = self._rates.setdefault(part, _Rate(first))
-            if rate.seen is None and not keras_private.call_counter(part).numpy():
+            has_stepped = keras_private.call_counter(part).numpy()
+            rate = self._rates.setdefault(part, _first_of(part) if has_stepped else _Rate(None))
+            if rate.seen is None and not has_stepped:
                 rate.given = float(variable.numpy())
 
     def settle(self, optimizer: Any) -> None:
@@ -86,6 +94,8 @@ class Rates:
         """Puts the winners in place of the rates that a restore has just written."""
         variables = _variables(optimizer)
         for part, theirs in zip(all_optimizers(optimizer), saved, strict=True):
+            if part in variables and self._rates[part].given is None:
+                self._rates[part].given = theirs.given_rate
             if part in winners:
                 variables[part].assign(winners[part])
             elif part in variables and theirs.given_rate is None:

@@ -318,6 +318,12 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             **self._registry.converted.config(),
         }
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        optimizer = super().from_config(config, custom_objects)
+        optimizer._registry.is_from_config = True
+        return optimizer
+
     def _var_key(self, variable: Any) -> Hashable:
         return keras_private.variable_key(self, variable)
 

@@ -18,6 +18,8 @@ class Registry:
         self.converted = converted
         #: The learning rate that the optimizer was created with, if that is a number.
         self.first_rate = rate
+        #: Whether it was made from a config, whose rate training may have changed.
+        self.is_from_config = False
         #: By the key of each variable.
         self.states: dict[Hashable, VariableState] = {}
         #: What each state variable is for, in the order of creation.

@@ -113,10 +113,10 @@ class Description:
     outside: tuple[Entry, ...] = ()
 
     def name_of(self, layer: Layer) -> str:
-        """The layer's own name if no other has it, and otherwise its path."""
+        """The layer's own name. It is its path for an encoder, or if another has that name."""
         texts = [name.text for name in layer.path] or [self.name.text]
         namesakes = [each for each in self.layers if each.path and each.path[-1].text == texts[-1]]
-        return "/".join(texts) if len(namesakes) > 1 else texts[-1]
+        return "/".join(texts) if len(namesakes) > 1 or not layer.variables else texts[-1]
 
     def entries(self) -> list[Entry]:
         """All variables, in the order of their places."""

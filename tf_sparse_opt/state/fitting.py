@@ -70,7 +70,7 @@ def _of_runs(saved: Description, own: Description) -> str:
     for layer in own.layers:
         if layer not in matches:
             if layer.has_weights:
-                return matching.why_unmatched(layer, own, left)
+                return matching.why_unmatched(layer, own, saved, left)
         elif reason := _of_layers(matches[layer], layer):
             return f"layer '{own.name_of(layer)}' differs: {reason}"
     if left:
@@ -79,7 +79,10 @@ def _of_runs(saved: Description, own: Description) -> str:
         return ""
     theirs, ours = (" with ".join(part.rule for part in each.optimizers) for each in (saved, own))
     if theirs != ours:
-        return f"the saved optimizer is {theirs}, and this one is {ours}"
+        return (
+            f"the saved optimizer is {theirs}, and this one is {ours}. To `convert` the model or "
+            "to wrap its optimizer, restore it first"
+        )
     if [(e.shape, e.dtype) for e in saved.outside] != [(e.shape, e.dtype) for e in own.outside]:
         return "the saved optimizer trains other variables outside the model. Build this one alike"
     weights = places(saved, own)
@@ -88,6 +91,12 @@ def _of_runs(saved: Description, own: Description) -> str:
 
 
 def _of_layers(saved: Layer, own: Layer) -> str:
+    if (
+        saved.is_table
+        and own.is_table
+        and ("key_dtype" in saved.meaning) != ("key_dtype" in own.meaning)
+    ):
+        return "one is a keyed table and the other is not; see `KeyedEmbedding.from_lookup`"
     for key in (key for key in own.meaning if key in saved.meaning):
         if (ours := own.meaning[key]) != (theirs := saved.meaning[key]):
             return f"it has another {key}: {ours!r}, where the saved one has {theirs!r}"

@@ -8,7 +8,7 @@ leaves a doubt, a layer has no match.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from tf_sparse_opt.state.description import Description, Layer, Name
@@ -43,23 +43,38 @@ def named(description: Description, name: str, whose: str) -> list[Layer]:
     return list(_named({layer: layer.path for layer in description.layers}, name, whose))
 
 
-def why_unmatched(layer: Layer, own: Description, others: list[Layer]) -> str:
-    """Why a layer of the model has no match among the saved layers that are left."""
-    name, stem = own.name_of(layer), layer.path[-1].stem if layer.path else ""
-    paths = {each: each.path for each in (layer, *others)}
-    alike = [
-        each.path[-1].text
-        for each in others
-        if stem and each.path and each.path[-1].stem == stem
-        if not _is_other_feature(layer, each, paths)
-    ]
-    if not alike:
+def candidates(layer: Layer, others: Sequence[Layer]) -> list[Layer]:
+    """The saved layers that one which Keras named might be, as far as any names tell."""
+    stem, paths = _stem(layer), {each: each.path for each in (layer, *others)}
+    alike = (each for each in others if stem and _stem(each) == stem)
+    return [each for each in alike if not _is_other_feature(layer, each, paths)]
+
+
+def why_unmatched(layer: Layer, own: Description, saved: Description, left: Sequence[Layer]) -> str:
+    """Why a layer of the model has no match. `left` are the saved layers that have none either."""
+    name = own.name_of(layer)
+    if alike := candidates(layer, left):
+        return (
+            f"Keras chose the name of layer '{name}', and neither its position nor its inputs tell "
+            f"that it is one of the saved layers {list(map(saved.name_of, alike))}"
+        )
+    if _stem(layer):
         told = _attributes(layer.path) or sorted(each.text for each in _named_inputs(layer))
-        return f"there is no saved layer '{name}'" + (f" for {list(told)}" if stem and told else "")
-    return (
-        f"Keras chose the name of layer '{name}', and neither its position nor its inputs tell "
-        f"that it is one of the saved layers {alike}"
-    )
+        reason = f"there is no saved layer '{name}'" + (f" for {list(told)}" if told else "")
+    elif namesakes := [each for each in saved.layers if each.path[-1:] == layer.path[-1:]]:
+        paths = ["/".join(each.text for each in other.path) for other in namesakes]
+        reason = (
+            f"the saved {paths} may be another layer's, by its nested model, its inputs or `rename`"
+        )
+    else:
+        reason = f"there is no saved layer '{name}'"
+    if names := [saved.name_of(each) for each in left if _form(each) == _form(layer)]:
+        return f"{reason}. If it is one of {names} under a new name, say so in `rename`"
+    return reason
+
+
+def _stem(layer: Layer) -> str:
+    return layer.path[-1].stem if layer.path else ""
 
 
 def _within(layers: _Paths, name: str) -> dict[tuple[Name, ...], _Paths]:
@@ -113,7 +128,8 @@ def _match(theirs: _Paths, ours: _Paths) -> dict[Layer, Layer]:
         for each, done in ((theirs, taken), (ours, set(matches)))
     )
     for old, new in _groups(next(left), next(left), lambda layer: paths[layer][-1]):
-        if len(old) == len(new) == 1 and _agree(*(_given_names(paths[x]) for x in old + new)):
+        then, now = _given_names(paths[old[0]]), _given_names(paths[new[0]])
+        if len(old) == len(new) == 1 and then != now and _agree(then, now):
             matches[new[0]] = old[0]
     return matches
 

@@ -50,6 +50,8 @@ class Load:
     values: dict[int, Any] = field(default_factory=dict)
     #: For a table of another size, how much of the source it takes.
     remark: str = ""
+    #: Whether it is a table that only its position tells from other saved ones.
+    is_by_position: bool = False
 
 
 class LayerPlan:
@@ -71,18 +73,32 @@ class LayerPlan:
         self.in_doubt: list[Layer] = []
         self._renamed = _renamed(self.saved, self.own, rename)
         self.matches = matching.match(self.saved, self.own, rename) | self._shared_layers()
+        by_position = set(filter(self._is_by_position, self.matches))
+        if opened.save_format == 1:  # It records no inputs, and the model is known to have changed.
+            self.matches = {new: old for new, old in self.matches.items() if new not in by_position}
         left = [x for x in self.saved.layers if x.has_weights and x not in self.matches.values()]
         for layer in self.own.layers:
             if layer in self.matches:
                 outcome = self._load_or_reason(self.matches[layer], layer)
             else:
-                outcome = matching.why_unmatched(layer, self.own, left)
-                if layer.is_table and outcome != matching.why_unmatched(layer, self.own, []):
+                outcome = matching.why_unmatched(layer, self.own, self.saved, left)
+                if layer.is_table and matching.candidates(layer, left):
                     self.in_doubt.append(layer)
             if isinstance(outcome, Load):
+                outcome.is_by_position = layer in by_position
                 self.loads[layer] = outcome
             elif layer.has_weights:
                 self.reasons[layer] = outcome
+
+    def _is_by_position(self, own: Layer) -> bool:
+        if not own.is_table or own in self._renamed or self._is_shared(own):
+            return False
+        shape = own.variables[0].shape
+        alike = [x.variables[0].shape for x in matching.candidates(own, self.saved.layers)]
+        is_only_of_its_shape = (
+            alike.count(shape) == 1 and self.matches[own].variables[0].shape == shape
+        )
+        return sum(each[1:] == shape[1:] for each in alike) > 1 and not is_only_of_its_shape
 
     def takes(self) -> list[Take]:
         return [take for load in self.loads.values() for take in load.takes]
@@ -130,13 +146,17 @@ class LayerPlan:
         expected = replace(self._vocabularies.grown(saved, own), variables=resized)
         if own in self._renamed and self._has_unknown_encoders(saved, own):
             expected = replace(expected, encodings={})
-        if reason := fitting.misfit(expected, own):
+        # LoRA's factors add nothing while the second is zero, so a layer can start without them.
+        lora = [] if any(map(_is_lora, saved.variables)) else list(filter(_is_lora, own.variables))
+        needed = tuple(entry for entry in own.variables if entry not in lora)
+        if reason := fitting.misfit(expected, replace(own, variables=needed)):
             return reason
         as_saved = {entry.place: entry for entry in saved.variables}
         pairs = fitting.paired(resized, own.variables)
         takes = {new: Take(as_saved[old.place], new) for old, new in pairs}
         load = Load(saved, [])
-        cleared = (e for e in own.variables if e.if_absent == "clear" and e not in takes)
+        cleared = [e for e in own.variables if e.if_absent == "clear" and e not in takes]
+        cleared += [entry for entry in lora if entry.role.endswith("_b")]
         load.values = {entry.place: np.zeros(entry.shape, entry.dtype) for entry in cleared}
         if table and (size := takes[table].saved.shape[0]) != table.shape[0]:
             row_map = RowMap(min(size, table.shape[0]))
@@ -192,6 +212,10 @@ class LayerPlan:
     @functools.cached_property
     def _wiring(self) -> Wiring:
         return Wiring(self._run.model, functools.cache(models.encoding_of))
+
+
+def _is_lora(entry: Entry) -> bool:
+    return entry.role.rpartition("/")[2].startswith("lora_")
 
 
 def _renamed(saved: Description, own: Description, rename: Mapping[str, str]) -> set[Layer]:

@@ -31,18 +31,20 @@ def warm_start(
 
     - A table of another size takes the rows that both have. A keyed table takes the source's keys
       in place of its own, as `resize` would keep them.
-    - A table stays fresh if its kind of key, mask, hashing, bins or vocabulary has changed, unless
-      the vocabulary has only grown at its end. In a subclassed model that holds for all encoders,
-      since any may feed the table. There, a table that `rename` names is loaded in spite of them.
-    - Call `compile` first. A weight takes its slots if the same rule trains it on both sides,
-      whatever wraps that optimizer. Otherwise, as between Keras's class and this package's, its
-      state is fresh. The learning rate always stays.
+    - A table stays fresh if its kind of key or its mask has changed, or the vocabulary, bins or
+      hashing that give it its ids. A vocabulary that has only grown at its end still fits.
+    - In a subclassed model it is not known which lookup layer feeds which table, so a change to one
+      may leave every table fresh. A table that `rename` names is then loaded all the same.
+    - Call `compile` and `convert` first. A weight takes its slots if the same rule trains it on
+      both sides, whatever wraps that optimizer. Keras's class and this package's count as two
+      rules. Otherwise its state is fresh. The program's learning rate always stays.
     - The step count and the loss scale come with the slots, unless the optimizer has trained layers
       that are not loaded. So a schedule goes on, and Adam's bias correction does not start over for
       fresh layers and new rows. At the default betas, their early steps are then up to 6.6 times
       as large as in a new run.
-    - The model is no longer fresh afterwards. So a program that may be restarted in a new folder
-      calls it only `if manager.restore() is None`.
+    - A program that goes on in the source's folder may be restarted as it is: all layers then fit,
+      and a `fit` that was cut short resumes. One that starts a new folder calls it only
+      `if manager.restore() is None`.
     - A `.keras` file's model is built anew, without memory for its weights. For a subclassed model
       that takes today's code, so a vocabulary or a mask that only the code has changed is missed.
 
@@ -60,6 +62,7 @@ def warm_start(
 
     Raises:
         ValueError: If the source is damaged, or if no layer fits. No value has changed then.
+        FileNotFoundError: If there is no such file, or the folder has no save.
 
     Example:
 
@@ -127,6 +130,10 @@ def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, opened: opening.Op
         lineage.descend_from_model(opened.lineage)
     lineage.rates.settle(run.optimizer)
     lineage.is_restored, lineage.progress = True, None
+    lineage.rules_not_taken = [] if run.optimizer else [x.rule for x in layers.saved.optimizers]
+    used = {load.saved for load in layers.loads.values()}
+    if chain and not fresh and all(x in used or not x.has_weights for x in layers.saved.layers):
+        lineage.resume(chain, run.optimizer)  # The program has been restarted after the change.
     lineage.is_half_restored, lineage.half_written = bool(spoiled - loaded), spoiled - loaded
 
 
@@ -136,6 +143,7 @@ def _report(layers: LayerPlan, remarks: Mapping[int, str]) -> Report:
     def how(layer: Layer) -> str:
         load = layers.loads[layer]
         words = [f"from '{saved.name_of(load.saved)}'"]
+        words += ["only its position tells it from other saved tables"] * load.is_by_position
         if all(take.is_shared for take in load.takes):
             words = ["the source has the very same layer"]
         words += [load.remark, *(remarks.get(take.own.place, "") for take in load.takes)]
