@@ -62,9 +62,11 @@ class Rates:
     def meet(self, optimizer: Any) -> None:
         """Notes the rate that the program has given, which shows only until the first step."""
         for part, variable in _variables(optimizer).items():
+            if part in self._rates and self._rates[part].seen is not None:
+                continue
             has_stepped = keras_private.call_counter(part).numpy()
             rate = self._rates.setdefault(part, _first_of(part) if has_stepped else _Rate(None))
-            if rate.seen is None and not has_stepped:
+            if not has_stepped:
                 rate.given = float(variable.numpy())
 
     def settle(self, optimizer: Any) -> None:

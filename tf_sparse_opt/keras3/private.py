@@ -195,6 +195,7 @@ def seeds_of(layer: Any) -> list[Any]:
     return [generator.state for generator in layer._seed_generators]
 
 
+@functools.cache
 def to_snake_case(class_name: str) -> str:
     from keras.src.utils import naming
 

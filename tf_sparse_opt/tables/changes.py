@@ -55,8 +55,11 @@ class Change(NamedTuple):
         if not is_tracked(variable):
             yield tf.convert_to_tensor(variable)
             return
-        for part, ids in rows.in_parts(self.shape(variable)):
-            yield read_share(variable, ids if self.ids is None else tf.constant(self.ids[part]))
+        shape = self.shape(variable)
+        if self.ids is None:
+            yield from (read_share(variable, ids) for _, ids in rows.in_parts(shape))
+        else:
+            yield from (read_share(variable, tf.constant(self.ids[p])) for p in rows.parts(shape))
 
 
 def is_tracked(variable: Any) -> bool:
@@ -112,12 +115,9 @@ class Changes:
             for shard in shards
             for place in shard.not_finite()
         }
-        return [
-            variable
-            for variable in self._variables
-            if id(variable) in found
-            or not (is_tracked(variable) or _is_finite(tf.convert_to_tensor(variable)))
-        ]
+        small = (v for v in self._variables if not (is_tracked(v) or v.dtype.is_integer))
+        found |= {id(v) for v in small if not _is_finite(tf.convert_to_tensor(v))}
+        return [variable for variable in self._variables if id(variable) in found]
 
     def forget(self) -> None:
         """All that `find` has just given is safe elsewhere."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,8 +35,7 @@ class Drift:
 
     @classmethod
     def none(cls) -> Drift:
-        factors = np.tile(Factors(), (stamps.histories(), 1))
-        return cls(Factors(*factors.T), factors)
+        return _none(stamps.histories())
 
     @classmethod
     def of(cls, pending: PendingSteps | None) -> Drift:
@@ -56,6 +56,8 @@ class Drift:
         The second has two bools for each history: for its moving rows, and for those at rest.
         """
         factors, holds = np.ones(len(roles)), np.ones(stamps.histories(), bool)
+        if self is earlier:
+            return factors, np.stack([holds, holds], axis=1)
         for place, role in enumerate(roles):
             if role in _KEPT:
                 new, old = (getattr(drift.exact, _KEPT[role]) for drift in (self, earlier))
@@ -71,3 +73,9 @@ class Drift:
 
     def _is_as(self, earlier: Drift) -> Any:
         return np.all(self.rounded == earlier.rounded, axis=1)
+
+
+@functools.cache
+def _none(histories: int) -> Drift:
+    factors = np.tile(Factors(), (histories, 1))
+    return Drift(Factors(*factors.T), factors)
