@@ -195,7 +195,7 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
         self._progress.epoch, self._progress.batch, self._progress.rates = int(epoch) + 1, 0, []
         # Where the number of batches is unknown, the last one may just have been saved as another.
         self._is_due = self._unsaved >= (self._batches_apart or 0) or not self._unsaved
-        self._skipped = 0
+        self._rates, self._skipped = rates.current(self.model.optimizer), 0
         self._ends.before_next_epoch(self._between_epochs)
 
     def _between_epochs(self) -> None:

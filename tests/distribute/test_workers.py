@@ -110,8 +110,8 @@ def test_each_worker_saves_what_has_changed_in_its_share(cluster, tmp_path):
     fits.assert_same(sharded.resuming(fits.ONE_DEVICE, run), saved)
 
 
-def released():
-    return {name: arrays(SAVED / f"{name}.npz") for name in ("saved", "resumed")}
+def released(folder=SAVED):
+    return {name: arrays(folder / f"{name}.npz") for name in ("saved", "resumed")}
 
 
 @pytest.mark.slow
@@ -121,7 +121,9 @@ def test_saves_of_two_workers_resume_on_other_shards(cluster, workers, devices, 
         fits.assert_same(result, released())
 
 
-def test_saves_of_two_workers_resume_on_one(tmp_path):
-    run = shutil.copytree(SAVED / "run", tmp_path / "run")
-    fits.assert_same(sharded.resuming(fits.ONE_DEVICE, run), released())
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_saves_of_two_workers_resume_on_one(tmp_path, version):
+    folder = FIXTURES.parent / version / SAVED.name
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    fits.assert_same(sharded.resuming(fits.ONE_DEVICE, run), released(folder))
     assert [path.name for path in run.iterdir()] == ["save-00000004.npz"]

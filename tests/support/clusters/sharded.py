@@ -233,7 +233,7 @@ def saving(strategy, folder=None):
 
 
 def as_fixture(strategy):
-    """On two workers, it writes beside their folders what `fixtures/v1/sharded_saves` holds."""
+    """On two workers, it writes beside their folders what `fixtures/v*/sharded_saves` hold."""
     for name, values in saving(strategy).items():
         if strategy.extended.should_checkpoint:
             np.savez_compressed(own_folder().parent / name, *values)
