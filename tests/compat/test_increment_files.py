@@ -31,6 +31,14 @@ def test_a_full_save_and_two_increments_open_whole_and_resume(folder, tmp_path):
     assert_same(state(resumed), state(model), exact=False)
 
 
+def test_a_fit_goes_on_after_a_rollback_to_format_1(tmp_path):
+    run = shutil.copytree(FIXTURES / "increments/run", tmp_path / "run")
+    manager = tso.CheckpointManager(model := increments.of_fixture(), run)
+    manager.restore(), manager.save(), manager.restore(2)
+    increments.fit(model, 0, 1, callbacks=[tso.callbacks.IncrementalCheckpoint(manager)])
+    assert [save.step for save in manager.saves()] == [3, 6, 9, 9, 7]
+
+
 @in_each_format
 def test_the_saves_are_listed(folder):
     saves = tso.CheckpointManager(increments.of_fixture(), folder / "run").saves()

@@ -28,8 +28,9 @@ class Chain(NamedTuple):
     #: The full save, and then each increment up to the one that was asked for.
     saves: list[Save]
     record: Record
-    #: The saves that follow it in the folder, and whether it was chosen in spite of sound ones.
+    #: The saves that follow it in the folder, newest first.
     later: list[Record]
+    #: Whether it was asked for although there are later ones.
     is_rollback: bool
     directory: str
 

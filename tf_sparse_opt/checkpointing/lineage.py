@@ -34,7 +34,6 @@ class Progress:
     calls: range
     #: The learning rates before the epoch began, and then as callbacks have set them for it.
     rates: list[list[float]] = field(default_factory=list)
-
     #: Its `initial_epoch` and its `epochs`.
     span: list[int] = field(default_factory=lambda: [0, 0])
 
@@ -80,7 +79,8 @@ class Lineage:
         left = {record.id for record in later}
         self.abandoned = {*(save.abandoned or ()), *left}
         self.known |= {save.id, *(id for _, id in save.parents), *left}
-        self.run_id, self.starts = save.run_id, list(save.starts or ())
+        newest = later[0] if later else save  # A save of format 1 does not tell its run.
+        self.run_id, self.starts = newest.run_id, list(save.starts or ())
 
     def resume(self, chain: Chain, optimizer: Any) -> None:
         """The model is as a save has it, so it may finish that save's `fit`, but for a rollback."""
