@@ -32,12 +32,9 @@ def _checksums_of_entries(keys: Any, values: Any) -> Any:
     return keys * (values | np.uint64(1))
 
 
-def vocabularies_of(model: Any) -> list[tuple[str, int]]:
-    """The name of each lookup layer, and the checksum of its vocabulary."""
-    layers = keras_private.all_layers(model)
-    return [
-        (each.name, checksum(each.lookup_table)) for each in layers if hasattr(each, "lookup_table")
-    ]
+def lookup_layers(model: Any) -> list[Any]:
+    """The layers that have a vocabulary, which is in their `lookup_table`."""
+    return [layer for layer in keras_private.all_layers(model) if hasattr(layer, "lookup_table")]
 
 
 def resources_of(model: Any) -> list[Any]:

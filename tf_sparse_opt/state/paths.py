@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.resources import lookup_layers
 from tf_sparse_opt.state import models
 from tf_sparse_opt.state.description import CALLS, RATE, Description, Entry, Layer, Name, Optimizer
 
@@ -80,12 +80,11 @@ def as_in_format_1(own: Description, model: Any) -> Description:
         fed_by = {x for each in owner.encodings.values() for x in each if "vocabulary" in x}
         encodings = {_ANY_VOCABULARY: sorted(fed_by)}
         layers.append(replace(layer, is_table=owner.is_table, encodings=encodings))
-    lookups = (x for x in keras_private.all_layers(model) if hasattr(x, "lookup_table"))
     trained = [entries[place] for part in own.optimizers[:1] for place in part.slots]
     rules, state = [part.rule for part in own.optimizers], entries[len(owners) + len(own.outside) :]
     return Description(
         Name("", "model"),
-        (*layers, *_lookups(list(map(models.encoding_of, lookups)))),
+        (*layers, *_lookups(list(map(models.encoding_of, lookup_layers(model))))),
         _optimizers(rules, state, trained),
         own.outside,
     )

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.resources import checksums_of_prefixes
+from tf_sparse_opt.keras3.resources import checksums_of_prefixes, lookup_layers
 from tf_sparse_opt.state import models
 from tf_sparse_opt.state.description import Layer
 
@@ -15,8 +14,7 @@ class Vocabularies:
     """Those of a live model."""
 
     def __init__(self, model: Any) -> None:
-        lookups = (x for x in keras_private.all_layers(model) if hasattr(x, "lookup_table"))
-        self._tables = {models.encoding_of(layer): layer.lookup_table for layer in lookups}
+        self._tables = {models.encoding_of(x): x.lookup_table for x in lookup_layers(model)}
 
     def grown(self, saved: Layer, own: Layer) -> Layer:
         """The saved layer, with the model's vocabulary in place of each that it has grown from."""
