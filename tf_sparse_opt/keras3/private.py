@@ -120,14 +120,20 @@ def standing_in(pairs: Sequence[tuple[Any, tf.Variable]]) -> Iterator[None]:
 
 
 def export_signature(model: Any, given: Any) -> list[Any]:
-    """The specs with which `model.export` would trace the model."""
+    """The arguments with which to trace the model: its symbolic inputs, or else specs.
+
+    `model.export` would make ragged and sparse inputs dense, and in Keras 3.8 flatten a dict.
+    """
     from keras.src.export import export_utils
 
     def spec(x: Any) -> Any:
         return x if isinstance(x, tf.TypeSpec) else export_utils.make_tf_tensor_spec(x)
 
-    if given is None and hasattr(model, "_inputs_struct"):  # Keras 3.8 would flatten a dict.
-        given = [model._inputs_struct]
+    first = model  # A `Sequential` with several inputs has no graph, but its first layer may.
+    while isinstance(first, keras.Sequential) and graph_of(first) is None and first.layers:
+        first = first.layers[0]
+    if given is None and (graph := graph_of(first)) is not None:
+        return [inputs_of(graph)]
     given = export_utils.get_input_signature(model) if given is None else given
     return list(keras.tree.map_structure(spec, given))
 

@@ -18,13 +18,20 @@ _KerasObject = (keras.Layer, keras.Optimizer, keras.Metric)
 
 def checksum(table: Any) -> int:
     """That of a hash table's entries, in any order."""
-    return int(np.sum(_checksums_of_entries(*table.export())))
+    return int(np.sum(_checksums_of_entries(*_entries(table))))
 
 
 def checksums_of_prefixes(table: Any) -> Any:
     """An array of the checksums of a vocabulary's first entry by id, its first two, and so on."""
-    keys, ids = table.export()
+    keys, ids = _entries(table)
     return np.cumsum(_checksums_of_entries(keys, ids)[np.argsort(ids.numpy())])
+
+
+def _entries(table: Any) -> Any:
+    """Its keys and values. A `StaticVocabularyTable` has no method that gives them."""
+    return tf.raw_ops.LookupTableExportV2(
+        table_handle=table.resource_handle, Tkeys=table.key_dtype, Tvalues=table.value_dtype
+    )
 
 
 def _checksums_of_entries(keys: Any, values: Any) -> Any:

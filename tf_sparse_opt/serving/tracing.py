@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.resources import checksum, resources_of
+from tf_sparse_opt.keras3.resources import resources_of
 from tf_sparse_opt.keras3.variables import variables_of
+from tf_sparse_opt.serving import digest
+from tf_sparse_opt.serving.inputs import Inputs
 from tf_sparse_opt.serving.weights import Plain
+from tf_sparse_opt.storage.variables import copies
 
 
 class Inference:
-    """`weights` has the served form of each of the model's variables, in their order."""
+    """A trace of a model.
+
+    `signature` is what `export_signature` gives. `weights` has the served form of each of the
+    model's variables, in their order.
+    """
 
     def __init__(self, model: Any, signature: Sequence[Any], weights: Sequence[Plain]) -> None:
-        self._model, self.signature = model, signature
+        self._model, self.inputs = model, Inputs(signature)
+        self.signature = self.inputs.specs
         self._stand_ins = [
             (v, w.stand_in) for v, w in zip(variables_of(model), weights, strict=True)
         ]
-        function = tf.function(self.__call__, input_signature=signature, autograph=False)
+        function = tf.function(self.__call__, input_signature=self.signature, autograph=False)
         self._traced = function.get_concrete_function()
         captured = set(map(id, self._traced.captured_inputs))
         #: The weights that it reads, by their position.
@@ -44,21 +50,36 @@ class Inference:
             return self._model(*inputs)
 
     def digest(self) -> bytes:
-        """It differs if anything but the weights has changed, which no update could carry."""
-        graph = self._traced.graph.as_graph_def()
-        nodes = [
-            *graph.node,
-            *(n for function in graph.library.function for n in function.node_def),
-        ]
-        facts = sorted(
-            node.op.encode() + node.attr["value"].SerializeToString(deterministic=True)
-            for node in nodes
+        """It differs if anything but the weights has changed, which no update could carry.
+
+        It is equal for the same model in another process, whatever names Keras chose there.
+        """
+        places = {
+            id(variable.handle): (place, number, str(variable.shape))
+            for place, weight in self.weights.items()
+            for number, variable in enumerate(weight.variables())
+        }
+        owners = {id(handle): each for each in self.resources for handle in _handles(each)}
+        outputs = tf.nest.map_structure(
+            lambda x: x if x is None else tf.type_spec_from_value(x),
+            self._traced.graph.structured_outputs,
         )
-        tensors = [x for x in self._traced.captured_inputs if x.dtype != tf.resource]
-        for resource in self.resources:
-            if isinstance(resource, tf.Variable):
-                tensors.append(tf.convert_to_tensor(resource))
-            elif hasattr(resource, "export"):
-                tensors.append(np.uint64(checksum(resource)))
-        facts += [tf.io.serialize_tensor(tensor).numpy() for tensor in tensors]
-        return hashlib.sha256(b"".join([repr(self.signature).encode(), *facts])).digest()
+        return digest.of_facts(
+            self.inputs.given_names,
+            digest.of_structure([self.signature, outputs]),
+            digest.of_function(self._traced),
+            [
+                (place, type(w).__name__, digest.of_structure(w.specs()))
+                for place, w in self.weights.items()
+            ],
+            [
+                places.get(id(tensor)) or digest.of_capture(tensor, owners.get(id(tensor)))
+                for tensor in self._traced.captured_inputs
+            ],
+        )
+
+
+def _handles(resource: Any) -> list[Any]:
+    if isinstance(resource, tf.Variable):
+        return [copy.handle for copy in copies(resource)]
+    return [resource.resource_handle]
