@@ -67,7 +67,7 @@ def loop(path):
 def test_a_stray_is_neither_counted_nor_deleted(tmp_path, name, make):
     make(tmp_path / name)
     strays, folder = set(tmp_path.rglob("*")), Folder(tmp_path, "save-")
-    assert (folder.numbers(), folder.newest()) == ([], 0)
+    assert folder.entries() == folder.numbers() == []
     assert [add(folder) for _ in range(3)] == folder.numbers() == [1, 2, 3]
     folder.drop_attachments(lambda number, id: False)
     assert set(tmp_path.rglob("*")) == strays | {Path(folder.entry(n)) for n in (1, 2, 3)}

@@ -287,7 +287,7 @@ if keras.__version__.startswith("3."):
                     if not tso.CheckpointManager(model, f"{folder}/run").restore():
                         layer.assign(keys, TABLE)
                     publisher = tso.Publisher(model, f"{folder}/published")
-                    served = tf.saved_model.load(publisher.publish())
+                    served = tf.saved_model.load(publisher.publish(full=True))
                     callbacks = [tso.callbacks.IncrementalCheckpoint(f"{folder}/run")]
                     model.fit(keys[IDS], TARGETS, callbacks=callbacks, verbose=0, **arguments)
                     with np.load(publisher.publish()) as update:

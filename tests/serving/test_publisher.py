@@ -179,7 +179,9 @@ def test_a_wrong_update_raises_and_changes_nothing(tmp_path):
 def test_requests_during_updates_see_one_version(tmp_path, quantize):
     """Each version gives all rows to other keys. A key's row names it, and the bias the version."""
     table, dense = tso.layers.KeyedEmbedding(4000, 16), keras.layers.Dense(2)
-    model = keras.Sequential([keras.Input((), dtype="int64"), table, dense])
+    inputs = keras.Input((), dtype="int64")
+    ballast = tso.layers.Embedding(1_500_000, 2, "zeros")  # The updates never outweigh this.
+    model = keras.Model(inputs, dense(table(inputs)) + ballast(inputs))
     keys, publisher = np.arange(1, 8001), tso.Publisher(model, tmp_path, quantize)
 
     def publish(version):
@@ -242,7 +244,7 @@ def test_int8_shrinks_the_export(tmp_path):
 def test_numbers_go_on_after_a_restart_and_after_a_full_export(tmp_path):
     first, second = (tso.Publisher(make(), tmp_path) for _ in range(2))
     paths = first.publish(), first.publish(), second.publish(), second.publish(full=True)
-    names = ["00000001", "00000002.npz", "00000003", "00000004", "00000005.npz"]
+    names = ["00000001", "00000002.npz", "00000003.npz", "00000004", "00000005.npz"]
     assert list(map(os.path.basename, (*paths, second.publish()))) == names
     assert sorted(os.listdir(tmp_path)) == names
 
@@ -351,6 +353,7 @@ def test_a_subclassed_model_takes_an_input_signature(tmp_path):
         (lambda f: tso.Publisher(make().layers[0], f), "must be a Keras 3 model"),
         (lambda f: tso.Publisher(make(), f, "int4"), "quantize"),
         (lambda f: tso.Publisher(make(), f, update_signature="no"), "must be a bool"),
+        (lambda f: tso.Publisher(make(), f, max_to_keep=0), "max_to_keep"),
         (lambda f: tso.Publisher(keras.Sequential(), f).publish(), "not built"),
         (
             lambda f: tso.Publisher(make(table=keras.layers.Embedding), f, "int8").publish(),

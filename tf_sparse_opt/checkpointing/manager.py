@@ -18,7 +18,7 @@ from tf_sparse_opt.checkpointing import catalog, chains, saves
 from tf_sparse_opt.checkpointing.catalog import Record, SaveInfo
 from tf_sparse_opt.checkpointing.lineage import Lineage
 from tf_sparse_opt.checkpointing.run import Run
-from tf_sparse_opt.core.arguments import check_flag, check_integer
+from tf_sparse_opt.core.arguments import check_flag, check_kept
 from tf_sparse_opt.keras3.variables import require_model
 from tf_sparse_opt.optimizers.row_access import all_optimizers
 from tf_sparse_opt.state.description import Description
@@ -247,10 +247,6 @@ class CheckpointManager:
         in_saved_order = [id(targets.get(place)) for place in range(len(last.changes))]
         if in_saved_order == list(map(id, variables)) and last.has_layout(targets, run.workers):
             self._writer.go_on_from(chain.record, run)
-
-
-def check_kept(max_to_keep: Any) -> int | None:
-    return None if max_to_keep is None else check_integer("max_to_keep", max_to_keep, 1, 2**63 - 1)
 
 
 def check_label(label: Any) -> str | None:

@@ -12,7 +12,7 @@ from tf_sparse_opt.checkpointing import catalog, retention, saves
 from tf_sparse_opt.checkpointing.catalog import Record
 from tf_sparse_opt.checkpointing.chains import ONE_FOLDER
 from tf_sparse_opt.checkpointing.run import Run
-from tf_sparse_opt.files.folder import Folder
+from tf_sparse_opt.files.folder import Folder, size_of
 from tf_sparse_opt.state.description import Description
 from tf_sparse_opt.storage.shards import spans_workers
 from tf_sparse_opt.storage.workers import Workers
@@ -158,15 +158,7 @@ class Writer:
         paths = [] if workers.index else [self._folder.entry(number)]
         if workers.are_several:
             paths.append(saves.shard_path(self._folder, number, id, workers.index))
-        return _Link(number, id, sum(map(_size_of, paths)))
-
-
-def _size_of(path: str) -> int:
-    """It is 0 if there is no such file."""
-    try:
-        return tf.io.gfile.stat(path).length
-    except tf.errors.NotFoundError:
-        return 0
+        return _Link(number, id, sum(map(size_of, paths)))
 
 
 def _kept_by(workers: Workers, variables: list[Any]) -> list[Any]:

@@ -21,3 +21,7 @@ def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> i
             f"`{name}` must be an integer from {least} to {most}. Received: {name}={value!r}"
         )
     return int(value)
+
+
+def check_kept(max_to_keep: Any) -> int | None:
+    return None if max_to_keep is None else check_integer("max_to_keep", max_to_keep, 1, 2**63 - 1)

@@ -18,6 +18,8 @@ gfile = tf.io.gfile
 
 #: A number above zero, exactly as `Folder.entry` writes it.
 _NUMBER = "((?!0{8})[0-9]{8}|[1-9][0-9]{8,})"
+#: The schemes of the file systems that rename a folder in one step, as a local one does.
+_RENAMES_FOLDERS = ("file://", "hdfs://", "viewfs://")
 #: The errors which say that this user or this file system cannot sync a folder at all.
 _CANNOT_SYNC = {
     errno.EACCES,
@@ -30,6 +32,12 @@ _CANNOT_SYNC = {
     errno.EPERM,
     errno.EROFS,
 }
+_SIGNS_OF_ANOTHER_WRITER = (
+    FileExistsError,
+    FileNotFoundError,
+    tf.errors.AlreadyExistsError,
+    tf.errors.NotFoundError,
+)
 
 
 class _Kind(enum.Enum):
@@ -66,12 +74,12 @@ class Folder:
         #: The files of the last listing of a store, where asking for a name's kind takes a request.
         self._known_files: set[str] = set()
 
-    def numbers(self) -> list[int]:
-        """Those of its entries, in rising order."""
+    def entries(self) -> list[tuple[int, str]]:
+        """The number and the suffix of each entry, in rising order."""
         return sorted(self._taken()[0])
 
-    def newest(self) -> int:
-        return max(self.numbers(), default=0)
+    def numbers(self) -> list[int]:
+        return sorted({number for number, _ in self.entries()})
 
     def next_number(self, after: int | None = None) -> int:
         """The number for a new entry: the first above the newest whose name no stray has.
@@ -80,8 +88,9 @@ class Folder:
         added an entry since, the number is then that entry's, and `creating` raises.
         """
         entries, strays = self._taken()
-        number = 1 + (max(entries, default=0) if after is None else after)
-        while number in strays:
+        numbers = {number for number, _ in entries}
+        number = 1 + (max(numbers, default=0) if after is None else after)
+        while number in strays and number not in numbers:
             number += 1
         return number
 
@@ -89,12 +98,15 @@ class Folder:
         return gfile.join(self.path, f"{self._prefix}{number:08d}{suffix}")
 
     @contextlib.contextmanager
-    def creating(self, entry: str) -> Iterator[str]:
+    def creating(self, entry: str, order: Callable[[str], Any] = str) -> Iterator[str]:
         """Gives a path to write to, which becomes the entry if the block ends without an error.
 
         A writer makes its own draft, and then deletes all others. That clears up after a kill. And
         of two writers at once, the later deletes the earlier's draft or finds its entry, so no lock
         is needed, which object stores lack.
+
+        An object store cannot rename a folder in one step. There, the files of an entry that is a
+        folder appear one by one, sorted by what `order` gives for their paths within it.
         """
         name = f"{self._prefix}draft-{uuid.uuid4().hex}"
         draft = gfile.join(self.path, name)
@@ -105,9 +117,14 @@ class Folder:
                     _remove(gfile.join(self.path, match[0]))
             yield (path := gfile.join(draft, "entry"))
             self._sync(*Path(draft).rglob("*"), os.path.dirname(self.path))
-            gfile.rename(path, entry)
+            if self._is_local or self.path.startswith(_RENAMES_FOLDERS) or not gfile.isdir(path):
+                gfile.rename(path, entry)
+            else:
+                for file in sorted(files_in(path), key=order):
+                    gfile.makedirs(os.path.dirname(target := gfile.join(entry, file)))
+                    gfile.rename(gfile.join(path, file), target)
             self._sync(self.path)
-        except (tf.errors.AlreadyExistsError, tf.errors.NotFoundError, FileNotFoundError) as error:
+        except _SIGNS_OF_ANOTHER_WRITER as error:
             raise RuntimeError(
                 f"Another writer has used '{self.path}' meanwhile, so nothing was written. Give "
                 "each run a folder of its own."
@@ -132,12 +149,15 @@ class Folder:
             if not is_kept(int(match[1]), match[2]):
                 _remove(gfile.join(self.path, match[0]))
 
-    def _taken(self) -> tuple[set[int], set[int]]:
-        """The numbers of its entries, and those of the strays that have the name of an entry."""
-        entries, strays = set[int](), set[int]()
+    def _taken(self) -> tuple[set[tuple[int, str]], set[int]]:
+        """Its entries, and the numbers of the strays that have the name of an entry."""
+        entries, strays = set[tuple[int, str]](), set[int]()
         for match, kind in self._matches(f"{_NUMBER}({'|'.join(map(re.escape, self._suffixes))})"):
-            (entries if kind in self._suffixes[match[2]] else strays).add(int(match[1]))
-        return entries, strays - entries
+            if kind in self._suffixes[match[2]]:
+                entries.add((int(match[1]), match[2]))
+            else:
+                strays.add(int(match[1]))
+        return entries, strays
 
     def _subfolders(self, pattern: str) -> list[re.Match[str]]:
         return [match for match, kind in self._matches(pattern) if kind is _Kind.FOLDER]
@@ -178,6 +198,21 @@ class Folder:
             except OSError as error:
                 if error.errno not in _CANNOT_SYNC or not os.path.isdir(path):
                     raise
+
+
+def files_in(folder: str) -> list[str]:
+    """The paths within a folder of all its files, at any depth."""
+    paths = (gfile.join(top, name) for top, _, names in gfile.walk(folder) for name in names)
+    # On `ram://`, the listing of a folder "a" has a name that is no file if there is also an "a.b".
+    return [path.removeprefix(folder).lstrip("/") for path in paths if gfile.exists(path)]
+
+
+def size_of(path: str) -> int:
+    """The bytes of a file. It is 0 if there is no such file."""
+    try:
+        return gfile.stat(path).length
+    except tf.errors.NotFoundError:
+        return 0
 
 
 def _kind(item: os.DirEntry[str]) -> _Kind:

@@ -85,7 +85,7 @@ class Reader:
 
     def __init__(self, path: str) -> None:
         self.path, self._file = path, tf.io.gfile.GFile(path, "rb")
-        with self._noting_damage():
+        with self.noting_damage():
             self._archive = zipfile.ZipFile(self._file)
 
     def close(self) -> None:
@@ -95,13 +95,13 @@ class Reader:
         return sum(member.file_size for member in self._archive.infolist())
 
     def read_bytes(self, name: str) -> bytes:
-        with self._noting_damage(), self._open(name) as member:
+        with self.noting_damage(), self._open(name) as member:
             return member.read()
 
     def check(self, names: Iterable[str]) -> None:
         """Raises unless those arrays are there, and match their checksums."""
         for name in names:
-            with self._noting_damage(), self._open(f"{name}.npy") as member:
+            with self.noting_damage(), self._open(f"{name}.npy") as member:
                 while member.read(4 * PART):
                     pass
 
@@ -125,7 +125,8 @@ class Reader:
         return self._archive.open(name)
 
     @contextlib.contextmanager
-    def _noting_damage(self) -> Iterator[None]:
+    def noting_damage(self) -> Iterator[None]:
+        """An error of the block that is a sign of damage becomes a `DamageError`."""
         try:
             yield
         except _SIGNS_OF_DAMAGE as error:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.files import npz
-from tf_sparse_opt.files.folder import Folder
+from tf_sparse_opt.core.arguments import check_kept
+from tf_sparse_opt.files.npz import DamageError
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import (
     require_built_model,
@@ -20,41 +18,36 @@ from tf_sparse_opt.keras3.variables import (
     table_of,
     variables_of,
 )
-from tf_sparse_opt.serving import server
+from tf_sparse_opt.serving import server, updates
+from tf_sparse_opt.serving.catalog import Catalog, Chain
+from tf_sparse_opt.serving.mirror import Mirror
 from tf_sparse_opt.serving.tracing import Inference
-from tf_sparse_opt.serving.weights import FACTOR, Decaying, Plain, Scaled
+from tf_sparse_opt.serving.updates import Part, Version
+from tf_sparse_opt.serving.weights import Decaying, Plain, Scaled
 from tf_sparse_opt.storage.shards import spans_workers
 from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.changes import Change, Changes, is_tracked, not_finite_message
 
-#: A table whose rows have shrunk by more than this since they were all sent is sent again.
-_LEAST_FACTOR = 1e-12
-
-
-@dataclass
-class _Published:
-    """What a server has after the last file."""
-
-    export: uuid.UUID
-    number: int
-    digest: bytes
-    changes: Changes
-    #: For each weight, the product of its factors so far.
-    factors: list[float]
+#: The most bytes of an update that goes to a signature. No request can have more than 2 GB.
+MOST_BYTES = 10**9
 
 
 class Publisher:
     """Exports a model once, and then writes small updates that a running server applies.
 
-    The server needs only TensorFlow and NumPy.
+    The server needs only TensorFlow and NumPy. A publisher goes on from the entries that its folder
+    already has, so a job that runs once a day also sends updates.
 
     Args:
         model: A built Keras 3 model, such as one tower of the model that you train.
         directory: A folder of its own, anywhere that `tf.io.gfile` reaches.
         quantize: `"int8"` stores and sends the rows of this package's tables in 8 bits.
-        update_signature: Makes `update` a serving signature, which any client could call.
+        update_signature: Makes `update` and `last_update` serving signatures, which any client
+            could call.
         input_signature: As in `model.export`. A subclassed model needs it unless its inputs are
             float32.
+        max_to_keep: How many exports to keep, each with its updates. None keeps all. Older ones are
+            deleted whenever an export is written.
 
     Example:
 
@@ -77,6 +70,7 @@ class Publisher:
         update_signature: bool = False,
         *,
         input_signature: Sequence[Any] | None = None,
+        max_to_keep: int | None = 2,
     ) -> None:
         require_model(model, "Publisher")
         if quantize not in (None, "int8"):
@@ -84,22 +78,29 @@ class Publisher:
         if not isinstance(update_signature, bool):
             raise TypeError(f"`update_signature` must be a bool. Received: {update_signature!r}")
         self._model, self._signature = model, input_signature
-        self._folder = Folder(directory, counts_folders=True)
+        self._catalog, self._max_to_keep = Catalog(directory), check_kept(max_to_keep)
         self._quantizes, self._update_signature = quantize is not None, update_signature
-        self._published: _Published | None = None
+        self._mirror: Mirror | None = None
+        #: What has happened to the weights since the version `_since` was published from them.
+        self._changes: Changes | None = None
+        self._since: Version | None = None
 
     def publish(self, full: bool = False) -> str:
-        """Writes an update for the last file, and returns its path, which ends in `.npz`.
+        """Writes an update for the folder's newest entry, and returns the path of its `.npz`.
 
-        It writes a SavedModel instead on the first call, and whenever more than weights has
-        changed, such as the size of a table or the vocabulary of a lookup layer.
+        The update holds the rows that differ from those that servers have, and small weights whole.
+        Deferred weight decay shrinks all untouched rows alike, and is sent as one factor. To find
+        the rows, the publisher keeps a copy of the served tables in a temporary file.
 
-        Weight decay shrinks all untouched rows alike, and is sent as one factor. Every row is sent
-        again once that has fallen below 1e-12, as under `Ftrl` it does in each `fit`, and after a
-        checkpoint with weight decay is restored.
+        It writes an export, which is a SavedModel, in these cases:
+
+        - The folder has no export, or the newest or one of its updates is damaged or gone.
+        - More than weights has changed, such as the size of a table, a vocabulary or a layer.
+        - The updates since the newest export have more bytes than that export.
+        - With `update_signature`, the update would have more than 1 GB.
 
         Args:
-            full: Writes a SavedModel in any case, from which new servers can start.
+            full: Writes an export in any case.
 
         Raises:
             ValueError: If a served weight holds a NaN or an infinity. Nothing is written then.
@@ -119,16 +120,18 @@ class Publisher:
         inference = self._inference(weights)
         variables = variables_of(self._model)
         sources = [keras_private.tf_variable(variables[place]) for place in inference.weights]
-        last, digest = self._published, inference.digest()
-        if (
-            full
-            or last is None
-            or last.digest != digest
-            or not last.changes.follows(sources)
-            or last.number != self._folder.newest()
-        ):
-            return self._export(inference, sources, digest)
-        return self._update(last, inference, sources)
+        digest = f"{inference.digest().hex()}-{self._update_signature:d}"
+        changes, found = self._find_changes(sources)
+        with tf.device(HOST):
+            chain = None if full else self._catalog.chain(digest)
+            version = self._update(chain, inference, sources, found) if chain else None
+        is_export = version is None
+        version = version or self._export(inference, sources, digest)
+        changes.forget()
+        self._since = version  # If this is not reached, the next update compares every row.
+        if is_export:
+            self._catalog.prune(self._max_to_keep)
+        return self._catalog.path_of(version.number, is_export)
 
     def _served_weights(self) -> list[Plain]:
         variables, weights = variables_of(self._model), list[Plain]()
@@ -157,63 +160,54 @@ class Publisher:
                 weights[place] = Decaying(weights[place].stand_in)
         return Inference(self._model, signature, weights) if whole else inference
 
-    def _require_finite(self, changes: Changes) -> None:
-        if bad := changes.not_finite():
+    def _find_changes(self, sources: list[Any]) -> tuple[Changes, list[Change]]:
+        """Raises if one of the sources is not finite."""
+        if self._changes is not None and self._changes.follows(sources):
+            found = self._changes.find()
+        else:
+            self._changes = self._since = None  # Frees the old checksums first.
+            self._changes, found = Changes(sources), [Change()] * len(sources)
+        if bad := self._changes.not_finite():
             paths = {id(keras_private.tf_variable(v)): v.path for v in variables_of(self._model)}
             raise ValueError(not_finite_message(paths[id(bad[0])], "published"))
+        return self._changes, found
 
-    def _export(self, inference: Inference, sources: list[Any], digest: bytes) -> str:
-        number, export = self._folder.next_number(), uuid.uuid4()
-        weights, path = list(inference.weights.values()), self._folder.entry(number, "")
-        changes = Changes(sources)
-        self._require_finite(changes)
+    def _export(self, inference: Inference, sources: list[Any], digest: str) -> Version:
+        version, self._mirror = Version.new(uuid.uuid4(), self._catalog.next_number()), None
         try:
             with tf.device(HOST):
-                for weight, source in zip(weights, sources, strict=True):
+                for weight, source in zip(inference.weights.values(), sources, strict=True):
                     weight.fill(source)
-            with self._folder.creating(path) as draft:
-                server.save(inference, export, number, draft, self._update_signature)
+            with self._catalog.adding_export(version, digest) as draft:
+                server.save(inference, version, draft, self._update_signature)
         finally:
-            for weight in weights:
+            for weight in inference.weights.values():
                 weight.empty()
-        self._published = _Published(export, number, digest, changes, [1.0] * len(weights))
-        return path
+        return version
 
-    def _update(self, last: _Published, inference: Inference, sources: list[Any]) -> str:
-        number, factors = self._folder.next_number(after=last.number), list[float]()
-        header = {"export": np.frombuffer(last.export.bytes, np.uint8), "number": number}
-        found = last.changes.find()
-        self._require_finite(last.changes)
-        each = zip(inference.weights.items(), sources, found, last.factors, strict=True)
-        path = self._folder.entry(number)
-        with self._folder.creating(path) as draft, npz.writing(draft) as file, tf.device(HOST):
-            for name, value in (header | {"parent": last.number}).items():
-                spec = server.HEADER[name]
-                file.add(name, spec.shape, spec.dtype, [tf.constant(value, spec.dtype)])
-            for (place, weight), source, change, factor in each:
-                factor *= change.factor
-                if change.ids is None or not abs(factor) >= _LEAST_FACTOR:
-                    change, factor = Change(), 1.0
-                _write(file, place, weight, source, change, factor)
-                factors.append(factor)
-        # Until the number is set, an interruption leads to an export.
-        last.changes.forget()
-        last.factors, last.number = factors, number
-        return path
-
-
-def _write(
-    file: npz.Writer, place: int, weight: Plain, source: Any, change: Change, factor: float
-) -> None:
-    count = change.shape(source)[:1]
-    if weight.has_ids:
-        ids = np.arange(*count, dtype=np.int64) if change.ids is None else change.ids
-        file.add(server.entry_name(place, "ids"), count, tf.int64, [ids])
-    if FACTOR in weight.scalars:
-        file.add(server.entry_name(place, FACTOR), (), tf.float64, [np.float64(factor)])
-    for name, variable in weight.arrays.items():
-        shape, parts = (*count, *variable.shape[1:]), weight.encoded(name, source, change, factor)
-        file.add(server.entry_name(place, name), shape, variable.dtype, parts)
+    def _update(
+        self, chain: Chain, inference: Inference, sources: list[Any], found: list[Change]
+    ) -> Version | None:
+        """It writes nothing and returns None if an export is needed."""
+        try:
+            if self._mirror is None or not self._mirror.is_start_of(chain):
+                self._mirror = None  # Deletes the old file first.
+                self._mirror = Mirror(chain, inference.weights)
+            self._mirror.catch_up(chain)
+        except (DamageError, tf.errors.DataLossError, tf.errors.NotFoundError):
+            return None
+        parent, parts = self._mirror.version, []
+        for (place, weight), source, known in zip(
+            inference.weights.items(), sources, found, strict=True
+        ):
+            known = known if parent == self._since else Change()
+            parts.append(Part(place, weight, source, self._mirror.change_of(place, source, known)))
+        if self._update_signature and updates.size_of(parts) > MOST_BYTES:
+            return None
+        version = Version.new(parent.export, self._catalog.next_number(parent.number))
+        with self._catalog.adding_update(version) as draft:
+            updates.write(draft, version, parent, parts)
+        return version
 
 
 def _is_table(variable: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The root of a published SavedModel: `serve` and `update`, in stock ops.
+"""The root of a published SavedModel: `serve`, `update` and `last_update`, in stock ops.
 
 A request takes no lock. It counts the updates that have ended before it, and those that have begun
 by its own end. If the two differ, it may have seen parts of two models, so it runs again, this time
@@ -8,7 +8,6 @@ under the lock that an update holds while it writes.
 from __future__ import annotations
 
 import inspect
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -17,19 +16,14 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.serving.tracing import Inference
+from tf_sparse_opt.serving.updates import HEADER, Version, entry_name, specs_of
+from tf_sparse_opt.serving.weights import Plain, has_shape
 from tf_sparse_opt.storage.variables import read
 from tf_sparse_opt.tf_compat import tf_views
 
-#: The entries of an update that say whose it is, which number it has, and which it follows.
-HEADER = {
-    "export": tf.TensorSpec([16], tf.uint8),
-    "number": tf.TensorSpec([], tf.int64),
-    "parent": tf.TensorSpec([], tf.int64),
-}
-
-
-def entry_name(place: int, name: str) -> str:
-    return f"{name}_{place}"
+#: The prefix of a SavedModel's checkpoint, and what ends the name of a variable in it.
+_CHECKPOINT, _VALUE = "variables/variables", "/.ATTRIBUTES/VARIABLE_VALUE"
+_BEHIND = "Apply the updates after that in order, or load the newest export if one is gone."
 
 
 class _Mutex(tf.saved_model.experimental.TrackableResource):
@@ -49,16 +43,42 @@ class _Mutex(tf.saved_model.experimental.TrackableResource):
         return _after([released], lambda: _identity(result))
 
 
-def save(inference: Inference, export: uuid.UUID, number: int, path: str, public: bool) -> None:
-    """The weights must be filled. With `public`, `update` is a signature too."""
+class _RestoreCheck(tf.lookup.experimental.MutableHashTable):
+    """Makes loading fail if the checkpoint was not restored, which has this table's one entry.
+
+    TensorFlow Serving skips the restore for a version whose variables are being copied or deleted.
+    A variable would not do, since a loader within a strategy's scope cannot read one.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(tf.int64, tf.int64, 0)
+        self.insert(tf.constant(0, tf.int64), tf.constant(0, tf.int64))
+
+    def _initialize(self) -> Tensor:
+        message = "This export was loaded without its variables. Load it again once it is whole."
+        tf.raw_ops.Assert(condition=self.size() > 0, data=[message])
+        return tf.constant(1)
+
+
+def save(inference: Inference, version: Version, path: str, public: bool) -> None:
+    """The weights must be filled. With `public`, `update` and `last_update` are signatures too."""
     root = tf.__internal__.tracking.AutoTrackable()
-    root.weights = [v for weight in inference.weights.values() for v in weight.variables()]
-    root.resources, root.mutex = inference.resources, _Mutex(f"tso_update_{export.hex}")
-    # The number of the last update that has begun, and that of the last which has ended.
-    root.begun, root.number = (
-        tf_views.unmirrored(tf.constant(number, tf.int64), name, trainable=False)
-        for name in ("begun", "number")
+    root.weights = {
+        entry_name(place, name): variable
+        for place, weight in inference.weights.items()
+        for name, variable in (weight.arrays | weight.scalars).items()
+    }
+    # The number of the last update that has begun, and the number and id of the last to have ended.
+    root.begun, root.number, root.id = (
+        tf_views.unmirrored(tf.constant(value, tf.int64), name, trainable=False)
+        for name, value in (
+            ("begun", version.number),
+            ("number", version.number),
+            ("id", version.id),
+        )
     )
+    root.resources, root.check = inference.resources, _RestoreCheck()
+    root.mutex = _Mutex(f"tso_update_{version.export.hex}")
     answer = tf.function(inference.__call__, autograph=False)
 
     def serve(*inputs: Any) -> Any:
@@ -71,44 +91,91 @@ def save(inference: Inference, export: uuid.UUID, number: int, path: str, public
             lambda: root.mutex.holding(lambda: answer(*inputs)),
         )
 
-    specs = HEADER | {
-        entry_name(place, name): spec
-        for place, weight in inference.weights.items()
-        for name, spec in weight.specs().items()
-    }
+    specs = specs_of(inference.weights)
 
-    def own(entries: dict[str, Tensor]) -> list[tuple[Any, dict[str, Tensor]]]:
-        weights = inference.weights.items()
-        return [(w, {n: entries[entry_name(i, n)] for n in w.specs()}) for i, w in weights]
+    def update(*arrays: Tensor) -> Tensor:
+        entries = dict(zip(specs, arrays, strict=True))
+        return root.mutex.holding(lambda: _apply(root, inference, version, entries))
 
-    def apply(entries: dict[str, Tensor]) -> Tensor:
-        given, held = entries["number"], read(root.number)
-        is_own = tf.reduce_all(tf.equal(entries["export"], np.frombuffer(export.bytes, np.uint8)))
-        fits = tf.reduce_all([given > held, *(w.fits(each) for w, each in own(entries))])
-        is_next = tf.equal(entries["parent"], held)
-        last = tf.Assert(is_own, ["This update is for another export. Load that one."])
-        for holds, message in (
-            (is_next, ["Update", given, "follows", entries["parent"], "but the model is at", held]),
-            (fits, ["The arrays of this update do not fit the model."]),
-        ):
-            with tf.control_dependencies([last]):
-                last = tf.raw_ops.Assert(condition=holds, data=message)
-        last = _after([last], lambda: root.begun.assign(given, read_value=False))
-        writes = _after([last], lambda: [op for w, each in own(entries) for op in w.update(each)])
-        last = _after([last, *writes], lambda: root.number.assign(given, read_value=False))
-        return _after([last], lambda: tf.identity(given))
+    def last_update(unused: Tensor = 0) -> Tensor:
+        """TensorFlow Serving's REST API cannot call a signature that has no input."""
+        return read(root.number)
 
-    def update(*entries: Tensor) -> Tensor:
-        return root.mutex.holding(lambda: apply(dict(zip(specs, entries, strict=True))))
-
-    # Without an `input_signature`, a server would trace it again for each new number of rows.
+    # Without an `input_signature`, a server would trace it again for each new number of rows. The
+    # signature has no shapes, since TensorFlow Serving checks none, and yet would rely on them.
     arguments = (inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in specs)
     vars(update)["__signature__"] = inspect.Signature(list(arguments))
-    named = [tf.TensorSpec.from_spec(spec, name) for name, spec in specs.items()]
-    root.update = tf.function(update, input_signature=named, autograph=False)
-    root.serve = tf.function(serve, input_signature=inference.signature, autograph=False)
-    signatures = {"serve": root.serve, "serving_default": root.serve}
-    tf.saved_model.save(root, path, signatures | ({"update": root.update} if public else {}))
+    root.update = _function(update, [tf.TensorSpec(None, x.dtype, n) for n, x in specs.items()])
+    root.last_update = _function(last_update, [tf.TensorSpec(None, tf.int64, "unused")])
+    root.serve = _function(serve, inference.signature)
+    signatures = dict.fromkeys(
+        ["serve", "serving_default"], inference.inputs.as_signature(root.serve)
+    )
+    if public:
+        signatures |= {"update": root.update, "last_update": root.last_update}
+    tf.saved_model.save(root, path, signatures)
+
+
+def stored_arrays(export: str, place: int, weight: Plain) -> dict[str, Tensor]:
+    """The `arrays` of one weight, as an export has them."""
+    names = [f"weights/{entry_name(place, name)}{_VALUE}" for name in weight.arrays]
+    values = tf.raw_ops.RestoreV2(
+        prefix=tf.io.gfile.join(export, _CHECKPOINT),
+        tensor_names=names,
+        shape_and_slices=[""] * len(names),
+        dtypes=[variable.dtype for variable in weight.arrays.values()],
+    )
+    return dict(zip(weight.arrays, values, strict=True))
+
+
+def takes_updates(export: str) -> bool:
+    """Whether a folder is a SavedModel that a `Publisher` of any release has written."""
+    prefix = tf.io.gfile.join(export, _CHECKPOINT)
+    has_variables = tf.io.gfile.exists(f"{prefix}.index")
+    return has_variables and tf.train.load_checkpoint(prefix).has_tensor(f"begun{_VALUE}")
+
+
+def _apply(root: Any, inference: Inference, first: Version, entries: dict[str, Tensor]) -> Tensor:
+    """Checks all of an update, and only then writes it. Returns its number."""
+    parts = [
+        (weight, {name: entries[entry_name(place, name)] for name in weight.specs()})
+        for place, weight in inference.weights.items()
+    ]
+    misfit = ["The arrays of this update do not fit the model."]
+    has_header = tf.reduce_all([has_shape(entries[n], spec.shape) for n, spec in HEADER.items()])
+    with tf.control_dependencies([last := tf.raw_ops.Assert(condition=has_header, data=misfit)]):
+        export, number, id, parent, parent_id = (
+            tf.reshape(entries[name], spec.shape) for name, spec in HEADER.items()
+        )
+    held = read(root.number)
+    is_own = tf.reduce_all(tf.equal(export, np.frombuffer(first.export.bytes, np.uint8)))
+    for holds, message in (
+        (is_own, ["This update is for another export. Load the newest export."]),
+        (
+            tf.equal(parent, held),
+            ["Update", number, "follows", parent, "but the model is at", held, _BEHIND],
+        ),
+        (
+            tf.equal(parent_id, read(root.id)),
+            [
+                "The folder's update",
+                held,
+                "is not the one that was applied. Load the newest export.",
+            ],
+        ),
+        (tf.reduce_all([number > held, *(weight.fits(own) for weight, own in parts)]), misfit),
+    ):
+        with tf.control_dependencies([last]):
+            last = tf.raw_ops.Assert(condition=holds, data=message)
+    last = _after([last], lambda: root.begun.assign(number, read_value=False))
+    writes = _after([last], lambda: [op for weight, own in parts for op in weight.update(own)])
+    last = _after([last, *writes], lambda: root.id.assign(id, read_value=False))
+    last = _after([last], lambda: root.number.assign(number, read_value=False))
+    return _after([last], lambda: tf.identity(number))
+
+
+def _function(function: Callable[..., Any], signature: Any) -> Any:
+    return tf.function(function, input_signature=signature, autograph=False)
 
 
 def _after(earlier: list[Any], action: Callable[[], Any]) -> Any:

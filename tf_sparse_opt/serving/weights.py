@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -38,6 +38,14 @@ class Plain:
         """The entries of `arrays` for some rows."""
         return {"values": values}
 
+    def decode(self, arrays: Mapping[str, Tensor], factor: Any) -> Tensor:
+        """The rows that a server reads from some entries of `arrays`."""
+        return arrays["values"]
+
+    def rounded(self, values: Tensor) -> Tensor:
+        """What a server would read for some rows that it has just been sent."""
+        return values
+
     def encoded(self, name: str, source: Any, change: Change, factor: float) -> Iterator[Tensor]:
         return (self.encode(values, factor)[name] for values in change.values(source))
 
@@ -59,37 +67,45 @@ class Plain:
             tf.raw_ops.DestroyResourceOp(resource=variable.handle)
 
     def specs(self) -> dict[str, tf.TensorSpec]:
-        """Its entries in an update."""
+        """Its entries in an update. A length of None is the number of ids."""
         specs = {name: tf.TensorSpec([], v.dtype) for name, v in self.scalars.items()}
         for name, variable in self.arrays.items():
             shape = [None, *variable.shape[1:]] if self.has_ids else variable.shape
-            specs[name] = tf.TensorSpec(shape, stored_dtype(variable.dtype))
+            specs[name] = tf.TensorSpec(shape, _sent_dtype(variable.dtype))
         return specs | ({"ids": tf.TensorSpec([None], tf.int64)} if self.has_ids else {})
 
     def fits(self, entries: Mapping[str, Tensor]) -> Tensor:
-        """Whether `update` can write all of them. A signature does not check shapes."""
-        ids, fits = entries.get("ids"), []
-        for name, variable in (self.arrays | self.scalars).items():
-            shape = tf.constant(variable.shape.as_list(), tf.int64)
-            if ids is not None and name in self.arrays:
-                shape = tf.concat([tf.raw_ops.Shape(input=ids, out_type=tf.int64), shape[1:]], 0)
-            given = tf.raw_ops.Shape(input=entries[name], out_type=tf.int64)
-            fits.append(tf.reduce_all(tf.equal(given, shape)))
-        if ids is not None:
-            fits.append(tf.reduce_all((ids >= 0) & (ids < tf.constant(self.shape[0], tf.int64))))
+        """Whether `update` can write all of them, which may have any shape."""
+        specs = self.specs()
+        if not self.has_ids:
+            return tf.reduce_all([has_shape(entries[n], spec.shape) for n, spec in specs.items()])
+        ids = entries["ids"]
+        count = tf.size(ids, tf.int64)
+        fits = [tf.reduce_all((ids >= 0) & (ids < tf.constant(self.shape[0], tf.int64)))]
+        for name, spec in specs.items():
+            fit = has_shape(entries[name], [count if n is None else n for n in spec.shape])
+            if name in self.arrays:  # In JSON, an array of no rows is `[]`, whatever its width.
+                fit |= tf.equal(count, 0) & has_shape(entries[name], [0])
+            fits.append(fit)
         return tf.reduce_all(fits)
 
     def update(self, entries: Mapping[str, Tensor]) -> list[tf.Operation]:
-        """Returns its writes. If they are cut short, they can be run again."""
+        """Returns its writes. If they are cut short, they can be run again.
+
+        Every entry is reshaped. Otherwise Grappler would infer its shape from the variable, and
+        then take the checks of `fits` for true.
+        """
         writes = []
         for name, variable in (self.arrays | self.scalars).items():
             values, handle = entries[name], variable.handle
             if values.dtype != variable.dtype:
                 values = tf.bitcast(values, variable.dtype)
             if not self.has_ids or name in self.scalars:
+                values = tf.reshape(values, variable.shape)
                 writes.append(tf.raw_ops.AssignVariableOp(resource=handle, value=values))
                 continue
-            ids = entries["ids"]
+            ids = tf.reshape(entries["ids"], [-1])
+            values = tf.reshape(values, [-1, *variable.shape[1:]])
             write = tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
             with tf.control_dependencies([write]):  # Or each dense read would copy the variable.
                 writes.append(tf.raw_ops.DisableCopyOnRead(resource=handle))
@@ -119,16 +135,21 @@ class Scaled(Plain):
             values = tf.cast(tf.round(tf.math.divide_no_nan(values, scales)), tf.int8)
         return {"values": values, "scales": scales / factor}
 
+    def decode(self, arrays: Mapping[str, Tensor], factor: Any) -> Tensor:
+        scales = arrays["scales"] * tf.cast(factor, self._wide)
+        return tf.cast(tf.cast(arrays["values"], self._wide) * scales, self.dtype)
+
+    def rounded(self, values: Tensor) -> Tensor:
+        return self.decode(self.encode(values, 1.0), 1.0) if self.is_quantized else values
+
     def rows(self, stored: Callable[[Tensor], Tensor], ids: Any) -> Tensor:
-        return self._decoded(*(variable.sparse_read(ids) for variable in self.arrays.values()))
+        arrays = {name: variable.sparse_read(ids) for name, variable in self.arrays.items()}
+        return self.decode(arrays, read(self.scalars[FACTOR]))
 
     def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
         self.is_read_whole = True
-        return self._decoded(*map(read, self.arrays.values()))
-
-    def _decoded(self, values: Tensor, scales: Tensor) -> Tensor:
-        scales *= tf.cast(read(self.scalars[FACTOR]), self._wide)
-        return tf.cast(tf.cast(values, self._wide) * scales, self.dtype)
+        arrays = {name: read(variable) for name, variable in self.arrays.items()}
+        return self.decode(arrays, read(self.scalars[FACTOR]))
 
 
 class Decaying(Plain):
@@ -143,6 +164,19 @@ class Decaying(Plain):
         values = read(self.stand_in) * tf.cast(ratio, self.dtype)
         with tf.control_dependencies([self.stand_in.assign(values, read_value=False)]):
             return super().update(entries)
+
+
+def has_shape(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    """It compares the ranks too, where `tf.equal` of two shapes would broadcast one of them."""
+    wanted = tf.stack([tf.convert_to_tensor(length, tf.int64) for length in (len(shape), *shape)])
+    given = tf.shape(tensor, tf.int64)
+    given = tf.concat([[tf.size(given, tf.int64)], given, tf.zeros_like(wanted)], 0)
+    return tf.reduce_all(tf.equal(given[: len(shape) + 1], wanted))
+
+
+def _sent_dtype(dtype: tf.DType) -> tf.DType:
+    """TensorFlow Serving reads no other 16-bit type from JSON than int16, so that has the bits."""
+    return tf.int16 if dtype.size == 2 else stored_dtype(dtype)
 
 
 def _blank(shape: tuple[int, ...], dtype: tf.DType) -> tf.Variable:
