@@ -1,12 +1,15 @@
 """Incremental checkpoints and updates, for 4,000,000 x 64 under default AdamW.
 
-Each `fit` of 2,000 steps touches another 1% of the rows. The files take about 10 GB.
+Each `fit` of 2,000 steps touches another 1% of the rows. A restart makes the model anew, restores
+it, and gives it a new publisher. The files take about 12 GB.
 
 Usage: python benchmarks/increments.py
 """
 
 from __future__ import annotations
 
+import functools
+import gc
 import os
 import tempfile
 import time
@@ -22,7 +25,8 @@ import tf_sparse_opt as tso
 from fit_steps import fit_timer
 from measuring import SETTLING, WIDTH, digits, interleave, print_table, ratio, spread
 
-ROWS, BATCH, INCREMENTS = 4_000_000, 1024, 10
+ROWS, BATCH, INCREMENTS, RESTARTS = 4_000_000, 1024, 10, 4
+RESTARTED = "An update, after a restart"
 
 
 def make() -> keras.Model:
@@ -47,6 +51,21 @@ def megabytes(path: Path) -> float:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()) / 1e6
 
 
+def fit(model: keras.Model, seed: int, *callbacks: Any) -> None:
+    ids = batches(seed, SETTLING)
+    data = tf.data.Dataset.from_tensor_slices((ids, np.cos(ids, dtype="f4")[..., None]))
+    model.fit(data, shuffle=False, verbose=0, callbacks=list(callbacks))
+
+
+def daily_job(folder: Path, seed: int, timed: Callable[[Callable[[], str]], None]) -> float:
+    """Restarts, trains, saves and publishes. Returns the megabytes of what it has published."""
+    gc.collect()  # Frees the last job's model.
+    manager = tso.CheckpointManager(model := make(), folder / "run")
+    manager.restore(), fit(model, seed), manager.save(), os.sync()
+    timed(tso.Publisher(model, folder / "served").publish)
+    return megabytes(max((folder / "served").iterdir()))
+
+
 def main(folder: Path) -> None:
     model, weights = make(), folder / "model.weights.h5"
     manager = tso.CheckpointManager(model, folder / "run")
@@ -61,19 +80,16 @@ def main(folder: Path) -> None:
         timed(f"An increment, {when}", manager.save)
         timed(f"An update, {when}", publisher.publish)
 
-    def fit(seed: int, *callbacks: Any) -> None:
-        ids = batches(seed, SETTLING)
-        data = tf.data.Dataset.from_tensor_slices((ids, np.cos(ids, dtype="f4")[..., None]))
-        model.fit(data, shuffle=False, verbose=0, callbacks=list(callbacks))
-
-    fit(0)
+    fit(model, 0)
     timed("A full save", manager.save)
     timed("An export", publisher.publish)
     for seed in range(1, INCREMENTS + 1):
         if seed % 2:
-            fit(seed, keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: save("during `fit`")))
+            saving = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: save("during `fit`"))
+            fit(model, seed, saving)
         else:
-            fit(seed), save("after `fit`"), timed("`save_weights`", model.save_weights, weights)
+            fit(model, seed), save("after `fit`")
+            timed("`save_weights`", model.save_weights, weights)
     saves, published = (sorted(map(Path, (folder / name).iterdir())) for name in ("run", "served"))
     sizes = {"`save_weights`": (megabytes(weights), "")}
     for full, part, files in (
@@ -84,6 +100,11 @@ def main(folder: Path) -> None:
         for when, own in (("during `fit`", files[1::2]), ("after `fit`", files[2::2])):
             most = max(map(megabytes, own))
             sizes[f"{part}, {when}"] = most, f"{most / megabytes(files[0]):.1%}"
+    days = [
+        daily_job(folder, INCREMENTS + day, functools.partial(timed, RESTARTED))
+        for day in range(1, RESTARTS + 1)
+    ]
+    sizes[RESTARTED] = max(days), f"{max(days) / sizes['An export'][0]:.1%}"
     stock = np.array(times["`save_weights`"])
     rows = (
         [name, digits(size), share, spread(np.array(times[name])), ratio(times[name], stock)]

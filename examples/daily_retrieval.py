@@ -1,7 +1,7 @@
 """Train a retrieval model day after day, and keep a server up to date.
 
 The run survives a kill, gains a feature, and undoes a bad day. This script runs
-daily_training.py and daily_serving.py in processes of their own.
+daily_training.py in a new process for each day, and daily_serving.py in one for all days.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -23,19 +23,20 @@ def start(script: str, *arguments: object) -> subprocess.Popen[str]:
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=quiet)
 
 
-def published(folder: str, days: int, steps: int) -> Iterator[str]:
-    """A line for each day. The first trainer is killed on day 2, and a second takes over."""
-    for first, kill, expected in ((1, 2, -signal.SIGKILL), (2, 0, 0)):
-        with start("daily_training.py", folder, first, days, steps, kill) as trainer:
-            for line in trainer.stdout:
-                if line.startswith(" "):
-                    print(line, end="")
-                else:
-                    yield line
-        if trainer.returncode != expected:
+def train(folder: str, day: int, steps: int) -> Path:
+    """Runs a day's job, and returns the path that it has published. On day 2 it first dies."""
+    if day == 2:
+        with start("daily_training.py", folder, day, steps, "kill") as trainer:
+            trainer.communicate()
+        if trainer.returncode != -signal.SIGKILL:
             raise SystemExit("The trainer failed.")
-        if kill:
-            print(f"  The trainer was killed on day {kill}. Another resumes from its checkpoint.")
+        print(f"  The trainer was killed on day {day}. Another resumes from its checkpoint.")
+    with start("daily_training.py", folder, day, steps) as trainer:
+        lines = trainer.stdout.readlines()
+    if trainer.returncode:
+        raise SystemExit("The trainer failed.")
+    print(*lines[:-1], sep="", end="")
+    return Path(lines[-1].rstrip("\n"))
 
 
 def megabytes(path: Path) -> float:
@@ -71,15 +72,18 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     recalls = []
     print(f"{'Day':>5}{'Published':>12}{'MB':>8}{'Recall@40':>12}{'Without updates':>18}")
-    with tempfile.TemporaryDirectory() as folder, start("daily_serving.py") as server:
-        for line in published(folder, args.days, args.steps):
-            print(line, end="", file=server.stdin, flush=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        start("daily_serving.py", Path(folder, "published")) as server,
+    ):
+        for day in range(1, args.days + 1):
+            path = train(folder, day, args.steps)
+            print(day, file=server.stdin, flush=True)
             if not (answer := server.stdout.readline()):
                 raise SystemExit("The server failed.")
             recalls.append(list(map(float, answer.split())))
-            day, path = line.rstrip("\n").split(" ", 1)
-            kind, (fresh, stale) = "update" if path.endswith(".npz") else "export", recalls[-1]
-            print(f"{day:>5}{kind:>12}{megabytes(Path(path)):>8.1f}{fresh:>12.3f}{stale:>18.3f}")
+            kind, (fresh, stale) = "update" if path.suffix == ".npz" else "export", recalls[-1]
+            print(f"{day:>5}{kind:>12}{megabytes(path):>8.1f}{fresh:>12.3f}{stale:>18.3f}")
     plot(recalls, args.plot)
 
 

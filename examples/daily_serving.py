@@ -1,6 +1,9 @@
 """The server of daily_retrieval.py, which has only TensorFlow and NumPy.
 
-For each day and path that it reads, it prints the next day's recall with updates and without.
+For each day that it reads, it catches up with the published folder, and prints the next day's
+recall with updates and without.
+
+Usage: python daily_serving.py PUBLISHED_FOLDER
 """
 
 from __future__ import annotations
@@ -16,6 +19,19 @@ import daily_stream
 TOP = 40
 
 
+def follow(folder: str, served: Any = None) -> Any:
+    """Returns a model that is at the folder's newest entry. If it can be, that is `served`."""
+    names = sorted(name.rstrip("/") for name in tf.io.gfile.listdir(folder) if name[0].isdigit())
+    export = max(name for name in names if tf.saved_model.contains_saved_model(f"{folder}/{name}"))
+    if served is None or served.last_update() < int(export):
+        served = tf.saved_model.load(f"{folder}/{export}")
+    for name in names:
+        if name.endswith(".npz") and int(name.removesuffix(".npz")) > served.last_update():
+            with tf.io.gfile.GFile(f"{folder}/{name}", "rb") as file:
+                served.update(**np.load(file))
+    return served
+
+
 def recall(model: Any, day: int) -> float:
     users, clicked = daily_stream.clicks(day, 2000)
     features = {"user": users, **daily_stream.item_features(day, np.arange(daily_stream.ON_OFFER))}
@@ -24,17 +40,13 @@ def recall(model: Any, day: int) -> float:
     return float((tf.math.top_k(scores, TOP).indices.numpy() == clicked[:, None]).any(1).mean())
 
 
-def main() -> None:
+def main(folder: str) -> None:
     first = current = None
-    for line in sys.stdin:
-        day, path = line.rstrip("\n").split(" ", 1)
-        if current is not None and path.endswith(".npz"):
-            current.update(**np.load(path))
-        else:
-            current, first = tf.saved_model.load(path), first or tf.saved_model.load(path)
-        print(recall(current, int(day) + 1), recall(first, int(day) + 1), flush=True)
+    for day in map(int, sys.stdin):
+        first, current = first or follow(folder), follow(folder, current)
+        print(recall(current, day + 1), recall(first, day + 1), flush=True)
 
 
 if __name__ == "__main__":
     sys.modules["tf_sparse_opt"] = None  # Any attempt to import it now fails.
-    main()
+    main(sys.argv[1])

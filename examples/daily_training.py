@@ -1,8 +1,8 @@
-"""The trainer of daily_retrieval.py. After each day it prints the day and the path it published.
+"""The daily job of daily_retrieval.py. It trains on one day's clicks, saves and publishes.
 
-Its other lines begin with a space.
+Its last line is the path that it has published.
 
-Usage: python daily_training.py FOLDER FIRST_DAY LAST_DAY STEPS [DAY_OF_THE_KILL]
+Usage: python daily_training.py FOLDER DAY STEPS [kill]
 """
 
 from __future__ import annotations
@@ -47,30 +47,27 @@ def kill(batch: int, logs: object = None) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def main(folder: Path, first: int, last: int, steps: int, day_of_the_kill: int = 0) -> None:
-    for day in range(first, last + 1):
-        if day in (first, daily_stream.DAY_OF_CATEGORIES):
-            model = two_towers(day)
-            manager = tso.CheckpointManager(model, folder / "run")
-            publisher = tso.Publisher(model, folder / "published")
-            if day == daily_stream.DAY_OF_CATEGORIES:
-                report = tso.warm_start(model, folder / "run")
-                print(f"  A warm start keeps {report.loaded}, and adds {report.fresh}.")
-            else:
-                manager.restore()
+def main(folder: Path, day: int, steps: int, is_killed: bool) -> None:
+    model = two_towers(day)
+    manager = tso.CheckpointManager(model, folder / "run")
+    if day == daily_stream.DAY_OF_CATEGORIES:
+        report = tso.warm_start(model, folder / "run")
+        print(f"  A warm start keeps {report.loaded}, and adds {report.fresh}.")
+    else:
+        manager.restore()
 
-        callbacks = [tso.callbacks.IncrementalCheckpoint(manager, label=f"day {day}")]
-        if day == day_of_the_kill:
-            callbacks.append(keras.callbacks.LambdaCallback(on_train_batch_end=kill))
-        history = model.fit(batches(day, steps), shuffle=False, verbose=0, callbacks=callbacks)
+    callbacks = [tso.callbacks.IncrementalCheckpoint(manager, label=f"day {day}")]
+    if is_killed:
+        callbacks.append(keras.callbacks.LambdaCallback(on_train_batch_end=kill))
+    history = model.fit(batches(day, steps), shuffle=False, verbose=0, callbacks=callbacks)
 
-        # A model that knows nothing has the loss log(BATCH). After day 1, a worse one is a bad log.
-        if day > 1 and (loss := history.history["loss"][0]) > np.log(BATCH):
-            manager.restore(f"day {day - 1}")
-            manager.save(label=f"day {day}", metadata={"undone_for_loss": loss})
-            print(f"  Day {day} had a loss of {loss:.1f}, and is undone.")
-        print(day, publisher.publish(), flush=True)
+    # A model that knows nothing has the loss log(BATCH). After day 1, a worse one is a bad log.
+    if day > 1 and (loss := history.history["loss"][0]) > np.log(BATCH):
+        manager.restore(f"day {day - 1}")
+        manager.save(label=f"day {day}", metadata={"undone_for_loss": loss})
+        print(f"  Day {day} had a loss of {loss:.1f}, and is undone.")
+    print(tso.Publisher(model, folder / "published").publish())
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:] == ["kill"])

@@ -20,7 +20,7 @@ def test_updates_keep_the_recall_up_across_a_kill_a_new_feature_and_a_bad_day(tm
     assert "keeps ['users', 'items'], and adds ['categories']" in printed
     assert re.findall(r"Day (\d) .* undone", printed) == ["5"]
     assert days == tuple("123456")
-    assert kinds == ("export", "export", "update", "export", "update", "update")
+    assert kinds == ("export", "update", "update", "export", "update", "update")
     assert float(sizes[-1]) < 0.05 * float(sizes[0])
     assert float(sizes[4]) < 0.1 * float(sizes[-1])  # Nothing of the bad day is left to send.
     assert float(fresh[-1]) > max(0.7, float(stale[-1]) + 0.2)

@@ -13,10 +13,10 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support import keyed, processes
 from support.increments import ROWS, TOUCHED, WIDTH, deferring, fit, make, state, train
+from support.serving import IDS, assert_serves, tower
 from tf_sparse_opt.core import stamps
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-IDS = np.arange(ROWS)
 
 
 def start(model, folder, **arguments):
@@ -28,15 +28,6 @@ def update(publisher, served):
     entries = dict(np.load(publisher.publish()))
     assert int(served.update(**entries)) == entries["number"]
     return entries
-
-
-def assert_serves(served, model, inputs=IDS, atol=1e-7):
-    answers = (np.asarray(x, np.float64) for x in (served.serve(inputs), model(inputs)))
-    np.testing.assert_allclose(*answers, 2e-6, atol)
-
-
-def tower(model):
-    return keras.Sequential([keras.Input((), dtype="int64"), model.layers[0]])
 
 
 @pytest.mark.parametrize("mode", ["skip", "update"])

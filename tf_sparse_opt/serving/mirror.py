@@ -30,6 +30,9 @@ _MOST_FACTOR = 1e12
 #: A row that the factor takes to within this many roundings of each element counts as unchanged.
 #: Each flush and each restore rounds a row under weight decay anew, and those errors add up.
 _ROUNDINGS = 8
+#: Where momentum has nearly cancelled an element, its error is that of the row's larger ones. So it
+#: may be off by one rounding of the largest, if that is no more than this many of its own.
+_MOST_ROUNDINGS = 1024
 #: The number of rows from which an unknown factor is taken.
 _SAMPLE = 512
 
@@ -145,12 +148,8 @@ class _Table:
                 if self._decays:
                     ratios = (factor / self._factors[ids[part], None]).astype(self._wide.dtype)
                     old = (old * ratios).astype(new.dtype, copy=False)
-                if factor == 1:
-                    differs[part] = (old != new).any(1)
-                else:
-                    new = new.astype(self._wide.dtype, copy=False)
-                    slack = _ROUNDINGS * self._wide.eps * abs(new)
-                    differs[part] = ~(abs(old - new) <= slack).all(1)
+                is_same = (old == new).all(1) if factor == 1 else _are_close(old, new, self._wide)
+            differs[part] = ~is_same
         return differs
 
     def _stored(self) -> Any:
@@ -158,6 +157,17 @@ class _Table:
         shape = self.weight.shape[0], math.prod(self.weight.shape[1:])
         dtype = self.weight.dtype.as_numpy_dtype
         return np.asarray(np.memmap(self._file, dtype, "r+", self._offset, shape))
+
+
+def _are_close(old: Any, new: Any, wide: np.finfo[Any]) -> Any:
+    """For each row, whether only rounding in the type `wide` sets its two forms apart."""
+    new = new.astype(wide.dtype, copy=False)
+    sizes, roundings = abs(new), abs(old - new) / wide.eps
+    is_close = (roundings <= _ROUNDINGS * sizes).all(1)
+    roundings, sizes = roundings[~is_close], sizes[~is_close]
+    most = np.clip(sizes.max(1, keepdims=True), _ROUNDINGS * sizes, _MOST_ROUNDINGS * sizes)
+    is_close[~is_close] = (roundings <= most).all(1)
+    return is_close
 
 
 def _flat(values: Tensor) -> Any:

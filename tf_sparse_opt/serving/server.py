@@ -91,13 +91,13 @@ def save(inference: Inference, version: Version, path: str, public: bool) -> Non
             lambda: root.mutex.holding(lambda: answer(*inputs)),
         )
 
-    specs = specs_of(inference.weights)
+    specs, zero = specs_of(inference.weights), tf.constant(0, tf.int64)
 
     def update(*arrays: Tensor) -> Tensor:
         entries = dict(zip(specs, arrays, strict=True))
         return root.mutex.holding(lambda: _apply(root, inference, version, entries))
 
-    def last_update(unused: Tensor = 0) -> Tensor:
+    def last_update(unused: Tensor = zero) -> Tensor:
         """TensorFlow Serving's REST API cannot call a signature that has no input."""
         return read(root.number)
 
