@@ -7,6 +7,9 @@ import tensorflow as tf
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 
+#: Each round of `mix64` folds in so many top bits, and multiplies. The last only folds.
+MIX64_ROUNDS, MIX64_LAST = ((34, 0xBF58476D1CE4E5B9), (37, 0x94D049BB133111EB)), 33
+
 
 def top_bits(x: Tensor, count: int) -> Tensor:
     """The highest bits of uint32 or int64 numbers, as numbers that are not negative."""
@@ -32,6 +35,6 @@ def mix32(x: Tensor) -> Tensor:
 
 def mix64(x: Tensor) -> Tensor:
     """The last stage of SplitMix64, for int64. No two numbers give the same."""
-    for bits, factor in ((34, 0xBF58476D1CE4E5B9), (37, 0x94D049BB133111EB)):
+    for bits, factor in MIX64_ROUNDS:
         x = times(tf.bitwise.bitwise_xor(x, top_bits(x, bits)), factor)
-    return tf.bitwise.bitwise_xor(x, top_bits(x, 33))
+    return tf.bitwise.bitwise_xor(x, top_bits(x, MIX64_LAST))

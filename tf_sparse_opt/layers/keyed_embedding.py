@@ -15,6 +15,7 @@ from tf_sparse_opt.layers import raw_keys
 from tf_sparse_opt.layers.embedding_bag import check_weights_spec
 from tf_sparse_opt.layers.keyed_table import KeyedTable
 from tf_sparse_opt.tables.pooling import check_combiner
+from tf_sparse_opt.tf_compat import converters
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
@@ -64,7 +65,9 @@ class KeyedEmbedding(KeyedTable):
         rows = tf.cast(gather(self.embeddings, ids), self.compute_dtype)
         if not has_padding:
             return rows
-        return tf.where(tf.not_equal(ids, PADDING)[..., None], rows, tf.zeros([], rows.dtype))
+        rows = converters.without_bfloat16(rows)
+        rows = tf.where(tf.not_equal(ids, PADDING)[..., None], rows, tf.zeros([], rows.dtype))
+        return tf.cast(rows, self.compute_dtype)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if (padding := self._policy.mask_key) is None:

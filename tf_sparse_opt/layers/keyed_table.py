@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.backends.portable.keys import PortableKeys
+from tf_sparse_opt.backends.portable.convertible_keys import read_ids
 from tf_sparse_opt.core import keys as layout
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.keys import FIRST, Header, KeyWeights, Policy
@@ -29,7 +29,7 @@ from tf_sparse_opt.state.models import meaning_of
 from tf_sparse_opt.storage.variables import HOST, beside, invalidate, read
 from tf_sparse_opt.tables.keys import editing
 from tf_sparse_opt.tables.keys.key_map import KeyMap
-from tf_sparse_opt.tf_compat import tf_private, tf_views
+from tf_sparse_opt.tf_compat import converters, tf_private, tf_views
 
 
 class KeyedTable(TableOwner):
@@ -241,7 +241,16 @@ class KeyedTable(TableOwner):
         pairs = zip(key_map.weights, stand_ins, strict=True)
         weights = KeyWeights(*(own if other is None else other for own, other in pairs))
         with beside(key_map.weights.header):
-            return raw_keys.map_keys(PortableKeys(weights, self._policy).ids, keys)
+            return raw_keys.map_keys(functools.partial(self._read_ids, weights), keys)
+
+    def _read_ids(self, weights: KeyWeights, keys: Tensor) -> Tensor:
+        if self.key_dtype == "string":
+            keys = converters.refused_by_onnx(
+                keys,
+                f"Layer `{self.name}` cannot be exported to ONNX, which has no op for the "
+                "fingerprint of a string. Export a SavedModel, or give the layer integer keys.",
+            )
+        return read_ids(weights, self._policy, keys)
 
     def _output_spec(self, keys: Any, shape: Any) -> Any:
         raw_keys.check_dtype(keys.dtype, self.key_dtype, self.name)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.storage.checks import in_range, zeros_or_nan
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import converters, tf_private
 
 #: The variables that have no row for each id, even if their length happens to suggest so.
 _SHARED = frozenset({"g_idx", "lora_embeddings_b"})
@@ -26,6 +26,12 @@ def quantized_rows(layer: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
     flat = tf.reshape(ids, [-1])
     places = tf.range(tf.size(flat))
     rows = keras.layers.Embedding.quantized_call(_excerpt(layer, flat), places, *args, **kwargs)
+    if layer.quantization_mode == "int4":
+        rows = converters.refused_by_onnx(
+            rows,
+            f"Layer `{layer.name}` cannot be exported to ONNX, whose default opset lacks the "
+            "bitwise ops with which Keras unpacks int4. Quantize it to int8 instead.",
+        )
     if tf_private.in_xla():
         others = zeros_or_nan(flat, rows.dtype)[:, None]
         rows = tf.where(in_range(flat, layer.input_dim)[:, None], rows, others)

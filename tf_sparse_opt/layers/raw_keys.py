@@ -71,7 +71,7 @@ def as_int64(keys: Tensor) -> Tensor:
     keys = tf.reshape(keys, [-1])
     if keys.dtype == tf.string:
         return tf.reshape(tf.bitcast(tf.fingerprint(keys, "farmhash64"), tf.int64), [-1])
-    return tf.bitcast(keys, tf.int64) if keys.dtype == tf.uint64 else tf.cast(keys, tf.int64)
+    return tf.cast(keys, tf.int64)
 
 
 def map_keys(function: Callable[[Tensor], Tensor], keys: Any) -> Any:

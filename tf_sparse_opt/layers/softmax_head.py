@@ -22,7 +22,7 @@ from tf_sparse_opt.storage.checks import after, check_all, check_equal, in_range
 from tf_sparse_opt.storage.shards import Shards, route, shards_of
 from tf_sparse_opt.storage.variables import beside
 from tf_sparse_opt.tables import bad_ids
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import converters, tf_private
 from tf_sparse_opt.tf_compat.origin import EVERY_ROW
 
 #: The logit of a class that must not count. It is finite so that gradients stay finite.
@@ -32,6 +32,21 @@ _ABSENT = -1e30
 def _nan_unless(healthy: Tensor, dtype: tf.DType) -> Tensor:
     """Zero or NaN. A constant NaN would make `enable_check_numerics` raise on every call."""
     return tf.sqrt(tf.cast(healthy, dtype) - 1)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """The dot product of each row of one matrix with each of the other."""
+
+    def direct() -> Tensor:
+        return tf.matmul(left, right, transpose_b=True)
+
+    def widened() -> Tensor:  # TFLite cannot multiply matrices of 16 bits.
+        wide = (tf.cast(x, tf.float32) for x in (left, right))
+        return tf.cast(tf.matmul(*wide, transpose_b=True), left.dtype)
+
+    if left.dtype.size > 2:
+        return direct()
+    return converters.with_convertible_form("tso_product", direct, widened, [left, right])
 
 
 def _differentiated_on(device: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -159,6 +174,12 @@ class SoftmaxHead(TableLayer):
             others = self._log_sum_of_sample(features, labels)
         else:
             others = self._log_sum_of_all_others(features, labels)
+        if true.dtype == tf.float64:
+            true = converters.refused_by_onnx(
+                true,
+                f"The loss of layer `{self.name}` cannot be exported to ONNX in float64, for which "
+                "ONNX Runtime has no softplus. Give the layer the dtype float32.",
+            )
         return tf.nn.softplus(others - true)
 
     def _weighted(self, losses: Tensor, sample_weight: Any, features: Tensor) -> Tensor:
@@ -190,7 +211,7 @@ class SoftmaxHead(TableLayer):
 
     def _logits(self, features: Tensor, vectors: Tensor) -> Tensor:
         left, right = (tf.cast(x, self.compute_dtype) for x in (features, vectors))
-        return self.scale * tf.cast(tf.matmul(left, right, transpose_b=True), features.dtype)
+        return self.scale * tf.cast(_product(left, right), features.dtype)
 
     def _shards(self) -> Shards | None:
         """None also if they span workers. A replica then fetches the vectors that it scores."""

@@ -15,7 +15,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.checks import after, check_equal, without_zeros
 from tf_sparse_opt.tables.lookup import fused_sums, lookup, shards_to_read
 from tf_sparse_opt.tables.sharded_pooling import sharded_sums
-from tf_sparse_opt.tf_compat import tf_private, xla_ops
+from tf_sparse_opt.tf_compat import converters, tf_private, xla_ops
 
 COMBINERS = ("sum", "mean", "sqrtn")
 
@@ -108,6 +108,12 @@ class Pooler:
             )
             if self.mask_zero:
                 weights = tf.where(tf.not_equal(ids, 0), weights, tf.zeros([], self.dtype))
+        if splits is not None:
+            splits = converters.refused_by_onnx(
+                splits,
+                f"The ragged or sparse bags of variable `{self.name}` cannot be exported to ONNX. "
+                "Pad them to one length, and mask the padding.",
+            )
         bags = Bags(ids, splits, weights, self.mask_zero)
         sums = self._sums(bags)
         if self.combiner == "sum":
@@ -159,18 +165,18 @@ class Pooler:
 
     def _sums_of_kept(self, bags: Bags) -> Tensor:
         """Masked ids are not looked up at all, or their row would count as touched."""
-        ids = tf.reshape(bags.ids, [-1])
-        places = tf.where(tf.not_equal(ids, 0))[:, 0]
+        ids, shape = tf.reshape(bags.ids, [-1]), tf.shape(bags.ids, tf.int64)
+        count = tf.reduce_prod(shape[:-1])
+        # A matrix gives each id's bag without a division of int64, which TFLite lacks.
+        kept = tf.where(tf.not_equal(tf.reshape(ids, [count, shape[-1]]), 0))
+        places = kept[:, 0] * shape[-1] + kept[:, 1]
         weights = (
             None if bags.weights is None else tf.gather(tf.reshape(bags.weights, [-1]), places)
         )
         rows = self._weighted_rows(tf.gather(ids, places), weights)
         if bags.splits is not None:
             return tf.math.unsorted_segment_sum(rows, bags.bag_of(places), tf.size(bags.splits) - 1)
-        shape = tf.shape(bags.ids, tf.int64)
-        sums = tf.math.unsorted_segment_sum(
-            rows, places // tf.maximum(shape[-1], 1), tf.reduce_prod(shape[:-1])
-        )
+        sums = _sums_by_bag(rows, kept[:, 0], count)
         result = tf.reshape(sums, tf.concat([shape[:-1], tf.shape(rows, tf.int64)[1:]], 0))
         result.set_shape(bags.ids.shape[:-1].concatenate(rows.shape[1:]))
         return result
@@ -178,6 +184,17 @@ class Pooler:
     def _weighted_rows(self, ids: Tensor, weights: Tensor | None) -> Tensor:
         rows = tf.cast(self.rows_at(ids), self.dtype)
         return rows if weights is None else rows * tf.expand_dims(weights, -1)
+
+
+def _sums_by_bag(rows: Tensor, bag_of: Tensor, count: Tensor) -> Tensor:
+    """In ONNX this sum fails if there are no rows, so then the first bag is given one of zeros."""
+    if converters.may_be_converted():
+        extra = [0, tf.cast(tf.equal(tf.size(bag_of), 0) & (count > 0), tf.int32)]
+        shape = None, rows.shape[1]
+        # Padding by nothing makes no copy.
+        rows, bag_of = tf.pad(rows, [extra, [0, 0]]), tf.pad(bag_of, [extra])
+        rows.set_shape(shape)
+    return tf.math.unsorted_segment_sum(rows, bag_of, count)
 
 
 def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:

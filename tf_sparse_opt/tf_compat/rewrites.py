@@ -17,7 +17,7 @@ from tensorflow.python.framework import op_callbacks
 
 #: The ops that Grappler may merge into their user in a way that changes the rounding.
 _MERGEABLE = frozenset({"Add", "AddV2", "AddN", "Sub", "Mul", "Div", "RealDiv", "Sqrt"})
-_PRESERVED = "_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True)
+PRESERVED = "_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True)
 
 
 @contextlib.contextmanager
@@ -32,7 +32,7 @@ def as_written(wanted: bool = True) -> Iterator[None]:
     ) -> Any:
         is_mergeable = graph is not None and tf.compat.as_str(kind) in _MERGEABLE
         if is_mergeable and inputs[0].dtype.is_floating:
-            graph.get_operation_by_name(op_name)._set_attr(*_PRESERVED)
+            graph.get_operation_by_name(op_name)._set_attr(*PRESERVED)
         # The next callback is given this result, and the wrappers of ops need a list.
         return None if outputs is None else list(outputs)
 

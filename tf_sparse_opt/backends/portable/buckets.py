@@ -16,6 +16,9 @@ from tf_sparse_opt.core.keys import BUCKET
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 
+#: A tag is the top bits of the hash times this.
+TAG_FACTOR = 0x9E3779B97F4A7C15
+
 
 @dataclass(frozen=True, eq=False)
 class Buckets:
@@ -81,7 +84,7 @@ class Buckets:
         return buckets, tf.reshape(tf.gather(self.variable, buckets), [-1, 2 * BUCKET])
 
     def _tags(self, hashes: Tensor) -> Tensor:
-        word = tf.cast(hashing.top_bits(hashing.times(hashes, 0x9E3779B97F4A7C15), 31), tf.int32)
+        word = tf.cast(hashing.top_bits(hashing.times(hashes, TAG_FACTOR), 31), tf.int32)
         return word - hashing.low_bits(word, self.most.bit_length())
 
     def _store(self, places: Tensor, entries: Tensor) -> None:

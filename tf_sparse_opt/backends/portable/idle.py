@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.idle import MOVING_ROLES, ROLES, Factors
 from tf_sparse_opt.storage import precision, variables
 from tf_sparse_opt.storage.regions import Region, Write, along, both, gated, store
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import converters, tf_private
 from tf_sparse_opt.tf_compat.rewrites import as_written
 
 
@@ -100,7 +101,8 @@ def caught_up(pending: Snapshot, ids: Tensor, stored: Tensor) -> Tensor:
     """
     any_steps = tf.minimum(pending.steps, 1)
     if _may_branch(pending, stored):
-        return _in_branch(pending, ids, stored, any_steps)
+        rows = _in_branch(pending, ids, converters.without_bfloat16(stored), any_steps)
+        return tf.cast(rows, stored.dtype)
     # While nothing is pending, the first row of each variable serves as well as any.
     change = _change(pending, stored, *_gathered(pending, ids * any_steps, MOVING_ROLES))
     if tf_private.in_xla():  # It compiles for the shapes of now, and so drops a blank backlog.
@@ -139,9 +141,17 @@ def _in_branch(pending: Snapshot, ids: Tensor, stored: Tensor, any_steps: Tensor
         change = tf.pad(_change(pending, w, stamps, slots), rest)
         return _plus(stored, tf.reshape(change, tf.shape(stored, tf.int64)))
 
-    rows = tf.cond(any_steps > 0, changed, lambda: stored)
-    if not variables.is_on_gpu(pending.table.variable):
-        tf_private.keep_as_one_op(rows)
+    def in_branch() -> Tensor:
+        rows = tf.cond(any_steps > 0, changed, lambda: stored)
+        if not variables.is_on_gpu(pending.table.variable):
+            tf_private.keep_as_one_op(rows)
+        return rows
+
+    if tf_private.in_loop():  # The conversion to ONNX loses the shapes of a loop with a branch.
+        used = tf.nest.flatten([any_steps, size, count, stored, stamps, slots, factors])
+        rows = converters.with_convertible_form(uuid.uuid4().hex, in_branch, changed, used)
+    else:
+        rows = in_branch()
     rows.set_shape(stored.shape)
     return rows
 
