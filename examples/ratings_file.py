@@ -1,4 +1,11 @@
-"""Read a MovieLens u.data, ratings.dat or ratings.csv. As a script, print a file's summary."""
+"""Read a MovieLens u.data, ratings.dat or ratings.csv. As a script, print a file's summary.
+
+It also reads what spreadsheets and pandas make of those files, in UTF-8. A header names the user,
+movie and rating columns in any order, and may have a title or a `sep=;` line above it. Without one,
+the columns are user, movie, rating and perhaps time. Decimal commas and ids such as `7.0` are fine.
+At what is ambiguous, such as an id of `3.000` or a header of column numbers, it stops and names the
+line and the fix.
+"""
 
 import csv
 import itertools

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.backends.portable.convertible_keys import read_ids
+from tf_sparse_opt.backends.portable.keys import PortableKeys
 from tf_sparse_opt.core import keys as layout
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.keys import FIRST, Header, KeyWeights, Policy
@@ -241,9 +242,11 @@ class KeyedTable(TableOwner):
         pairs = zip(key_map.weights, stand_ins, strict=True)
         weights = KeyWeights(*(own if other is None else other for own, other in pairs))
         with beside(key_map.weights.header):
-            return raw_keys.map_keys(functools.partial(self._read_ids, weights), keys)
+            if isinstance(stand_ins[0], tf.Variable):  # `Publisher` exports for TensorFlow alone.
+                return raw_keys.map_keys(PortableKeys(weights, self._policy).ids, keys)
+            return raw_keys.map_keys(functools.partial(self._convertible_ids, weights), keys)
 
-    def _read_ids(self, weights: KeyWeights, keys: Tensor) -> Tensor:
+    def _convertible_ids(self, weights: KeyWeights, keys: Tensor) -> Tensor:
         if self.key_dtype == "string":
             keys = converters.refused_by_onnx(
                 keys,

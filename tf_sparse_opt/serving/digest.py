@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3.resources import checksum
+from tf_sparse_opt.tf_compat.converters import ONNX_REFUSAL
 
 #: The attributes that differ between two traces of one model, and that change no answer.
 _IGNORED = {
@@ -20,6 +21,7 @@ _IGNORED = {
     "_gradient_op_type",  # It numbers a custom gradient, and a server takes no gradients.
     "_user_specified_name",  # It names an argument after the tensor that was passed.
     "config_proto",  # It holds the devices and threads of the process that traced a call.
+    ONNX_REFUSAL,  # It holds an error message, which names a layer.
 }
 #: The seeds of a random op, which follow from how many such ops the process has made.
 _SEEDS = {"seed", "seed2"}

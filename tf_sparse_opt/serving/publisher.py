@@ -38,6 +38,24 @@ class Publisher:
     The server needs only TensorFlow and NumPy. A publisher goes on from the entries that its folder
     already has, so a job that runs once a day also sends updates.
 
+    An export has three functions. `serve` answers requests, `update` takes the arrays of an update
+    by their names, and `last_update` gives the number of the last entry that it has applied.
+
+    In the signature `serving_default`, an input has the name of its `keras.Input`, or else its key
+    in a dict. A ragged one comes as `NAME_values` and `NAME_row_splits`, and a sparse one as
+    `NAME_indices`, `NAME_values` and `NAME_dense_shape`.
+
+    TensorFlow Serving loads the exports and ignores the updates. For those, pass
+    `update_signature=True`, and do this for each replica, again and again:
+
+    - Call the signature `last_update`, with 0 for its one input. A replica that has restarted gives
+      the number of its export.
+    - Send the updates that follow that number to the signature `update`, in order. By REST, the
+      body has `"signature_name": "update"`, and `"inputs"` has `tolist()` of each array.
+    - Leave `--enable_batching` off, since it wraps every signature and refuses an update. To batch
+      other models of the same server, add `--enable_per_model_batching_parameters`, and give
+      this one no `batching_params.pbtxt`.
+
     Args:
         model: A built Keras 3 model, such as one tower of the model that you train.
         directory: A folder of its own, anywhere that `tf.io.gfile` reaches.

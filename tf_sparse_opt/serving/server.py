@@ -156,7 +156,8 @@ def _apply(root: Any, inference: Inference, first: Version, entries: dict[str, T
             ["Update", number, "follows", parent, "but the model is at", held, _BEHIND],
         ),
         (
-            tf.equal(parent_id, read(root.id)),
+            # The id is already the new one if an earlier call was cut short just before its end.
+            tf.reduce_any(tf.equal([parent_id, id], read(root.id))),
             [
                 "The folder's update",
                 held,
