@@ -21,6 +21,7 @@ import keras
 import pytest
 import tensorflow as tf
 import tf_keras
+from _pytest import runner
 
 pytest.register_assert_rewrite("support")
 
@@ -69,6 +70,10 @@ tf.distribute.MirroredStrategy._collective_key_base = _FreshKeys()
 
 def pytest_collection_finish():
     speed.speed_up()
+
+
+def pytest_runtest_protocol(item, nextitem):
+    return speed.with_room_for_frames(runner.pytest_runtest_protocol, item, nextitem)
 
 
 def pytest_configure():
