@@ -21,14 +21,18 @@ TOP = 40
 
 def follow(folder: str, served: Any = None) -> Any:
     """Returns a model that is at the folder's newest entry. If it can be, that is `served`."""
-    names = sorted(name.rstrip("/") for name in tf.io.gfile.listdir(folder) if name[0].isdigit())
-    export = max(name for name in names if tf.saved_model.contains_saved_model(f"{folder}/{name}"))
-    if served is None or served.last_update() < int(export):
-        served = tf.saved_model.load(f"{folder}/{export}")
-    for name in names:
-        if name.endswith(".npz") and int(name.removesuffix(".npz")) > served.last_update():
-            with tf.io.gfile.GFile(f"{folder}/{name}", "rb") as file:
-                served.update(**np.load(file))
+    names = sorted(name.rstrip("/") for name in tf.io.gfile.listdir(folder))
+    paths = {name: f"{folder}/{name}" for name in names if name.removesuffix(".npz").isdigit()}
+    export = max(filter(tf.saved_model.contains_saved_model, paths.values()))
+    fingerprint = tf.saved_model.experimental.read_fingerprint(export)
+    if getattr(served, "fingerprint", None) != fingerprint:
+        served = tf.saved_model.load(export)
+        served.fingerprint = fingerprint
+    for name, path in paths.items():
+        if name.endswith(".npz") and int(name[:-4]) > served.last_update():
+            with tf.io.gfile.GFile(path, "rb") as file, np.load(file) as update:
+                if update["parent"] == served.last_update():
+                    served.update(**update)
     return served
 
 

@@ -7,12 +7,14 @@ import tempfile
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tf_sparse_opt as tso
 from daily_serving import follow
 from support.increments import ROWS, WIDTH, deferring, make
 from support.serving import IDS, assert_serves, names_in, sent_rows, step, tower
 from tf_sparse_opt.serving import mirror
+from tf_sparse_opt.serving.weights import Decaying
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.tables.changes import Changes
 
@@ -66,6 +68,23 @@ def test_weight_decay_stays_one_factor_across_restarts(tmp_path, monkeypatch, qu
     assert 0.7 < np.load(path)["factor_0"] < 0.8
     half_a_code = np.abs(items(IDS)).max() / 253
     assert_serves(follow(tmp_path / "served"), items, atol=half_a_code if quantize else 0)
+
+
+def test_the_decay_of_a_small_table_is_one_factor_while_its_roundings_allow(tmp_path):
+    publisher = tso.Publisher(items := tower(model := built(tso.AdamW())), tmp_path)
+    publisher.publish(), steps(model, [4, 9])
+    assert sent_rows(publisher.publish()) == [4, 9]
+    assert_serves(follow(tmp_path), items, atol=0)
+
+
+def test_the_factors_of_a_table_that_is_read_whole_leave_no_growing_error():
+    source = tf.Variable(np.random.default_rng(0).uniform(1, 2, (ROWS, WIDTH)).astype("f4"))
+    (weight := Decaying(source)).fill(source)
+    apply = tf.function(lambda entries: weight.update(entries) and None, autograph=False)
+    no_rows = {"ids": tf.zeros([0], tf.int64), "values": tf.zeros([0, WIDTH])}
+    for count in range(1, 301):
+        apply(no_rows | {"factor": tf.constant(factor := (1 - 4.03e-4) ** count, tf.float64)})
+    assert np.mean(weight.stand_in.numpy() / source.numpy()) == pytest.approx(factor, rel=2e-7)
 
 
 def test_a_small_element_beside_a_large_one_is_sent_under_weight_decay(tmp_path):

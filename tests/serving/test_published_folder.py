@@ -74,8 +74,27 @@ def test_a_running_publisher_notices_losses_and_outlasts_an_emptied_folder(publi
     assert publisher.publish() == str(folder / "00000007.npz")
     os.remove(folder / "00000005.npz")
     assert publisher.publish() == str(folder / "00000008")
+    first, _ = publisher.publish(), publisher.publish()
+    os.truncate(first, 1000)
+    assert publisher.publish() == str(folder / "00000011")
     shutil.rmtree(folder)
-    assert publisher.publish() == str(folder / "00000009")
+    assert publisher.publish() == str(folder / "00000012")
+
+
+def test_a_server_follows_a_folder_that_was_taken_back_or_started_anew(published, folder):
+    served = follow(folder)
+    shutil.move(folder / "00000004", folder / "00000004.bak")
+    served = follow(folder, served)
+    assert int(served.last_update()) == 3
+    shutil.rmtree(folder)
+    tso.Publisher(other := make(seed=1), folder).publish()
+    assert_serves(follow(folder, served), other)
+
+
+def test_a_broken_export_does_not_count_among_those_that_stay(published, folder):
+    shutil.rmtree(folder / "00000004/variables")
+    tso.Publisher(published[0], folder).publish()
+    assert list(map(number_of, names_in(folder))) == list(range(1, 8))
 
 
 def test_an_export_follows_once_the_updates_outweigh_the_last(tmp_path):

@@ -130,7 +130,7 @@ def prepare(
     mode, cause = choose(parameter, context.rule, context.options, axis)
     if cause and raw is not None:
         cost_warning(parameter)(cause)
-    Table.of(parameter.variable).usage.writes_idle_rows |= mode == "update"
+    Table.of(parameter.variable).usage.updates_idle_rows |= context.options.idle_rows == "update"
     if slots is None:
         return replace(parameter, idle_rows=mode).copies()
     idle, fixed = context.idle if mode == "defer" else None, context.options.fixed

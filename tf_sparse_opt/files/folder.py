@@ -63,8 +63,8 @@ class Folder:
             raise TypeError(f"`directory` must be a path. Received: directory={directory!r}")
         if not (path := os.fspath(directory)):
             raise ValueError("`directory` is empty. For the current folder, pass '.'.")
-        self._is_local, self._prefix = "://" not in path, prefix
-        self.path = os.path.abspath(path) if self._is_local else path.rstrip("/")
+        self.is_local, self._prefix = "://" not in path, prefix
+        self.path = os.path.abspath(path) if self.is_local else path.rstrip("/")
         if gfile.exists(self.path) and not gfile.isdir(self.path):
             raise ValueError(f"`directory` must be a folder, and '{self.path}' is a file.")
         #: The suffixes of entries, each with the kinds that such an entry can be.
@@ -117,7 +117,7 @@ class Folder:
                     _remove(gfile.join(self.path, match[0]))
             yield (path := gfile.join(draft, "entry"))
             self._sync(*Path(draft).rglob("*"), os.path.dirname(self.path))
-            if self._is_local or self.path.startswith(_RENAMES_FOLDERS) or not gfile.isdir(path):
+            if self.is_local or self.path.startswith(_RENAMES_FOLDERS) or not gfile.isdir(path):
                 gfile.rename(path, entry)
             else:
                 for file in sorted(files_in(path), key=order):
@@ -165,7 +165,7 @@ class Folder:
     def _matches(self, pattern: str) -> list[tuple[re.Match[str], _Kind]]:
         """The names that are the prefix and then `pattern`, from one listing."""
         fits = re.compile(re.escape(self._prefix) + pattern).fullmatch
-        if self._is_local:  # `gfile.listdir` gives no kinds, and fails on a name that is not UTF-8.
+        if self.is_local:  # `gfile.listdir` gives no kinds, and fails on a name that is not UTF-8.
             try:
                 with os.scandir(self.path) as items:
                     return [(match, _kind(item)) for item in items if (match := fits(item.name))]
@@ -188,7 +188,7 @@ class Folder:
 
         A folder that cannot be synced is left to the file system. A file is never left to it.
         """
-        for path in paths if self._is_local else ():
+        for path in paths if self.is_local else ():
             try:
                 descriptor = os.open(path, os.O_RDONLY)
                 try:

@@ -38,7 +38,8 @@ class Chain(NamedTuple):
 
     export: str
     version: Version
-    updates: list[str]
+    #: The path and the bytes of each.
+    updates: list[tuple[str, int]]
 
 
 class Catalog:
@@ -46,7 +47,7 @@ class Catalog:
         self._folder = Folder(directory, counts_folders=True)
         #: The highest number that this object has used or seen, which outlasts an emptied folder.
         self._highest = 0
-        #: The bytes of the newest chain's updates, by their paths. Each costs a store a request.
+        #: The bytes of the newest chain's updates, by their paths. A store is asked only once.
         self._sizes: dict[str, int] = {}
 
     def chain(self, digest: str) -> Chain | None:
@@ -59,14 +60,16 @@ class Catalog:
         manifest = _manifest_of(export)
         if (manifest.get("format"), manifest.get("digest")) != (FORMAT, digest):
             return None
-        if any(size_of(gfile.join(export, name)) != n for name, n in manifest["sizes"].items()):
+        if not _has_all_files(export, manifest):
             return None
         updates = [self._folder.entry(number) for number, _ in entries if number > exports[-1]]
-        self._sizes = {path: self._sizes.get(path) or size_of(path) for path in updates}
+        known = {} if self._folder.is_local else self._sizes
+        self._sizes = {path: known.get(path) or size_of(path) for path in updates}
         if sum(self._sizes.values()) > sum(manifest["sizes"].values()):
             return None
         version = Version(uuid.UUID(manifest["export"]), manifest["number"], manifest["id"])
-        return Chain(export, version, updates) if version.number == exports[-1] else None
+        chain = Chain(export, version, list(self._sizes.items()))
+        return chain if version.number == exports[-1] else None
 
     def next_number(self, parent: int | None = None) -> int:
         """With a `parent`, adding the entry raises if another writer has added one since that."""
@@ -91,13 +94,14 @@ class Catalog:
         return self._adding(version.number, _UPDATE)
 
     def prune(self, max_to_keep: int | None) -> None:
-        """Deletes all but the newest exports and their updates, and any export that is torn."""
+        """Deletes all but the newest whole exports and their updates, and any without a graph."""
         entries = self._folder.entries()
         exports = self._exports(entries)
-        whole = [path for path in exports if gfile.exists(gfile.join(path, _GRAPH))]
-        paths = [self._folder.entry(*entry) for entry in entries]
-        old = paths[: paths.index(whole[-max_to_keep:][0])] if max_to_keep and whole else []
-        for path in dict.fromkeys([*old, *(each for each in exports if each not in whole)]):
+        doomed = [path for path in exports if not gfile.exists(gfile.join(path, _GRAPH))]
+        if max_to_keep is not None and (whole := list(filter(_is_whole, exports))):
+            paths = [self._folder.entry(*entry) for entry in entries]
+            doomed += paths[: paths.index(whole[-max_to_keep:][0])]
+        for path in dict.fromkeys(doomed):
             with contextlib.suppress(tf.errors.OpError):  # The next call tries again.
                 _delete_if_published(path)
 
@@ -143,6 +147,17 @@ def _manifest_of(export: str) -> dict[str, Any]:
             return json.loads(file.read())
     except (tf.errors.NotFoundError, ValueError):
         return {}
+
+
+def _has_all_files(export: str, manifest: dict[str, Any]) -> bool:
+    return all(size_of(gfile.join(export, name)) == n for name, n in manifest["sizes"].items())
+
+
+def _is_whole(export: str) -> bool:
+    """Whether a publisher wrote the export, and a server could still fall back on it."""
+    if manifest := _manifest_of(export):
+        return _has_all_files(export, manifest)
+    return gfile.exists(gfile.join(export, _GRAPH)) and server.takes_updates(export)
 
 
 def _order(file: str) -> int:

@@ -42,7 +42,7 @@ class Mirror:
 
     def __init__(self, chain: Chain, weights: Mapping[int, Plain]) -> None:
         self._first = self.version = chain.version
-        self._applied: list[str] = []
+        self._applied: list[tuple[str, int]] = []
         #: The entries of an update that it does not apply, but that a server must be able to read.
         self._whole = updates.specs_of({i: w for i, w in weights.items() if not w.has_ids})
         file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -58,7 +58,7 @@ class Mirror:
 
     def catch_up(self, chain: Chain) -> None:
         """Applies the updates that it lacks. Raises `DamageError` if a server could not."""
-        for path in chain.updates[len(self._applied) :]:
+        for path, size in chain.updates[len(self._applied) :]:
             with contextlib.closing(npz.Reader(path)) as file, file.noting_damage():
                 version, parent = updates.versions_of(file)
                 if parent != self.version:
@@ -66,7 +66,7 @@ class Mirror:
                 file.check(self._whole)
                 for place, table in self._tables.items():
                     table.apply(file, place)
-            self.version, self._applied = version, [*self._applied, path]
+            self.version, self._applied = version, [*self._applied, (path, size)]
 
     def change_of(self, place: int, source: tf.Variable, known: Change) -> Change:
         """The rows to send of one weight, with its factor since the export.
@@ -113,8 +113,8 @@ class _Table:
         factor = expected = self._factor * known.factor
         # A better factor would have to fit more rows than those that are known to fit this one.
         is_settled = known.ids is not None and 2 * len(known.ids) <= np.count_nonzero(self._is_used)
-        is_rounded = any(part.usage.writes_idle_rows for part in Table.of(source).parts())
-        if self._decays and not is_settled and not is_rounded:
+        wants_bits = any(part.usage.updates_idle_rows for part in Table.of(source).parts())
+        if self._decays and not is_settled and not wants_bits:
             factor = self._best_factor(source, factor)
         if not 1 / _MOST_FACTOR <= abs(factor) <= _MOST_FACTOR:
             factor = 1.0

@@ -107,12 +107,17 @@ class Publisher:
         """Writes an update for the folder's newest entry, and returns the path of its `.npz`.
 
         The update holds the rows that differ from those that servers have, and small weights whole.
-        Deferred weight decay shrinks all untouched rows alike, and is sent as one factor. To find
-        the rows, the publisher keeps a copy of the served tables in a temporary file.
+        To find the rows, the publisher keeps a copy of the served tables in a temporary file.
+
+        Weight decay that is deferred shrinks all untouched rows alike, and is sent as one factor.
+        Where steps cannot defer it, or a table has 16 bits, each row is rounded in its own way and
+        comes to differ. By default that includes tables of up to 262,144 elements, unless the
+        optimizer has `idle_rows="defer"`.
 
         It writes an export, which is a SavedModel, in these cases:
 
-        - The folder has no export, or the newest or one of its updates is damaged or gone.
+        - The folder has no export, or a file of the newest or of its updates is gone or cut short.
+          A new publisher also checks the checksums of their tables.
         - More than weights has changed, such as the size of a table, a vocabulary or a layer.
         - The updates since the newest export have more bytes than that export.
         - With `update_signature`, the update would have more than 1 GB.

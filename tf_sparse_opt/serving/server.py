@@ -130,9 +130,11 @@ def stored_arrays(export: str, place: int, weight: Plain) -> dict[str, Tensor]:
 
 def takes_updates(export: str) -> bool:
     """Whether a folder is a SavedModel that a `Publisher` of any release has written."""
-    prefix = tf.io.gfile.join(export, _CHECKPOINT)
-    has_variables = tf.io.gfile.exists(f"{prefix}.index")
-    return has_variables and tf.train.load_checkpoint(prefix).has_tensor(f"begun{_VALUE}")
+    try:
+        checkpoint = tf.train.load_checkpoint(tf.io.gfile.join(export, _CHECKPOINT))
+    except (tf.errors.NotFoundError, tf.errors.DataLossError):
+        return False
+    return checkpoint.has_tensor(f"begun{_VALUE}")
 
 
 def _apply(root: Any, inference: Inference, first: Version, entries: dict[str, Tensor]) -> Tensor:

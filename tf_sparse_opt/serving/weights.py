@@ -160,10 +160,12 @@ class Decaying(Plain):
         self.scalars = {FACTOR: _blank((), tf.float64)}
 
     def update(self, entries: Mapping[str, Tensor]) -> list[tf.Operation]:
-        ratio = entries[FACTOR] / read(self.scalars[FACTOR])
-        values = read(self.stand_in) * tf.cast(ratio, self.dtype)
+        held = read(self.scalars[FACTOR])
+        ratio = tf.cast(tf.reshape(entries[FACTOR], []) / held, self.dtype)
+        values = read(self.stand_in) * ratio
+        # It keeps the factor that it has really applied, or the ratios' roundings would add up.
         with tf.control_dependencies([self.stand_in.assign(values, read_value=False)]):
-            return super().update(entries)
+            return super().update({**entries, FACTOR: held * tf.cast(ratio, tf.float64)})
 
 
 def has_shape(tensor: Tensor, shape: Sequence[Any]) -> Tensor:

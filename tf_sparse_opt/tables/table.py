@@ -54,8 +54,8 @@ class Usage:
 
     #: Whether anything reads or writes it by rows.
     by_rows: bool = False
-    #: Whether a step has written its idle rows too, which rounds each of them in its own way.
-    writes_idle_rows: bool = False
+    #: Whether a step was asked for `idle_rows="update"`, and so for a dense optimizer's very bits.
+    updates_idle_rows: bool = False
     #: Whether a function may hold it that knows nothing of pending steps.
     has_plain_traces: bool = False
     #: The names of the traced branches and loop bodies that look it up, and hold no step.
