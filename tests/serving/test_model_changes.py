@@ -219,3 +219,48 @@ def test_ragged_and_sparse_inputs_are_served(tmp_path, kind, is_nested):
     np.testing.assert_allclose(server.serve(batch), model(batch), 1e-6)
     answer = server.signatures["serving_default"](**parts)["output_0"]
     np.testing.assert_allclose(answer, model(batch), 1e-6)
+
+
+class Inner(keras.Model):
+    """One of its weights is read within a function that keeps its traces."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = (tso.layers.Embedding(600, 2) for _ in range(2))
+        self.inner.build(), self.outer.build()
+        self.look_up = tf.function(lambda ids: self.inner(ids), autograph=False)
+
+    def call(self, ids):
+        return self.look_up(ids) + self.outer(ids)
+
+
+@pytest.mark.parametrize("steps_first", [False, True])
+def test_a_function_within_the_model_is_served_and_goes_on_training(tmp_path, steps_first):
+    model, optimizer = Inner(), tso.SGD(1.0)
+    model.built, signature = True, [tf.TensorSpec(KEYS.shape, KEYS.dtype)]
+    publisher = tso.Publisher(model, tmp_path, input_signature=signature)
+
+    def step():
+        before = model.inner.get_weights()[0]
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(KEYS))
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        np.testing.assert_allclose(model.inner.get_weights()[0][9], before[9] - 1)
+
+    step() if steps_first else publisher.publish()
+    step()
+    server = tf.saved_model.load(publisher.publish())
+    model.outer.assign_rows([1])
+    server.update(**np.load(publisher.publish()))
+    np.testing.assert_allclose(server.serve(KEYS), model(KEYS), 1e-6)
+
+
+def test_a_weight_of_strings_is_served(tmp_path):
+    model = Formula(lambda m, x: tf.gather(m.words, tf.cast(x @ m.a, tf.int32)))
+    model.words = model.add_weight((2,), lambda *_, **__: ["a", "b"], "string", trainable=False)
+    publisher = tso.Publisher(model, tmp_path, input_signature=[tf.TensorSpec([1, 2])])
+    publisher.publish(), model.words.assign(["c", "d"])
+    server = tf.saved_model.load(publisher.publish())
+    model.a.assign([[0, 1], [0, 0]])
+    server.update(**np.load(publisher.publish()))
+    assert server.serve(tf.ones([1, 2])).numpy().tolist() == [[b"c", b"d"]]

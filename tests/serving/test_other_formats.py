@@ -81,6 +81,15 @@ def test_an_export_answers_as_the_model_does(export, function, inputs, tolerance
         np.testing.assert_allclose(run(batch), model(batch), atol=tolerance)
 
 
+def test_a_large_loss_does_not_overflow_in_lite(tmp_path):
+    keras.utils.set_random_seed(0)
+    features, head = keras.Input((2,)), tso.layers.PartialFC(9, logits="cosface")
+    model = keras.Model(features, head(features, keras.ops.cast(features[:, 0] > 0, "int64")))
+    inputs = np.random.default_rng(0).normal(size=(32, 2)).astype("f4")
+    assert np.max(model(inputs)) > 100
+    np.testing.assert_allclose(lite(model, tmp_path)(inputs), model(inputs), 1e-4, 1e-5)
+
+
 @pytest.mark.parametrize("capacity", [5, 254, 5000])
 @pytest.mark.parametrize("arguments", [{}, {"mask_key": -3, "max_idle_steps": 2}])
 def test_both_forms_of_the_key_lookup_give_the_same_rows(capacity, arguments):

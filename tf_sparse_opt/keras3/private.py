@@ -108,10 +108,28 @@ def in_stateless_scope() -> bool:
     return get_stateless_scope() is not None
 
 
+class _WithinThisFunction(dict[int, Any]):
+    """A state mapping that is empty for each `tf.function` which the current one calls.
+
+    Such a function keeps its trace, so it would go on using the stand-ins in training.
+    """
+
+    def __init__(self) -> None:
+        self._function = self._innermost()
+
+    def get(self, key: int, default: Any = None) -> Any:
+        return super().get(key, default) if self._innermost() is self._function else default
+
+    @staticmethod
+    def _innermost() -> Any:
+        return next((g for g in tf_private.traced_graphs() if not g.is_control_flow_graph), None)
+
+
 @contextlib.contextmanager
 def standing_in(pairs: Sequence[tuple[Any, tf.Variable]]) -> Iterator[None]:
     """In this thread, each Keras variable is read and written as the other one of its pair."""
     with keras.StatelessScope(initialize_variables=False) as scope:
+        scope.state_mapping = _WithinThisFunction()
         scope.state_mapping.update((id(variable), other) for variable, other in pairs)
         yield
     for variable, other in pairs:

@@ -180,7 +180,10 @@ class SoftmaxHead(TableLayer):
                 f"The loss of layer `{self.name}` cannot be exported to ONNX in float64, for which "
                 "ONNX Runtime has no softplus. Give the layer the dtype float32.",
             )
-        return tf.nn.softplus(others - true)
+        losses = tf.nn.softplus(excess := others - true)
+        if converters.may_be_converted():  # TFLite's softplus overflows where it equals its input.
+            losses = tf.where(excess > 40, excess, losses)
+        return losses
 
     def _weighted(self, losses: Tensor, sample_weight: Any, features: Tensor) -> Tensor:
         """The losses, which are a vector, times a weight for each position or each example."""

@@ -41,9 +41,9 @@ class Publisher:
     An export has three functions. `serve` answers requests, `update` takes the arrays of an update
     by their names, and `last_update` gives the number of the last entry that it has applied.
 
-    In the signature `serving_default`, an input has the name of its `keras.Input`, or else its key
-    in a dict. A ragged one comes as `NAME_values` and `NAME_row_splits`, and a sparse one as
-    `NAME_indices`, `NAME_values` and `NAME_dense_shape`.
+    In the signature `serving_default`, a `keras.Input` has its name, or else its key in a dict, as
+    far as TensorFlow allows its characters. A ragged one comes as `NAME_values` and
+    `NAME_row_splits`, and a sparse one as `NAME_indices`, `NAME_values` and `NAME_dense_shape`.
 
     TensorFlow Serving loads the exports and ignores the updates. For those, pass
     `update_signature=True`, and do this for each replica, again and again:
@@ -119,6 +119,8 @@ class Publisher:
         - The folder has no export, or a file of the newest or of its updates is gone or cut short.
           A new publisher also checks the checksums of their tables.
         - More than weights has changed, such as the size of a table, a vocabulary or a layer.
+        - A weight has changed that no update can reach, because it holds strings or is read within
+          a `tf.function` of the model's own.
         - The updates since the newest export have more bytes than that export.
         - With `update_signature`, the update would have more than 1 GB.
 
@@ -156,25 +158,26 @@ class Publisher:
             self._catalog.prune(self._max_to_keep)
         return self._catalog.path_of(version.number, is_export)
 
-    def _served_weights(self) -> list[Plain]:
-        variables, weights = variables_of(self._model), list[Plain]()
+    def _served_weights(self) -> dict[int, Plain]:
+        variables, weights = variables_of(self._model), dict[int, Plain]()
         if self._quantizes:
             _check_quantizable(self._model)
-        for variable in variables:
+        for place, variable in enumerate(variables):
             table, source = table_of(variable), keras_private.tf_variable(variable)
             is_quantized = self._quantizes and _is_table(variable)
             may_decay = is_tracked(source) and bool(table.pending_steps())
-            weights.append(
-                Scaled(source, is_quantized) if is_quantized or may_decay else Plain(source)
-            )
+            if is_quantized or may_decay:
+                weights[place] = Scaled(source, is_quantized)
+            elif source.dtype != tf.string:  # An update cannot hold strings.
+                weights[place] = Plain(source)
         return weights
 
-    def _inference(self, weights: list[Plain]) -> Inference:
+    def _inference(self, weights: dict[int, Plain]) -> Inference:
         signature = keras_private.export_signature(self._model, self._signature)
         inference = Inference(self._model, signature, weights)
         whole = [
             place
-            for place, weight in enumerate(weights)
+            for place, weight in weights.items()
             if isinstance(weight, Scaled) and weight.is_read_whole
             if not weight.is_quantized and weight.dtype.size > 2
         ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,29 +20,29 @@ class Inference:
     """A trace of a model.
 
     `signature` is what `export_signature` gives. `weights` has the served form of each of the
-    model's variables, in their order.
+    model's variables, by its position. One without a form is exported as a vocabulary is.
     """
 
-    def __init__(self, model: Any, signature: Sequence[Any], weights: Sequence[Plain]) -> None:
+    def __init__(self, model: Any, signature: Sequence[Any], weights: Mapping[int, Plain]) -> None:
         self._model, self.inputs = model, Inputs(signature)
         self.signature = self.inputs.specs
-        self._stand_ins = [
-            (v, w.stand_in) for v, w in zip(variables_of(model), weights, strict=True)
-        ]
+        variables = variables_of(model)
+        self._stand_ins = [(variables[place], weight.stand_in) for place, weight in weights.items()]
         function = tf.function(self.__call__, input_signature=self.signature, autograph=False)
         self._traced = function.get_concrete_function()
         captured = set(map(id, self._traced.captured_inputs))
         #: The weights that it reads, by their position.
         self.weights = {
             place: weight
-            for place, weight in enumerate(weights)
+            for place, weight in weights.items()
             if any(id(variable.handle) in captured for variable in weight.variables())
         }
-        ours = {id(v) for weight in weights for v in (weight.stand_in, *weight.variables())}
-        #: Vocabularies, and variables that Keras does not know of.
+        ours = {id(v) for each in weights.values() for v in (each.stand_in, *each.variables())}
+        others = (v for v in self._traced.variables if isinstance(v, tf.Variable))
+        #: Vocabularies, and the variables that it reads with no stand-in.
         self.resources = [
             *(each for each in resources_of(model) if id(each.resource_handle) in captured),
-            *(variable for variable in self._traced.variables if id(variable) not in ours),
+            *(variable for variable in others if id(variable) not in ours),
         ]
 
     def __call__(self, *inputs: Any) -> Any:

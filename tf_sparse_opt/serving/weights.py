@@ -76,17 +76,14 @@ class Plain:
 
     def fits(self, entries: Mapping[str, Tensor]) -> Tensor:
         """Whether `update` can write all of them, which may have any shape."""
-        specs = self.specs()
-        if not self.has_ids:
-            return tf.reduce_all([has_shape(entries[n], spec.shape) for n, spec in specs.items()])
-        ids = entries["ids"]
-        count = tf.size(ids, tf.int64)
-        fits = [tf.reduce_all((ids >= 0) & (ids < tf.constant(self.shape[0], tf.int64)))]
-        for name, spec in specs.items():
-            fit = has_shape(entries[name], [count if n is None else n for n in spec.shape])
-            if name in self.arrays:  # In JSON, an array of no rows is `[]`, whatever its width.
-                fit |= tf.equal(count, 0) & has_shape(entries[name], [0])
-            fits.append(fit)
+        ids, fits = entries.get("ids"), []
+        for name, spec in self.specs().items():
+            shape = [tf.size(ids, tf.int64) if n is None else n for n in spec.shape]
+            fits.append(has_shape(entries[name], shape))
+            if len(shape) > 1:  # In JSON, an array of no rows is `[]`, whatever its width.
+                fits[-1] |= tf.equal(shape[0], 0) & has_shape(entries[name], [0])
+        if ids is not None:
+            fits.append(tf.reduce_all((ids >= 0) & (ids < tf.constant(self.shape[0], tf.int64))))
         return tf.reduce_all(fits)
 
     def update(self, entries: Mapping[str, Tensor]) -> list[tf.Operation]:
