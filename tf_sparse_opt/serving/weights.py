@@ -167,10 +167,9 @@ class Decaying(Plain):
 
 def has_shape(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
     """It compares the ranks too, where `tf.equal` of two shapes would broadcast one of them."""
-    wanted = tf.stack([tf.convert_to_tensor(length, tf.int64) for length in (len(shape), *shape)])
-    given = tf.shape(tensor, tf.int64)
-    given = tf.concat([[tf.size(given, tf.int64)], given, tf.zeros_like(wanted)], 0)
-    return tf.reduce_all(tf.equal(given[: len(shape) + 1], wanted))
+    wanted = [*shape, -1]
+    given = tf.concat([tf.shape(tensor, tf.int64), [-1] * len(wanted)], 0)
+    return tf.reduce_all(tf.equal(tf.slice(given, [0], [len(wanted)]), wanted))
 
 
 def _sent_dtype(dtype: tf.DType) -> tf.DType:
