@@ -22,7 +22,7 @@ class Variable(variables.Variable):
         # An optimizer asks this in `build` too, and Keras's loss scaler around one of ours. So it
         # raises only where `constraint` would come after the write: in an eager step.
         table: Any = table_of(self)
-        if table.keys.had_eager_lookup and not table.has_optimizer:
+        if table.keys.lookups.was_eager and not table.has_optimizer:
             _require_fixed_rows(self)
         return False
 

@@ -13,13 +13,13 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.gathering import gather, pool
 from tf_sparse_opt.layers import raw_keys
 from tf_sparse_opt.layers.embedding_bag import check_weights_spec
-from tf_sparse_opt.layers.keyed_table import KeyedTable
+from tf_sparse_opt.layers.keyed_lookup import KeyedLookup
 from tf_sparse_opt.tables.pooling import check_combiner
 from tf_sparse_opt.tf_compat import converters
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
-class KeyedEmbedding(KeyedTable):
+class KeyedEmbedding(KeyedLookup):
     """An embedding that is looked up by raw keys, and gives a key its row when training meets it.
 
     Keys may be a tensor, a `tf.RaggedTensor` or a `tf.SparseTensor`. Only a call with
@@ -86,7 +86,7 @@ class KeyedEmbedding(KeyedTable):
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
-class KeyedEmbeddingBag(KeyedTable):
+class KeyedEmbeddingBag(KeyedLookup):
     """`KeyedEmbedding`, pooled and called as `EmbeddingBag` is: `layer(keys, weights=None)`.
 
     Args:

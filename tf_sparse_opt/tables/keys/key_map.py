@@ -23,6 +23,7 @@ from tf_sparse_opt.storage.shards import read_common
 from tf_sparse_opt.storage.variables import HOST, assign, read
 from tf_sparse_opt.tables.keys.journal import Entries, Journal
 from tf_sparse_opt.tables.keys.replicas import on_joined_batch
+from tf_sparse_opt.tables.keys.taped_lookups import TapedLookups
 from tf_sparse_opt.tables.table import RowState, Table
 from tf_sparse_opt.tf_compat import ordering, tf_private
 
@@ -42,10 +43,7 @@ class KeyMap:
     ) -> None:
         self.name, self.weights, self.policy, self._new_rows = name, weights, policy, new_rows
         self.journal = Journal(table.shape[1], table.dtype)
-        #: Whether the last lookup under a gradient tape was not told if it is in training.
-        self.had_unsure_lookup = False
-        #: Whether that lookup was eager.
-        self.had_eager_lookup = False
+        self.lookups = TapedLookups(name, weights)
         #: The optimizers that have stepped it, with the number of each one's turn.
         self._turns: weakref.WeakKeyDictionary[RowState, int] = weakref.WeakKeyDictionary()
         self._turn = 0
@@ -139,8 +137,8 @@ class KeyMap:
     def end_step(self, table: Table, state: RowState, has_gradient: bool) -> None:
         """Gives the marked rows fresh state, and moves the clock on."""
         self._refuse_xla()
-        if has_gradient and self.had_unsure_lookup:
-            self._ask_for_training(table)
+        if has_gradient:
+            self.lookups.check_trained(table)
         if self.policy.takes_rows_back:
             turn = _Turn(self, state)
             turn.run() if tf.executing_eagerly() else turn.nest()
@@ -177,17 +175,6 @@ class KeyMap:
                 "one did, whose state may therefore belong to keys that are gone. Train it with "
                 "one optimizer at a time, or give it `evict=None` and no `max_idle_steps`."
             )
-
-    def _ask_for_training(self, table: Table) -> None:
-        message = (
-            f"Layer '{self.name}' is being trained, but admits no keys, since it was called "
-            "without `training=True`. Pass that to the model; the `call` of a subclassed one needs "
-            "a `training` argument. To train only the keys that it has, pass `training=False`."
-        )
-        with tf.init_scope():
-            if not self.weights.read_header().admitted:
-                raise ValueError(message)
-        table.warn_once("training", message)
 
     def _refuse_xla(self) -> None:
         if tf_private.in_xla():
