@@ -119,10 +119,11 @@ def test_a_full_table_that_evicts_nothing_warns_once(traced):
     layer, step = trainer(2, evict=None)
     step = step if traced else step.python_function
     step(ints([1, 2]))
+    unknown = layer(ints([3, 4, 5]))
     with pytest.warns(UserWarning, match="has no room.*evict=None") as warnings:
         step(ints([3, 1])), step(ints([4]))
     assert len(warnings) == 1 and keys_of(layer) == {1, 2}
-    np.testing.assert_allclose(layer(ints([3, 4, 5])), [[-0.02]] * 3, rtol=1e-6)
+    np.testing.assert_allclose(layer(ints([3, 4, 5])) - unknown, [[-0.02]] * 3, rtol=1e-6)
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "portable"])

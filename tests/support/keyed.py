@@ -37,6 +37,12 @@ def first_rows():
     return layer_of(99)(ints(KEYS[::-1]), training=True).numpy()[::-1]
 
 
+@functools.cache
+def unknown_row():
+    """The row that keys without one start with, from a table of another size."""
+    return layer_of(99)(ints([0])).numpy()[0]
+
+
 def keys_of(layer):
     return set(layer.items()[0].tolist())
 
@@ -48,9 +54,8 @@ class Expected:
         self.capacity, self.min_count = capacity, min_count
         self.evict, self.max_idle_steps = evict, max_idle_steps
         arguments = {key: value for key, value in arguments.items() if key != "fused"}
-        self.reference = reference.Reference(
-            name, [np.zeros((UNKNOWN + 1, WIDTH))], harness.RATE, **arguments
-        )
+        table = np.r_[np.zeros((UNKNOWN, WIDTH)), [unknown_row()]]
+        self.reference = reference.Reference(name, [table], harness.RATE, **arguments)
         #: For each key that has a row: its last step, and its sightings.
         self.held, self.counts = {}, collections.Counter()
         self.stats = collections.Counter()

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_opt.backends.portable.keys import unknown_draws
 from tf_sparse_opt.core import keys as layout
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.keys import FIRST, Header, KeyWeights, Policy
@@ -25,6 +26,7 @@ from tf_sparse_opt.layers.table_owner import TableOwner
 from tf_sparse_opt.state.description import Layer
 from tf_sparse_opt.state.fitting import misfit
 from tf_sparse_opt.state.models import meaning_of
+from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.variables import HOST, invalidate, read
 from tf_sparse_opt.tables.keys import editing
 from tf_sparse_opt.tables.keys.key_map import KeyMap
@@ -34,6 +36,8 @@ from tf_sparse_opt.tf_compat import tf_private, tf_views
 class KeyedTable(TableOwner):
     _table_names, _size_name = ("embeddings",), "capacity"
     built: bool
+    #: The salt that the table was made with, for the header, which is made after it.
+    _first_salt: int
 
     def __init__(
         self,
@@ -120,19 +124,33 @@ class KeyedTable(TableOwner):
         keras_private.once_initialized(weight, self._connect)
         self.built = True
 
+    def _keras_makes_table(self, shape: tuple[int, ...]) -> bool:
+        return False
+
+    def _first_table(self, initializer: Any, shape: tuple[int, ...], like: Any) -> tf.Variable:
+        """It is zero, except for the unknown row, which is drawn as the row of a key is."""
+        table = super()._first_table(initializer, shape, like)
+        new_rows = initial_values.by_draws(self.embeddings_initializer, self.output_dim)
+        with tf.init_scope(), tf_private.without_second_trace(), tf.device(HOST):
+            self._first_salt = self._draw_salt()
+            draws = unknown_draws(Header(salt=integer(self._first_salt)), self.output_dim)
+            rows.write(table, integer([layout.UNKNOWN]), new_rows(draws))
+        return table
+
     def _new_key_weight(self, name: str, shape: Any, dtype: tf.DType, _: Any) -> tf.Variable:
         with tf.init_scope(), tf_private.without_second_trace(), tf.device(HOST):
-            value = self._first_header() if name == "header" else tf.zeros(shape, dtype)
+            value = tf.zeros(shape, dtype)
+            if name == "header":
+                value = integer(list(Header(layout.FIRST_STEP, self._first_salt)))
             return tf_views.unmirrored(value, name, trainable=False)
 
-    def _first_header(self) -> Tensor:
+    def _draw_salt(self) -> int:
         seeds = self.seed, self.embeddings_initializer.get_config().get("seed")
         seed = next((each for each in seeds if isinstance(each, int)), None)
         seed = random.getrandbits(63) if seed is None else seed
         salt = np.random.SeedSequence(seed % 2**64).generate_state(1, np.uint64).view(np.int64)[0]
         # A strategy gives every worker the first one's value.
-        shared = tf.Variable(integer(list(Header(layout.FIRST_STEP, salt))), trainable=False)
-        return tf.identity(read(shared))
+        return int(read(tf.Variable(integer(int(salt)), trainable=False)))
 
     def _key_weights(self) -> list[Any]:
         return [getattr(self, f"_{name}") for name in KeyWeights._fields]
@@ -305,7 +323,9 @@ class KeyedTable(TableOwner):
         defaults = {"capacity": max(2 * len(vocabulary.keys), 1), "dtype": embedding.dtype_policy}
         layer = cls(**defaults | vocabulary.arguments | cls._arguments_like(embedding) | arguments)
         layer.assign(vocabulary.keys, vocabulary.rows)
-        table_of(layer.embeddings).assign_rows(integer([layout.UNKNOWN]), vocabulary.unknown[None])
+        if len(vocabulary.unknown):
+            unknown = vocabulary.unknown.mean(0, keepdims=True)
+            table_of(layer.embeddings).assign_rows(integer([layout.UNKNOWN]), unknown)
         return layer
 
     @classmethod

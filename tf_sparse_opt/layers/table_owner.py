@@ -57,14 +57,20 @@ class TableOwner(TableLayer):
         is_float = tf.as_dtype(kwargs.get("dtype") or self.variable_dtype).is_floating
         if kwargs.get("name") not in self._table_names or not is_float or "shape" not in kwargs:
             return add()
-        self._home, shape = placement.home_for(self.placement, self.name), kwargs["shape"]
-        devices = self._home.devices
-        if not devices and (not rows.is_large(shape) or self._may_be_partitioned()):
+        self._home, shape = placement.home_for(self.placement, self.name), tuple(kwargs["shape"])
+        if self._keras_makes_table(shape):
             return add()
         initializer = keras.initializers.get(kwargs.get("initializer") or "glorot_uniform")
-        make = functools.partial(initial_values.new_table, initializer, tuple(shape), self._home)
+        make = functools.partial(self._first_table, initializer, shape)
         variable = keras_private.made_by(add, make)
-        return keep_on_host(variable) if devices else variable
+        return keep_on_host(variable) if self._home.devices else variable
+
+    def _keras_makes_table(self, shape: tuple[int, ...]) -> bool:
+        """Whether a table of that shape is made as any weight is, and not by `_first_table`."""
+        return not self._home.devices and (not rows.is_large(shape) or self._may_be_partitioned())
+
+    def _first_table(self, initializer: Any, shape: tuple[int, ...], like: Any) -> tf.Variable:
+        return initial_values.new_table(initializer, shape, self._home, like)
 
     def _whole_on_host(self) -> contextlib.AbstractContextManager[Any]:
         """The scope for a tensor that has all rows."""

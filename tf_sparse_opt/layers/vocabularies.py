@@ -11,6 +11,7 @@ import numpy as np
 class Vocabulary(NamedTuple):
     keys: list[Any]
     rows: Any
+    #: The out-of-vocabulary rows. There may be none.
     unknown: Any
     #: Those of a keyed layer that follow from the pair.
     arguments: dict[str, Any]
@@ -33,7 +34,7 @@ def read(lookup: Any, embedding: Any) -> Vocabulary:
     return Vocabulary(
         [token.encode(lookup.encoding) for token in tokens] if is_text else tokens,
         rows,
-        unknown.mean(0) if len(unknown) else np.zeros_like(table[0]),
+        unknown,
         {
             "output_dim": table.shape[1],
             "key_dtype": "string" if is_text else "int64",

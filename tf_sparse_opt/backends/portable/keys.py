@@ -55,8 +55,9 @@ class PortableKeys:
         live = tf.tensor_scatter_nd_update(live, first[:, None], given)
         unknown = tf.reduce_sum(sightings[is_key & tf.equal(live, 0)])
         turned_away = tf.cast(tf.size(due) - tf.size(first) + tf.size(refused), tf.int64)
-        ids, draws = tf.gather(self._ids(distinct, live), group), self._draws(new_keys, width)
-        return Admission(ids, new_keys, new_rows, old_keys, old_stamps, draws, unknown, turned_away)
+        ids = tf.gather(self._ids(distinct, live), group)
+        drawn = draws(self.header, new_keys, width)
+        return Admission(ids, new_keys, new_rows, old_keys, old_stamps, drawn, unknown, turned_away)
 
     def choose(self, count: Tensor, thorough: bool = False) -> Tensor:
         """Up to so many rows for new keys: those never used, then a sample's of the least worth.
@@ -175,12 +176,19 @@ class PortableKeys:
         may = tf.equal(worth, 0) if self.policy.evict is None else layout.step_of(stamps) < step
         return rows[may], worth[may]
 
-    def _draws(self, keys: Tensor, width: int) -> Tensor:
-        hashes = self.header.hashes(keys)[:, None]
-        start = tf.cast(hashing.low_bits(hashes, 32), tf.uint32)
-        stride = tf.cast(tf.bitwise.bitwise_or(hashing.top_bits(hashes, 32), 1), tf.uint32)
-        words = hashing.mix32(start + stride * integer(list(range(width)), tf.uint32))
-        return (tf.cast(hashing.top_bits(words, 23), tf.float32) + 0.5) * 2.0**-23
+
+def draws(header: Header, keys: Tensor, width: int) -> Tensor:
+    """See `Admission.draws`."""
+    hashes = header.hashes(keys)[:, None]
+    start = tf.cast(hashing.low_bits(hashes, 32), tf.uint32)
+    stride = tf.cast(tf.bitwise.bitwise_or(hashing.top_bits(hashes, 32), 1), tf.uint32)
+    words = hashing.mix32(start + stride * integer(list(range(width)), tf.uint32))
+    return (tf.cast(hashing.top_bits(words, 23), tf.float32) + 0.5) * 2.0**-23
+
+
+def unknown_draws(header: Header, width: int) -> Tensor:
+    """The draws for the unknown row: those of a key that the salt picks at random."""
+    return draws(header, hashing.mix64(header.salt[None]), width)
 
 
 def positions(keys: Tensor, among: Tensor) -> Tensor:
