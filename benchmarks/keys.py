@@ -92,7 +92,7 @@ def quality() -> None:
         keras.utils.set_random_seed(0)
         score = keras.layers.Dense(1, "sigmoid")
         model = keras.Sequential([keras.Input((), dtype="int64"), *layers, score])
-        optimizer = tso.SplitOptimizer(tso.RowwiseAdagrad(0.1, 1e-8), tso.Adam(0.003))
+        optimizer = tso.SplitOptimizer(tso.RowwiseAdagrad(0.1), tso.Adam(0.003))
         model.compile(optimizer, "binary_crossentropy", metrics=["AUC"])
         for keys, clicks in _days():
             model.fit(keys[::2], clicks[::2], 2048, verbose=0)

@@ -203,7 +203,7 @@ def main(argv: Sequence[str] | None = None) -> keras.Model:
 
     model = make_model(fields, args.width)
     # The gradients of a mean loss are small, and the default accumulator of 0.1 would swamp them.
-    tables = tso.RowwiseAdagrad(args.table_rate, initial_accumulator_value=1e-6)
+    tables = tso.RowwiseAdagrad(args.table_rate)
     optimizer = tso.LossScaleOptimizer(
         tso.SplitOptimizer(tables=tables, dense=tso.Adam(args.dense_rate))
     )

@@ -1,7 +1,8 @@
 """Matrix factorisation on MovieLens ratings: stock Keras AdamW beside two `idle_rows` modes.
 
 All runs start from the same weights and see the same batches, so they differ only in what the
-optimizer does, above all to the users and movies that a batch leaves out.
+optimizer does, above all to the users and movies that a batch leaves out. With `--optimizers` it
+compares stock Adam with the optimizers that the manual recommends.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import argparse
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,15 @@ import tf_sparse_opt as tso
 from ratings_file import Ratings, RatingsError, describe, read_ratings
 
 LABELS = {"keras": "Keras AdamW", "skip": 'idle_rows="skip"', "defer": 'idle_rows="defer"'}
+OPTIMIZERS: dict[str, Callable[[], keras.optimizers.Optimizer]] = {
+    "Keras Adam": keras.optimizers.Adam,
+    "RowwiseAdagrad": lambda: tso.SplitOptimizer(tables=tso.RowwiseAdagrad(0.05), dense=tso.Adam()),
+    "RowwiseAdam": tso.RowwiseAdam,
+    "Adagrad": lambda: tso.Adagrad(0.05, initial_accumulator_value=1e-8),
+    "Ftrl": lambda: tso.Ftrl(0.05, initial_accumulator_value=1e-8),
+    "SGD": lambda: tso.SGD(0.1, momentum=0.9),
+}
+MOST_EPOCHS = 300
 MIN_RATINGS = 100
 CHECKPOINTS = 10
 
@@ -52,9 +62,14 @@ def split(data: Ratings) -> tuple[Split, Split]:
     )
 
 
-def build_model(mode: str, sizes: Sequence[int], mean: float, width: int) -> keras.Model:
+def build_model(
+    is_stock: bool, training: Split, held_out: Split, args: argparse.Namespace
+) -> keras.Model:
     """rating = mean + user's bias + movie's bias + user . movie; column 0 holds the bias."""
-    embedding = keras.layers.Embedding if mode == "keras" else tso.layers.Embedding
+    needed = 1 + np.maximum(training.pairs.max(axis=0), held_out.pairs.max(axis=0))
+    sizes = [max(int(size), args.table_rows) for size in needed]
+    mean, width = float(training.ratings.mean()), args.width
+    embedding = keras.layers.Embedding if is_stock else tso.layers.Embedding
     pairs = keras.Input((2,), dtype="int64")
     user, movie = (
         embedding(size, 1 + width, keras.initializers.RandomNormal(stddev=0.05, seed=i))(
@@ -100,9 +115,7 @@ class Monitor(keras.callbacks.Callback):
 
 
 def train(mode: str, training: Split, held_out: Split, args: argparse.Namespace) -> Run:
-    needed = 1 + np.maximum(training.pairs.max(axis=0), held_out.pairs.max(axis=0))
-    sizes = [max(int(size), args.table_rows) for size in needed]
-    model = build_model(mode, sizes, float(training.ratings.mean()), args.width)
+    model = build_model(mode == "keras", training, held_out, args)
     model.compile(optimizer=build_optimizer(mode, args), loss="mse")
 
     def batch(step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -117,6 +130,24 @@ def train(mode: str, training: Split, held_out: Split, args: argparse.Namespace)
     model.fit(batches, shuffle=False, callbacks=[monitor], verbose=0)
     step_ms = 1000 * float(np.median(monitor.seconds))
     return Run(list(monitor.rmse), list(monitor.rmse.values()), step_ms)
+
+
+def compare_optimizers(training: Split, held_out: Split, args: argparse.Namespace) -> None:
+    """Trains with each until the held-out loss has not fallen for three epochs."""
+    print(f"{'Optimizer':<16}{'Best held-out RMSE':>20}{'Epoch':>8}")
+    for name, make in OPTIMIZERS.items():
+        model = build_model(name == "Keras Adam", training, held_out, args)
+        model.compile(make(), "mse")
+        batches = tf.data.Dataset.from_tensor_slices(tuple(training)).batch(args.batch_size)
+        losses = model.fit(
+            batches.cache(),
+            epochs=MOST_EPOCHS,
+            shuffle=False,
+            validation_data=tf.data.Dataset.from_tensors(tuple(held_out)),
+            callbacks=[keras.callbacks.EarlyStopping(patience=3)],
+            verbose=0,
+        ).history["val_loss"]
+        print(f"{name:<16}{np.sqrt(min(losses)):>20.4f}{1 + np.argmin(losses):>8}", flush=True)
 
 
 def print_table(runs: dict[str, Run]) -> None:
@@ -161,6 +192,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--learning-rate", type=float, default=0.01, help="at the start (default: %(default)s)")
     add("--weight-decay", type=float, default=0.3, help="AdamW's (default: %(default)s)")
     add("--table-rows", type=int, default=0, help="pad both tables, to time a larger catalogue")
+    add("--optimizers", action="store_true", help="compare optimizers, each at its own rate")
     add("--plot", type=Path, default=Path("out/recommender.png"), help="default: %(default)s")
     args = parser.parse_args(argv)
     minimums = {"width": 1, "steps": 1, "batch_size": 1, "table_rows": 0}
@@ -182,6 +214,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
     print(f"{describe(data)}. One tenth is held out.")
     training, held_out = split(data)
+    if args.optimizers:
+        compare_optimizers(training, held_out, args)
+        return
     runs = {}
     for mode, label in LABELS.items():
         print(f"Training with {label} ...", flush=True)

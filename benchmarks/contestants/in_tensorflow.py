@@ -18,7 +18,7 @@ _RULES: dict[str, tuple[str, dict[str, Any]]] = {
     "SGD": ("SGD", {}),
     "Momentum": ("SGD", {"momentum": 0.9}),
     "Adagrad": ("Adagrad", {"initial_accumulator_value": 0.0}),
-    "Row-wise Adagrad": ("RowwiseAdagrad", {"initial_accumulator_value": 0.0}),
+    "Row-wise Adagrad": ("RowwiseAdagrad", {}),
     "RMSprop": ("RMSprop", {"centered": True, "momentum": 0.9}),
     "Adam": ("Adam", {}),
     "Ftrl": ("Ftrl", {}),

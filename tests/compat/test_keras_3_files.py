@@ -1,5 +1,6 @@
 """The Keras 3 files of the first release open and resume."""
 
+import keras
 import pytest
 
 import support
@@ -42,3 +43,14 @@ def test_the_name_still_tells_the_rule_of_format_1():
     with pytest.warns(UserWarning, match="is tso.adam, another rule than tso.adamax"):
         model = loaded(tso.Adamax(), FIXTURES / "Adam0.weights.h5")
     assert int(model.optimizer.iterations) == 0
+
+
+@strict
+def test_rowwise_adagrad_of_format_1_keeps_its_accumulators():
+    """The default of their first value was 0.1."""
+    model = keras.saving.load_model(support.FIXTURES / "split/model.keras")
+    assert model.optimizer.inner_optimizer.tables.initial_accumulator_value == 0.1
+    optimizer = tso.RowwiseAdagrad(0.1, epsilon=0.01)
+    expected = train(trained(tso.RowwiseAdagrad(0.1, 0.1, 0.01))).get_weights()
+    model = loaded(optimizer, FIXTURES / "RowwiseAdagrad0.weights.h5")
+    assert_close(train(model).get_weights(), expected)

@@ -1,6 +1,7 @@
 """The public names of the releases, and their arguments.
 
-A name, or an optional argument after the others, may be added. Nothing here may go or change.
+A name, or an optional argument after the others, may be added. Nothing here may go, and a default
+changes only with an upgrade step in CHANGELOG.md.
 Signatures are written as lambdas. What goes through `*args` and `**kwargs` is checked by calls.
 """
 
@@ -22,7 +23,7 @@ OPTIMIZERS = {
     "SGD": lambda learning_rate=0.01, momentum=0.0, nesterov=False, **kwargs: ...,
     "Adagrad": lambda learning_rate=0.001, initial_accumulator_value=0.1, epsilon=1e-7,
         **kwargs: ...,
-    "RowwiseAdagrad": lambda learning_rate=0.001, initial_accumulator_value=0.1, epsilon=1e-7,
+    "RowwiseAdagrad": lambda learning_rate=0.001, initial_accumulator_value=0.0, epsilon=1e-7,
         **kwargs: ...,
     "RMSprop": lambda learning_rate=0.001, rho=0.9, momentum=0.0, epsilon=1e-7, centered=False,
         **kwargs: ...,

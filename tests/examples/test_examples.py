@@ -12,6 +12,7 @@ import recommender
 import tf_sparse_opt as tso
 import word_vectors
 from ratings_file import RatingsError, read_ratings
+from support import ROOT
 
 TOPICS = [
     [consonant + vowel + end for consonant in consonants for vowel in "aeiou"]
@@ -158,6 +159,41 @@ def test_recommender_compares_three_optimizers(ratings, tmp_path, capsys, monkey
     assert abs(skip[-1] - dense[-1]) > 3e-3
     assert re.search(r"Median step time, ms( +[\d.]+){3}\n", printed)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch_size", [256, 4096])
+def test_recommended_optimizers_learn_as_well_as_stock_adam(tmp_path, capsys, batch_size):
+    rng = np.random.default_rng(0)
+    users, movies = rng.integers(400, size=(2, 18_000))
+    biases = rng.normal(0, 0.5, (2, 400))
+    stars = 3 + biases[0, users] + biases[1, movies] + rng.normal(0, 0.8, len(users))
+    np.savetxt(path := tmp_path / "u.data", np.c_[users, movies, stars.clip(1, 5).round()], "%d")
+    recommender.main([str(path), "--optimizers", "--width=2", f"--batch-size={batch_size}"])
+    rmse = dict(re.findall(r"^(\w[\w ]*?) +(\d\.\d+) +\d+$", capsys.readouterr().out, re.M))
+    assert list(rmse) == list(recommender.OPTIMIZERS)
+    stock = float(rmse["Keras Adam"])
+    assert stock < 0.85 * stars.clip(1, 5).round().std()
+    assert {name: value for name, value in rmse.items() if float(value) > 1.01 * stock} == {}
+
+
+def test_recommender_has_each_optimizer_that_the_manual_recommends():
+    table = (ROOT / "docs/speeding-up.md").read_text().partition("| You want |")[2]
+    configs = [make().get_config() for make in recommender.OPTIMIZERS.values()]
+    calls = re.findall(r"^\|.*?\| `(.*?)`", table, re.M)
+    assert len(calls) == len(configs) - 1
+    for call in calls:
+        assert unnamed(eval(call, vars(tso).copy()).get_config()) in map(unnamed, configs), call
+
+
+def unnamed(config):
+    if not isinstance(config, dict):
+        return config
+    return {
+        key: unnamed(each)
+        for key, each in config.items()
+        if key not in ("name", "shared_object_id")
+    }
 
 
 def test_recommender_says_when_it_cannot_plot(tmp_path, capsys, monkeypatch):

@@ -60,6 +60,17 @@ def test_novograd_keeps_amsgrad_in_a_scalar(front):
     assert [x.shape for x in run.everything()[1:]].count((3,)) == 1
 
 
+@pytest.mark.parametrize("gradient", [1e-3, 1, 1e3])
+def test_the_first_step_of_rowwise_adagrad_is_its_rate_at_any_scale(front, path, gradient):
+    run = start(front, path, "RowwiseAdagrad", learning_rate=0.1).step(sparse([gradient], [0]))
+    np.testing.assert_allclose(run.weights[0], [0.9, 1, 1], atol=2e-5)
+
+
+def test_rowwise_adagrad_without_epsilon_leaves_a_row_whose_gradient_is_zero(front, path):
+    run = start(front, path, "RowwiseAdagrad", learning_rate=0.1, epsilon=0)
+    assert_weights(run.step(sparse([2, 0], [0, 1])), [0.9, 1, 1])
+
+
 def test_centered_rmsprop_on_a_constant_gradient(front, path):
     arguments = {"momentum": 1e-30} if front.is_legacy else {}  # Epsilon goes under the root.
     run = start(front, path, "RMSprop", learning_rate=1e-3, centered=True, **arguments)

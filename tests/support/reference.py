@@ -21,7 +21,7 @@ def adagrad(h, s, w, g, t, initial_accumulator_value=0.1, epsilon=1e-7):
     return w - h.rate * g / root
 
 
-def rowwise_adagrad(h, s, w, g, t, initial_accumulator_value=0.1, epsilon=1e-7):
+def rowwise_adagrad(h, s, w, g, t, initial_accumulator_value=0.0, epsilon=1e-7):
     mean = np.mean(g**2, axis=tuple(range(1, g.ndim)), keepdims=True)
     s["whole_h"] = s.get("whole_h", initial_accumulator_value) + mean
     return w - h.rate * g / (np.sqrt(s["whole_h"]) + epsilon)
@@ -119,7 +119,7 @@ def novograd(
 RULES = {
     "SGD": (sgd, [{}, {"momentum": 0.75}, {"momentum": 0.75, "nesterov": True}]),
     "Adagrad": (adagrad, [{"epsilon": 0.01, "initial_accumulator_value": 0.25}]),
-    "RowwiseAdagrad": (rowwise_adagrad, [{"epsilon": 0.01}]),
+    "RowwiseAdagrad": (rowwise_adagrad, [{"epsilon": 0.01, "initial_accumulator_value": 0.1}]),
     "RMSprop": (
         rmsprop,
         [

@@ -28,7 +28,8 @@ class RowwiseAdagrad(Rule):
         self, c: Coefficients, mean_square: Tensor, slot: Tensor
     ) -> tuple[Coefficients, Tensor]:
         h = slot + mean_square
-        return c._replace(rate=c.rate / (tf.sqrt(h) + c.epsilon)), h
+        # With an epsilon of 0, a row whose gradients have all been zero stays as it is.
+        return c._replace(rate=tf.math.divide_no_nan(c.rate, tf.sqrt(h) + c.epsilon)), h
 
     def update(self, c: Coefficients, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         return (w - c.rate * g,)

@@ -19,7 +19,9 @@ class AdagradSignature(Signature):
 
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
-        initial_accumulator_value: Where `h` starts.
+        initial_accumulator_value: Where `h` starts. The default is Keras's. In a mean over a
+            large batch, a table's squared gradients are far smaller than that, and its rows then
+            barely move. Pass `1e-8` for such a table.
         epsilon: Keeps the denominator above zero.
         **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
             `master_weights`.
@@ -62,7 +64,8 @@ class RowwiseAdagradSignature(AdagradSignature):
 
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
-        initial_accumulator_value: Where `h` starts.
+        initial_accumulator_value: Where `h` starts. The default is FBGEMM's, with which the size
+            of a step does not depend on the scale of the loss.
         epsilon: Keeps the denominator above zero.
         **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
             `master_weights`.
@@ -70,7 +73,7 @@ class RowwiseAdagradSignature(AdagradSignature):
     Example:
 
     >>> w = tf.Variable(tf.ones([2, 2]))
-    >>> optimizer = tso.RowwiseAdagrad(0.5, initial_accumulator_value=0.0)
+    >>> optimizer = tso.RowwiseAdagrad(0.5)
     >>> optimizer.apply([tf.IndexedSlices(tf.constant([[1.0, 7.0]]), tf.constant([0]))], [w])
     >>> print(w.numpy().round(4))
     [[0.9 0.3]
@@ -78,6 +81,16 @@ class RowwiseAdagradSignature(AdagradSignature):
     """
 
     _is_lazy = True
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        initial_accumulator_value: float = 0.0,
+        epsilon: float = 1e-7,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, initial_accumulator_value, epsilon, *args, **kwargs)
 
     def _make_rule(self) -> Rule:
         return RowwiseAdagrad(self.initial_accumulator_value)

@@ -38,7 +38,8 @@ struct RowwiseAdagrad {
   T rate, epsilon;
   void BeginRow(T mean_square, T& h) {
     h += mean_square;
-    rate /= std::sqrt(h) + epsilon;
+    const T root = std::sqrt(h) + epsilon;
+    rate = root == 0 ? T(0) : rate / root;
   }
   void operator()(T& w, T g) const { w -= rate * g; }
 };
