@@ -44,12 +44,12 @@ class Versions:
         return pins + [f"tf-keras=={self.tf_keras}"] * bool(self.tf_keras)
 
 
-#: Oldest first. Keras 3.7 fails to make integer state on replicas, and before it, weights are not
-#: instances of `keras.Variable`.
+#: Oldest first. Keras 3 before 3.10 gives wrong metrics on replicas, and its loss scaler cannot be
+#: detected.
 MATRIX = [
     Versions("3.10", "2.15.0", "2.15.0"),
-    Versions("3.11", "2.16.1", "3.8.0", "2.16.0"),
-    Versions("3.12", "2.19.1", "3.10.0", "2.19.0"),
+    Versions("3.11", "2.16.1", "3.10.0", "2.16.0"),
+    Versions("3.12", "2.19.1", "3.13.0", "2.19.0"),
     Versions("3.13", "2.22.0", "3.16.0", "2.22.0"),
 ]
 

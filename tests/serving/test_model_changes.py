@@ -9,9 +9,6 @@ import tf_sparse_opt as tso
 
 pytestmark = pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict")
 KEYS = tf.constant([[1, 2, 3], [3, 9, 0]], tf.int64)
-needs_ragged_inputs = pytest.mark.skipif(
-    not hasattr(keras.KerasTensor, "ragged"), reason="This Keras has no ragged inputs."
-)
 
 
 def is_update(model, folder):
@@ -200,7 +197,7 @@ def test_a_sequential_model_has_the_inputs_of_its_first_layer(tmp_path):
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
-@pytest.mark.parametrize("kind", [pytest.param("ragged", marks=needs_ragged_inputs), "sparse"])
+@pytest.mark.parametrize("kind", ["ragged", "sparse"])
 def test_ragged_and_sparse_inputs_are_served(tmp_path, kind, is_nested):
     bags = tf.ragged.constant([[5, 6, 7], [], [5]], tf.int64)
     parts = {"seen_values": bags.values, "seen_row_splits": bags.row_splits}

@@ -233,7 +233,7 @@ def test_follows_names_when_the_code_has_gained_a_feature(tmp_path, monkeypatch)
 
 
 def test_names_the_remedy_if_the_class_of_the_model_is_unknown(tmp_path, monkeypatch):
-    monkeypatch.setattr(Features, "__module__", "gone")  # Keras 3.8 would import it from here.
+    monkeypatch.setattr(Features, "__module__", "gone")  # So that Keras cannot import it.
     path = saved(features(), tmp_path)
     with pytest.raises(ValueError, match=r"a Features, cannot be made.*custom_object_scope"):
         values_by_name(path, small())

@@ -15,12 +15,6 @@ import tensorflow as tf
 from tf_sparse_opt.storage.variables import copies
 from tf_sparse_opt.tf_compat import tf_private
 
-_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
-#: Whether a stock optimizer makes all averages first, and Nadam its scalar last.
-ADDS_SLOTS_BY_NAME = hasattr(keras.Optimizer, "add_optimizer_variables")
-#: Whether Keras's LossScaleOptimizer sets its inner optimizer's `loss_scale_factor` to None.
-SCALER_TAKES_OVER = _VERSION >= (3, 10)
-
 
 def tf_variable(variable: Any) -> Any:
     """The TensorFlow variable inside a Keras one, without a read and without autocasting.
@@ -72,8 +66,9 @@ def replace_value(variable: Any, new: tf.Variable) -> None:
 
 def h5_group(store: Any) -> Any:
     """The HDF5 group behind the store that Keras hands to a layer, if there is exactly one."""
-    name = {"H5IOStore": "_h5_entry_group", "H5Entry": "group"}.get(type(store).__name__)
-    return name and getattr(store, name)
+    from keras.src.saving import saving_lib
+
+    return store._h5_entry_group if type(store) is saving_lib.H5IOStore else None
 
 
 def h5_dataset(group: Any, key: str) -> Any:
@@ -140,7 +135,7 @@ def standing_in(pairs: Sequence[tuple[Any, tf.Variable]]) -> Iterator[None]:
 def export_signature(model: Any, given: Any) -> list[Any]:
     """The arguments with which to trace the model: its symbolic inputs, or else specs.
 
-    `model.export` would make ragged and sparse inputs dense, and in Keras 3.8 flatten a dict.
+    `model.export` would make ragged and sparse inputs dense.
     """
     from keras.src.export import export_utils
 

@@ -93,8 +93,10 @@ class EmbeddingBag(Embedding):
         self._note_form(ids)
         if len(ids.shape) > 1 and ids.shape[-1] is None:  # Outside XLA, the kernels pad the bags.
             self.supports_jit = False
-        ragged = {"ragged": True} if getattr(ids, "ragged", False) and len(ids.shape) > 2 else {}
-        return keras.KerasTensor(self.compute_output_shape(ids.shape), self.compute_dtype, **ragged)
+        ragged = getattr(ids, "ragged", False) and len(ids.shape) > 2
+        return keras.KerasTensor(
+            self.compute_output_shape(ids.shape), self.compute_dtype, ragged=ragged
+        )
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "combiner": self.combiner}

@@ -129,18 +129,13 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         """Whether Keras's own LossScaleOptimizer may be the caller. Raises where that is unsafe.
 
         It leaves two signs. It sets `loss_scale_factor` to None, as `MultiOptimizer` does too. And
-        it calls `apply` in a branch of `tf.cond`, which shows only in a traced function. Before
-        Keras 3.10 there is only the second sign.
+        it calls `apply` in a branch of `tf.cond`, which shows only in a traced function.
         """
-        replicas = tf.distribute.get_strategy().num_replicas_in_sync
-        if self._registry.in_our_scaler:
+        if self._registry.in_our_scaler or not self._registry.scaling_taken_over:
             return False
-        if not self._registry.scaling_taken_over:
-            unsure = replicas > 1 and not keras_private.SCALER_TAKES_OVER
-            return unsure and (tf.executing_eagerly() or tf_private.in_branch())
         if not tf_private.in_branch():
             return bool(tf.executing_eagerly())
-        if replicas > 1:
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise ValueError(
                 "Keras's own LossScaleOptimizer, which `compile` adds under `mixed_float16`, looks "
                 "for overflows on the first replica only. Fix: "

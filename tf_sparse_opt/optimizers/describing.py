@@ -23,7 +23,7 @@ def describe(optimizer: Any, places: Mapping[int, int]) -> tuple[Optimizer, ...]
 
 
 def trained_by(optimizer: Any) -> list[Any]:
-    """The variables that it was built with. The loss scaler of Keras 3.8 does not list them."""
+    """The variables that it was built with. Keras's loss scaler does not list them."""
     parts = (part for part in all_optimizers(optimizer) if part.built)
     return list({id(v): v for part in parts for v in keras_private.built_variables(part)}.values())
 

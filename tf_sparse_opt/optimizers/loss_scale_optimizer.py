@@ -47,9 +47,8 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
     `scale_loss` and `get_unscaled_gradients`, it must tell `apply` or `apply_gradients` by
     `scaled=True` or `False` whether they still carry the scale.
 
-    Keras's own class cannot be told from a `MultiOptimizer` in an eager step, and in Keras 3.8 and
-    3.9 gives no sign at all. There it brings no warning or error, and a step that is not finite is
-    just skipped.
+    Keras's own class cannot be told from a `MultiOptimizer` in an eager step. There it brings no
+    warning or error, and a step that is not finite is just skipped.
 
     Args:
         inner_optimizer: One of this package's optimizers, or any other Keras optimizer.
@@ -97,7 +96,6 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
             name=name,
             **kwargs,
         )
-        inner_optimizer.loss_scale_factor = None  # Keras does this only from 3.10 on.
         if isinstance(inner_optimizer, _OURS):
             inner_optimizer._registry.scaling_taken_over = False
         # Made now, so that a loss scaled before the first step already follows a restored scale.

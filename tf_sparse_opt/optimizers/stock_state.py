@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.engine.features import accumulation, averaging
-from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import weight_files
 from tf_sparse_opt.optimizers.layout import entry
 from tf_sparse_opt.optimizers.saving import check_fit
@@ -30,7 +29,7 @@ class Entry(NamedTuple):
 
 
 def layouts(optimizer: Any, parameters: Sequence[Parameter]) -> list[list[Entry]]:
-    """The orders that its namesake's state has in releases of Keras: the installed one's first."""
+    """The orders that its namesake's state has: now, and in files from before Keras 3.10."""
     names = {slot.name for slot in optimizer._make_rule().slots}
     ordered = optimizer._state_in_keras_order(parameters)
     slots = [Entry(i, spec.name, spec.shape) for i, spec in ordered if spec.name in names]
@@ -41,7 +40,6 @@ def layouts(optimizer: Any, parameters: Sequence[Parameter]) -> list[list[Entry]
     scalar = [Entry(-1, "", ())] * optimizer._stock_has_a_scalar
     newer = [e for e in by_name if e.name == accumulation.SUM or not parameters[e.place].overwrite]
     orders = [newer + slots + scalar, by_place + scalar + slots]
-    orders = orders if keras_private.ADDS_SLOTS_BY_NAME else orders[::-1]
     # Inside Keras's loss scaler, Nadam does not track its scalar.
     return orders + [[e for e in order if e not in scalar] for order in orders if scalar]
 

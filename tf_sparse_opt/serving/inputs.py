@@ -79,7 +79,7 @@ class Inputs:
 def _spec_of(tensor: Any) -> tf.TypeSpec:
     """The spec of a symbolic input, for batches of any size."""
     shape = [None, *tensor.shape[1:]]
-    if getattr(tensor, "ragged", False):  # Keras 3.8 has no ragged inputs.
+    if tensor.ragged:
         last_unknown = max(axis for axis, size in enumerate(shape) if size is None)
         rank = tensor.ragged_rank or max(last_unknown, 1)
         shape = [None] * (rank + 1) + shape[rank + 1 :]

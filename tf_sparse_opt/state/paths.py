@@ -36,7 +36,7 @@ def optimizer_of(rule: str, variables: Sequence[Entry], weights: Sequence[Entry]
             slots[owners[seen[name] % len(owners)]] += (entry._replace(role=name[ends[-1] + 1 :]),)
             seen[name] += 1
         elif name == "accumulator" and names.count(name) == len(weights):
-            # Adagrad and Ftrl of Keras 3.8 give this slot of every weight the same name.
+            # In files from Keras 3.8, Adagrad and Ftrl have one name for this slot of all weights.
             slots[weights[seen[name]].place] += (entry._replace(role=name),)
             seen[name] += 1
         elif entry.shape:
