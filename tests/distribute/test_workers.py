@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from support import FIXTURES, harness, increments
-from support.clusters import fits, multi_worker, sharded
-from support.clusters.launch import Cluster
+from support.clusters import feeding, fits, many, multi_worker, sharded
+from support.clusters.launch import Cluster, ForkedCluster
 from support.saved_runs import arrays
 
 pytestmark = [pytest.mark.xdist_group("workers"), pytest.mark.gpu]
@@ -26,15 +26,25 @@ PLAN = {
         "keras_2",
         "in_a_branch",
         "another_strategy",
+        "from_python",
     ],
     (3, 1): [
         *sharded.WITH_OPTIONS,
         "faults",
         "bad_id_in_fit",
-        *(case for case in fits.CASES if case != "with_ragged_strings"),
+        *(case for case in fits.CASES if case not in ("with_ragged_strings", "with_padding")),
         "resuming",
+        "from_files",
     ],
-    (2, 2): ["option_together", "faults", "shares", "with_weights", "resuming"],
+    (2, 2): [
+        "option_together",
+        "faults",
+        "shares",
+        "with_weights",
+        "with_padding",
+        "resuming",
+        "in_functions",
+    ],
 }
 SAVED = FIXTURES / "sharded_saves"
 
@@ -71,6 +81,28 @@ def test_each_worker_passes_its_checks_and_all_agree(cluster, workers, devices, 
 def test_fit_equals_one_device(cluster, workers, devices, case):
     for result in cluster(workers, devices).results(case):
         fits.assert_same(result, fits.on_one_device(case))
+
+
+@pytest.mark.slow
+@runs(["from_files", "from_python"])
+def test_data_of_any_source_is_read_as_on_one_device(cluster, tmp_path, workers, devices, case):
+    expected = getattr(feeding, case)(fits.ONE_DEVICE, tmp_path)
+    for result in cluster(workers, devices).results(case):
+        fits.assert_same(result, expected)
+
+
+@pytest.mark.slow
+def test_twelve_workers_equal_one_device_and_other_tasks_only_watch(tmp_path):
+    """TensorFlow ranks worker 10 before worker 2."""
+    jobs = {"chief": 1, "worker": 11, "evaluator": 1, "ps": 1}
+    with contextlib.closing(ForkedCluster("many.py", tmp_path / "all", "worker", **jobs)) as tasks:
+        expected = many.train(fits.ONE_DEVICE, tmp_path / "one")
+        *workers, evaluator, ps = tasks.results("outcome")
+    assert len(workers) == 12
+    for result in workers:
+        fits.assert_same(result, expected)
+    for result in (evaluator, ps):
+        fits.assert_same(result, {"restored": expected["restored"]})
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from tf_sparse_opt.checkpointing.catalog import Record, SaveInfo
 from tf_sparse_opt.checkpointing.lineage import Lineage
 from tf_sparse_opt.checkpointing.run import Run
 from tf_sparse_opt.core.arguments import check_flag, check_kept
+from tf_sparse_opt.keras3.tasks import require_trainer
 from tf_sparse_opt.keras3.variables import require_model
 from tf_sparse_opt.optimizers.row_access import all_optimizers
 from tf_sparse_opt.state.description import Description
@@ -109,9 +110,10 @@ class CheckpointManager:
         Raises:
             ValueError: If a weight or a slot is not finite. The last good save stays the newest.
             RuntimeError: If the folder's newest save is one that this model has neither written
-                nor found in `restore`.
+                nor found in `restore`, or if this is a cluster's `evaluator` or `ps` task.
         """
         label, metadata, pin = check_label(label), _as_json(metadata), check_flag("pin", pin)
+        require_trainer(self.model, "save")
         run, lineage = Run(self.model, self._optimizer, "save"), self._lineage
         lineage.require_whole(self.model)
         run.build()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 import zlib
 from typing import Any
@@ -9,11 +11,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.distribute import generators, shared_files, uneven_batches
+from tf_sparse_opt.distribute import batches, first_batch, shared_files, steps
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3 import tasks
 from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.table import Table
-from tf_sparse_opt.tf_compat import collectives, datasets
+from tf_sparse_opt.tf_compat import collectives
 
 # The keys of collectives are one space for a process, in which TensorFlow starts each strategy at
 # the same number. Clusters count apart, so that a worker's local strategy shifts none of theirs.
@@ -33,37 +36,45 @@ def _require_scope(model: Any) -> None:
             )
 
 
-def _require_one_order(dataset: tf.data.Dataset) -> None:
-    """Unless they are dealt files, the workers each keep their own part of the same batches."""
-    if not datasets.shuffles_without_seed(dataset):
-        return
-    policy = dataset.options().experimental_distribute.auto_shard_policy.name
-    if policy == "DATA" or (policy == "AUTO" and not datasets.reads_files(dataset)):
-        raise ValueError(
-            "The data is shuffled without a seed, so each worker would have another order, and an "
-            "epoch would repeat some examples and miss others. Call `keras.utils.set_random_seed` "
-            "before you make it, or give `Dataset.shuffle` a `seed`, the same on all workers. If "
-            "each worker has its own data, set the dataset's `auto_shard_policy` to `OFF`."
-        )
+def _among_trainers(resolver: Any) -> Any:
+    """A copy of the resolver whose cluster has only the tasks that train. Any other is alone."""
+    jobs = {} if tasks.only_watches(resolver) else resolver.cluster_spec().as_dict()
+    cluster = tf.train.ClusterSpec({job: jobs[job] for job in jobs if job not in tasks.WATCHING})
+    resolver = copy.copy(resolver)
+    resolver.cluster_spec = lambda: cluster
+    return resolver
 
 
 class _ForKeras(tf.distribute.Strategy):
+    def _adapt(self) -> None:
+        """The last step of making a strategy."""
+        collectives.adapt_launchers(self)
+        first_batch.keep_under(_ForKeras)
+
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
-        """As TensorFlow's. In Keras's `train_step`, each example counts alike on any replica."""
+        """As TensorFlow's, but Keras's steps give the results of one device."""
         model = getattr(fn, "__self__", None)
         is_step = isinstance(model, keras.Model) and fn in (model.train_step, model.test_step)
-        if is_step and self.num_replicas_in_sync > 1 and len(args) == 1 and not kwargs:
-            fn = uneven_batches.adapted(self, fn, args[0])
-            if Workers.of(self).are_several:
-                _require_scope(model)
-                shared_files.save_atomically(model)
-        return super().run(fn, args, kwargs, options)
+        if is_step and fn == model.train_step:
+            tasks.require_trainer(model, "train")
+        if self.num_replicas_in_sync == 1 or len(args) != 1 or kwargs:
+            return super().run(fn, args, kwargs, options)
+        if is_step and Workers.of(self).are_several:
+            _require_scope(model)
+            shared_files.save_atomically(model)
+        return steps.run(self, functools.partial(super().run, options=options), fn, args[0])
 
     def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
-        """As TensorFlow's. Keras loses no batch of a Python generator on it."""
+        """As TensorFlow's, but by default the workers of a cluster share each batch, never files.
+
+        They raise if their batches differ. An `auto_shard_policy` of `FILE`, `HINT` or `OFF`
+        declares that each worker has data of its own, which TensorFlow then deals out.
+        """
         if isinstance(dataset, tf.data.Dataset) and Workers.of(self).are_several:
-            _require_one_order(dataset)
-        return super().experimental_distribute_dataset(generators.without_losses(dataset), options)
+            policy = dataset.options().experimental_distribute.auto_shard_policy
+            if policy.name in ("AUTO", "DATA"):
+                return batches.shared(self, dataset)
+        return super().experimental_distribute_dataset(dataset, options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
         """As TensorFlow's, but it also takes a nest, and scalars with `axis=0`.
@@ -137,7 +148,7 @@ class MirroredStrategy(_ForKeras, tf.distribute.MirroredStrategy):
     def __init__(self, devices: Any = None, cross_device_ops: Any = None) -> None:
         collectives.number_from(self, next(_LOCAL_KEYS))
         super().__init__(devices, cross_device_ops)
-        collectives.allow_nested_calls(self)
+        self._adapt()
 
 
 class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
@@ -145,6 +156,9 @@ class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredSt
 
     So do `evaluate` and `predict`, with all that `MirroredStrategy` here adds. Every worker runs
     the same program, and makes the strategy before any tensor. Without `TF_CONFIG` there is one.
+
+    An `evaluator` or `ps` task is no worker. It may restore, evaluate and predict by itself, and
+    raises if it is to train, to save with a `CheckpointManager` or to publish.
 
     Example:
 
@@ -157,11 +171,19 @@ class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredSt
 
     def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
         collectives.number_from(self, next(_CLUSTER_KEYS))
-        resolver = cluster_resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        given = cluster_resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        self._given_resolver, resolver = given, _among_trainers(given)
         options = communication_options or tf.distribute.experimental.CommunicationOptions()
         if collectives.is_serving(resolver):
             extended = collectives.OnRunningServer(self, resolver, options)
             tf.distribute.Strategy.__init__(self, extended)
         else:
             super().__init__(resolver, options)
-        collectives.allow_nested_calls(self)
+        self._adapt()
+        if Workers.of(self).are_several:
+            collectives.workers_by_rank(self)  # Later, one worker might trace a function alone.
+
+    @property
+    def cluster_resolver(self) -> Any:
+        """The resolver that describes the cluster and this task."""
+        return self._given_resolver

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.arguments import check_kept
 from tf_sparse_opt.files.npz import DamageError
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.tasks import require_trainer
 from tf_sparse_opt.keras3.variables import (
     require_built_model,
     require_model,
@@ -131,6 +132,7 @@ class Publisher:
             ValueError: If a served weight holds a NaN or an infinity. Nothing is written then.
         """
         require_built_model(self._model, "publish")
+        require_trainer(self._model, "publish")
         if not tf.executing_eagerly():
             raise RuntimeError("`publish` cannot be called inside `tf.function`.")
         for variable in variables_of(self._model):

@@ -1,4 +1,9 @@
-"""The keys of collectives, and the one that the package runs itself. It rests on private names."""
+"""The keys and ranks of collectives, and the one that the package runs. It rests on private names.
+
+A collective orders its members by rank, and TensorFlow chooses the ranks: it puts task 10 before
+task 2, and a worker's GPUs in the order of their links. All that leaves this file is in the order
+of the workers and their devices instead.
+"""
 
 from __future__ import annotations
 
@@ -43,22 +48,33 @@ class OnRunningServer(CollectiveAllReduceExtended):
     _enable_check_health = False  # The server's heartbeat does it.
 
 
-def allow_nested_calls(strategy: tf.distribute.Strategy) -> None:
-    """Lets a new strategy's collectives run in a function that a branch or a loop calls."""
+def adapt_launchers(strategy: tf.distribute.Strategy) -> None:
+    """Lets a new strategy's collectives gather in the order of the replicas, and run anywhere."""
     for name in ("_cross_device_ops", "_host_cross_device_ops", "_collective_ops"):
-        for launcher in getattr(getattr(strategy.extended, name, None), "_launchers", ()):
-            launcher.__class__ = _Launcher
+        launchers = getattr(getattr(strategy.extended, name, None), "_launchers", ())
+        for number, launcher in enumerate(launchers, worker_index(strategy) * len(launchers)):
+            launcher.__class__, launcher._number = _Launcher, number
             with tf.init_scope(), tf.device("CPU:0"):
                 launcher._counter = tf_views.unmirrored(tf.constant(_FAR), "instances", False)
 
 
 class _Launcher(CollectiveReplicaLauncher):
-    """TensorFlow feeds an instance key to each call, which fails there. A variable counts instead.
+    """Starts the collectives of one device."""
 
-    Keras calls its step in that way if `steps_per_execution` is above 1.
-    """
+    def all_gather(self, input_tensor: Tensor, axis: Any, options: Any = None) -> Tensor:
+        by_rank = super().all_gather(input_tensor, axis, options)
+        with tf.device(self._device), tf.control_dependencies([by_rank]):
+            own = tf.stack([self._number, tf.shape(input_tensor)[axis]])
+            numbers, lengths = tf.unstack(self._all_gather(own[None], options), 2, axis=1)
+            places = tf.ragged.range(tf.cumsum(lengths, exclusive=True), tf.cumsum(lengths))
+            return tf.gather(by_rank, tf.gather(places, tf.argsort(numbers)).values, axis=axis)
 
     def _next_instance_key(self) -> Any:
+        """TensorFlow feeds a key to each call, which fails in a function that a loop calls.
+
+        Keras calls its step in that way if `steps_per_execution` is above 1. There, and under a
+        branch, a variable counts instead.
+        """
         graphs = itertools.dropwhile(lambda g: g.is_control_flow_graph, tf_private.traced_graphs())
         if not any(graph.is_control_flow_graph for graph in graphs):
             return super()._next_instance_key()
@@ -68,11 +84,30 @@ class _Launcher(CollectiveReplicaLauncher):
 
 def worker_index(strategy: tf.distribute.Strategy) -> int:
     """The place of this process in the cluster. The chief's is 0."""
-    return int(strategy.extended._id_in_cluster)
+    return int(getattr(strategy.extended, "_id_in_cluster", 0))
+
+
+def workers_by_rank(strategy: tf.distribute.Strategy) -> list[int]:
+    """The worker that has each rank in `all_to_all`. The first call asks all of them."""
+    extended = strategy.extended
+    if not hasattr(extended, "_workers_by_rank"):
+        with tf.init_scope(), tf.device("CPU:0"):
+            own = tf.fill([extended._num_workers, 1], worker_index(strategy))
+            extended._workers_by_rank = _among_ranks(strategy, own).numpy()[:, 0].tolist()
+    return list(extended._workers_by_rank)
 
 
 def all_to_all(strategy: tf.distribute.Strategy, messages: Tensor) -> Tensor:
-    """Sends row i of an int32 matrix to worker i, and returns the rows that have come in.
+    """Sends row i of an int32 matrix to worker i. Row i of the result has come from worker i."""
+    workers = workers_by_rank(strategy)
+    if workers == sorted(workers):
+        return _among_ranks(strategy, messages)
+    received = _among_ranks(strategy, tf.gather(messages, workers))
+    return tf.gather(received, [workers.index(worker) for worker in sorted(workers)])
+
+
+def _among_ranks(strategy: tf.distribute.Strategy, messages: Tensor) -> Tensor:
+    """TensorFlow's all-to-all, in which row i is that of rank i.
 
     A token makes these run one at a time, in the order of the program. So an instance needs a key
     only for its size. TensorFlow's own get a new key on every call, which costs a round trip to

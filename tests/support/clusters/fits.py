@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness
+from support.shared_losses import with_padding
 
 #: Neither 2, 3 nor 4 divides the rows. The last batch has one example, so most replicas get none.
 ROWS, WIDTH, BATCH, EXAMPLES = 7001, 3, 7, 22
@@ -170,6 +171,7 @@ CASES = {
         with_ragged_strings,
         with_ragged_outputs,
         with_classes,
+        with_padding,
     )
 }
 

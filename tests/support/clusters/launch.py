@@ -1,8 +1,10 @@
 """Starts the processes of a cluster on this machine, and brings the tests their results."""
 
 import contextlib
+import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
@@ -42,12 +44,14 @@ class Cluster:
         except local_cluster.NoPrivateNetworkError as error:
             warnings.warn(f"The cluster's ports are open to the network: {error}", stacklevel=2)
             prefix = []
+        self._start([*prefix, sys.executable, "-X", "faulthandler", HERE / script], arguments, jobs)
+
+    def _start(self, command, arguments, jobs):
         for (job, index), variables in local_cluster.tasks(jobs).items():
             task, gpu = f"{job}{index}", "-1" if job == "ps" else gpu_for(index)
-            python = sys.executable, "-X", "faulthandler"
-            with open(folder / f"{task}.log", "w") as log:
+            with open(self.folder / f"{task}.log", "w") as log:
                 self.processes[task] = subprocess.Popen(
-                    [*prefix, *python, HERE / script, folder / task, *map(str, arguments)],
+                    [*command, self.folder / task, *map(str, arguments)],
                     env=processes.environment(CUDA_VISIBLE_DEVICES=gpu, **variables),
                     stdout=log,
                     stderr=log,
@@ -78,6 +82,56 @@ class Cluster:
         succeeded, value = pickle.loads(file.read_bytes())
         assert succeeded, value
         return value
+
+
+class ForkedCluster(Cluster):
+    """For many tasks, on the CPU. The script runs once, and calls `fork` after its imports.
+
+    Every task reports, in the order of `jobs`.
+    """
+
+    def _start(self, command, arguments, jobs):
+        tasks = {f"{job}{index}": env for (job, index), env in local_cluster.tasks(jobs).items()}
+        with open(self.folder / "parent.log", "w") as log:
+            self._parent = subprocess.Popen(
+                [*command, self.folder, *map(str, arguments)],
+                env=processes.environment(CUDA_VISIBLE_DEVICES="-1", TASKS=json.dumps(tasks)),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+            )
+        self.reporters = list(tasks)
+        self.processes = dict.fromkeys(["parent", *tasks], self._parent)
+        for task in tasks:
+            (self.folder / f"{task}.log").touch()
+
+    def close(self):
+        self._parent.communicate()
+        self._network.close()
+
+
+def fork(work):
+    """Runs `work` in a child for each task, until one of them dies or the test closes the input."""
+    children = []
+    for task, variables in json.loads(os.environ["TASKS"]).items():
+        if pid := os.fork():
+            children.append(pid)
+            continue
+        try:
+            sys.argv[1] = os.path.join(sys.argv[1], task)
+            log = os.open(f"{sys.argv[1]}.log", os.O_WRONLY | os.O_CREAT)
+            os.dup2(log, 1), os.dup2(log, 2)
+            os.environ.update(variables)
+            work()
+            sys.stdin.read()  # The other tasks may still be fetching from this one.
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    children.remove(os.wait()[0])
+    for pid in children:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def own_folder():

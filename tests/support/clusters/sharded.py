@@ -13,7 +13,7 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 
 import tf_sparse_opt as tso
 from support import cuda, harness, increments, placed
-from support.clusters import fits, multi_worker
+from support.clusters import feeding, fits, multi_worker
 from support.clusters.launch import own_folder, record
 from support.options import OPTIONS
 from support.placed import ROWS, WIDTH, Loop
@@ -167,29 +167,6 @@ def outside_the_scope(strategy):
     return []
 
 
-def shuffling(strategy):
-    """An epoch has each example once, or the data is refused."""
-
-    def epoch(dataset):
-        batches = strategy.experimental_distribute_dataset(dataset.batch(4))
-        return sorted(int(x) for batch in batches for x in strategy.gather(batch, 0))
-
-    tf.random.set_seed(None)
-    numbers, own = tf.data.Dataset.range(8), tf.data.Options()
-    with pytest.raises(ValueError, match="shuffled without a seed"):
-        epoch(numbers.shuffle(8).map(tf.identity))
-    assert epoch(numbers.shuffle(8, seed=0)) == list(range(8))
-    own.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    assert epoch(numbers.shuffle(8).with_options(own)) == sorted([*range(8)] * 2)
-
-    for i in range(2):
-        np.savetxt(own_folder() / f"{i}.txt", range(4 * i, 4 * i + 4), "%d")
-    files = tf.data.Dataset.list_files(str(own_folder() / "*.txt"))
-    for lines in (tf.data.TextLineDataset(files), files.interleave(tf.data.TextLineDataset)):
-        assert epoch(lines.shuffle(8).map(tf.strings.to_number)) == list(range(8))
-    return []
-
-
 def publishing(strategy):
     model = placed.model_on(strategy, "sharded")
     with pytest.raises(ValueError, match="Publish from a process of its own"):
@@ -322,7 +299,9 @@ CHECKS = {
         out_of_step,
         shares,
         outside_the_scope,
-        shuffling,
+        feeding.shuffling,
+        feeding.own_data,
+        feeding.in_functions,
         publishing,
         damage,
         warm_starts,
@@ -338,6 +317,8 @@ OTHERS = {
         keras_2,
         another_strategy,
         multi_worker.in_a_branch,
+        feeding.from_files,
+        feeding.from_python,
     )
 }
 CASES = RULES | WITH_OPTIONS | TRACED | CHECKS | OTHERS | fits.CASES

@@ -1,0 +1,134 @@
+"""Sharing each batch of a dataset among the replicas, so that they see what one device would.
+
+Every worker reads all the batches and keeps its own parts. So the workers must read the same, and
+they compare a checksum of each batch. That takes the place of the message in which TensorFlow's
+workers tell each other whether they have data left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage.checks import after, require
+from tf_sparse_opt.storage.variables import HOST
+from tf_sparse_opt.storage.workers import Workers
+from tf_sparse_opt.tf_compat.datasets import Dealer, DealtDataset
+
+Optional = tf.experimental.Optional
+
+_DIFFERENT = (
+    "The workers have read different batches, so an epoch would repeat some examples and miss "
+    "others. Each keeps its part of every batch, so all must read the same data in the same order. "
+    "If it is shuffled without a seed, call `keras.utils.set_random_seed` before you make it, or "
+    "give the shuffle a seed, the same on all workers. Whatever else is random in the data must be "
+    "alike too, also in threads. If each worker has its own data, give `fit` a `tf.data.Dataset` "
+    "whose `auto_shard_policy` is `OFF`; with `FILE`, TensorFlow deals out its files."
+)
+
+
+def shared(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) -> DealtDataset:
+    """The distributed dataset of these batches."""
+    are_compared = Workers.of(strategy).are_several
+
+    @tf.autograph.experimental.do_not_convert
+    def prepared(*fields: Any) -> tuple[Tensor, tuple[Any, ...]]:
+        batch = tf.nest.pack_sequence_as(dataset.element_spec, tf.nest.flatten(fields))
+        number = checksum(batch) if are_compared else _no_checksum()
+        return number, tuple(own_parts(strategy, batch))
+
+    with tf.device(HOST):
+        source = dataset.map(prepared)
+    return DealtDataset(source, Dealer(strategy, source.element_spec[1][0], _deal))
+
+
+def own_parts(strategy: tf.distribute.Strategy, batch: Any) -> list[Any]:
+    """The part of the batch for each of this worker's devices.
+
+    As in TensorFlow, the parts go to the first device of each worker, then to the second, and so
+    on. Keras's `predict` joins them in that order.
+    """
+    workers, count = Workers.of(strategy), strategy.num_replicas_in_sync
+    return [
+        tf.nest.map_structure(lambda leaf, number=number: _part(leaf, number, count), batch)
+        for number in range(workers.index, count, workers.count)
+    ]
+
+
+def _part(leaf: Any, number: int, count: int) -> Any:
+    """Parts have the same length, but for the last ones, which may be short or empty."""
+    if leaf is None:
+        return None
+    if leaf.shape.rank == 0:
+        raise ValueError(
+            "The replicas share each batch, but this dataset has a scalar in its elements. Call "
+            "its `batch` method."
+        )
+    size = leaf.nrows(tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
+    length = -(-size // count)
+    start, stop = (tf.minimum(each * length, size) for each in (number, number + 1))
+    if isinstance(leaf, tf.SparseTensor):
+        inner = leaf.dense_shape[1:]
+        corner = tf.concat([[tf.cast(start, tf.int64)], 0 * inner], 0)
+        part = tf.sparse.slice(
+            leaf, corner, tf.concat([[tf.cast(stop - start, tf.int64)], inner], 0)
+        )
+    else:
+        part = leaf[start:stop]
+    if leaf.shape.rank is not None and not isinstance(leaf, tf.RaggedTensor):
+        known = leaf.shape[0]
+        shape = [known // count if known and not known % count else None, *leaf.shape[1:]]
+        part = _with_shape(part, shape)
+    return part
+
+
+def _with_shape(part: Any, shape: list[int | None]) -> Any:
+    """All parts get one spec, whatever TensorFlow could infer for each."""
+    if isinstance(part, tf.SparseTensor):
+        part.set_shape(shape)
+        return part
+    return tf.compat.v1.placeholder_with_default(part, shape)
+
+
+def checksum(batch: Any) -> Tensor:
+    """It is odd, and so differs from the 0 that stands for no batch."""
+    tensors = [x for x in tf.nest.flatten(batch, expand_composites=True) if x is not None]
+    each = tf.concat([tf.fingerprint(x[None]) for x in tensors], 1)
+    return tf.bitwise.bitwise_or(tf.bitcast(tf.fingerprint(each)[0], tf.int64), 1)
+
+
+def _no_checksum() -> Tensor:
+    return tf.zeros([], tf.int64)
+
+
+def check_same(workers: Workers, number: Tensor, message: str) -> list[Any]:
+    """Raises on all workers unless they have the same checksum; if traced, by the returned op."""
+    are_same = tf.reduce_all(workers.stack("batch", number) == number)
+    if tf.executing_eagerly() and not are_same:
+        raise ValueError(message)
+    return require(are_same, [message])
+
+
+def per_replica(strategy: tf.distribute.Strategy, parts: Sequence[Any]) -> Any:
+    """The result of `own_parts`, as an argument for `strategy.run`."""
+    return strategy.experimental_distribute_values_from_function(
+        lambda context: parts[context.replica_id_in_sync_group % len(parts)]
+    )
+
+
+def _deal(dealer: Dealer, source: tf.data.Iterator) -> Any:
+    with tf.device(HOST):
+        optional, checks = source.get_next_as_optional(), []
+        if (workers := Workers.of(dealer.strategy)).are_several:
+            own = tf.cond(optional.has_value(), lambda: optional.get_value()[0], _no_checksum)
+            checks = check_same(workers, own, _DIFFERENT)
+        with after(checks):
+            has_value = optional.has_value()
+        return tf.cond(
+            has_value,
+            lambda: Optional.from_value(per_replica(dealer.strategy, optional.get_value()[1])),
+            lambda: Optional.empty(dealer.spec),
+        )
