@@ -15,6 +15,7 @@ if HAS_KERAS_3:
     import keras
 
     from tf_sparse_opt.keras3 import private as keras_private
+    from tf_sparse_opt.keras3.private_lookups import note_shape_inference
     from tf_sparse_opt.keras3.variables import track
 
 
@@ -59,6 +60,8 @@ def pool(variable: Any, ids: Any, weights: Any, combiner: str, mask_zero: bool) 
 
 def _resolved(variable: Any, axis: int) -> tuple[Any, str, Any]:
     """What to read in the variable's place, its name, and the dtype that a read of it gives."""
+    if HAS_KERAS_3:
+        note_shape_inference()
     if HAS_KERAS_3 and isinstance(variable, keras.Variable):
         inner = keras_private.tf_variable(variable)
         if isinstance(stand_in := keras_private.stateless_value(variable), tf.Variable):

@@ -63,7 +63,7 @@ def test_padding_is_masked_and_never_trained():
     with tf.GradientTape() as tape:
         loss = layer(ints([4, -1]), training=True)
     optimizer.apply(tape.gradient(loss, layer.trainable_weights), layer.trainable_weights)
-    assert not layer.embeddings.numpy().any()
+    assert layer.embeddings.numpy().tolist() == [[0, 0], [1, 1], *[[0, 0]] * 9]  # The unknown row.
 
 
 def test_only_training_admits():
@@ -119,7 +119,8 @@ def test_a_wrong_key_changes_nothing(key_dtype, keys, error):
     "call, error",
     [
         (lambda: Keyed(9, 1)(keras.Input(())), r"keras.Input\(shape"),
-        (lambda: keras.Sequential([Keyed(9, 1)])(ints([1])), r"keras.Input\(shape"),
+        (lambda: keras.Sequential([keras.Input(()), Keyed(9, 1)]), r"keras.Input\(shape"),
+        (lambda: Keyed(9, 1, admit="no"), "`admit` must be"),
         (lambda: Keyed(0, 1), "`capacity` must be"),
         (lambda: Keyed(9, 1, evict="fifo"), "`evict` must be"),
         (lambda: Keyed(9, 1, key_dtype="float32"), "`key_dtype` must be"),

@@ -228,7 +228,7 @@ def test_a_model_that_does_not_pass_training_on_is_told():
         model.fit(*data, verbose=0)
     model.table.assign([1], np.zeros(WIDTH))
     model.compile(tso.SGD(), "mse")
-    with pytest.warns(UserWarning, match="admits no keys"):
+    with pytest.raises(ValueError, match="admits no keys"):
         model.fit(*data, verbose=0)
     assert keys_of(model.table) == {1}
 

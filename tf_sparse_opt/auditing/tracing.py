@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.layers import Embedding
+from tf_sparse_opt.tf_compat import tf_private
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,15 @@ def trace(model: Any, x: Any, y: Any) -> Trace:
             variable.regularizer = None
         vars(model).update(_spare_loss_and_metrics(model))
 
-        def scratch_graph(data: Any) -> Any:  # The name tells tables that it will never run.
+        def dry_run(data: Any) -> Any:
+            tf_private.declare_dry_run()
             return model.distribute_strategy.run(model.train_step, (data,))
 
         if not model.run_eagerly:
-            graph = tf.function(scratch_graph).get_concrete_function(spec).graph
+            graph = tf.function(dry_run).get_concrete_function(spec).graph
             return Trace(graph, layers, updates)
         with contextlib.suppress(Exception):  # Such a step may use NumPy, or anything else.
-            graph = tf.function(scratch_graph).get_concrete_function(spec).graph
+            graph = tf.function(dry_run).get_concrete_function(spec).graph
             return Trace(graph, layers, updates)
     return _without_graph(model, layers)
 
@@ -69,7 +71,8 @@ def _without_graph(model: Any, layers: list[Any]) -> Trace:
     ]
     updates: dict[int, tuple[Any, Any]] = {}
 
-    def scratch_graph() -> list[Any]:
+    def dry_run() -> list[Any]:
+        tf_private.declare_dry_run()
         for table in map(keras_private.embedding_table, tables):
             if table.trainable:
                 rows = tf.IndexedSlices(tf.zeros([1, table.shape[1]]), tf.constant([0]))
@@ -77,7 +80,7 @@ def _without_graph(model: Any, layers: list[Any]) -> Trace:
         stock = (layer for layer in tables if not isinstance(layer, Embedding))
         return [keras.layers.Embedding.call(layer, tf.constant([0])) for layer in stock]
 
-    return Trace(tf.function(scratch_graph).get_concrete_function().graph, layers, updates)
+    return Trace(tf.function(dry_run).get_concrete_function().graph, layers, updates)
 
 
 def _spec_of_data(x: Any, y: Any) -> Any:

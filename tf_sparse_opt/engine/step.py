@@ -187,6 +187,11 @@ def _gate(
 
 def _group(step: Step, totals: Sequence[Total]) -> Grouped:
     context = step.context
+    for state, has_gradient in step.keyed:
+        assert state.table.keys is not None
+        if has_gradient:
+            applied = (g.values if isinstance(g, Slices) else g for t in totals for g in t or ())
+            state.table.keys.lookups.check_trained(applied)
     firsts, by_copy = [], []
     for place, (parameter, total) in enumerate(zip(step.parameters, totals, strict=True)):
         parameter = _noting_access(parameter, total)
@@ -203,9 +208,9 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
     _find_duplicates(firsts)
 
     def write(gate: Gate) -> None:
-        for state, has_gradient in step.keyed:  # Their keys were admitted, whatever the gate.
+        for state, _ in step.keyed:  # Their keys were admitted, whatever the gate.
             assert state.table.keys is not None
-            state.table.keys.end_step(state.table, state, has_gradient)
+            state.table.keys.end_step(state)
         measured: dict[int, norms.Measured] = {}
         for device in range(max(map(len, by_copy), default=0)):
             updates, regrouped = {}, []

@@ -11,9 +11,11 @@ import functools
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_sparse_opt.keras3 import variables
 from tf_sparse_opt.keras3.variables import constraint_of, table_of
+from tf_sparse_opt.tf_compat import ancestry
 
 
 class Variable(variables.Variable):
@@ -24,6 +26,8 @@ class Variable(variables.Variable):
         table: Any = table_of(self)
         if table.keys.lookups.was_eager and not table.has_optimizer:
             _require_fixed_rows(self)
+        if tf.executing_eagerly():
+            table.keys.lookups.check_trained()
         return False
 
     @property
@@ -36,7 +40,9 @@ class Variable(variables.Variable):
 
 
 def _end_stock_step(variable: Variable, value: Any) -> Any:
-    _require_fixed_rows(variable).end_stock_step()
+    key_map = _require_fixed_rows(variable)
+    key_map.lookups.check_trained(ancestry.given_to_variables())
+    key_map.end_stock_step()
     return value if constraint_of(variable) is None else constraint_of(variable)(value)
 
 

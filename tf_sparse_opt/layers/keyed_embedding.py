@@ -23,7 +23,8 @@ class KeyedEmbedding(KeyedLookup):
     """An embedding that is looked up by raw keys, and gives a key its row when training meets it.
 
     Keys may be a tensor, a `tf.RaggedTensor` or a `tf.SparseTensor`. Only a call with
-    `training=True` admits them. Those without a row share one, which starts at zero.
+    `training=True` admits them, and a step that trains any other call raises. Keys without a row
+    share one, which starts from the initializer.
 
     The keys to evict are chosen from a sample of the rows: 16 for each new key, and at least 8,192.
     So the order of eviction is exact only in a table that small. In a larger one, an evicted key is
@@ -42,19 +43,23 @@ class KeyedEmbedding(KeyedLookup):
         mask_key: The padding, which gives zeros and is masked.
         seed: With a key, it decides that key's first row.
         placement: As for `Embedding`.
+        admit: With False, training gives no key a row, and trains those that have one. It is also
+            an attribute; after changing it, `compile` again, as after changing `trainable`.
         **kwargs: Those of any Keras layer.
 
     Example:
 
-    >>> layer = tso.layers.KeyedEmbedding(1000, 2, "ones", key_dtype="string")
+    >>> layer = tso.layers.KeyedEmbedding(1000, 2, key_dtype="string")
     >>> _ = layer(tf.constant(["seen"]), training=True)
-    >>> print(layer(tf.constant(["seen", "never"])).numpy())
-    [[1. 1.]
-     [0. 0.]]
+    >>> seen, never, other = layer(tf.constant(["seen", "never", "other"])).numpy().tolist()
+    >>> seen == never, never == other
+    (False, True)
     """
 
     def call(self, keys: Any, training: Any = None) -> Any:
-        ids = self._ids(keys, training)
+        return self._look_up(keys, training, self._rows_of_any)
+
+    def _rows_of_any(self, ids: Any) -> Any:
         if isinstance(ids, tf.SparseTensor):
             return self._rows(_dense(ids), has_padding=True)
         if isinstance(ids, tf.RaggedTensor):
@@ -62,19 +67,19 @@ class KeyedEmbedding(KeyedLookup):
         return self._rows(ids, self.mask_key is not None)
 
     def _rows(self, ids: Tensor, has_padding: bool) -> Tensor:
-        rows = tf.cast(gather(self.embeddings, ids), self.compute_dtype)
+        rows = tf.cast(gather(self.embeddings, ids), self._row_dtype)
         if not has_padding:
             return rows
         rows = converters.without_bfloat16(rows)
         rows = tf.where(tf.not_equal(ids, PADDING)[..., None], rows, tf.zeros([], rows.dtype))
-        return tf.cast(rows, self.compute_dtype)
+        return tf.cast(rows, self._row_dtype)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if (padding := self._policy.mask_key) is None:
             return None
         if isinstance(inputs, keras.KerasTensor):
             return keras.KerasTensor(inputs.shape, "bool")
-        keys = raw_keys.checked(inputs, self.key_dtype, self.name)
+        keys = self._checked(inputs)
         is_key = raw_keys.map_keys(lambda keys: tf.not_equal(keys, integer(padding)), keys)
         return _dense(is_key) if isinstance(is_key, tf.SparseTensor) else is_key
 
@@ -106,9 +111,11 @@ class KeyedEmbeddingBag(KeyedLookup):
         self.combiner = check_combiner(combiner)
 
     def call(self, keys: Any, weights: Any = None, training: Any = None) -> Any:
-        ids, is_masked = self._ids(keys, training), self.mask_key is not None
-        sums = pool(self.embeddings, ids, weights, self.combiner, is_masked)
-        return tf.cast(sums, self.compute_dtype)
+        def pooled(ids: Any) -> Any:
+            sums = pool(self.embeddings, ids, weights, self.combiner, self.mask_key is not None)
+            return tf.cast(sums, self._row_dtype)
+
+        return self._look_up(keys, training, pooled)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> None:
         return None

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import casts, tf_private
 
 KEY_DTYPES = ("int64", "string")
 
@@ -38,10 +38,29 @@ def checked(keys: Any, key_dtype: str, layer: str) -> Any:
     if not isinstance(keys, tf.RaggedTensor | tf.SparseTensor):
         keys = tf.convert_to_tensor(keys)
         # Keras builds a subclassed model that it loads by tracing it on floats. That never runs.
-        if keys.dtype.is_floating and tf_private.in_scratch_graph():
+        if keys.dtype.is_floating and tf_private.in_dry_run():
             keys = tf.zeros_like(keys, key_dtype)
     check_dtype(keys.dtype, key_dtype, layer)
     return keys
+
+
+def check_source(keys: Any, layer: str) -> None:
+    """Refuses traced keys that a cast, such as that of a `keras.Input`, may have made equal."""
+    while isinstance(keys, tf.RaggedTensor | tf.SparseTensor):
+        keys = keys.values
+    if (cast := casts.lossy_cast(keys)) is None:
+        return
+    source, target = cast
+    remedy = 'Give `keras.Input` the dtype "int64", and keep that dtype up to the layer.'
+    if source.is_floating:
+        remedy = (
+            "A float cannot hold every key, and Keras turns float64 into float32. Read the keys as "
+            "int64, and pass them in an array of their own, apart from any floats."
+        )
+    raise TypeError(
+        f"The keys of layer '{layer}' were cast from {source.name} to {target.name}, so distinct "
+        f"ones may have become one. {remedy}"
+    )
 
 
 def _array(keys: Any, key_dtype: str, layer: str) -> Any:

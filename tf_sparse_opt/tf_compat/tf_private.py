@@ -25,7 +25,7 @@ from tensorflow.python.saved_model import save_context
 
 #: The name scope in which `tf.vectorized_map` traces its function.
 _VECTORIZED = re.compile(r"(^|/)loop_body(_\d+)?(/|$)")
-_ABOUT, _TRACE_AGAIN = "_tso_about", "tso_trace_again"
+_ABOUT, _TRACE_AGAIN, _DRY_RUN = "_tso_about", "tso_trace_again", "dry run"
 
 
 def in_xla() -> bool:
@@ -63,6 +63,16 @@ def register_gradient(name: str, function: Callable[..., Sequence[Any]]) -> None
         about = op.get_attr(_ABOUT).decode() if isinstance(op, tf.Operation) else op.attrs[1]
         wanted = [is_gradient_wanted(op, i) for i in range(1, len(op.inputs))]
         return [None, *function(about, op.inputs[1:], wanted, op.inputs[0], upstream)]
+
+
+def with_backward(value: tf.Tensor, backward: Callable[[Any], Any]) -> tf.Tensor:
+    """The value, whose gradient passes through `backward`. A saved graph has a plain `Identity`."""
+    with unrecorded():
+        result = tf.identity(value)
+    if not tf.executing_eagerly():
+        result.op._gradient_function = lambda _, gradient: backward(gradient)
+    record.record_operation("Identity", [result], [value], lambda g: [backward(g)], lambda t: [t])
+    return result
 
 
 def in_saved_model() -> bool:
@@ -237,15 +247,29 @@ def is_gradient_wanted(op: Any, index: int) -> bool:
     return index not in (getattr(op, "skip_input_indices", None) or ())
 
 
-def in_scratch_graph() -> bool:
-    """Whether the function being traced will never run, as when Keras infers shapes."""
-    functions = (graph for graph in traced_graphs() if not graph.is_control_flow_graph)
-    return getattr(next(functions, None), "name", "").startswith("scratch_graph")
+def _function_being_traced() -> Any:
+    """The innermost graph that is no branch and no part of a loop, or None."""
+    return next((graph for graph in traced_graphs() if not graph.is_control_flow_graph), None)
+
+
+def in_bare_graph() -> bool:
+    """Whether ops are going into a graph that was opened by hand, and not by a `tf.function`."""
+    graph = _function_being_traced()
+    return graph is not None and graph.structured_input_signature is None
+
+
+def declare_dry_run() -> None:
+    """Says that the function being traced will never run. Those that it calls still may."""
+    notes_of_function().add(_DRY_RUN)
+
+
+def in_dry_run() -> bool:
+    return _DRY_RUN in notes_of_function()
 
 
 def in_lasting_function() -> bool:
     """Whether a function is being traced that may later run on this process's variables."""
-    return not (tf.executing_eagerly() or in_saved_model() or in_scratch_graph())
+    return not (tf.executing_eagerly() or in_saved_model() or in_dry_run())
 
 
 def has_value(variable: tf.Variable) -> bool:
@@ -273,8 +297,7 @@ def once_per_graph(key: Hashable, make: Callable[[], Any], graph: Any = None) ->
 
 def notes_of_function() -> set[str]:
     """A set that the innermost function being traced shares with its branches and loops."""
-    functions = (graph for graph in traced_graphs() if not graph.is_control_flow_graph)
-    graph = next(functions, None)
+    graph = _function_being_traced()
     return set() if graph is None else once_per_graph(notes_of_function, set, graph)
 
 

@@ -224,7 +224,7 @@ class TableGuard:
 
     def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
         pending = self.pending
-        pending.had_dense_read |= tf_private.under_tape() and not tf_private.in_scratch_graph()
+        pending.had_dense_read |= tf_private.under_tape() and not tf_private.in_dry_run()
         # In chunks there are no large temporaries, but forward mode has no derivative for them.
         in_chunks = tf.executing_eagerly() and pending.may_have_steps(self.index)
         if in_chunks and not tf_private.has_tangent(self._variable):

@@ -1,30 +1,96 @@
-"""Noticing that a keyed table is trained through lookups that admit no keys."""
+"""Refusing a step whose gradient came through a lookup that admitted no keys.
+
+Such a lookup alone is no fault, and neither is its gradient, which may be a saliency. So the
+backward pass only takes note, and it is the step that raises. Within a traced function, the graph
+shows whether the step uses that gradient. Elsewhere nothing does, and a step is refused if such a
+gradient was computed after the last admitting lookup.
+"""
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
 import tensorflow as tf
 
-from tf_sparse_opt.core.keys import KeyWeights
-from tf_sparse_opt.tables.table import Table
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import ancestry, tf_private
 
 
 class TapedLookups:
-    def __init__(self, name: str, weights: KeyWeights) -> None:
-        self.name, self.weights = name, weights
-        #: Whether the last lookup under a gradient tape was not told if it is in training.
-        self.was_unsure = False
-        #: Whether that lookup was eager.
+    def __init__(self, name: str) -> None:
+        self.name = name
+        #: Whether the last lookup under a gradient tape was eager.
         self.was_eager = False
+        #: Whether such a gradient has been computed since the last admitting lookup.
+        self._has_unadmitted = False
+        #: The names of the tensors that are such gradients, for each graph that has any.
+        self._traced: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
-    def check_trained(self, table: Table) -> None:
-        if not self.was_unsure:
-            return
-        message = (
-            f"Layer '{self.name}' is being trained, but admits no keys, since it was called "
-            "without `training=True`. Pass that to the model; the `call` of a subclassed one needs "
-            "a `training` argument. To train only the keys that it has, pass `training=False`."
-        )
-        with tf.init_scope():
-            if not self.weights.read_header().admitted:
-                raise ValueError(message)
-        table.warn_once("training", message)
+    def note_admission(self) -> None:
+        if tf.executing_eagerly():
+            self._has_unadmitted = False
+        else:  # If the function steps first, it has checked that there is nothing to forget.
+            tf_private.before_each_call(self, _Call(self.note_admission))
+
+    def unadmitted(self, rows: Tensor) -> Tensor:
+        """The result of a lookup that admitted nothing, whose gradient will now be noted."""
+        is_compiled = tf_private.in_xla()
+
+        def backward(gradient: Any) -> Any:
+            if tf.executing_eagerly():
+                self._note_gradient()
+                return gradient
+            if is_compiled or tf_private.in_xla() or tf_private.in_saved_model():
+                self._note_gradient()
+                notes = []
+            else:  # The backward pass of a function is traced whether or not it will be called.
+                notes = [tf.numpy_function(self._note_gradient, [], tf.bool)]
+            with tf.control_dependencies(notes):
+                gradient = tf.identity(tf.convert_to_tensor(gradient))
+            self._traced.setdefault(gradient.graph, set()).add(gradient.name)
+            return gradient
+
+        return tf_private.with_backward(rows, backward)
+
+    def _note_gradient(self) -> bool:
+        if tf.executing_eagerly():
+            self._has_unadmitted = True
+        else:
+            tf_private.before_each_call(_Call(self._note_gradient), _Call(self._note_gradient))
+        return True
+
+    def check_trained(self, applied: Iterable[Tensor] | None = None) -> None:
+        """A step has a gradient for the table. It is eager and about to write, or is being traced.
+
+        `applied` are the tensors that a traced step uses. Without them, it may use any.
+        """
+        if tf.executing_eagerly():
+            is_refused = self._has_unadmitted
+        else:
+            applied = ancestry.traced_so_far() if applied is None else applied
+            sources = ancestry.ancestors(applied) if self._traced else ()
+            is_refused = any(each.name in self._traced.get(each.graph, ()) for each in sources)
+            tf_private.before_each_call(self, _Call(self.check_trained))
+        if is_refused:
+            raise ValueError(
+                f"Layer '{self.name}' is being trained, but admits no keys, since it was called "
+                "without `training=True`. Pass that to the model; the `call` of a subclassed one "
+                "needs a `training` argument, and each block must hand it on. To train only the "
+                "keys that the layer has, also give it `admit=False`. Take a gradient that is not "
+                "for training before the step's lookups, or after the step."
+            )
+
+
+@dataclass(frozen=True)
+class _Call:
+    """The hook that repeats a method wherever a traced function is called."""
+
+    method: Callable[[], Any]
+
+    def run(self) -> None:
+        self.method()
+
+    nest = run

@@ -1,0 +1,51 @@
+"""Going back from traced tensors to those from which they are computed. It makes no ops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import tensorflow as tf
+
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tf_compat import tf_private
+
+
+def inputs_of(tensor: Tensor) -> list[Tensor]:
+    """Those of the tensor's op. For a value that a function has captured, the one outside."""
+    if not tf.is_symbolic_tensor(tensor):
+        return []
+    if tensor.op.type == "Placeholder":
+        captures = getattr(tensor.graph, "captures", ())
+        return [outside for outside, inside in captures if inside is tensor]
+    return list(tensor.op.inputs)
+
+
+def ancestors(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The traced ones among the tensors, and all that they depend on, also in called functions."""
+    waiting, seen = list(tensors), set()
+    while waiting:
+        if tf.is_symbolic_tensor(tensor := waiting.pop()) and tensor.ref() not in seen:
+            seen.add(tensor.ref())
+            yield tensor
+            op, index = tensor.op, tensor.value_index
+            waiting += inputs_of(tensor)
+            functions = [op.get_attr(each.name) for each in op.op_def.attr if "func" in each.type]
+            for function in tf.nest.flatten(functions):
+                graph = tf_private.function_graph(op, function.name)
+                waiting += [] if graph is None else graph.outputs[index : index + 1]
+
+
+def traced_so_far() -> Iterator[Tensor]:
+    """Every tensor of the graphs under construction."""
+    return (tensor for op in _operations() for tensor in op.outputs)
+
+
+def given_to_variables() -> Iterator[Tensor]:
+    """The inputs of each op so far that uses a variable, and thus all that is written to one."""
+    for op in _operations():
+        if any(tensor.dtype == tf.resource for tensor in op.inputs):
+            yield from op.inputs
+
+
+def _operations() -> Iterator[tf.Operation]:
+    return (op for graph in tf_private.traced_graphs() for op in graph.get_operations())
