@@ -138,6 +138,20 @@ def test_every_kernel_turns_a_key_away_whose_buckets_are_full(fused):
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* has no room")
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "portable"])
+@pytest.mark.parametrize("evict", ["lru", None])
+def test_every_kernel_keeps_the_count_of_a_key_that_it_turns_away(evict, fused):
+    """Key 3 has a counter when it is turned away, key 4 has none, and key 5 is not yet due."""
+    layer, step = trainer(3, fused, min_count=3, evict=evict)
+    step([0, 1, 2] * 3 + [3])
+    step([0, 1, 2, 3, 3, 4, 4, 4, 4, 5])
+    assert keys_of(layer) == {0, 1, 2} and layer.stats()["turned_away"] == 2
+    layer.remove([0, 1, 2])
+    step([3, 4, 5])
+    assert keys_of(layer) == {3, 4}
+
+
+@pytest.mark.filterwarnings("ignore:Layer .* has no room")
 def test_every_kernel_stays_within_weights_that_are_no_map():
     layer, step = trainer(300, min_count=2, evict="lfu", max_idle_steps=3)
     rng, weights = np.random.default_rng(0), layer.get_weights()
@@ -187,8 +201,8 @@ def test_a_step_has_no_tensor_of_the_table_s_size():
         "truncated_normal",
         "glorot_uniform",
         "he_normal",
-        keras.initializers.VarianceScaling(3.0, distribution="untruncated_normal"),
-        keras.initializers.RandomNormal(2.0, 0.5),
+        keras.initializers.VarianceScaling(3.0, distribution="untruncated_normal", seed=0),
+        keras.initializers.RandomNormal(2.0, 0.5, seed=0),
     ],
 )
 def test_new_rows_have_the_initializer_s_distribution(initializer):

@@ -111,7 +111,8 @@ class Backend(abc.ABC):
         """Stamps the known ones among a vector of keys, counts the others, and admits those due.
 
         `exempt` are distinct keys that need not wait for `min_count`. All back ends write the same
-        bits, and admit keys in the order in which they first occur.
+        bits, and admit keys in the order in which they first occur. A key that finds no room keeps
+        its count.
         """
 
     @abc.abstractmethod

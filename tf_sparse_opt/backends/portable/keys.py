@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -13,6 +14,15 @@ from tf_sparse_opt.core.keys import BLOCK, FIRST, Admission, Header, KeyWeights,
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.regions import Region
+
+
+class _Counted(NamedTuple):
+    #: For each key: its hash, its sightings so far, and whether it has a counter.
+    hashes: Tensor
+    totals: Tensor
+    has_count: Tensor
+    #: The places of those counters.
+    places: Tensor
 
 
 class PortableKeys:
@@ -39,11 +49,13 @@ class PortableKeys:
         known = live[is_known]
         self._stamp(known, tf.gather(self.weights.stamps, known), sightings[is_known])
 
-        due = tf.where(is_key & ~is_known)[:, 0]
+        due = newcomers = tf.where(is_key & ~is_known)[:, 0]
         counts = tf.gather(sightings, due)
         if self.policy.min_count > 1:
-            counts, is_due = self._count(tf.gather(distinct, due), counts, exempt)
-            due, counts = due[is_due], counts[is_due]
+            counted = self._count(tf.gather(distinct, due), counts)
+            is_due = counted.totals >= self.policy.min_count
+            is_due |= positions(tf.gather(distinct, due), exempt) >= 0
+            due, counts = due[is_due], counted.totals[is_due]
         new_rows = self.choose(tf.size(due, tf.int64))
         first = due[: tf.size(new_rows)]
         new_keys = tf.gather(distinct, first)
@@ -53,6 +65,8 @@ class PortableKeys:
 
         given = tf.tensor_scatter_nd_update(new_rows, refused[:, None], tf.zeros_like(refused))
         live = tf.tensor_scatter_nd_update(live, first[:, None], given)
+        if self.policy.min_count > 1:
+            self._keep_counts(counted, has_row=tf.gather(live, newcomers) > 0)
         unknown = tf.reduce_sum(sightings[is_key & tf.equal(live, 0)])
         turned_away = tf.cast(tf.size(due) - tf.size(first) + tf.size(refused), tf.int64)
         ids = tf.gather(self._ids(distinct, live), group)
@@ -138,20 +152,26 @@ class PortableKeys:
             stamps = layout.with_more_sightings(stamps, sightings)
         Region(0, rows).write(self.weights.stamps, layout.with_step(stamps, self.header.step))
 
-    def _count(self, keys: Tensor, sightings: Tensor, exempt: Tensor) -> tuple[Tensor, Tensor]:
-        """The sightings of distinct keys so far, and which have enough. It stores the others'."""
+    def _count(self, keys: Tensor, sightings: Tensor) -> _Counted:
+        """Adds the earlier sightings of distinct keys to these."""
         hashes, size = self.header.hashes(keys), tf.size(keys)
         which, places, counts = self._counters.matches(hashes)
         first = tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, size)
         has_count = first < tf.size(which)
         which, places, counts = (tf.gather(x, first[has_count]) for x in (which, places, counts))
         totals = tf.tensor_scatter_nd_add(sightings, which[:, None], counts)
-        is_due = (totals >= self.policy.min_count) | (positions(keys, exempt) >= 0)
-        kept = totals * tf.cast(~is_due, tf.int64)
-        self._counters.write(places, tf.gather(hashes, which), tf.gather(kept, which))
-        is_new = ~has_count & ~is_due
-        self._counters.insert(hashes[is_new], totals[is_new], self.header.step)
-        return totals, is_due
+        return _Counted(hashes, totals, has_count, places)
+
+    def _keep_counts(self, counted: _Counted, has_row: Tensor) -> None:
+        """Frees the counters of the keys that got a row, and stores the counts of the others.
+
+        A key that was turned away is due again at its next sighting.
+        """
+        hashes, totals, has_count, places = counted
+        kept = tf.minimum(totals, self.policy.min_count - 1) * tf.cast(~has_row, tf.int64)
+        self._counters.write(places, hashes[has_count], kept[has_count])
+        is_new = ~has_count & ~has_row
+        self._counters.insert(hashes[is_new], kept[is_new], self.header.step)
 
     def _sample(self, wanted: Tensor) -> Tensor:
         """A block from each of some equal stretches of the used rows, which count from 0 here."""

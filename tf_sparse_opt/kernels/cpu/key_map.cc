@@ -21,6 +21,7 @@ struct Newcomer {
   uint64_t hash;
   int64_t sightings = 0;
   int64_t id = KeyMap::kUnknown;
+  int32_t* counter = nullptr;
 };
 
 int64_t StepOf(int64_t stamp) { return stamp >> (KeyMap::kCountBits + 1); }
@@ -103,32 +104,41 @@ std::vector<Newcomer> Newcomers(const KeyMap& map, const int64_t* batch, int64_t
   return newcomers;
 }
 
-// Adds the earlier sightings to the newcomers', and keeps the counts of those that are not due.
+// Adds the earlier sightings to the newcomers', and returns those that have enough.
 std::vector<Newcomer*> Due(const KeyMap& map, std::vector<Newcomer>& newcomers,
                            std::vector<int64_t>& exempt) {
   const Buckets& counters = map.counters;
-  std::vector<int32_t*> places(newcomers.size());
   if (map.policy.min_count > 1) {
     std::sort(exempt.begin(), exempt.end());
     ForEachKey(
-        places.size(), map.threads, [&](int64_t i) { counters.Prefetch(newcomers[i].hash); },
+        newcomers.size(), map.threads, [&](int64_t i) { counters.Prefetch(newcomers[i].hash); },
         [&](int64_t i) {
-          places[i] = counters.Find(newcomers[i].hash, [](int32_t) { return true; });
-          if (places[i]) newcomers[i].sightings += *places[i] ^ counters.Tag(newcomers[i].hash);
+          Newcomer& own = newcomers[i];
+          own.counter = counters.Find(own.hash, [](int32_t) { return true; });
+          if (own.counter) own.sightings += *own.counter ^ counters.Tag(own.hash);
         });
   }
   std::vector<Newcomer*> due;
-  std::vector<Buckets::Item> uncounted;
-  for (size_t i = 0; i < newcomers.size(); ++i) {
-    Newcomer& own = newcomers[i];
+  for (Newcomer& own : newcomers) {
     const bool is_due = own.sightings >= map.policy.min_count ||
                         std::binary_search(exempt.begin(), exempt.end(), own.key);
-    if (places[i]) *places[i] = is_due ? 0 : counters.Tag(own.hash) + own.sightings;
     if (is_due) due.push_back(&own);
-    if (!is_due && !places[i]) uncounted.push_back({own.hash, static_cast<int32_t>(own.sightings)});
+  }
+  return due;
+}
+
+// Frees the counters of the newcomers that got a row, and stores the counts of the others. One that
+// was turned away is due again at its next sighting.
+void KeepCounts(const KeyMap& map, const std::vector<Newcomer>& newcomers) {
+  const Buckets& counters = map.counters;
+  std::vector<Buckets::Item> uncounted;
+  for (const Newcomer& own : newcomers) {
+    const bool has_row = own.id != KeyMap::kUnknown;
+    const int32_t count = std::min(own.sightings, map.policy.min_count - 1);
+    if (own.counter) *own.counter = has_row ? 0 : counters.Tag(own.hash) + count;
+    if (!own.counter && !has_row) uncounted.push_back({own.hash, count});
   }
   counters.Insert(uncounted, map.header.step, map.threads);
-  return due;
 }
 
 // Some of the used rows, in blocks that may run over their end and on from their start.
@@ -274,6 +284,7 @@ KeyMap::Admission KeyMap::Admit(const int64_t* batch, int64_t count, std::vector
   Admission done;
   done.rows = Choose(*this, due.size());
   Replace(*this, due, done);
+  if (policy.min_count > 1) KeepCounts(*this, newcomers);
   for (const auto& [position, which] : sightings) {
     ids[position] = newcomers[which].id;
     done.unknown += ids[position] == kUnknown;
