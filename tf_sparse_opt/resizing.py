@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.arguments import check_integer
+from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import FIRST, MOST_CAPACITY
 from tf_sparse_opt.keras3 import initial_values
 from tf_sparse_opt.keras3 import private as keras_private
@@ -61,13 +62,17 @@ def resize(model: Any, rows: Mapping[Any, int], optimizer: Any = None) -> None:
     if optimizer:
         build_if_loaded(optimizer, model.trainable_variables)  # Loaded state has the old shapes.
     commits = [_prepare(layer, size, optimizer) for layer, size in wanted.items()]
-    earlier = vars(model).setdefault("_tso_earlier_sizes", _EarlierSizes(model))
-    for layer in wanted:
-        earlier.note(layer)
-    for commit in commits:
-        commit()
-    vars(model)["set_weights"] = earlier
-    keras_private.forget_traces(model)
+
+    def commit_all() -> None:
+        earlier = vars(model).setdefault("_tso_earlier_sizes", _EarlierSizes(model))
+        for layer in wanted:
+            earlier.note(layer)
+        for commit in commits:
+            commit()
+        vars(model)["set_weights"] = earlier
+        keras_private.forget_traces(model)
+
+    uninterrupted(commit_all)
 
 
 class _EarlierSizes:

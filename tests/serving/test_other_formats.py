@@ -194,4 +194,4 @@ def test_string_keys_are_saved_but_not_converted_to_lite(tmp_path):
     with pytest.raises(Exception, match=r"(?s)users.*Fingerprint"):
         lite(model, tmp_path)
     loaded = tf.saved_model.load(tmp_path)
-    np.testing.assert_array_equal(loaded.serve(keys), [[[1, 2], [0, 0]]])
+    np.testing.assert_array_equal(loaded.serve(keys), [[[1, 2], layer([""])[0]]])

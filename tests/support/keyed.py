@@ -4,6 +4,7 @@ As a script, `keyed.py FOLDER` writes the files that `tests/fixtures/v1/keyed` h
 """
 
 import collections
+import copy
 import functools
 import sys
 from pathlib import Path
@@ -47,6 +48,12 @@ def keys_of(layer):
     return set(layer.items()[0].tolist())
 
 
+def rows_of_keys(weights):
+    """Each key that a layer's weights store, with its row."""
+    _, _, keys, stamps, *_ = weights
+    return {(int(keys[row]), int(row)) for row in np.flatnonzero(stamps >> 23)}
+
+
 class Expected:
     """The reference has a row for every key there is, which is reset when the key comes or goes."""
 
@@ -59,10 +66,23 @@ class Expected:
         #: For each key that has a row: its last step, and its sightings.
         self.held, self.counts = {}, collections.Counter()
         self.stats = collections.Counter()
+        #: The steps that the layer has been taken back by, and the optimizer has not.
+        self.undone = 0
 
     @property
     def step(self):
-        return self.reference.calls
+        return self.reference.calls - self.undone
+
+    def go_back(self, earlier, unmoved):
+        """Takes the weights of an earlier copy. Only the `unmoved` keys keep their state."""
+        self.undone = self.reference.calls - earlier.step
+        self.held, self.counts, self.stats = copy.deepcopy(
+            (earlier.held, earlier.counts, earlier.stats)
+        )
+        self.reference.weights[0][:] = earlier.reference.weights[0]
+        for row, key in enumerate(KEYS):
+            if key not in unmoved:
+                self.renew(key, earlier.reference.weights[0][row])
 
     def rows(self, keys):
         return [KEYS.index(key) if key in self.held else UNKNOWN for key in keys]
@@ -102,7 +122,7 @@ class Expected:
         for key in [key for key in sightings if key not in self.held]:
             self.counts[key] += sightings[key]
             if self.counts[key] >= self.min_count:
-                total = self.counts.pop(key)
+                total, self.counts[key] = self.counts[key], self.min_count - 1
                 fixed = [k for k in self.held if not self.evict or self.held[k][0] == self.step]
                 if len(fixed) < self.capacity:
                     self.admit(key, self.step, total, first_rows()[KEYS.index(key)])
@@ -188,8 +208,7 @@ class Loop:
 
     def _with_expiring(self):
         """The keys that had rows just before the step ended, which the layer still stores."""
-        _, _, keys, stamps, *_ = self.layer.get_weights()
-        stored = set(keys[stamps >> 23 > 0].tolist()) & self.expected.held.keys()
+        stored = dict(rows_of_keys(self.layer.get_weights())).keys() & self.expected.held.keys()
         assert keys_of(self.layer) <= stored
         return stored
 
@@ -211,6 +230,21 @@ class Loop:
         for key in keys:
             self.expected.counts.pop(key, None)
         self.check()
+
+    def remember(self):
+        return copy.deepcopy(self.expected), self.layer.get_weights()
+
+    def go_back(self, remembered, restore=None):
+        """`restore` gives the layer the remembered weights. By default `set_weights` does."""
+        earlier, weights = remembered
+        if self.expected.reference.o.use_ema:  # The averages take in the steps before the write.
+            self.optimizer.get_slot(self.layer.embeddings, "average")
+        unmoved = {key for key, _ in rows_of_keys(weights) & rows_of_keys(self.layer.get_weights())}
+        restore() if restore else self.model.set_weights(weights)
+        harness.assert_identical(self.layer.get_weights(), weights)
+        self.expected.go_back(earlier, unmoved)
+        self.check()
+        return unmoved
 
     def resize(self, capacity):
         tso.resize(self.model, {self.layer: capacity})
@@ -249,6 +283,19 @@ class Loop:
             ([b], [b]),
         ):
             self.step(*lookups)
+        self.finish()
+
+    def run_there_and_back(self, save=lambda: None):
+        """Of the keys that come back, `b` has kept its row, `a` has moved, and `c` was evicted.
+
+        `save` may return the function that restores the layer.
+        """
+        a, b, c, d, e, f, *_ = KEYS
+        self.step([a, c, b]), self.step([b, c]), self.step([b])
+        remembered, restore = self.remember(), save()
+        self.step([d, b]), self.step([e, b, d]), self.step([a, b, e, d])
+        assert self.go_back(remembered, restore) == {b}
+        self.step([b, f]), self.step([a, c, b]), self.step([c])
         self.finish()
 
 

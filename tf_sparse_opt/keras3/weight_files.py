@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import h5py
@@ -106,6 +107,10 @@ class Store:
     def name(self) -> str | None:
         """The name of the optimizer that wrote the entries, if it is known."""
         return None if self._prefix else keras_private.saved_name(self._store)
+
+    def source(self) -> Hashable:
+        """What stands for this reading of the file: Keras hands every object the same store."""
+        return None if isinstance(self._store, dict) else weakref.ref(self._store)
 
     def kept(self) -> dict[str, Any]:
         return kept((key, self[key]) for key in self.keys())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,11 @@ import tensorflow as tf
 from tf_sparse_opt.backends.portable.keys import unknown_draws
 from tf_sparse_opt.core import keys as layout
 from tf_sparse_opt.core.arguments import check_integer
+from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import FIRST, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.keras3 import initial_values, keyed_tables, weight_files
+from tf_sparse_opt.keras3 import initial_values, keyed_tables, map_weights, weight_files
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import keep_on_host, require_tensorflow, table_of
 from tf_sparse_opt.layers import raw_keys, vocabularies
@@ -28,7 +29,7 @@ from tf_sparse_opt.state.fitting import misfit
 from tf_sparse_opt.state.models import meaning_of
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.variables import HOST, invalidate, read
-from tf_sparse_opt.tables.keys import editing
+from tf_sparse_opt.tables.keys import editing, loading
 from tf_sparse_opt.tables.keys.key_map import KeyMap
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
@@ -168,6 +169,19 @@ class KeyedTable(TableOwner):
         new_rows = initial_values.by_draws(self.embeddings_initializer, self.output_dim)
         table.keys = KeyMap(self.name, table.variable, KeyWeights(*weights), self._policy, new_rows)
         self.embeddings.__class__ = keyed_tables.Variable
+        for name in loading.LINKED:
+            map_weights.link(getattr(self, f"_{name}"), table)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Takes all of the weights or none. A row that changes its key gets fresh state."""
+        shapes = [tuple(variable.shape) for variable in self.weights]
+        if (given := [tuple(np.shape(value)) for value in weights]) != shapes:
+            raise ValueError(
+                f"Layer '{self.name}' has weights of shapes {shapes}. Received: {given}"
+            )
+        write = functools.partial(super().set_weights, weights)
+        is_direct = tf.executing_eagerly() and not keras_private.in_stateless_scope()
+        uninterrupted(write) if is_direct else write()
 
     def _table(self) -> tuple[Any, Any]:
         return self.embeddings, keras.initializers.Zeros()
@@ -204,12 +218,25 @@ class KeyedTable(TableOwner):
                 f"{self.output_dim}, and in the file {saved[0] - FIRST} and {saved[1]}. Load the "
                 "file at its own capacity, and then call `tso.resize`."
             )
-        for variable, value in zip(variables, values, strict=True):
-            if variable is self._counters and (
-                recorded["counters"] != own["counters"] or value.shape != variable.shape
-            ):
-                value = np.zeros(variable.shape, np.int32)
-            weight_files.assign(variable, value)
+        if recorded["counters"] != own["counters"] or values[-1].shape != self._counters.shape:
+            values[-1] = np.zeros(self._counters.shape, np.int32)
+        uninterrupted(functools.partial(self._load, values, entries.source()))
+
+    def _load(self, values: Sequence[Any], source: Hashable) -> None:
+        """The map is read first, so that a damaged one changes nothing."""
+        table, read_map = table_of(self.embeddings), {}
+        for variable, value in zip(self._key_weights(), values[1:], strict=True):
+            if value.shape != variable.shape:
+                raise ValueError(
+                    f"Variable '{variable.path}' has shape {variable.shape}, and {value.shape} in "
+                    "the file."
+                )
+            with tf.device(HOST):
+                read_map[variable.name] = tf.constant(
+                    weight_files.read_whole(value), variable.dtype
+                )
+        weight_files.assign(self.embeddings, values[0])
+        self._key_map("load_weights").loader.replace(table, read_map, source)
 
     def _resized(self, capacity: int, table: tf.Variable) -> Callable[[], None]:
         """Fills a new table. Returns the function that puts it in place, with a map to match."""

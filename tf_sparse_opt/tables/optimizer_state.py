@@ -52,7 +52,7 @@ class OptimizerState(abc.ABC):
     @staticmethod
     def all_of(variable: tf.Variable) -> list[OptimizerState]:
         """That of each optimizer of this package that is built for the variable."""
-        return [each for each in Table.of(variable)._states if isinstance(each, OptimizerState)]
+        return [each for each in Table.of(variable).states() if isinstance(each, OptimizerState)]
 
     @property
     def table(self) -> Table:

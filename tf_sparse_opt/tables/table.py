@@ -42,9 +42,17 @@ class RowState(Protocol):
 class Keys(Protocol):
     """What hands out the rows of a keyed table."""
 
+    #: The `TapedLookups` that say whether its keys were admitted.
+    lookups: Any
+    #: The `Loader` that replaces the whole map.
+    loader: Any
+
     def by_rows(self) -> list[tf.Variable]: ...
 
-    def end_step(self, table: Table, state: RowState, has_gradient: bool) -> None:
+    def marked_rows(self) -> Tensor:
+        """Those whose state the next step will renew. It looks at every row."""
+
+    def end_step(self, state: RowState) -> None:
         """The step of that state's optimizer is about to write."""
 
 
@@ -157,6 +165,15 @@ class Table:
         with tf.init_scope():
             for pending in self.pending_steps():
                 pending.set_owner(None)
+
+    def states(self) -> list[RowState]:
+        """That of each optimizer of this package that is built for it."""
+        return list(self._states)
+
+    def note_loaded(self, state: RowState, source: Hashable) -> None:
+        """An optimizer has been given its state. See tables/keys/loading.py for `source`."""
+        if self.keys is not None:
+            self.keys.loader.note_state(state, source)
 
     @property
     def has_optimizer(self) -> bool:

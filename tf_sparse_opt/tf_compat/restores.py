@@ -40,6 +40,11 @@ class SavedObject:
         }
 
     @property
+    def restore(self) -> int:
+        """The number of the restore, as `last_restore_of` gives it."""
+        return self._checkpoint.restore_uid
+
+    @property
     def variable_name(self) -> str:
         return self._proto.attributes[0].full_name
 
@@ -65,6 +70,11 @@ class SavedObject:
 class _User:
     def __init__(self, uid: int) -> None:
         self._update_uid = uid
+
+
+def last_restore_of(trackable: Any) -> int:
+    """The number of the restore that is writing the object, or that last did."""
+    return trackable._update_uid
 
 
 def forget_waiting(*trackables: Any) -> None:

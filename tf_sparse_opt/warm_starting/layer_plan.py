@@ -20,7 +20,7 @@ from tf_sparse_opt.state import fitting, matching, models
 from tf_sparse_opt.state.description import Description, Entry, Layer
 from tf_sparse_opt.state.wiring import Wiring
 from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.tables.keys import editing
+from tf_sparse_opt.tables.keys import editing, loading
 from tf_sparse_opt.tables.keys.key_map import KeyMap
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.warm_starting import copying
@@ -104,6 +104,12 @@ class LayerPlan:
         return [take for load in self.loads.values() for take in load.takes]
 
     def write(self) -> None:
+        """`OptimizerPlan` then gives each of these weights the source's state, or fresh state."""
+        written = (self._variables[take.own.place] for take in self.takes() if not take.is_shared)
+        with loading.restoring(written, with_state=True):
+            self._write()
+
+    def _write(self) -> None:
         for take in self.takes():
             variable = self._variables[take.own.place]
             table = Table.of(variable)

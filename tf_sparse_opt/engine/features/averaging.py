@@ -15,7 +15,7 @@ from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature, Update
-from tf_sparse_opt.storage import integer_state
+from tf_sparse_opt.storage import integer_state, rows
 from tf_sparse_opt.storage.parameter import Parameter, State
 from tf_sparse_opt.storage.regions import WHOLE, Region, along, both, gated
 from tf_sparse_opt.storage.variables import beside
@@ -83,6 +83,10 @@ def start_from(parameter: Parameter, average: Tensor, calls: int) -> None:
 
 def finish(parameter: Parameter, context: Context, overwrite: bool) -> None:
     """Brings every copy's average up to date and, with `overwrite`, into the weights."""
+    if (keys := Table.of(parameter.variable).keys) is not None:
+        # A key that has had no step yet still has the average of its row's earlier key.
+        marked = keys.marked_rows()
+        rows.write(parameter.state[STAMPS[0]], marked, tf.zeros_like(marked))
     for shard in parameter.shards():
         backend = choose(shard.variable, shard.name)
         if pending := Table.of(shard.variable).pending:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.portable.keys import PortableKeys, positions
 from tf_sparse_opt.core import keys as layout
+from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import BUCKET, FIRST, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
@@ -63,6 +65,18 @@ def stats(key_map: KeyMap) -> dict[str, int]:
     }
 
 
+def _whole_edit(edit: Callable[..., None]) -> Callable[..., None]:
+    """Makes an edit run on the host, and either to its end or not at all."""
+
+    def on_host(key_map: KeyMap, *arguments: Any) -> None:
+        key_map.loader.check_whole()
+        with tf.device(HOST):
+            edit(key_map, *arguments)
+
+    return lambda *arguments: uninterrupted(functools.partial(on_host, *arguments))
+
+
+@_whole_edit
 def assign(key_map: KeyMap, table: Table, keys: Tensor, values: Tensor) -> None:
     """Writes the rows of distinct keys, which then count as seen in the last step."""
     weights, vector = key_map.weights, read(key_map.weights.header)
@@ -97,6 +111,7 @@ def assign(key_map: KeyMap, table: Table, keys: Tensor, values: Tensor) -> None:
     _note(key_map, vector, change, marked, keys)
 
 
+@_whole_edit
 def remove(key_map: KeyMap, table: Table, keys: Tensor) -> None:
     vector, portable = read(key_map.weights.header), PortableKeys(key_map.weights, key_map.policy)
     if portable.header.stock_steps and not table.has_optimizer:

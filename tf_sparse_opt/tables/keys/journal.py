@@ -50,6 +50,10 @@ class Journal:
         is_current = tf.cast(tf.reduce_all(tf.equal(read(self._header), header)), tf.int32)
         return Entries._make(x[: tf.shape(x)[0] * is_current] for x in map(read, self._variables))
 
+    def clear(self) -> None:
+        """No map has a header of zeros."""
+        self.write(self._header.blank, self.blank)
+
     def write(self, header: Tensor, entries: Entries) -> None:
         for variable, value in zip(
             (*self._variables, self._header), (*entries, header), strict=True

@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import tensorflow as tf
 
@@ -14,6 +15,7 @@ from tf_sparse_opt.backends.fused import reads_may_be_fused
 from tf_sparse_opt.backends.portable.keys import positions
 from tf_sparse_opt.backends.protocol import Backend
 from tf_sparse_opt.core import keys as layout
+from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import Admission, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
@@ -22,10 +24,13 @@ from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.shards import read_common
 from tf_sparse_opt.storage.variables import HOST, assign, read
 from tf_sparse_opt.tables.keys.journal import Entries, Journal
+from tf_sparse_opt.tables.keys.loading import Loader
 from tf_sparse_opt.tables.keys.replicas import on_joined_batch
 from tf_sparse_opt.tables.keys.taped_lookups import TapedLookups
 from tf_sparse_opt.tables.table import RowState, Table
 from tf_sparse_opt.tf_compat import ordering, tf_private
+
+_Result = TypeVar("_Result")
 
 
 class KeyMap:
@@ -43,7 +48,8 @@ class KeyMap:
     ) -> None:
         self.name, self.weights, self.policy, self._new_rows = name, weights, policy, new_rows
         self.journal = Journal(table.shape[1], table.dtype)
-        self.lookups = TapedLookups(name, weights)
+        self.loader = Loader(name, weights, self.journal)
+        self.lookups = TapedLookups(name)
         #: The optimizers that have stepped it, with the number of each one's turn.
         self._turns: weakref.WeakKeyDictionary[RowState, int] = weakref.WeakKeyDictionary()
         self._turn = 0
@@ -51,12 +57,17 @@ class KeyMap:
     def by_rows(self) -> list[tf.Variable]:
         return [self.weights.keys, self.weights.stamps]
 
+    def marked_rows(self) -> Tensor:
+        with tf.device(HOST):
+            return tf.where(layout.is_marked(read(self.weights.stamps)))[:, 0]
+
     def admit(self, table: Table, keys: Tensor) -> Tensor:
         """The rows of a vector of keys, once they are counted and those that are due admitted."""
         self._refuse_xla()
+        self.loader.check_whole()
         fused = table.fused if reads_may_be_fused() else False
         backend = choose(self.weights.header, self.name, fused=fused)
-        return on_joined_batch(functools.partial(self._admit, table, backend), keys)
+        return on_joined_batch(functools.partial(_at_once, self._admit, table, backend), keys)
 
     def _admit(self, table: Table, backend: Backend, keys: Tensor) -> Tensor:
         with tf_private.unrecorded(), ordering.unclustered(), tf.device(HOST):
@@ -134,20 +145,17 @@ class KeyMap:
 
     # The end of a step.
 
-    def end_step(self, table: Table, state: RowState, has_gradient: bool) -> None:
+    def end_step(self, state: RowState) -> None:
         """Gives the marked rows fresh state, and moves the clock on."""
         self._refuse_xla()
-        if has_gradient:
-            self.lookups.check_trained(table)
-        if self.policy.takes_rows_back:
-            turn = _Turn(self, state)
-            turn.run() if tf.executing_eagerly() else turn.nest()
-        state.renew_rows(*self._next_step(is_stock=False))
+        turn = _Turn(self, state)
+        turn.run() if tf.executing_eagerly() else turn.nest()
+        _at_once(lambda: state.renew_rows(*self._next_step(is_stock=False)))
 
     def end_stock_step(self) -> None:
         """A stock optimizer has no state to renew, since none of its rows is used twice."""
         if not tf_private.local_replica():
-            self._next_step(is_stock=True)
+            _at_once(lambda: self._next_step(is_stock=True))
 
     def _next_step(self, is_stock: bool) -> tuple[Tensor, Tensor]:
         """Returns the rows that were marked, and the sources of the state of the first of them."""
@@ -186,16 +194,24 @@ class KeyMap:
 
 @dataclass(frozen=True)
 class _Turn:
-    """The hook, and its key, of a function in which an optimizer steps a table that evicts."""
+    """The hook, and its key, of a function in which an optimizer steps a keyed table."""
 
     key_map: KeyMap
     state: RowState
 
     def run(self) -> None:
-        self.key_map.take_turn(self.state)
+        self.key_map.loader.check_whole()
+        if self.key_map.policy.takes_rows_back:
+            self.key_map.take_turn(self.state)
 
     def nest(self) -> None:
         tf_private.before_each_call(self, self)
+
+
+def _at_once(write: Callable[..., _Result], *arguments: object) -> _Result:
+    """Ctrl-C could stop eager writes halfway. It cannot stop a traced function."""
+    action = functools.partial(write, *arguments)
+    return uninterrupted(action) if tf.executing_eagerly() else action()
 
 
 def _size(vector: Tensor) -> Tensor:

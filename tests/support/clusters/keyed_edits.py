@@ -1,0 +1,19 @@
+"""A task of a cluster: eager steps, edits and rollbacks of a keyed table that is sharded."""
+
+import tf_sparse_opt as tso
+from support.clusters.launch import record
+from support.keyed import KEYS, Loop
+
+
+def edits(strategy):
+    """Each call compares the layer with the reference."""
+    arguments = {"momentum": 0.75, "idle_rows": "defer", "weight_decay": 0.25}
+    loop = Loop(4, "SGD", arguments, strategy, placement="sharded")
+    loop.run_there_and_back()
+    loop.assign(KEYS[9:11]), loop.remove(KEYS[:2]), loop.resize(3)
+    loop.go_back(remembered := loop.remember(), lambda: loop.layer.set_weights(remembered[1]))
+    return loop.layer.get_weights()
+
+
+if __name__ == "__main__":
+    record("edits", edits, tso.distribute.MultiWorkerMirroredStrategy())
