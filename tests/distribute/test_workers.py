@@ -4,6 +4,7 @@ import contextlib
 import functools
 import shutil
 
+import numpy as np
 import pytest
 
 from support import FIXTURES, harness, increments
@@ -101,8 +102,9 @@ def test_twelve_workers_equal_one_device_and_other_tasks_only_watch(tmp_path):
     assert len(workers) == 12
     for result in workers:
         fits.assert_same(result, expected)
+    loss = np.mean((expected["trained"][-1][:, 0] - many.TARGETS) ** 2)
     for result in (evaluator, ps):
-        fits.assert_same(result, {"restored": expected["restored"]})
+        fits.assert_same(result, {"restored": expected["restored"], "loss": [loss]})
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ from tf_sparse_opt.keras3.tasks import require_trainer
 from tf_sparse_opt.keras3.variables import require_model
 from tf_sparse_opt.optimizers.row_access import all_optimizers
 from tf_sparse_opt.state.description import Description
+from tf_sparse_opt.tables.keys import loading
 
 
 class CheckpointManager:
@@ -232,7 +233,8 @@ class CheckpointManager:
         winners = lineage.rates.winners(optimizer, saved.optimizers) if has_state else {}
 
         lineage.is_half_restored, lineage.half_written = True, set()
-        saves.load(chain.saves, targets)
+        with loading.restoring(targets.values(), with_state=has_state):
+            saves.load(chain.saves, targets)
         restored = set(map(id, targets.values()))
         for entry in run.describe().entries():
             if entry.if_absent == "clear" and id(variables[entry.place]) not in restored:

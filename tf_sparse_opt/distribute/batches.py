@@ -96,8 +96,13 @@ def _with_shape(part: Any, shape: list[int | None]) -> Any:
 def checksum(batch: Any) -> Tensor:
     """It is odd, and so differs from the 0 that stands for no batch."""
     tensors = [x for x in tf.nest.flatten(batch, expand_composites=True) if x is not None]
-    each = tf.concat([tf.fingerprint(x[None]) for x in tensors], 1)
-    return tf.bitwise.bitwise_or(tf.bitcast(tf.fingerprint(each)[0], tf.int64), 1)
+    # TensorFlow leaves the fingerprint of an empty tensor unset.
+    each = [_fingerprint(x) * tf.sign(tf.size(x, tf.int64)) for x in tensors]
+    return tf.bitwise.bitwise_or(_fingerprint(tf.stack(each)), 1)
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
+    return tf.bitcast(tf.fingerprint(tensor[None])[0], tf.int64)
 
 
 def _no_checksum() -> Tensor:
@@ -114,9 +119,15 @@ def check_same(workers: Workers, number: Tensor, message: str) -> list[Any]:
 
 def per_replica(strategy: tf.distribute.Strategy, parts: Sequence[Any]) -> Any:
     """The result of `own_parts`, as an argument for `strategy.run`."""
-    return strategy.experimental_distribute_values_from_function(
-        lambda context: parts[context.replica_id_in_sync_group % len(parts)]
-    )
+
+    def joined(*leaves: Any) -> Any:
+        if leaves[0] is None:
+            return None
+        return strategy.experimental_distribute_values_from_function(
+            lambda context: leaves[context.replica_id_in_sync_group % len(leaves)]
+        )
+
+    return tf.nest.map_structure(joined, *parts)
 
 
 def _deal(dealer: Dealer, source: tf.data.Iterator) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.distribute import input_lib
+from tensorflow.python.distribute import input_lib, values
 
 
 class Dealer(NamedTuple):
@@ -20,7 +20,14 @@ class Dealer(NamedTuple):
 
     @property
     def spec(self) -> Any:
-        return input_lib._create_distributed_tensor_spec(self.strategy, self.part_spec)
+        """That of an element, in which None stands once for all replicas."""
+
+        def of_leaf(spec: tf.TypeSpec) -> tf.TypeSpec:
+            if spec.value_type is type(None):
+                return spec
+            return values.PerReplicaSpec(*[spec] * len(self.strategy.extended.worker_devices))
+
+        return tf.nest.map_structure(of_leaf, self.part_spec)
 
 
 def spec_of_first_replica(spec: Any) -> Any:
@@ -28,31 +35,34 @@ def spec_of_first_replica(spec: Any) -> Any:
     return tf.nest.map_structure(lambda leaf: getattr(leaf, "_value_specs", [leaf])[0], spec)
 
 
-class DealtDataset(input_lib._IterableInput):
-    """A `tf.distribute.DistributedDataset` that fetches no further ahead than its source does."""
+class _Dealt(tf.__internal__.CompositeTensor):
+    """As a composite tensor, a new one does not make a function that takes it trace again."""
 
-    def __init__(self, source: tf.data.Dataset, dealer: Dealer) -> None:
+    def __init__(self, source: Any, dealer: Dealer) -> None:
         self._source, self._dealer = source, dealer
-
-    def __iter__(self) -> _Iterator:
-        with tf.device("CPU:0"):
-            return _Iterator(iter(self._source), self._dealer)
 
     @property
     def element_spec(self) -> Any:
         return self._dealer.spec
 
     @property
+    def _type_spec(self) -> _Spec:
+        return _Spec(type(self), tf.type_spec_from_value(self._source), self._dealer)
+
+
+class DealtDataset(_Dealt, input_lib.DistributedDataset):
+    """It fetches no further ahead than its source does. Keras knows it by its second base."""
+
+    def __iter__(self) -> _Iterator:
+        with tf.device("CPU:0"):
+            return _Iterator(iter(self._source), self._dealer)
+
+    @property
     def cardinality(self) -> int:
         return int(input_lib._cardinality(self._source))
 
 
-class _Iterator(tf.distribute.DistributedIterator, tf.__internal__.CompositeTensor):
-    """As a composite tensor, a new iterator does not make a function that takes it trace again."""
-
-    def __init__(self, source: tf.data.Iterator, dealer: Dealer) -> None:
-        self._source, self._dealer = source, dealer
-
+class _Iterator(_Dealt, tf.distribute.DistributedIterator):
     def __iter__(self) -> _Iterator:
         return self
 
@@ -66,46 +76,43 @@ class _Iterator(tf.distribute.DistributedIterator, tf.__internal__.CompositeTens
         return self._dealer.deal(self._dealer, self._source)
 
     def get_next(self, name: str | None = None) -> Any:
-        optional = self.get_next_as_optional()
-
         def past_the_end() -> Any:
-            missing = self._source.get_next()  # It raises `OutOfRangeError`.
-            with tf.control_dependencies(tf.nest.flatten(missing)[:1]):
-                return optional.get_value()
+            """The source raises `OutOfRangeError`, so the rest never runs.
 
+            But with a collective in this branch, a traced step with collectives waits for it.
+            Otherwise the step's counter might advance first, and on some workers only.
+            """
+            with tf.control_dependencies(tf.nest.flatten(self._source.get_next())[:1]):
+                return self.get_next_as_optional().get_value()
+
+        optional = self.get_next_as_optional()
         with tf.device("CPU:0"):
             return tf.cond(optional.has_value(), optional.get_value, past_the_end)
 
-    @property
-    def element_spec(self) -> Any:
-        return self._dealer.spec
+
+class _Spec(tf.TypeSpec):
+    def __init__(self, kind: type[_Dealt], source: tf.TypeSpec, dealer: Dealer) -> None:
+        self._kind, self._source, self._dealer = kind, source, dealer
 
     @property
-    def _type_spec(self) -> _IteratorSpec:
-        return _IteratorSpec(tf.type_spec_from_value(self._source), self._dealer)
-
-
-class _IteratorSpec(tf.TypeSpec):
-    value_type = _Iterator
-
-    def __init__(self, source: tf.data.IteratorSpec, dealer: Dealer) -> None:
-        self._source, self._dealer = source, dealer
+    def value_type(self) -> type[_Dealt]:
+        return self._kind
 
     def _serialize(self) -> tuple[Any, ...]:
         return self._source, id(self._dealer.strategy), id(self._dealer.deal)
 
-    def most_specific_common_supertype(self, others: Any) -> _IteratorSpec | None:
+    def most_specific_common_supertype(self, others: Any) -> _Spec | None:
         return self if all(self == other for other in others) else None
 
-    def _without_tensor_names(self) -> _IteratorSpec:
+    def _without_tensor_names(self) -> _Spec:
         return self
 
     @property
-    def _component_specs(self) -> tf.data.IteratorSpec:
+    def _component_specs(self) -> tf.TypeSpec:
         return self._source
 
-    def _to_components(self, value: _Iterator) -> tf.data.Iterator:
+    def _to_components(self, value: _Dealt) -> Any:
         return value._source
 
-    def _from_components(self, source: tf.data.Iterator) -> _Iterator:
-        return _Iterator(source, self._dealer)
+    def _from_components(self, source: Any) -> _Dealt:
+        return self._kind(source, self._dealer)

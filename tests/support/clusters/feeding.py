@@ -103,6 +103,12 @@ def from_python(strategy, folder=None):
         "plain": outcome(model, lambda: Batches(1), Batches, epochs=2),
         "generator": outcome(model, generator, lambda: generator(11), shuffle=False),
         "stream": outcome(model, stream, Batches, shuffle=False),
+        "distributed": outcome(
+            model,
+            lambda: strategy.experimental_distribute_dataset(stream()),
+            Batches,
+            shuffle=False,
+        ),
     }
 
 

@@ -1,8 +1,10 @@
 """A task of a cluster: eager steps, edits and rollbacks of a keyed table that is sharded."""
 
+import keras
+
 import tf_sparse_opt as tso
 from support.clusters.launch import record
-from support.keyed import KEYS, Loop
+from support.keyed import KEYS, Loop, ints, layer_of
 
 
 def edits(strategy):
@@ -15,5 +17,16 @@ def edits(strategy):
     return loop.layer.get_weights()
 
 
+def unknown_row(strategy, placement):
+    """The workers draw different seeds, and the first one's holds."""
+    keras.utils.set_random_seed(strategy.cluster_resolver.task_id)
+    with strategy.scope():
+        layer = layer_of(4, seed=None, placement=placement)
+        layer.build()
+    return layer(ints([0])).numpy()
+
+
 if __name__ == "__main__":
-    record("edits", edits, tso.distribute.MultiWorkerMirroredStrategy())
+    workers = tso.distribute.MultiWorkerMirroredStrategy()
+    record("edits", edits, workers)
+    record("unknown", lambda: [unknown_row(workers, x) for x in ("replicated", "sharded")])

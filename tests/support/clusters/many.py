@@ -12,8 +12,8 @@ from support.clusters import fits
 from support.clusters.launch import fork, own_folder, record
 from support.speed import speed_up
 
-#: Each of twelve workers gets two examples of the first batch, and the last gets none of the next.
-ROWS, BATCH, EXAMPLES = 29, 24, 35
+#: There is one batch, as each size costs a trace. The last of twelve workers gets none of it.
+ROWS, EXAMPLES = 29, 21
 IDS = np.random.default_rng(0).integers(0, ROWS - 3, EXAMPLES)
 TARGETS = np.sin(np.arange(EXAMPLES, dtype="f4"))
 
@@ -33,9 +33,9 @@ def model_on(strategy):
 
 def train(strategy, folder):
     model = model_on(strategy)
-    checkpoint = tso.callbacks.IncrementalCheckpoint(folder)
-    history = model.fit(IDS, TARGETS, BATCH, callbacks=[checkpoint], shuffle=False, verbose=0)
-    weights, predictions = model.get_weights(), model.predict(IDS, BATCH, verbose=0)
+    checkpoint = tso.callbacks.IncrementalCheckpoint(folder, save_freq=100)
+    history = model.fit(IDS, TARGETS, epochs=2, callbacks=[checkpoint], shuffle=False, verbose=0)
+    weights, predictions = model.get_weights(), model.predict(IDS, verbose=0)
     model.set_weights([np.zeros_like(each) for each in weights])
     assert tso.CheckpointManager(model, folder).restore() == 1
 
@@ -46,13 +46,12 @@ def train(strategy, folder):
         assert strategy.gather(numbers, 1).numpy().tolist() == [expected]
     return {
         "trained": [*weights, history.history["loss"], predictions],
-        "restored": scores(model),
+        "restored": state(model),
     }
 
 
-def scores(model):
-    loss = model.evaluate(IDS, TARGETS, EXAMPLES, verbose=0)
-    return [*model.get_weights(), loss, model.optimizer.iterations.numpy()]
+def state(model):
+    return [*model.get_weights(), model.optimizer.iterations.numpy()]
 
 
 def watch(strategy, folder):
@@ -73,7 +72,7 @@ def watch(strategy, folder):
     np.testing.assert_equal(model.get_weights(), before)
     while manager.restore() is None:
         time.sleep(0.5)
-    return {"restored": scores(model)}
+    return {"restored": state(model), "loss": [model.evaluate(IDS, TARGETS, verbose=0)]}
 
 
 def main():
