@@ -23,15 +23,6 @@ from tf_sparse_opt.tf_compat import converters, tf_private
 
 
 class KeyedLookup(KeyedTable):
-    def __init__(self, *args: Any, admit: bool = True, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if not isinstance(admit, bool):
-            raise TypeError(f"`admit` must be True or False. Received: admit={admit!r}")
-        self.admit = admit
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **({} if self.admit else {"admit": False})}
-
     # Dtypes.
 
     @property

@@ -53,6 +53,7 @@ class KeyedTable(TableOwner):
         mask_key: Any = None,
         seed: int | None = None,
         placement: str = "replicated",
+        admit: bool = True,
         **kwargs: Any,
     ) -> None:
         require_tensorflow(type(self).__name__)
@@ -66,6 +67,9 @@ class KeyedTable(TableOwner):
         ):
             if value not in allowed:
                 raise ValueError(f"`{name}` must be one of {allowed}. Received: {name}={value!r}")
+        if not isinstance(admit, bool):
+            raise TypeError(f"`admit` must be True or False. Received: admit={admit!r}")
+        self.admit = admit
         self.capacity = check_integer("capacity", capacity, 1, layout.MOST_CAPACITY)
         self.output_dim = check_integer("output_dim", output_dim, 1, 2**31 - 1)
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
@@ -99,6 +103,7 @@ class KeyedTable(TableOwner):
             **super().get_config(),
             **{name: getattr(self, name) for name in (*names, "mask_key", "seed")},
             "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
+            **({} if self.admit else {"admit": False}),
         }
 
     # Weights.
