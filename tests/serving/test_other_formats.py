@@ -109,7 +109,7 @@ def test_both_forms_of_the_key_lookup_give_the_same_rows(capacity, arguments):
 
 def twin_layers():
     """They differ only in their weights, so TensorFlow may exchange their functions."""
-    layers = [tso.layers.KeyedEmbedding(9, 1, seed=seed) for seed in (0, 1)]
+    layers = [tso.layers.KeyedEmbedding(9, 1, "zeros", seed=seed) for seed in (0, 1)]
     for place, layer in enumerate(layers):
         layer.assign([7 + place], [[1.0 + place]])
     return layers

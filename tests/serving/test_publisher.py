@@ -169,7 +169,7 @@ def test_a_wrong_update_raises_and_changes_nothing(tmp_path):
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_requests_during_updates_see_one_version(tmp_path, quantize):
     """Each version gives all rows to other keys. A key's row names it, and the bias the version."""
-    table, dense = tso.layers.KeyedEmbedding(4000, 16), keras.layers.Dense(2)
+    table, dense = tso.layers.KeyedEmbedding(4000, 16, "zeros"), keras.layers.Dense(2)
     inputs = keras.Input((), dtype="int64")
     ballast = tso.layers.Embedding(1_500_000, 2, "zeros")  # The updates never outweigh this.
     model = keras.Model(inputs, dense(table(inputs)) + ballast(inputs))
@@ -325,7 +325,7 @@ def test_a_subclassed_model_takes_an_input_signature(tmp_path):
     class Bags(keras.Model):
         def __init__(self):
             super().__init__()
-            self.table = tso.layers.KeyedEmbeddingBag(ROWS, WIDTH)
+            self.table = tso.layers.KeyedEmbeddingBag(ROWS, WIDTH, "zeros")
 
         def call(self, keys):
             return {"rows": 2 * self.table(keys)}
