@@ -202,6 +202,14 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         tables = (s for s in states if s.table.owned_by_layer or s.table.usage.by_rows)
         return {id(slot) for state in tables for slot in state.slots.values()}
 
+    def _note_loaded(self, source: Hashable) -> None:
+        for state in self._registry.states.values():
+            state.table.note_loaded(state, source)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        super().set_weights(weights)
+        self._note_loaded(None)
+
     def _restore(self, store: Any, first: int = 0) -> bool:
         if Layout.of(store).stock:
             return stock_state.restore(self, store, first)

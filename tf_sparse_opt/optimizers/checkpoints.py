@@ -70,11 +70,12 @@ class CheckpointedState(saving.SavedState):
         is_alike = (counters, roles) == (len(self._counters()), self._layout().roles)
         if self.built and is_alike and not is_stock:
             children[_VARIABLES].restore_into(keras_private.variable_list(self))
+            self._note_loaded(saved.restore)
             return
         values = ((str(i), np.asarray(each.value())) for i, each in enumerate(variables))
         entries = dict(values) if self.built else weight_files.kept(values)
         layout.write(entries)
-        if self._load(entries):
+        if self._load(entries, saved.restore):
             mark = functools.partial(saved.mark_used, (children[_VARIABLES], *variables))
             mark(keras_private.own_variables(self))
             if self._waiting is not None:

@@ -7,7 +7,7 @@ that state is never read as something that it is not.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -56,9 +56,9 @@ def is_absent(store: Any, optimizer: Any) -> bool:
 class _Waiting:
     """State that was loaded before the optimizer was built."""
 
-    def __init__(self, entries: dict[str, Any], counters: list[Any]) -> None:
+    def __init__(self, entries: dict[str, Any], counters: list[Any], source: Hashable) -> None:
         #: `counters` are the values that loading replaced, to go back to if the rest does not fit.
-        self.entries, self.counters = entries, counters
+        self.entries, self.counters, self.source = entries, counters, source
         #: Is told of variables that have come to hold the state.
         self.on_use: Callable[[list[Any]], None] = lambda variables: None
         #: What stands for the state in a `tf.train.Checkpoint`.
@@ -86,6 +86,9 @@ class SavedState:
         """The `id` of each variable that belongs to a table, and so may be moved in parts."""
         return set()
 
+    def _note_loaded(self, source: Hashable) -> None:
+        """The variables now hold the state from that source. See tables/keys/loading.py."""
+
     def save_own_variables(self, store: Any) -> None:
         by_rows = self._by_rows()
         with weight_files.Store(store).writing() as store:
@@ -112,7 +115,7 @@ class SavedState:
         elif not is_absent(store, self._owner()):
             saved, name = Layout.of(store), weight_files.Store(store).name()
             if self._check_rule(saved, name):
-                self._load(store)
+                self._load(store, weight_files.Store(store).source())
 
     def _check_rule(self, saved: Layout, name: str | None) -> bool:
         """Whether the state of the named optimizer may be of this one's rule. If not, it warns."""
@@ -120,15 +123,17 @@ class SavedState:
         rules = saved.rule or guessed, self._layout().rule
         return check_fit(self.name, *map(Optimizer, rules))
 
-    def _load(self, store: Any) -> bool:
+    def _load(self, store: Any, source: Hashable) -> bool:
         """Restores state of this one's rule, now or when built. False if it does not fit."""
         if self.built:
-            return self._restore(store)
+            if fits := self._restore(store):
+                self._note_loaded(source)
+            return fits
         entries = dict(store) if isinstance(store, dict) else weight_files.Store(store).kept()
         # If the state is saved again, it is under this optimizer's name, which may mislead.
         Layout.of(entries)._replace(rule=self._layout().rule).write(entries)
         earlier = self._waiting.counters if self._waiting else [v.numpy() for v in self._counters()]
-        self._waiting = _Waiting(entries, earlier)
+        self._waiting = _Waiting(entries, earlier, source)
         # The step count and the rate exist already, and callbacks may read or set them at once.
         for i, variable in enumerate(keras_private.own_variables(self._owner())):
             if str(i) in entries and entries[str(i)].shape == ():
@@ -144,6 +149,7 @@ class SavedState:
                         variable.assign(value)
                 else:
                     waiting.on_use(keras_private.own_variables(self._owner()))
+                    self._note_loaded(waiting.source)
 
     def _counters(self) -> list[Any]:
         """The variables that exist before `build`."""

@@ -292,6 +292,9 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
             raise ValueError(f"Expected weights of shapes {expected}. Received: {shapes}")
         for variable, weight in zip(self.variables, weights, strict=True):
             variable.assign(weight)
+        for part in self._parts:
+            if isinstance(part, SparseOptimizer):
+                part._note_loaded(None)
 
     def save_own_variables(self, store: Any) -> None:
         self._state.save(store)
