@@ -15,6 +15,7 @@ from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.checks import MASKED, in_range
 from tf_sparse_opt.tables.lookup import lookup
 from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat.replicas import ReplicaList
 
 
 def acts_on_rows(regularizer: Any) -> bool:
@@ -41,7 +42,7 @@ class RowPenalty(keras.regularizers.Regularizer):
 
     def __init__(self, regularizer: Any) -> None:
         self.regularizer = regularizer
-        self.ids: list[Tensor] = []
+        self.ids = ReplicaList()
 
     def __call__(self, table: Any) -> Tensor:
         inner = keras_private.tf_variable(table)  # In a stateless call, it is a tensor.

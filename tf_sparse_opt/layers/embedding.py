@@ -62,7 +62,7 @@ class Embedding(TableOwner, keras.layers.Embedding):
         super()._clear_losses()
         table = keras_private.embedding_table(self)
         if isinstance(penalty := getattr(table, "regularizer", None), RowPenalty):
-            penalty.ids = []
+            penalty.ids.clear()
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **table_notes.notes_of(self)}

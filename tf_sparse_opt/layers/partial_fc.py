@@ -10,8 +10,10 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.ranges import POSITIVE, Range
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.gathering import gather
+from tf_sparse_opt.keras3.added_losses import mean_over
 from tf_sparse_opt.layers.class_sampling import sample_classes
 from tf_sparse_opt.layers.softmax_head import SoftmaxHead
 from tf_sparse_opt.layers.table_owner import TableOwner
@@ -155,7 +157,7 @@ class PartialFC(TableOwner, SoftmaxHead):
         self._check_labels(features, labels)
         losses = self._example_losses(features, labels, training)
         losses = self._weighted(losses, sample_weight, features)
-        self._add_mean(losses, tf.size(losses))
+        self.add_loss(mean_over(losses, tf.size(losses)))
         return losses
 
     def compute_output_spec(
@@ -201,7 +203,10 @@ class PartialFC(TableOwner, SoftmaxHead):
 
     def _sample(self, labels: Tensor) -> tuple[Tensor, None]:
         size = max(round(self.sample_rate * self.num_classes), 1)
-        return sample_classes(labels, self.num_classes, size, self._next_seed()), None
+        context = tf.distribute.get_replica_context()
+        replica = tf.cast(context.replica_id_in_sync_group if context else 0, tf.int64)
+        seed = self._next_seed() + replica * integer([0, 2**48])
+        return sample_classes(labels, self.num_classes, size, seed), None
 
     def _prepared(self, vectors: Tensor) -> Tensor:
         vectors = super()._prepared(vectors)

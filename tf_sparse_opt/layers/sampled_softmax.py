@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.added_losses import mean_over
 from tf_sparse_opt.layers.class_sampling import draw, log_expected_count
 from tf_sparse_opt.layers.embedding import rows_of
 from tf_sparse_opt.layers.softmax_head import SoftmaxHead, as_rows, like_positions
@@ -37,8 +38,9 @@ class SampledSoftmax(SoftmaxHead):
     `mask_zero` and the label is 0. A `sample_weight` in the call, for each example or each
     position, multiplies the loss; that of `fit` reaches no layer.
 
-    Each replica takes its own mean. Precision and bad labels are as for `PartialFC`. Saving,
-    `clone_model` and `Model.from_config` keep the table tied.
+    All replicas draw the same sample. With a strategy of `tso.distribute`, `fit` and `evaluate`
+    take the mean over the positions of all replicas. Precision and bad labels are as for
+    `PartialFC`. Saving, `clone_model` and `Model.from_config` keep the table tied.
 
     Args:
         table: An `Embedding` or `EmbeddingBag`, whose rows are the classes.
@@ -120,7 +122,7 @@ class SampledSoftmax(SoftmaxHead):
         if not masks:
             losses = self._example_losses(as_rows(features), labels, training)
             losses = self._weighted(losses, sample_weight, features)
-            self._add_mean(losses, tf.size(losses))
+            self.add_loss(mean_over(losses, tf.size(losses)))
             return like_positions(losses, features)
         kept = tf.reduce_all([tf.cast(mask, tf.bool) for mask in masks], axis=0)
         # What lies at a masked position may be anything, also NaN or a label out of range.
@@ -128,7 +130,7 @@ class SampledSoftmax(SoftmaxHead):
         losses = self._example_losses(rows, labels * tf.cast(kept, labels.dtype), training)
         losses = self._weighted(losses, sample_weight, features)
         losses = tf.where(kept, losses, tf.zeros([], losses.dtype))
-        self._add_mean(losses, tf.reduce_sum(tf.cast(kept, tf.int32)))
+        self.add_loss(mean_over(losses, tf.reduce_sum(tf.cast(kept, tf.int32))))
         return like_positions(losses, features)
 
     def compute_mask(self, *args: Any, **kwargs: Any) -> None:

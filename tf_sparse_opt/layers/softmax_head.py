@@ -147,9 +147,7 @@ class SoftmaxHead(TableLayer):
     def _next_seed(self) -> Tensor:
         state = tf.convert_to_tensor(self._sampler)
         self._sampler.assign(state + tf.constant([0, 1], tf.int64))
-        context = tf.distribute.get_replica_context()
-        replica = tf.cast(context.replica_id_in_sync_group if context else 0, tf.int64)
-        return tf.stack([state[0], state[1] + replica * integer(2**48)])
+        return state
 
     def _check_label_dtype(self, labels: Any) -> None:
         if not (dtype := tf.as_dtype(labels.dtype)).is_integer:
@@ -207,10 +205,6 @@ class SoftmaxHead(TableLayer):
                 f"Layer '{self.name}' needs a `sample_weight` for each example or each position. "
                 f"Received shape {sample_weight.shape}, and features of shape {features.shape}"
             )
-
-    def _add_mean(self, losses: Tensor, count: Tensor) -> None:
-        # A replica's share of the last batch may be empty.
-        self.add_loss(tf.reduce_sum(losses) / tf.cast(tf.maximum(count, 1), losses.dtype))
 
     def _logits(self, features: Tensor, vectors: Tensor) -> Tensor:
         left, right = (tf.cast(x, self.compute_dtype) for x in (features, vectors))

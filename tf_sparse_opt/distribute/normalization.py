@@ -1,0 +1,48 @@
+"""`BatchNormalization` with the mean and variance of the whole batch.
+
+Keras's `synchronized=True` takes no notice of other replicas where there is a mask.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.distribute.overrides import overriding
+from tf_sparse_opt.distribute.parts import Batch
+from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.private_losses import MOMENTS
+
+
+@contextlib.contextmanager
+def synchronized(model: Any, batch: Batch) -> Iterator[None]:
+    """Within it, each such layer that trains has one all-reduce, and one for its gradient."""
+    with contextlib.ExitStack() as overrides:
+        for layer in keras_private.all_layers(model):
+            if isinstance(layer, keras.layers.BatchNormalization):
+                own = getattr(layer, MOMENTS)
+                moments = batch.where_replicas_meet(functools.partial(_moments, layer, own), own)
+                overrides.enter_context(overriding(layer, MOMENTS, moments))
+        yield
+
+
+def _moments(
+    layer: Any, of_part: Callable[..., Any], inputs: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    with overriding(layer, "synchronized", False):
+        moments = of_part(inputs, mask)
+    count = tf.size(inputs, tf.int64) if mask is None else tf.math.count_nonzero(mask)
+    # In float64 the difference below loses nothing. The moments of an empty part are NaN.
+    mean, variance = (
+        tf.where(count > 0, tf.cast(each, tf.float64), tf.zeros([], tf.float64)) for each in moments
+    )
+    sums = tf.cast(count, tf.float64) * tf.stack([tf.ones_like(mean), mean, variance + mean**2])
+    totals = tf.distribute.get_replica_context().all_reduce("SUM", sums)
+    mean, square = (tf.math.divide_no_nan(totals[i], totals[0]) for i in (1, 2))
+    return tf.cast(mean, inputs.dtype), tf.cast(tf.maximum(square - mean**2, 0), inputs.dtype)

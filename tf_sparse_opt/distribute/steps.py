@@ -1,0 +1,74 @@
+"""Keras's steps on several replicas, with the results that one device has for the same batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_sparse_opt.distribute import batches, logs, losses, normalization
+from tf_sparse_opt.distribute.parts import Batch, has_rows
+from tf_sparse_opt.keras3 import private_losses
+from tf_sparse_opt.storage.checks import after
+from tf_sparse_opt.storage.variables import HOST
+from tf_sparse_opt.storage.workers import Workers
+from tf_sparse_opt.tf_compat import methods
+
+_DIFFERENT = (
+    "The workers got different batches. Give `train_on_batch`, `test_on_batch` and "
+    "`predict_on_batch` the same whole batch on every worker, and each takes its part. If each "
+    "worker has its own data, give `fit` a `tf.data.Dataset` whose `auto_shard_policy` is `OFF`."
+)
+
+
+def run(
+    strategy: tf.distribute.Strategy, run_replicas: Callable[..., Any], function: Any, data: Any
+) -> Any:
+    """Runs a function of one argument through `run_replicas`, which is TensorFlow's `run`."""
+    if private_losses.is_predict_step(function):
+        return run_replicas(function, (_dealt(strategy, data),))
+    model, method = methods.unwrapped(function)
+    if not (isinstance(model, keras.Model) and function in (model.train_step, model.test_step)):
+        return run_replicas(function, (data,))
+    data = _dealt(strategy, data)
+    batch = Batch(strategy, data)
+    with (
+        losses.shared(model, batch),
+        normalization.synchronized(model, batch),
+        logs.noting_results(model) as metrics,
+    ):
+        results = run_replicas(
+            lambda part: method(tf.nest.map_structure(_with_open_size, part)), (data,)
+        )
+    return logs.of_whole_batch(strategy, results, list(metrics.values()))
+
+
+def _dealt(strategy: tf.distribute.Strategy, data: Any) -> Any:
+    """A part for each replica, also of a whole batch, as `train_on_batch` and its like pass."""
+    leaves = [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
+    is_dealt = any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in leaves)
+    if is_dealt or not leaves or not all(map(has_rows, leaves)):
+        return data
+    with tf.device(HOST):
+        data = tf.nest.map_structure(
+            lambda leaf: leaf if leaf is None or tf.is_tensor(leaf) else tf.constant(leaf), data
+        )
+        checks = []
+        if (workers := Workers.of(strategy)).are_several:
+            checks = batches.check_same(workers, batches.checksum(data), _DIFFERENT)
+        with after(checks):
+            parts = batches.own_parts(strategy, data)
+    return batches.per_replica(strategy, parts)
+
+
+def _with_open_size(tensor: Any) -> Any:
+    """Keras gives a loss of NaN for a part that it can see to be empty."""
+    if not isinstance(tensor, tf.Tensor | tf.RaggedTensor) or tensor.shape[:1].num_elements() != 0:
+        return tensor
+    return tf.nest.map_structure(
+        lambda x: tf.compat.v1.placeholder_with_default(x, [None, *x.shape[1:]]),
+        tensor,
+        expand_composites=True,
+    )

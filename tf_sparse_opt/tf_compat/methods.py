@@ -1,0 +1,23 @@
+"""Looking inside a method that `tf.function` decorates. It rests on private names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
+
+
+def unwrapped(method: Any) -> tuple[Any, Callable[..., Any]]:
+    """The object that a method is bound to, or None; and the method without a graph of its own.
+
+    A `tf.function` that XLA compiles stays as it is, with None.
+    """
+    target = getattr(getattr(method, "__wrapped__", None), "__self__", None)
+    if not isinstance(target, TfMethodTarget):
+        return getattr(method, "__self__", None), method
+    if method._jit_compile:
+        return None, method
+    plain = method.__wrapped__.__func__.__get__(target.target)
+    return target.target, autograph.convert(recursive=True)(plain) if method._autograph else plain
