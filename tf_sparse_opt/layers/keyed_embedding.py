@@ -78,7 +78,10 @@ class KeyedEmbedding(KeyedLookup):
         if (padding := self._policy.mask_key) is None:
             return None
         if isinstance(inputs, keras.KerasTensor):
-            return keras.KerasTensor(inputs.shape, "bool")
+            if inputs.sparse:
+                return keras.KerasTensor(inputs.shape, "bool")
+            # Older releases of Keras make the mask a part of the model's graph.
+            return keras.ops.not_equal(inputs, self.mask_key)
         keys = self._checked(inputs)
         is_key = raw_keys.map_keys(lambda keys: tf.not_equal(keys, integer(padding)), keys)
         return _dense(is_key) if isinstance(is_key, tf.SparseTensor) else is_key
