@@ -143,7 +143,7 @@ def test_ragged_targets():
     """Keras can sum ragged losses, but takes a mean only once a function has made them dense."""
 
     def of_each_example(targets, predictions):
-        return tf.reduce_sum(tf.square(targets - predictions), [1, 2])
+        return tf.reduce_sum(tf.square(targets - predictions), 1)
 
     def case(strategy):
         with strategy.scope():
@@ -152,7 +152,8 @@ def test_ragged_targets():
             model = keras.Model(ids, [each(ids) for each in tables])
             summed = keras.losses.MeanSquaredError(reduction="sum")
             model.compile(tso.SGD(0.1), [of_each_example, summed])
-        ids, targets = (tf.ragged.boolean_mask(x, IDS > 0) for x in (IDS, TARGETS))
+        kept = (IDS > 0) | (np.arange(LENGTH) == 0)
+        ids, targets = (tf.ragged.boolean_mask(x, kept) for x in (IDS, WEIGHTS))
         return fitted(model, ids, [targets] * 2)
 
     assert_as_on_one_device(case)
@@ -219,7 +220,7 @@ def test_a_loss_in_an_inner_function_is_the_mean_of_the_replicas():
 
         def train_step(self, data):
             self.optimizer.apply(self.gradients(*data), self.trainable_weights)
-            return {}
+            return {"examples": tf.size(data[0])}
 
     with ours().scope():
         model = Compiling([keras.Input((), dtype="int64"), tso.layers.Embedding(5, 1, "zeros")])

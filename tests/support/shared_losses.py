@@ -2,9 +2,11 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tf_sparse_opt as tso
+from support import harness
 
 ROWS, LENGTH, BATCH = 12, 4, 5
 
@@ -75,3 +77,28 @@ def with_padding(strategy):
     batch = ids[:BATCH], [targets[:BATCH]] * 3
     results["on batch"] = [model.train_on_batch(*batch), *model.predict_on_batch(batch[0])]
     return results
+
+
+def on_one_batch(cluster):
+    """Workers refuse batches that differ. A step's counts and logs each take one collective."""
+    with cluster.scope():
+        ids = keras.Input((LENGTH,), dtype="int64")
+        rows = table()(ids)
+        model = keras.Model(ids, [dense(i, f"output_{i}")(rows) for i in range(2)])
+        model.compile(tso.SGD(0.1), ["mse", "mae"], metrics=[["mae"], ["mse"]])
+    ids, targets, _ = padded()
+    before = model.get_weights()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="got different batches"):
+        model.train_on_batch(ids + cluster.cluster_resolver.task_id, [targets] * 2)
+    harness.assert_identical(model.get_weights(), before)
+
+    batch = tf.constant(ids), (tf.constant(targets),) * 2
+    dealt = cluster.experimental_distribute_values_from_function(lambda _: batch)
+
+    @tf.function(autograph=False)
+    def step():
+        return cluster.reduce("MEAN", cluster.run(model.test_step, (dealt,)), axis=0)
+
+    operations = harness.all_operations(step.get_concrete_function().graph)
+    assert sum(op.type.startswith("Collective") for op in operations) == 2
+    return model.test_on_batch(ids, [targets] * 2)

@@ -22,6 +22,6 @@ def count_behind(loss: Tensor) -> Tensor | None:
 
 def before_merge_call() -> None:
     """Keeps the other replicas, which run meanwhile, from replacing the losses of this call."""
-    if tf_private.local_replica() is not None:
-        if (model := private_losses.outermost_layer()) is not None:
-            private_losses.keep_losses_apart(model)
+    model = private_losses.outermost_layer()
+    if model is not None and tf_private.local_replica() is not None:
+        private_losses.keep_losses_apart(model)
