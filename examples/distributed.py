@@ -60,10 +60,7 @@ def train(rows: int, epochs: int, checkpoints: str | None) -> None:
             rating = tf.reduce_mean(tf.cos(ids[:, 1:] - ids[:, :1]), 1, keepdims=True)
             return (tf.cast(ids[:, 1:], tf.int64), tf.cast(ids[:, 0], tf.int64)), rating
 
-        options = tf.data.Options()
-        by_data = tf.data.experimental.AutoShardPolicy.DATA
-        options.experimental_distribute.auto_shard_policy = by_data
-        return tf.data.Dataset.counter(dtype=tf.int32).map(draw).with_options(options)
+        return tf.data.Dataset.counter(dtype=tf.int32).map(draw)
 
     def log(epoch: int, logs: dict[str, float]) -> None:
         report(f"epoch {epoch + 1}: loss {logs['loss']:.4f}, held out {logs['val_loss']:.4f}")

@@ -41,10 +41,10 @@ PLAN = {
         "option_together",
         "faults",
         "shares",
+        "in_functions",
         "with_weights",
         "with_padding",
         "resuming",
-        "in_functions",
     ],
 }
 SAVED = FIXTURES / "sharded_saves"

@@ -53,7 +53,7 @@ class _ForKeras(tf.distribute.Strategy):
 
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         """As TensorFlow's, but Keras's steps give the results of one device."""
-        model = getattr(fn, "__self__", None)
+        model: Any = getattr(fn, "__self__", None)
         is_step = isinstance(model, keras.Model) and fn in (model.train_step, model.test_step)
         if is_step and fn == model.train_step:
             tasks.require_trainer(model, "train")

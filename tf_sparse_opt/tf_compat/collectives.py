@@ -66,8 +66,11 @@ class _Launcher(CollectiveReplicaLauncher):
         with tf.device(self._device), tf.control_dependencies([by_rank]):
             own = tf.stack([self._number, tf.shape(input_tensor)[axis]])
             numbers, lengths = tf.unstack(self._all_gather(own[None], options), 2, axis=1)
-            places = tf.ragged.range(tf.cumsum(lengths, exclusive=True), tf.cumsum(lengths))
-            return tf.gather(by_rank, tf.gather(places, tf.argsort(numbers)).values, axis=axis)
+            ranks = tf.math.invert_permutation(numbers)
+            ends = tf.cumsum(lengths)
+            spans = tf.gather(tf.stack([ends - lengths, ends], 1), ranks)
+            places = [tf.range(span[0], span[1]) for span in tf.unstack(spans, self._group_size)]
+            return tf.gather(by_rank, tf.concat(places, 0), axis=axis)
 
     def _next_instance_key(self) -> Any:
         """TensorFlow feeds a key to each call, which fails in a function that a loop calls.
