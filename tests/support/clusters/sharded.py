@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy
 
 import tf_sparse_opt as tso
-from support import cuda, harness, increments, placed
+from support import cuda, harness, increments, placed, shared_losses
 from support.clusters import feeding, fits, multi_worker
 from support.clusters.launch import own_folder, record
 from support.options import OPTIONS
@@ -302,6 +302,7 @@ CHECKS = {
         feeding.shuffling,
         feeding.own_data,
         feeding.in_functions,
+        shared_losses.on_one_batch,
         publishing,
         damage,
         warm_starts,
