@@ -29,7 +29,7 @@ class _Term(NamedTuple):
 
     value: Tensor
     #: What the value is a mean over. None if the replicas' values simply add up.
-    count: Tensor | None
+    divisor: Tensor | None
 
 
 @contextlib.contextmanager
@@ -75,7 +75,7 @@ def _compiled_share(
 
     arguments = y_true, y_pred, sample_weight
     private_losses.call_with_losses(compiled, measure, lambda _: None, *arguments)
-    fractions = iter(batch.fractions([term.count for term in terms if term.count is not None]))
+    fractions = iter(batch.fractions([term.divisor for term in terms if term.divisor is not None]))
     shares = (
         value if count is None else _weighed(value, next(fractions)) for value, count in terms
     )

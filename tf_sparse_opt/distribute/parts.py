@@ -35,7 +35,7 @@ class Batch:
     def part_size(self) -> Tensor:
         """The number of this replica's examples."""
         part = self._parts[(tf_private.local_replica() or 0) % len(self._parts)]
-        first = next(filter(has_rows, tf.nest.flatten(part)), [0])
+        first: Any = next(filter(has_rows, tf.nest.flatten(part)), [0])
         is_ragged = isinstance(first, tf.RaggedTensor)
         return tf.cast(first.nrows() if is_ragged else tf.shape(first)[0], tf.float64)
 
