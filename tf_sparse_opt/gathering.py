@@ -15,7 +15,7 @@ if HAS_KERAS_3:
     import keras
 
     from tf_sparse_opt.keras3 import private as keras_private
-    from tf_sparse_opt.keras3.private_lookups import note_shape_inference
+    from tf_sparse_opt.keras3.private import note_shape_inference
     from tf_sparse_opt.keras3.variables import track
 
 

@@ -68,7 +68,7 @@ NAMES = {
     "layers.EmbeddingBag": lambda *, combiner="mean", **kwargs: ...,
     "layers.KeyedEmbedding": lambda capacity, output_dim, embeddings_initializer="uniform", *,
         key_dtype="int64", min_count=1, evict="lru", max_idle_steps=None, mask_key=None, seed=None,
-        placement="replicated", **kwargs: ...,
+        placement="replicated", admit=True, **kwargs: ...,
     "layers.KeyedEmbeddingBag": lambda *, combiner="mean", **kwargs: ...,
     "layers.PartialFC": lambda num_classes, sample_rate=0.1, *, logits="plain", scale=None,
         margin=None, centers_initializer="random_normal", chunk_size=8192, seed=None,

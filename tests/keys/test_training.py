@@ -118,7 +118,8 @@ def test_a_key_admitted_in_a_skipped_step_inherits_nothing(scaler, tmp_path):
     def step(model, key, pull):
         with tf.GradientTape() as tape:
             loss = model.optimizer.scale_loss(model(ints([key]), training=True) * pull)
-        model.optimizer.apply(tape.gradient(loss, model.trainable_variables))
+        variables = model.trainable_variables  # Without them, Keras 3.10's scaler takes no step.
+        model.optimizer.apply(tape.gradient(loss, variables), variables)
 
     model, resumed = make(), make()
     step(model, KEYS[0], 1.0)

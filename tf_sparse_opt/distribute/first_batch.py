@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.distribute import batches
-from tf_sparse_opt.keras3 import private_cluster as keras_private
+from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.tf_compat import datasets
 
 

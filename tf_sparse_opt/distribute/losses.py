@@ -19,7 +19,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.distribute.overrides import overriding
 from tf_sparse_opt.distribute.parts import Batch
-from tf_sparse_opt.keras3 import added_losses, private_losses
+from tf_sparse_opt.keras3 import added_losses
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import acts_on_rows
 
@@ -35,7 +35,7 @@ class _Term(NamedTuple):
 @contextlib.contextmanager
 def shared(model: Any, batch: Batch) -> Iterator[None]:
     """Within it, Keras's `compute_loss` gives this model's replicas their shares, and logs them."""
-    private_losses.keep_losses_apart(model)
+    keras_private.keep_losses_apart(model)
     sums: list[Tensor] = []
     with contextlib.ExitStack() as overrides:
 
@@ -51,14 +51,14 @@ def shared(model: Any, batch: Batch) -> Iterator[None]:
         for layer in keras_private.all_layers(model):
             if acts_on_rows(regularizer := layer.activity_regularizer):
                 override(layer, "activity_regularizer", functools.partial(noting, regularizer))
-        override(model, private_losses.ADDED_LOSS, functools.partial(_added_share, batch, sums))
-        if (compiled := private_losses.compiled_loss(model)) is not None:
+        override(model, keras_private.ADDED_LOSS, functools.partial(_added_share, batch, sums))
+        if (compiled := keras_private.compiled_loss(model)) is not None:
             override(compiled, "call", functools.partial(_compiled_share, batch, compiled))
-        if (tracker := private_losses.loss_tracker(model)) is not None:
+        if (tracker := keras_private.loss_tracker(model)) is not None:
             override(tracker, "update_state", functools.partial(_track, batch, tracker))
         if getattr(model.compute_loss, "__func__", None) is keras.Model.compute_loss:
             share = model.compute_loss
-            override(model, private_losses.STEP_LOSS, share)
+            override(model, keras_private.STEP_LOSS, share)
             override(model, "compute_loss", functools.partial(_for_own_step, share))
         yield
 
@@ -74,7 +74,7 @@ def _compiled_share(
         return terms[-1].value
 
     arguments = y_true, y_pred, sample_weight
-    private_losses.call_with_losses(compiled, measure, lambda _: None, *arguments)
+    keras_private.call_with_losses(compiled, measure, lambda _: None, *arguments)
     fractions = iter(batch.fractions([term.divisor for term in terms if term.divisor is not None]))
     shares = (
         value if count is None else _weighed(value, next(fractions)) for value, count in terms
@@ -83,7 +83,7 @@ def _compiled_share(
     def tracking(metric: Any) -> Any:
         return SimpleNamespace(update_state=lambda value, **_: _track(batch, metric, value, 1))
 
-    return private_losses.call_with_losses(compiled, lambda *_: next(shares), tracking, *arguments)
+    return keras_private.call_with_losses(compiled, lambda *_: next(shares), tracking, *arguments)
 
 
 def _term(batch: Batch, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> _Term:
@@ -102,10 +102,10 @@ def _term(batch: Batch, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any)
     if loss.reduction == "sum":
         return _Term(value, None)
     losses = keras.ops.convert_to_tensor(results[-1])
-    masks = [m for m in map(private_losses.mask_of, (y_pred, results[-1])) if m is not None]
+    masks = [m for m in map(keras_private.mask_of, (y_pred, results[-1])) if m is not None]
     mask = functools.reduce(tf.logical_and, masks) if masks else None
     if loss.reduction == "mean_with_sample_weight" and sample_weight is not None:
-        count = tf.reduce_sum(private_losses.masked_weights(sample_weight, mask, loss.dtype))
+        count = tf.reduce_sum(keras_private.masked_weights(sample_weight, mask, loss.dtype))
     elif mask is not None:
         count = tf.reduce_sum(tf.cast(mask, tf.float64))
     elif losses.shape.rank != 0:

@@ -17,7 +17,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.distribute.overrides import overriding
 from tf_sparse_opt.distribute.parts import Batch
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.private_losses import MOMENTS
+from tf_sparse_opt.keras3.private import MOMENTS
 
 
 @contextlib.contextmanager

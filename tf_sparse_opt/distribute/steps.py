@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.distribute import batches, logs, losses, normalization
 from tf_sparse_opt.distribute.parts import Batch, has_rows
-from tf_sparse_opt.keras3 import private_losses
+from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.storage.checks import after
 from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.storage.workers import Workers
@@ -27,7 +27,7 @@ def run(
     strategy: tf.distribute.Strategy, run_replicas: Callable[..., Any], function: Any, data: Any
 ) -> Any:
     """Runs a function of one argument through `run_replicas`, which is TensorFlow's `run`."""
-    if private_losses.is_predict_step(function):
+    if keras_private.is_predict_step(function):
         return run_replicas(function, (_dealt(strategy, data),))
     model, method = methods.unwrapped(function)
     if not (isinstance(model, keras.Model) and function in (model.train_step, model.test_step)):

@@ -16,7 +16,7 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import tasks
 from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.table import Table
-from tf_sparse_opt.tf_compat import collectives
+from tf_sparse_opt.tf_compat import collectives, methods
 
 # The keys of collectives are one space for a process, in which TensorFlow starts each strategy at
 # the same number. Clusters count apart, so that a worker's local strategy shifts none of theirs.
@@ -53,7 +53,7 @@ class _ForKeras(tf.distribute.Strategy):
 
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         """As TensorFlow's, but Keras's steps give the results of one device."""
-        model: Any = getattr(fn, "__self__", None)
+        model = methods.unwrapped(fn)[0]
         is_step = isinstance(model, keras.Model) and fn in (model.train_step, model.test_step)
         if is_step and fn == model.train_step:
             tasks.require_trainer(model, "train")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.keras3 import private_losses
+from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.tf_compat import tf_private
 
 
@@ -22,6 +22,6 @@ def count_behind(loss: Tensor) -> Tensor | None:
 
 def before_merge_call() -> None:
     """Keeps the other replicas, which run meanwhile, from replacing the losses of this call."""
-    model = private_losses.outermost_layer()
+    model = keras_private.outermost_layer()
     if model is not None and tf_private.local_replica() is not None:
-        private_losses.keep_losses_apart(model)
+        keras_private.keep_losses_apart(model)

@@ -12,8 +12,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.variables import copies
 from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat.replicas import ReplicaList
+
+#: The method of a model that makes a term of the total loss from an entry of `model.losses`.
+ADDED_LOSS = "_aggregate_additional_loss"
+#: The method through which Keras's own steps call `compute_loss`.
+STEP_LOSS = "_compute_loss"
+#: The method that gives the mean and the variance of a `BatchNormalization`'s inputs.
+MOMENTS = "_moments"
 
 
 def tf_variable(variable: Any) -> Any:
@@ -276,23 +285,6 @@ def has_compiled_metrics(model: Any) -> bool:
     return getattr(model, "_compile_metrics", None) is not None
 
 
-def generator_of(dataset: Any) -> Callable[[], Iterator[Any]] | None:
-    """If Keras has made the dataset of a Python generator: what goes on with that one."""
-    function = getattr(getattr(dataset, "_input_dataset", None), "_map_func", None)
-    function = getattr(function, "_func", None)
-    for name in ("get_iterator_id_fn", "generator_state"):
-        if inspect.isfunction(function):
-            function = inspect.getclosurevars(function).nonlocals.get(name)
-    start = getattr(function, "_generator", None)
-    return start if getattr(start, "__qualname__", "").startswith("GeneratorDataAdapter") else None
-
-
-def has_summed_loss(model: Any) -> bool:
-    """Whether a compiled loss, once built, is no mean over the batch."""
-    losses = getattr(model._compile_loss, "_flat_losses", None) or ()
-    return any(each.loss.reduction in ("sum", "none", None) for each in losses)
-
-
 def forget_traces(model: Any) -> None:
     """The functions are made anew at once, since a `fit` may be under way."""
     for layer in all_layers(model):
@@ -457,3 +449,146 @@ def attributes_to_save(saveable: Any) -> Iterator[tuple[str, Any]]:
     from keras.src.saving import saving_lib
 
     return saving_lib._walk_saveable(saveable)
+
+
+def note_shape_inference() -> None:
+    """Declares a dry run, if Keras is tracing a layer only to learn its shapes or to build it.
+
+    Keras does that within a `SymbolicScope`, in a graph of which it makes no function. A
+    `tf.function` that the layer calls keeps its trace, and so is no dry run.
+    """
+    from keras.src.backend.common import symbolic_scope
+
+    if symbolic_scope.in_symbolic_scope() and tf_private.in_bare_graph():
+        tf_private.declare_dry_run()
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    from keras.src.backend.common import AutocastScope
+
+    return AutocastScope(None)
+
+
+def comes_from_input(tensor: Any) -> bool:
+    """Whether a symbolic tensor comes from a `keras.Input` without a change of dtype."""
+    waiting, seen = [tensor], set()
+    while waiting:
+        each = waiting.pop()
+        if id(each) not in seen and each.dtype == tensor.dtype and hasattr(each, "_keras_history"):
+            seen.add(id(each))
+            operation, inputs, _ = call_behind(each)
+            if isinstance(operation, keras.layers.InputLayer):
+                return True
+            waiting += inputs
+    return False
+
+
+def is_predict_step(function: Any) -> bool:
+    """Whether Keras has made the function to run some model's `predict_step` on each replica."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    inner = keras.Model.make_predict_function.__code__.co_consts
+    return code is not None and any(code is each for each in inner)
+
+
+def keep_losses_apart(model: Any) -> None:
+    """From now on, what `add_loss` gets on one replica is in the `losses` of that replica alone."""
+    for layer in all_layers(model):
+        if not isinstance(layer._losses, ReplicaList):
+            vars(layer)["_losses"] = ReplicaList(layer._losses)
+
+
+def outermost_layer() -> Any:
+    """The layer or model whose call is under way, and whose `losses` it has cleared; or None."""
+    from keras.src.backend.common import global_state
+
+    return getattr(global_state.get_global_attribute("current_call_ctx"), "entry_layer", None)
+
+
+def loss_tracker(model: Any) -> Any:
+    """The metric that is logged as `loss`. None before `compile`."""
+    return getattr(model, "_loss_tracker", None)
+
+
+def compiled_loss(model: Any) -> Any:
+    """The loss that adds up those that `compile` got, and tracks each in its `metrics`; or None."""
+    return getattr(model, "_compile_loss", None)
+
+
+def call_with_losses(
+    compiled: Any,
+    call_loss: Callable[..., Tensor],
+    for_metric: Callable[[Any], Any],
+    *arguments: Any,
+) -> Any:
+    """What a compiled loss gives with stand-ins for the loss and the metric of each output.
+
+    `call_loss` gets a loss and then its arguments. `for_metric` gives a metric's stand-in, or None.
+    """
+    if not compiled.built:
+        compiled.build(*arguments[:2])
+    stand_in = object.__new__(type(compiled))
+    vars(stand_in).update(vars(compiled), _metrics=list(map(for_metric, compiled.metrics)))
+    vars(stand_in)["_flat_losses"] = [
+        each._replace(loss=lambda *args, loss=each.loss: call_loss(loss, *args))
+        for each in compiled._flat_losses
+    ]
+    return type(compiled).call(stand_in, *arguments)
+
+
+def mask_of(tensor: Any) -> Tensor | None:
+    from keras.src.backend.common.masking import get_keras_mask
+
+    return get_keras_mask(tensor)
+
+
+def masked_weights(sample_weight: Any, mask: Tensor | None, dtype: Any) -> Tensor | None:
+    """The sample weights, with zeros where the mask is false. None if there is neither."""
+    from keras.src.losses.loss import apply_mask
+
+    return apply_mask(sample_weight, mask, dtype, "sum")
+
+
+class Feed:
+    """The data of one call of `fit` or `evaluate`, before any of it has been read."""
+
+    def __init__(self, epoch_iterator: Any) -> None:
+        self._iterator, self._adapter = epoch_iterator, epoch_iterator.data_adapter
+
+    @property
+    def distributed(self) -> Any:
+        """The distributed dataset that the call will read."""
+        return self._iterator._distributed_dataset
+
+    @distributed.setter
+    def distributed(self, dataset: Any) -> None:
+        self._iterator._distributed_dataset = dataset
+
+    @property
+    def is_from_python(self) -> bool:
+        """Whether the batches come from a generator or a `PyDataset`."""
+        return hasattr(self._adapter, "generator") or hasattr(self._adapter, "py_dataset")
+
+    @property
+    def has_queue(self) -> bool:
+        """Whether they come from a `PyDataset` with threads or processes."""
+        return getattr(self._adapter, "enqueuer", None) is not None
+
+    def dataset(self) -> tf.data.Dataset:
+        """The batches as one device would get them."""
+        return self._adapter.get_tf_dataset()
+
+
+def before_first_look(prepare: Callable[[Any, Feed], Any]) -> None:
+    """Has `fit` and `evaluate` call `prepare` with the model, before they read a batch to build it.
+
+    If `prepare` gives a batch, which may consist of specs, they build on that and read none.
+    """
+    build = keras.Model._maybe_symbolic_build
+
+    @functools.wraps(build)
+    def prepared(model: Any, iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None and (batch := prepare(model, Feed(iterator))) is not None:
+            iterator, data_batch = None, batch
+        build(model, iterator=iterator, data_batch=data_batch)
+
+    keras.Model._maybe_symbolic_build = prepared

@@ -13,7 +13,7 @@ from tf_sparse_opt.backends.portable.convertible_keys import read_ids
 from tf_sparse_opt.backends.portable.keys import PortableKeys
 from tf_sparse_opt.core.keys import FIRST, KeyWeights
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.keras3 import added_losses, private_lookups
+from tf_sparse_opt.keras3 import added_losses
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import table_of
 from tf_sparse_opt.layers import raw_keys
@@ -37,11 +37,11 @@ class KeyedLookup(KeyedTable):
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Outside such a scope, Keras would open one that casts the table to `compute_dtype`.
-        with private_lookups.without_autocast():
+        with keras_private.without_autocast():
             return super().__call__(*args, **kwargs)
 
     def _checked(self, keys: Any) -> Any:
-        private_lookups.note_shape_inference()
+        keras_private.note_shape_inference()
         return raw_keys.checked(keys, self.key_dtype, self.name)
 
     def _refuse_narrow_input(self, dtype: tf.DType) -> None:
@@ -49,7 +49,7 @@ class KeyedLookup(KeyedTable):
         if not dtype.is_integer or dtype.size == tf.int64.size:
             return
         for keys in keras_private.symbolic_inputs(self):
-            if keys.dtype == dtype.name and private_lookups.comes_from_input(keys):
+            if keys.dtype == dtype.name and keras_private.comes_from_input(keys):
                 raise TypeError(
                     f"The keys of layer '{self.name}' come from an input of dtype {dtype.name}, to "
                     "which Keras cuts them down, so distinct ones may have become one. Give "
@@ -127,7 +127,7 @@ class KeyedLookup(KeyedTable):
 
     def _output_spec(self, keys: Any, shape: Any) -> Any:
         # Layers such as `Concatenate` declare floats, whatever they give. The call will tell.
-        if not tf.as_dtype(keys.dtype).is_floating or private_lookups.comes_from_input(keys):
+        if not tf.as_dtype(keys.dtype).is_floating or keras_private.comes_from_input(keys):
             raw_keys.check_dtype(keys.dtype, self.key_dtype, self.name)
-        ragged = {"ragged": True} if getattr(keys, "ragged", False) and len(shape) > 2 else {}
-        return keras.KerasTensor(shape, self._row_dtype, **ragged)
+        ragged = getattr(keys, "ragged", False) and len(shape) > 2
+        return keras.KerasTensor(shape, self._row_dtype, ragged=ragged)
