@@ -208,3 +208,14 @@ def test_a_sequential_without_an_input_refuses_floats_and_keeps_its_policy():
         model.predict_on_batch(CLOSE.astype("f8"))
     assert model(CLOSE).dtype == tf.float16 and model.outputs[0].dtype == "float16"
     assert layer.dtype == layer.embeddings.dtype == "float32"
+
+
+def test_a_model_that_is_built_by_a_refused_fit_trains_on_the_corrected_keys():
+    layer, keys = tso.layers.KeyedEmbedding(9, 2), np.arange(4)
+    model = keras.Sequential([layer, keras.layers.Dense(1)])
+    model.compile(tso.RowwiseAdagrad(), "mse")
+    with pytest.raises(TypeError, match="cast from float32"):
+        model.fit(keys.astype(float), np.ones(4), verbose=0)
+    assert layer.stats()["keys"] == 0
+    model.fit(keys, np.ones(4), verbose=0)
+    assert layer.stats()["keys"] == 4

@@ -192,3 +192,23 @@ def test_a_frozen_table_needs_no_training_argument():
     model.compile(tso.SGD(), "mse")
     model.fit(KNOWN, np.ones(1), verbose=0)
     assert model.dense.bias.numpy().any() and model.block.table.items()[1].tolist() == [[4]]
+
+
+@each_optimizer
+def test_a_function_that_was_refused_in_its_first_call_trains_in_the_next(kind):
+    layer, optimizer = with_one_key(), kind(1.0, momentum=0.5)
+    step = tf.function(lambda mode: train(layer, optimizer, lambda: layer(KNOWN, training=mode)))
+    with pytest.raises(ValueError, match=REFUSED):
+        step(False)
+    step(True)
+    assert layer.items()[1].tolist() == [[2]]
+
+
+def test_a_saliency_does_not_stop_fit_from_building_a_stock_optimizer_for_replicas():
+    with placed.strategy_of(2).scope():
+        layer = with_one_key()
+        model = keras.Sequential([keras.Input((), dtype="int64"), layer])
+        model.compile("adam", "mse")
+    gradients_of(layer, lambda: layer(KNOWN))
+    model.fit(np.array([1, 2]), np.ones(2), verbose=0)
+    assert keys_of(layer) == {1, 2}

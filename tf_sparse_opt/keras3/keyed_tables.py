@@ -15,18 +15,19 @@ import tensorflow as tf
 
 from tf_sparse_opt.keras3 import variables
 from tf_sparse_opt.keras3.variables import constraint_of, table_of
-from tf_sparse_opt.tf_compat import ancestry
+from tf_sparse_opt.tf_compat import ancestry, tf_private
 
 
 class Variable(variables.Variable):
     @property
     def overwrite_with_gradient(self) -> bool:
         # An optimizer asks this in `build` too, and Keras's loss scaler around one of ours. So it
-        # raises only where `constraint` would come after the write: in an eager step.
+        # raises only where `constraint` would come after the write: in an eager step. Under a
+        # strategy, `fit` builds its optimizer eagerly, but outside the replicas.
         table: Any = table_of(self)
         if table.keys.lookups.was_eager and not table.has_optimizer:
             _require_fixed_rows(self)
-        if tf.executing_eagerly():
+        if tf.executing_eagerly() and not tf.distribute.in_cross_replica_context():
             table.keys.lookups.check_trained()
         return False
 
@@ -50,10 +51,11 @@ def _require_fixed_rows(variable: Variable) -> Any:
     """Returns the table's map."""
     key_map: Any = table_of(variable).keys
     if key_map.policy.takes_rows_back:
-        raise ValueError(
+        tf_private.refuse(
+            ValueError,
             f"Layer '{key_map.name}' evicts keys, and a stock optimizer would hand the state of "
             "each on to the key that gets its row. Use one of this package's, such as `tso.Adam`, "
             "or call `tso.convert(model)` after `compile`; or give the layer `evict=None` and no "
-            "`max_idle_steps`."
+            "`max_idle_steps`.",
         )
     return key_map

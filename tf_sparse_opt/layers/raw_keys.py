@@ -55,12 +55,16 @@ def check_source(keys: Any, layer: str) -> None:
     if source.is_floating:
         remedy = (
             "A float cannot hold every key, and Keras turns float64 into float32. Read the keys as "
-            "int64, and pass them in an array of their own, apart from any floats."
+            "int64, and pass them in an array of their own, apart from any floats, to a "
+            '`keras.Input` of dtype "int64".'
         )
-    raise TypeError(
+    message = (
         f"The keys of layer '{layer}' were cast from {source.name} to {target.name}, so distinct "
         f"ones may have become one. {remedy}"
     )
+    if not tf_private.in_step():  # A function that is traced for an export is never called.
+        raise TypeError(message)
+    tf_private.refuse(TypeError, message)
 
 
 def _array(keys: Any, key_dtype: str, layer: str) -> Any:

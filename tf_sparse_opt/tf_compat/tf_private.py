@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -352,6 +353,29 @@ def before_each_call(key: Hashable, hook: Hook) -> None:
     for graph in () if in_saved_model() else traced_graphs():
         if not graph.is_control_flow_graph:
             _hooks_of(graph).setdefault(key, hook)
+
+
+def refuse(kind: type[Exception], message: str) -> None:
+    """Raises now or, in a `tf.function`, before each call of it.
+
+    A first trace that raises leaves its new variables without values, and its `tf.function`
+    returning None from then on, whatever the arguments.
+    """
+    if not in_lasting_function() or _function_being_traced() is None or in_bare_graph():
+        raise kind(message)
+    _Refusal(kind, message).nest()
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    kind: type[Exception]
+    message: str
+
+    def run(self) -> None:
+        raise self.kind(self.message)
+
+    def nest(self) -> None:
+        before_each_call(self, self)
 
 
 def hook_of(key: Hashable) -> Any:

@@ -75,12 +75,13 @@ class TapedLookups:
             is_refused = any(each.name in self._traced.get(each.graph, ()) for each in sources)
             tf_private.before_each_call(self, _Call(self.check_trained))
         if is_refused:
-            raise ValueError(
+            tf_private.refuse(
+                ValueError,
                 f"Layer '{self.name}' is being trained, but admits no keys, since it was called "
                 "without `training=True`. Pass that to the model; the `call` of a subclassed one "
                 "needs a `training` argument, and each block must hand it on. To train only the "
                 "keys that the layer has, also give it `admit=False`. Take a gradient that is not "
-                "for training before the step's lookups, or after the step."
+                "for training before the step's lookups, or after the step.",
             )
 
 
