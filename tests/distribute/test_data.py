@@ -79,6 +79,18 @@ def test_parts_have_a_static_size_if_they_are_even(size, expected):
     assert sizes == [expected] * 3 and data.cardinality == 30 // size
 
 
+@pytest.mark.parametrize("form", ["ragged", "sparse", "absent"])
+def test_a_short_batch_leaves_replicas_an_empty_part_of_any_form(form):
+    whole = forms([[1, 2], [], [3], [2, 2, 1]])
+    whole["ragged"] = tf.expand_dims(whole["ragged"], 2)
+    data = tf.data.Dataset.from_tensor_slices((np.arange(4), whole[form])).batch(3)
+    each = iter(mirrored().experimental_distribute_dataset(data))
+    for expected in ([[0], [1], [2]], [[3], [], []]):
+        parts = mirrored().experimental_local_results(each.get_next_as_optional().get_value())
+        assert [numbers.numpy().tolist() for numbers, _ in parts] == expected
+        assert all(x is None or x.shape[0] == len(numbers) for numbers, x in parts)
+
+
 def test_a_dataset_without_batches_is_refused():
     with pytest.raises(ValueError, match="`batch` method"):
         batches.shared(mirrored(), tf.data.Dataset.range(3))

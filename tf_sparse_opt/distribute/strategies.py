@@ -23,6 +23,9 @@ from tf_sparse_opt.tf_compat import collectives, methods
 _CLUSTER_KEYS = itertools.count(1000, 100)
 _LOCAL_KEYS = itertools.count(2**29, 100)
 
+#: TensorFlow may raise where a short batch leaves a replica none of these.
+_NO_EMPTY_PART = tf.RaggedTensorSpec, tf.SparseTensorSpec, type(tf.type_spec_from_value(None))
+
 
 def _require_scope(model: Any) -> None:
     """Workers with weights or logs of their own would drift apart, and stop at different epochs."""
@@ -70,11 +73,16 @@ class _ForKeras(tf.distribute.Strategy):
         They raise if their batches differ. An `auto_shard_policy` of `FILE`, `HINT` or `OFF`
         declares that each worker has data of its own, which TensorFlow then deals out.
         """
-        if isinstance(dataset, tf.data.Dataset) and Workers.of(self).are_several:
-            policy = dataset.options().experimental_distribute.auto_shard_policy
-            if policy.name in ("AUTO", "DATA"):
-                return batches.shared(self, dataset)
+        if isinstance(dataset, tf.data.Dataset) and self._shares(dataset):
+            return batches.shared(self, dataset)
         return super().experimental_distribute_dataset(dataset, options)
+
+    def _shares(self, dataset: tf.data.Dataset) -> bool:
+        if Workers.of(self).are_several:
+            policy = dataset.options().experimental_distribute.auto_shard_policy
+            return policy.name in ("AUTO", "DATA")
+        specs = tf.nest.flatten(dataset.element_spec)
+        return self.num_replicas_in_sync > 1 and any(isinstance(s, _NO_EMPTY_PART) for s in specs)
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
         """As TensorFlow's, but it also takes a nest, and scalars with `axis=0`.
