@@ -139,6 +139,17 @@ def test_a_loss_of_any_shape(loss):
     assert_as_on_one_device(case)
 
 
+def test_metrics_that_reduce_their_values_themselves():
+    def case(strategy):
+        with strategy.scope():
+            model = keras.Sequential([ids_input(), tso.layers.Embedding(ROWS, 1, normal(0))])
+            metrics = [own_mean, keras.losses.MeanAbsoluteError(), keras.losses.Huber(1.0, "sum")]
+            model.compile(tso.SGD(0.1), "mse", metrics=metrics)
+        return fitted(model, IDS, TARGETS)
+
+    assert_as_on_one_device(case)
+
+
 def test_ragged_targets():
     """Keras can sum ragged losses, but takes a mean only once a function has made them dense."""
 

@@ -21,6 +21,7 @@ from tf_sparse_opt.distribute.overrides import overriding
 from tf_sparse_opt.distribute.parts import Batch
 from tf_sparse_opt.keras3 import added_losses
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.private import METRIC_FUNCTION
 from tf_sparse_opt.keras3.regularizers import acts_on_rows
 
 
@@ -56,6 +57,10 @@ def shared(model: Any, batch: Batch) -> Iterator[None]:
             override(compiled, "call", functools.partial(_compiled_share, batch, compiled))
         if (tracker := keras_private.loss_tracker(model)) is not None:
             override(tracker, "update_state", functools.partial(_track, batch, tracker))
+        for metric in keras_private.all_metrics(model):
+            if isinstance(metric, keras.metrics.MeanMetricWrapper):
+                own = getattr(metric, METRIC_FUNCTION)
+                override(metric, METRIC_FUNCTION, functools.partial(_metric_values, batch, own))
         if getattr(model.compute_loss, "__func__", None) is keras.Model.compute_loss:
             share = model.compute_loss
             override(model, keras_private.STEP_LOSS, share)
@@ -128,6 +133,20 @@ def _added_share(batch: Batch, sums: list[Tensor], loss: Tensor) -> Tensor:
     if (count := added_losses.count_behind(loss)) is not None:
         return _weighed(value, batch.fractions([count])[0])
     return _weighed(value, tf.math.divide_no_nan(batch.part_size(), batch.size()))
+
+
+def _metric_values(batch: Batch, function: Any, y_true: Any, y_pred: Any, **kwargs: Any) -> Any:
+    """Where a metric's function reduces its values itself, each replica gets the batch's result."""
+    if isinstance(function, keras.losses.Loss):
+        value, divisor = _term(batch, function, y_true, y_pred, kwargs.get("sample_weight"))
+    else:
+        value, divisor = function(y_true, y_pred, **kwargs), batch.part_size()
+    if not (isinstance(value, tf.Tensor) and value.shape.rank == 0):
+        return value
+    share = tf.cast(value, tf.float64)
+    if divisor is not None:
+        share = _weighed(share, batch.fractions([divisor])[0])
+    return tf.distribute.get_replica_context().all_reduce("SUM", share)
 
 
 def _weighed(mean: Tensor, fraction: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ ADDED_LOSS = "_aggregate_additional_loss"
 STEP_LOSS = "_compute_loss"
 #: The method that gives the mean and the variance of a `BatchNormalization`'s inputs.
 MOMENTS = "_moments"
+#: The function of targets and predictions whose mean a `MeanMetricWrapper` takes.
+METRIC_FUNCTION = "_fn"
 
 
 def tf_variable(variable: Any) -> Any:
@@ -193,6 +195,12 @@ def once_per_load(key: int, make: Callable[[], Any]) -> Any:
 def all_layers(model: Any) -> list[Any]:
     """The model and every layer within it, each once."""
     return list(model._flatten_layers())
+
+
+def all_metrics(owner: Any) -> list[Any]:
+    """Every metric within a model or a metric, each once."""
+    direct = owner.metrics if isinstance(owner, keras.Layer) else owner._metrics
+    return list({id(m): m for each in direct for m in (each, *all_metrics(each))}.values())
 
 
 def sublayers(layer: Any) -> list[Any]:
