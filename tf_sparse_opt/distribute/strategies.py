@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.distribute import batches, first_batch, shared_files, steps
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import tasks
@@ -25,6 +26,10 @@ _LOCAL_KEYS = itertools.count(2**29, 100)
 
 #: TensorFlow may raise where a short batch leaves a replica none of these.
 _NO_EMPTY_PART = tf.RaggedTensorSpec, tf.SparseTensorSpec, type(tf.type_spec_from_value(None))
+#: Collectives gather only some dtypes.
+_GATHERED_AS = {tf.bfloat16: tf.float32} | dict.fromkeys(
+    (tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16, tf.uint32, tf.uint64), tf.int64
+)
 
 
 def _require_scope(model: Any) -> None:
@@ -46,6 +51,19 @@ def _among_trainers(resolver: Any) -> Any:
     resolver = copy.copy(resolver)
     resolver.cluster_spec = lambda: cluster
     return resolver
+
+
+def _as_codes(strings: Tensor) -> tuple[Tensor, Tensor]:
+    """The characters of all strings as numbers, and how many each has. They may hold any bytes."""
+    text = tf.io.encode_base64(strings)
+    codes = tf.strings.unicode_decode(tf.reshape(text, [-1]), "UTF-8")
+    return codes.values, tf.strings.length(text)
+
+
+def _from_codes(codes: Tensor, lengths: Tensor) -> Tensor:
+    each = tf.RaggedTensor.from_row_lengths(codes, tf.reshape(lengths, [-1]))
+    text = tf.strings.unicode_encode(each, "UTF-8")
+    return tf.reshape(tf.io.decode_base64(text), tf.shape(lengths))
 
 
 class _ForKeras(tf.distribute.Strategy):
@@ -125,14 +143,17 @@ class _ForKeras(tf.distribute.Strategy):
         return bool(tf.reduce_all(every == shapes[0]))
 
     def gather(self, value: Any, axis: int) -> Any:
-        """As TensorFlow's, but it also takes bfloat16, and along axis 0 ragged tensors."""
+        """As TensorFlow's, but it takes more dtypes, and along axis 0 strings and ragged ones."""
         first = self.experimental_local_results(value)[0]
         if isinstance(first, tf.RaggedTensor) and axis == 0:
             parts = self.run(lambda own: (own.values, own.row_lengths()), (value,))
             return tf.RaggedTensor.from_row_lengths(*(self.gather(part, 0) for part in parts))
-        if getattr(first, "dtype", None) == tf.bfloat16:
-            widened = self.run(lambda own: tf.cast(own, tf.float32), (value,))
-            return tf.cast(super().gather(widened, axis), tf.bfloat16)
+        dtype = first.dtype if isinstance(first, tf.Tensor) else None
+        if dtype is tf.string and axis == 0 and Workers.of(self).are_several:
+            return _from_codes(*(self.gather(part, 0) for part in self.run(_as_codes, (value,))))
+        if dtype in _GATHERED_AS:
+            widened = self.run(lambda own: tf.cast(own, _GATHERED_AS[dtype]), (value,))
+            return tf.cast(super().gather(widened, axis), dtype)
         return super().gather(value, axis)
 
 

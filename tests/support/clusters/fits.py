@@ -16,6 +16,12 @@ ROWS, WIDTH, BATCH, EXAMPLES = 7001, 3, 7, 22
 ONE_DEVICE = tf.distribute.get_strategy()
 
 
+class WithTracedStep(keras.Sequential):
+    @tf.function
+    def train_step(self, data):
+        return super().train_step(data)
+
+
 def normal(seed):
     return keras.initializers.RandomNormal(seed=seed)
 

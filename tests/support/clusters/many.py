@@ -59,7 +59,11 @@ def watch(strategy, folder):
     model, own = model_on(strategy), own_folder() / "written"
     manager, before = tso.CheckpointManager(model, folder), model.get_weights()
     tower = keras.Model(model.input, model.layers[1].output)  # Outside the scope.
+    with strategy.scope():
+        traced = fits.WithTracedStep([model])
+        traced.compile(tso.SGD(), "mse")
     for refused in (
+        lambda: traced.fit(IDS, TARGETS, verbose=0),
         lambda: model.fit(IDS, TARGETS, callbacks=[tso.callbacks.IncrementalCheckpoint(own)]),
         lambda: model.train_on_batch(IDS, TARGETS),
         manager.save,

@@ -164,6 +164,28 @@ def outside_the_scope(strategy):
             model.compile(tso.SGD(), "mse", metrics=metrics)
         with pytest.raises(ValueError, match="call `compile`, inside"):
             placed.fit(model)
+    with strategy.scope():
+        traced = fits.WithTracedStep([model])
+        traced.compile(tso.SGD(), "mse", metrics=[metric])
+    with pytest.raises(ValueError, match="call `compile`, inside"):
+        placed.fit(traced)
+    return []
+
+
+def outputs_of_any_dtype(strategy):
+    """The last batch leaves a worker nothing."""
+    words = np.array([b"", b"\xff\0a", "é".encode()], object)
+
+    class Naming(keras.Model):
+        def call(self, ids):
+            return tf.gather(tf.constant(words), ids), ids > 0, tf.cast(ids, tf.uint8)
+
+    with strategy.scope():
+        model = Naming()
+    ids = np.arange(8).reshape(4, 2) % 3
+    outputs = model.predict(ids, batch_size=3, verbose=0)
+    for output, expected in zip(outputs, (words[ids], ids > 0, ids.astype("u1")), strict=True):
+        assert output.dtype == expected.dtype and output.tolist() == expected.tolist()
     return []
 
 
@@ -299,6 +321,7 @@ CHECKS = {
         out_of_step,
         shares,
         outside_the_scope,
+        outputs_of_any_dtype,
         feeding.shuffling,
         feeding.own_data,
         feeding.in_functions,
