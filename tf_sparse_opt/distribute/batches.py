@@ -45,6 +45,13 @@ def shared(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) -> DealtD
     return DealtDataset(source, Dealer(strategy, source.element_spec[1][0], _deal))
 
 
+def uncounted(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Hides the length of a worker's own data. The epoch ends once no worker has any left."""
+    if tf.get_static_value(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY:
+        return dataset
+    return dataset.filter(tf.autograph.experimental.do_not_convert(lambda *_: True))
+
+
 def own_parts(strategy: tf.distribute.Strategy, batch: Any) -> list[Any]:
     """The part of the batch for each of this worker's devices.
 

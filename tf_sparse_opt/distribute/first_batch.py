@@ -3,6 +3,9 @@
 There Keras reads a first batch to build the model on, and then makes a new iterator. A generator
 loses all that the first iterator has fetched, and a `PyDataset` with threads gives it in the place
 of other batches. So the model is built on the specs of the batches instead.
+
+Keras also ends an epoch after as many steps as the dataset has batches. But of a worker's own
+batch, TensorFlow makes a step for each worker. So the distributed dataset is asked instead.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.distribute import batches
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tf_compat import datasets
 
 
@@ -36,3 +40,6 @@ def keep_under(kind: type[tf.distribute.Strategy]) -> None:
         return None if is_open and not feed.is_from_python else specs
 
     keras_private.before_first_look(prepare)
+    keras_private.count_distributed_batches(
+        lambda strategy: isinstance(strategy, kind) and Workers.of(strategy).are_several
+    )

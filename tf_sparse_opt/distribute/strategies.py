@@ -91,8 +91,11 @@ class _ForKeras(tf.distribute.Strategy):
         They raise if their batches differ. An `auto_shard_policy` of `FILE`, `HINT` or `OFF`
         declares that each worker has data of its own, which TensorFlow then deals out.
         """
-        if isinstance(dataset, tf.data.Dataset) and self._shares(dataset):
-            return batches.shared(self, dataset)
+        if isinstance(dataset, tf.data.Dataset):
+            if self._shares(dataset):
+                return batches.shared(self, dataset)
+            if Workers.of(self).are_several:
+                dataset = batches.uncounted(dataset)
         return super().experimental_distribute_dataset(dataset, options)
 
     def _shares(self, dataset: tf.data.Dataset) -> bool:

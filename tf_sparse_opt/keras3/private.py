@@ -600,3 +600,21 @@ def before_first_look(prepare: Callable[[Any, Feed], Any]) -> None:
         build(model, iterator=iterator, data_batch=data_batch)
 
     keras.Model._maybe_symbolic_build = prepared
+
+
+def count_distributed_batches(holds_for: Callable[[tf.distribute.Strategy], bool]) -> None:
+    """Under these strategies, an epoch is as long as the distributed dataset, not as its source."""
+    from keras.src.backend.tensorflow.trainer import TFEpochIterator
+
+    initialize = TFEpochIterator.__init__
+
+    @functools.wraps(initialize)
+    def counting(iterator: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(iterator, *args, **kwargs)
+        adapter = iterator.data_adapter
+        is_dataset = isinstance(getattr(adapter, "_dataset", None), tf.data.Dataset)
+        if is_dataset and holds_for(iterator._distribute_strategy):
+            adapter._dataset = iterator._distributed_dataset
+            iterator._num_batches = adapter.num_batches
+
+    TFEpochIterator.__init__ = counting

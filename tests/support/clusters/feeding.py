@@ -160,6 +160,21 @@ def own_data(strategy):
     return []
 
 
+def own_data_in_fit(strategy):
+    """The workers' datasets know their lengths, which differ. Each example adds 1 to its row."""
+    with strategy.scope():
+        model = keras.Sequential([tso.layers.Embedding(11, 1, "zeros")])
+        model.compile(tso.SGD(1.0), keras.losses.MeanAbsoluteError(reduction="sum"))
+    ids = np.split(np.arange(11), [9])[strategy.cluster_resolver.task_id]
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = POLICY.OFF
+    own = tf.data.Dataset.from_tensor_slices((ids, ids + 10.0)).batch(BATCH).with_options(options)
+    history = model.fit(own, epochs=2, validation_data=own, shuffle=False, verbose=0).history
+    model.fit(strategy.experimental_distribute_dataset(own), shuffle=False, verbose=0)
+    assert model.predict(own, verbose=0).tolist() == model.get_weights()[0].tolist() == [[3]] * 11
+    return history["val_loss"]
+
+
 def in_functions(strategy):
     """A loop of one's own may read the batches in each of the ways that TensorFlow offers."""
     numbers = tf.data.Dataset.range(11, output_type=tf.float32).batch(5)

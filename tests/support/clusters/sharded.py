@@ -324,6 +324,7 @@ CHECKS = {
         outputs_of_any_dtype,
         feeding.shuffling,
         feeding.own_data,
+        feeding.own_data_in_fit,
         feeding.in_functions,
         shared_losses.on_one_batch,
         publishing,
