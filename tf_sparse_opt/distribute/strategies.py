@@ -98,6 +98,16 @@ class _ForKeras(tf.distribute.Strategy):
                 dataset = batches.uncounted(dataset)
         return super().experimental_distribute_dataset(dataset, options)
 
+    def distribute_datasets_from_function(self, dataset_fn: Any, options: Any = None) -> Any:
+        """As TensorFlow's, but in `fit` the workers' datasets may differ in length."""
+
+        def own(context: tf.distribute.InputContext) -> Any:
+            dataset = dataset_fn(context)
+            is_own = isinstance(dataset, tf.data.Dataset) and Workers.of(self).are_several
+            return batches.uncounted(dataset) if is_own else dataset
+
+        return super().distribute_datasets_from_function(own, options)
+
     def _shares(self, dataset: tf.data.Dataset) -> bool:
         if Workers.of(self).are_several:
             policy = dataset.options().experimental_distribute.auto_shard_policy

@@ -171,7 +171,8 @@ def own_data_in_fit(strategy):
     own = tf.data.Dataset.from_tensor_slices((ids, ids + 10.0)).batch(BATCH).with_options(options)
     history = model.fit(own, epochs=2, validation_data=own, shuffle=False, verbose=0).history
     model.fit(strategy.experimental_distribute_dataset(own), shuffle=False, verbose=0)
-    assert model.predict(own, verbose=0).tolist() == model.get_weights()[0].tolist() == [[3]] * 11
+    model.fit(strategy.distribute_datasets_from_function(lambda _: own), shuffle=False, verbose=0)
+    assert model.predict(own, verbose=0).tolist() == model.get_weights()[0].tolist() == [[4]] * 11
     return history["val_loss"]
 
 
