@@ -308,3 +308,25 @@ def test_penalties_and_added_losses_outlast_a_merge_call(mirrored, own_loop):
     np.add.at(gradient, ids, 1 / 4)
     np.add.at(gradient, ids + 4, 2 / 4)
     harness.assert_close([model.table.get_weights()[0][:, 0]], [1 - 0.1 * gradient])
+
+
+class WeighedPenalty(keras.layers.Layer):
+    """Adds a mean times a trained weight, as a model does that learns how much each task counts."""
+
+    def build(self, shape):
+        self.factor = self.add_weight((), "ones")
+
+    def call(self, rows):
+        self.add_loss(tf.reduce_mean(tf.square(rows)) * self.factor)
+        return rows
+
+
+def test_the_mean_of_an_empty_part_reaches_no_weight():
+    def case(strategy):
+        with strategy.scope():
+            rows = tso.layers.Embedding(ROWS, 3, normal(0))
+            model = keras.Sequential([ids_input(), rows, WeighedPenalty(), dense(1)])
+            model.compile(tso.SGD(0.1), "mse")
+        return fitted(model, IDS, TARGETS)
+
+    assert_as_on_one_device(case)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from tf_sparse_opt.keras3 import added_losses
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.private import METRIC_FUNCTION
 from tf_sparse_opt.keras3.regularizers import acts_on_rows
+from tf_sparse_opt.tf_compat import origin
 
 
 class _Term(NamedTuple):
@@ -65,6 +66,12 @@ def shared(model: Any, batch: Batch) -> Iterator[None]:
             share = model.compute_loss
             override(model, keras_private.STEP_LOSS, share)
             override(model, "compute_loss", functools.partial(_for_own_step, share))
+            if (
+                model.optimizer
+                and getattr(model.train_step, "__func__", None) is keras.Model.train_step
+            ):
+                apply = functools.partial(_apply, batch, model, model.optimizer.apply_gradients)
+                override(model.optimizer, "apply_gradients", apply)
         yield
 
 
@@ -133,6 +140,21 @@ def _added_share(batch: Batch, sums: list[Tensor], loss: Tensor) -> Tensor:
     if (count := added_losses.count_behind(loss)) is not None:
         return _weighed(value, batch.fractions([count])[0])
     return _weighed(value, tf.math.divide_no_nan(batch.part_size(), batch.size()))
+
+
+def _apply(batch: Batch, model: Any, apply_gradients: Any, pairs: Iterable[tuple[Any, Any]]) -> Any:
+    """Gives an empty part no gradients. A weight that multiplies an added mean would get NaN."""
+
+    def unless_empty(gradient: Any, variable: Any) -> Any:
+        if not isinstance(gradient, tf.Tensor):
+            return gradient
+        if origin.of_dense(gradient, variable.shape) is origin.Origin.PADDED:
+            return gradient  # The optimizer must still see that it is a table's, from a branch.
+        return tf.where(batch.part_size() > 0, gradient, tf.zeros([], gradient.dtype))
+
+    if keras_private.has_added_losses(model):
+        pairs = [(unless_empty(gradient, variable), variable) for gradient, variable in pairs]
+    return apply_gradients(pairs)
 
 
 def _metric_values(batch: Batch, function: Any, y_true: Any, y_pred: Any, **kwargs: Any) -> Any:

@@ -505,6 +505,11 @@ def keep_losses_apart(model: Any) -> None:
             vars(layer)["_losses"] = ReplicaList(layer._losses)
 
 
+def has_added_losses(model: Any) -> bool:
+    """Whether the model's last call has called `add_loss`. Penalties on weights do not count."""
+    return any(len(layer._losses) for layer in all_layers(model))
+
+
 def outermost_layer() -> Any:
     """The layer or model whose call is under way, and whose `losses` it has cleared; or None."""
     from keras.src.backend.common import global_state
