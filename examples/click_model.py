@@ -202,7 +202,6 @@ def main(argv: Sequence[str] | None = None) -> keras.Model:
     test_x, test_y, truth = teacher.draw(HELD_OUT)
 
     model = make_model(fields, args.width)
-    # The gradients of a mean loss are small, and the default accumulator of 0.1 would swamp them.
     tables = tso.RowwiseAdagrad(args.table_rate)
     optimizer = tso.LossScaleOptimizer(
         tso.SplitOptimizer(tables=tables, dense=tso.Adam(args.dense_rate))
