@@ -23,16 +23,22 @@ _DIFFERENT = (
 )
 
 
+def model_of(function: Any) -> Any:
+    """The model whose `train_step` or `test_step` the function is, or None."""
+    model = methods.unwrapped(function)[0]
+    is_step = isinstance(model, keras.Model) and function in (model.train_step, model.test_step)
+    return model if is_step else None
+
+
 def run(
     strategy: tf.distribute.Strategy, run_replicas: Callable[..., Any], function: Any, data: Any
 ) -> Any:
     """Runs a function of one argument through `run_replicas`, which is TensorFlow's `run`."""
     if keras_private.is_predict_step(function):
         return run_replicas(function, (_dealt(strategy, data),))
-    model, method = methods.unwrapped(function)
-    if not (isinstance(model, keras.Model) and function in (model.train_step, model.test_step)):
+    if (model := model_of(function)) is None:
         return run_replicas(function, (data,))
-    data = _dealt(strategy, data)
+    method, data = methods.unwrapped(function)[1], _dealt(strategy, data)
     batch = Batch(strategy, data)
     with (
         losses.shared(model, batch),

@@ -8,7 +8,6 @@ import itertools
 import zlib
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
@@ -17,7 +16,7 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import tasks
 from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.table import Table
-from tf_sparse_opt.tf_compat import collectives, methods
+from tf_sparse_opt.tf_compat import collectives
 
 # The keys of collectives are one space for a process, in which TensorFlow starts each strategy at
 # the same number. Clusters count apart, so that a worker's local strategy shifts none of theirs.
@@ -74,13 +73,12 @@ class _ForKeras(tf.distribute.Strategy):
 
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         """As TensorFlow's, but Keras's steps give the results of one device."""
-        model = methods.unwrapped(fn)[0]
-        is_step = isinstance(model, keras.Model) and fn in (model.train_step, model.test_step)
-        if is_step and fn == model.train_step:
+        model = steps.model_of(fn)
+        if model is not None and fn == model.train_step:
             tasks.require_trainer(model, "train")
         if self.num_replicas_in_sync == 1 or len(args) != 1 or kwargs:
             return super().run(fn, args, kwargs, options)
-        if is_step and Workers.of(self).are_several:
+        if model is not None and Workers.of(self).are_several:
             _require_scope(model)
             shared_files.save_atomically(model)
         return steps.run(self, functools.partial(super().run, options=options), fn, args[0])
