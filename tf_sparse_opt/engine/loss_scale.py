@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.bad_ids import LOOK_EVERY
 from tf_sparse_opt.storage.variables import assign, increment, read
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import call_hooks
 
 FLOOR, CEILING = 1.0, 2.0**32
 
@@ -47,7 +47,7 @@ class DynamicScale:
         self.run() if tf.executing_eagerly() else self.nest()
 
     def nest(self) -> None:
-        tf_private.before_each_call(self, self)
+        call_hooks.before_each_call(self, self)
 
     def run(self) -> None:
         if next(self._calls) % LOOK_EVERY == 0:

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.keras3 import variables
 from tf_sparse_opt.keras3.variables import constraint_of, table_of
-from tf_sparse_opt.tf_compat import ancestry, tf_private
+from tf_sparse_opt.tf_compat import ancestry, call_hooks
 
 
 class Variable(variables.Variable):
@@ -51,7 +51,7 @@ def _require_fixed_rows(variable: Variable) -> Any:
     """Returns the table's map."""
     key_map: Any = table_of(variable).keys
     if key_map.policy.takes_rows_back:
-        tf_private.refuse(
+        call_hooks.refuse(
             ValueError,
             f"Layer '{key_map.name}' evicts keys, and a stock optimizer would hand the state of "
             "each on to the key that gets its row. Use one of this package's, such as `tso.Adam`, "

@@ -121,14 +121,11 @@ class _WithinThisFunction(dict[int, Any]):
     """
 
     def __init__(self) -> None:
-        self._function = self._innermost()
+        self._function = tf_private.function_being_traced()
 
     def get(self, key: int, default: Any = None) -> Any:
-        return super().get(key, default) if self._innermost() is self._function else default
-
-    @staticmethod
-    def _innermost() -> Any:
-        return next((g for g in tf_private.traced_graphs() if not g.is_control_flow_graph), None)
+        is_within = tf_private.function_being_traced() is self._function
+        return super().get(key, default) if is_within else default
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tf_compat import casts, tf_private
+from tf_sparse_opt.tf_compat import call_hooks, casts, tf_private
 
 KEY_DTYPES = ("int64", "string")
 
@@ -64,7 +64,7 @@ def check_source(keys: Any, layer: str) -> None:
     )
     if not tf_private.in_step():  # A function that is traced for an export is never called.
         raise TypeError(message)
-    tf_private.refuse(TypeError, message)
+    call_hooks.refuse(TypeError, message)
 
 
 def _array(keys: Any, key_dtype: str, layer: str) -> Any:

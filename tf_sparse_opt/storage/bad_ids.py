@@ -11,7 +11,7 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.checks import MASKED
 from tf_sparse_opt.storage.variables import assign, read
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import call_hooks, tf_private
 from tf_sparse_opt.tf_compat.private_variables import Private
 
 #: The host waits for the device before one call in so many.
@@ -72,9 +72,9 @@ class _Hook:
     trains: bool
 
     def nest(self) -> None:
-        hook = tf_private.hook_of(self.record) or replace(self)
+        hook = call_hooks.hook_of(self.record) or replace(self)
         hook.trains |= self.trains
-        tf_private.before_each_call(self.record, hook)
+        call_hooks.before_each_call(self.record, hook)
 
     def run(self) -> None:
         self.record.before_call(self.trains)

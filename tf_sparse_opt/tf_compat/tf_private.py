@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
@@ -248,14 +247,14 @@ def is_gradient_wanted(op: Any, index: int) -> bool:
     return index not in (getattr(op, "skip_input_indices", None) or ())
 
 
-def _function_being_traced() -> Any:
+def function_being_traced() -> Any:
     """The innermost graph that is no branch and no part of a loop, or None."""
     return next((graph for graph in traced_graphs() if not graph.is_control_flow_graph), None)
 
 
 def in_bare_graph() -> bool:
     """Whether ops are going into a graph that was opened by hand, and not by a `tf.function`."""
-    graph = _function_being_traced()
+    graph = function_being_traced()
     return graph is not None and graph.structured_input_signature is None
 
 
@@ -298,7 +297,7 @@ def once_per_graph(key: Hashable, make: Callable[[], Any], graph: Any = None) ->
 
 def notes_of_function() -> set[str]:
     """A set that the innermost function being traced shares with its branches and loops."""
-    graph = _function_being_traced()
+    graph = function_being_traced()
     return set() if graph is None else once_per_graph(notes_of_function, set, graph)
 
 
@@ -333,73 +332,3 @@ def unoptimized() -> Iterator[None]:
         yield
     finally:
         eager.function_call_options = before
-
-
-class Hook(Protocol):
-    """What must be done before each call of a traced function."""
-
-    def run(self) -> None:
-        """The function is about to be called eagerly."""
-
-    def nest(self) -> None:
-        """The function is about to be called within the one being traced."""
-
-
-def before_each_call(key: Hashable, hook: Hook) -> None:
-    """Gives each function being traced the hook, unless it has one under that key.
-
-    It adds nothing to the graph, so it works under XLA and does not stand in the way of export.
-    """
-    for graph in () if in_saved_model() else traced_graphs():
-        if not graph.is_control_flow_graph:
-            _hooks_of(graph).setdefault(key, hook)
-
-
-def refuse(kind: type[Exception], message: str) -> None:
-    """Raises now or, in a `tf.function`, before each call of it.
-
-    A first trace that raises leaves its new variables without values, and its `tf.function`
-    returning None from then on, whatever the arguments.
-    """
-    if not in_lasting_function() or _function_being_traced() is None or in_bare_graph():
-        raise kind(message)
-    _Refusal(kind, message).nest()
-
-
-@dataclass(frozen=True)
-class _Refusal:
-    kind: type[Exception]
-    message: str
-
-    def run(self) -> None:
-        raise self.kind(self.message)
-
-    def nest(self) -> None:
-        before_each_call(self, self)
-
-
-def hook_of(key: Hashable) -> Any:
-    """The hook that a function being traced has under that key, or None."""
-    hooks = (getattr(graph, "_tso_hooks", {}) for graph in traced_graphs())
-    return next((each[key] for each in hooks if key in each), None)
-
-
-def _hooks_of(graph: Any) -> dict[Hashable, Hook]:
-    """The hooks run in the order of their coming, and are nested in the opposite one."""
-    if not hasattr(graph, "_tso_hooks"):
-        hooks: dict[Hashable, Hook] = {}
-
-        def capture() -> tuple[()]:
-            if in_saved_model():
-                return ()
-            is_eager = tf.executing_eagerly()
-            for hook in hooks.values() if is_eager else reversed(hooks.values()):
-                hook.run() if is_eager else hook.nest()
-            return ()
-
-        # A value that is captured at call time, but that is no tensor and has no placeholder.
-        graph.capture_call_time_value(capture, (), key=capture)
-        graph._function_captures.by_ref_external[capture] = capture
-        del graph._function_captures.by_ref_internal[capture]
-        graph._tso_hooks = hooks
-    return graph._tso_hooks

@@ -30,7 +30,7 @@ from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.variables import assign, beside, copies, hand_over, invalidate
 from tf_sparse_opt.storage.whole_values import move_in_parts
 from tf_sparse_opt.tables.deferred.backlog import Backlog
-from tf_sparse_opt.tf_compat import tf_private, tf_views
+from tf_sparse_opt.tf_compat import call_hooks, tf_private, tf_views
 from tf_sparse_opt.tf_compat.private_variables import Private
 
 #: The name scope of the ops that bring a read up to date.
@@ -120,8 +120,8 @@ class PendingSteps:
 
         Unless its function also defers, that is done before each call, and the graph has no branch.
         """
-        if tf_private.in_lasting_function() and tf_private.hook_of(self) is None:
-            tf_private.before_each_call(Flush(self), Flush(self))
+        if tf_private.in_lasting_function() and call_hooks.hook_of(self) is None:
+            call_hooks.before_each_call(Flush(self), Flush(self))
         else:
             self.flush(index)
 

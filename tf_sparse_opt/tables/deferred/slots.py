@@ -21,7 +21,7 @@ from tf_sparse_opt.storage.variables import beside
 from tf_sparse_opt.storage.whole_values import move_in_parts
 from tf_sparse_opt.tables.deferred.backlog import Backlog
 from tf_sparse_opt.tables.deferred.pending_steps import Flush, Owner, PendingSteps
-from tf_sparse_opt.tf_compat import tf_private, tf_views
+from tf_sparse_opt.tf_compat import call_hooks, tf_private, tf_views
 
 
 class DeferredSlots:
@@ -52,7 +52,7 @@ class DeferredSlots:
         """
         wanted = Owner(self.number, terms, idle, self._slots) if idle else None
         owner = self.claim(wanted)
-        deferring = tf_private.hook_of(self.pending)
+        deferring = call_hooks.hook_of(self.pending)
         if (wanted and owner != wanted) or (deferring and deferring.slots is not self):
             self.warn("the same function also trains it in another way. Train it in one way")
             parameter = replace(parameter, idle_rows="update") if wanted else parameter
@@ -71,8 +71,8 @@ class DeferredSlots:
 
         Returns None if the slots are in the optimizer's own variables.
         """
-        is_taken = tf_private.hook_of(self.pending) or tf_private.hook_of(Flush(self.pending))
-        claim = tf_private.hook_of(self) or _Claim(self, None if is_taken else wanted)
+        is_taken = call_hooks.hook_of(self.pending) or call_hooks.hook_of(Flush(self.pending))
+        claim = call_hooks.hook_of(self) or _Claim(self, None if is_taken else wanted)
         claim.run() if tf.executing_eagerly() else claim.nest()
         return claim.owner
 
@@ -91,9 +91,9 @@ class _Claim:
         slots, pending = self.slots, self.slots.pending
         keys = (slots, pending) if self.owner else (slots,)
         # In a loop, an earlier step that relies on a flush before the call would come again.
-        comes_again = self.owner and tf_private.in_loop() and tf_private.hook_of(Flush(pending))
-        if any(tf_private.hook_of(key) not in (None, self) for key in keys) or (
-            comes_again and tf_private.hook_of(pending) is None
+        comes_again = self.owner and tf_private.in_loop() and call_hooks.hook_of(Flush(pending))
+        if any(call_hooks.hook_of(key) not in (None, self) for key in keys) or (
+            comes_again and call_hooks.hook_of(pending) is None
         ):
             raise ValueError(
                 "This function calls others that were traced earlier, and that step variable "
@@ -102,7 +102,7 @@ class _Claim:
                 'before those, or pass `idle_rows="update"` to each optimizer.'
             )
         for key in keys:
-            tf_private.before_each_call(key, self)
+            call_hooks.before_each_call(key, self)
 
     def run(self) -> None:
         slots, pending = self.slots, self.slots.pending
@@ -194,4 +194,4 @@ class SlotGuard:
 
     def _is_known(self) -> bool:
         """Whether the place of the rows is certain, as it is once a function has asked for one."""
-        return bool(tf.executing_eagerly()) or tf_private.hook_of(self.slots) is not None
+        return bool(tf.executing_eagerly()) or call_hooks.hook_of(self.slots) is not None

@@ -28,7 +28,7 @@ from tf_sparse_opt.tables.keys.loading import Loader
 from tf_sparse_opt.tables.keys.replicas import on_joined_batch
 from tf_sparse_opt.tables.keys.taped_lookups import TapedLookups
 from tf_sparse_opt.tables.table import RowState, Table
-from tf_sparse_opt.tf_compat import ordering, tf_private
+from tf_sparse_opt.tf_compat import call_hooks, ordering, tf_private
 
 _Result = TypeVar("_Result")
 
@@ -205,7 +205,7 @@ class _Turn:
             self.key_map.take_turn(self.state)
 
     def nest(self) -> None:
-        tf_private.before_each_call(self, self)
+        call_hooks.before_each_call(self, self)
 
 
 def _at_once(write: Callable[..., _Result], *arguments: object) -> _Result:

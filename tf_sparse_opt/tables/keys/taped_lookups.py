@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tf_compat import ancestry, tf_private
+from tf_sparse_opt.tf_compat import ancestry, call_hooks, tf_private
 
 
 class TapedLookups:
@@ -33,7 +33,7 @@ class TapedLookups:
         if tf.executing_eagerly():
             self._has_unadmitted = False
         else:  # If the function steps first, it has checked that there is nothing to forget.
-            tf_private.before_each_call(self, _Call(self.note_admission))
+            call_hooks.before_each_call(self, _Call(self.note_admission))
 
     def unadmitted(self, rows: Tensor) -> Tensor:
         """The result of a lookup that admitted nothing, whose gradient will now be noted."""
@@ -59,7 +59,7 @@ class TapedLookups:
         if tf.executing_eagerly():
             self._has_unadmitted = True
         else:
-            tf_private.before_each_call(_Call(self._note_gradient), _Call(self._note_gradient))
+            call_hooks.before_each_call(_Call(self._note_gradient), _Call(self._note_gradient))
         return True
 
     def check_trained(self, applied: Iterable[Tensor] | None = None) -> None:
@@ -73,9 +73,9 @@ class TapedLookups:
             applied = ancestry.traced_so_far() if applied is None else applied
             sources = ancestry.ancestors(applied) if self._traced else ()
             is_refused = any(each.name in self._traced.get(each.graph, ()) for each in sources)
-            tf_private.before_each_call(self, _Call(self.check_trained))
+            call_hooks.before_each_call(self, _Call(self.check_trained))
         if is_refused:
-            tf_private.refuse(
+            call_hooks.refuse(
                 ValueError,
                 f"Layer '{self.name}' is being trained, but admits no keys, since it was called "
                 "without `training=True`. Pass that to the model; the `call` of a subclassed one "
