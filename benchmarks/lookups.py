@@ -65,7 +65,7 @@ def lookups() -> None:
     layer = tso.layers.Embedding(MEDIUM, WIDTH, INITIAL)
     model = alone(layer)
     # A second name for the same memory, so that both read the very same pages.
-    bare = alone(BareGather(tso.tf_compat.tf_views.bare(layer.embeddings.value)))
+    bare = alone(BareGather(tso.tf_compat.tf_views.unguarded_alias(layer.embeddings.value)))
     rows = []
     for state in ("no optimizer", "after `fit`"):
         rows.append(compared(f"In training, {state}", under_tape(model), under_tape(bare)))

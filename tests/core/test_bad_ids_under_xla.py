@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import tf_sparse_opt as tso
 from support import harness
 from support.harness import KERAS_3, Run, sparse
+from tf_sparse_opt.checks import MASKED, first_bad
 from tf_sparse_opt.storage import bad_ids
-from tf_sparse_opt.storage.checks import MASKED, first_bad
 
 under_xla = pytest.mark.parametrize("path", [p for p in harness.PATHS if p.name == "xla"], ids=str)
 IDS, TARGETS = harness.table_data(12)

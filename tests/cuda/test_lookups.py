@@ -12,7 +12,7 @@ import tensorflow as tf
 import tf_sparse_opt as tso
 from support import cuda, gpu_kernels, harness
 from support.harness import assert_close, each_cuda_path
-from tf_sparse_opt.storage.checks import MASKED
+from tf_sparse_opt.checks import MASKED
 
 TABLE = np.random.default_rng(0).normal(size=(11, 6)).astype("float32")
 IDS = np.array([[1, 0, 4], [4, 4, 9], [0, 0, 0], [2, 1, 0]])

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import tf_sparse_opt as tso
 from support import harness, placed
 from support.clusters import fits
-from tf_sparse_opt.storage import routing, rows
-from tf_sparse_opt.storage.workers import Parcel
+from tf_sparse_opt.cluster import routing
+from tf_sparse_opt.cluster.workers import Parcel
+from tf_sparse_opt.storage import rows
 
 
 @functools.cache
@@ -86,12 +87,12 @@ def test_runs_bring_each_id_to_its_worker_with_its_bag(bags, count):
     pairs = [(i, number) for number, bag in enumerate(bags) for i in bag]
     ids, numbers = (np.array([pair[i] for pair in pairs], int) for i in range(2))
     entries = routing.Entries(tf.constant(ids, tf.int64), tf.constant(numbers, tf.int32), None)
-    ((coded, counts),), runs = routing.as_runs(entries, count)
+    ((coded, counts),), runs = routing.as_segments(entries, count)
     arrived = []
     for worker, (part, own_bags) in enumerate(
         zip(tf.split(coded, counts), tf.split(*runs), strict=True)
     ):
-        own, (length,) = routing.from_runs([Parcel(part, tf.shape(part))])
+        own, (length,) = routing.from_segments([Parcel(part, tf.shape(part))])
         assert length == len(own_bags) == len(set(own_bags.numpy()))
         arrived += zip(own.ids.numpy() * count + worker, own_bags.numpy()[own.bags], strict=True)
     assert sorted(arrived) == sorted(pairs)

@@ -11,8 +11,8 @@ import tf_sparse_opt as tso
 from support import harness, reference
 from support.harness import KERAS_3, assert_close, assert_identical
 from support.options import OPTIONS
+from tf_sparse_opt.checks import MASKED
 from tf_sparse_opt.core.bags import Spread
-from tf_sparse_opt.storage.checks import MASKED
 
 COMBINERS = ["sum", "mean", "sqrtn"]
 RAGGED = [[3, 3, 0, 5], [], [0, 0], [1], [5, 2, 0]]

@@ -16,7 +16,7 @@ from tensorflow.python.framework import op_callbacks
 
 import tf_sparse_opt as tso
 from support import reference
-from tf_sparse_opt.storage.variables import HOST
+from tf_sparse_opt.core.types import HOST
 
 ARGUMENTS = {"weight_decay": 0.1, "beta_1": 0.5, "epsilon": 1e-12}
 RATE, BATCH = 0.0625, 16

@@ -25,7 +25,7 @@ def test_a_table_neither_marks_its_variable_nor_outlives_it():
     variable = tf.Variable([1.0, 2.0])
     before = set(vars(variable))
     tso.gather(variable, [0])
-    assert Table.of(variable).usage.by_rows and set(vars(variable)) == before
+    assert Table.of(variable).state.by_rows and set(vars(variable)) == before
     references = [weakref.ref(variable), weakref.ref(Table.of(variable))]
     del variable
     gc.collect()

@@ -12,10 +12,10 @@ import tensorflow as tf
 from tf_sparse_opt.checkpointing import catalog
 from tf_sparse_opt.checkpointing.catalog import Record
 from tf_sparse_opt.checkpointing.saves import Save
+from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.files.npz import DamageError
-from tf_sparse_opt.storage.workers import Workers
 
 ONE_FOLDER = "All workers need the same folder, on a file system or in a store that they share."
 #: From a save's manifest to the weights that are to take its variables, by their saved places.

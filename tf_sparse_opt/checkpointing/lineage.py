@@ -11,7 +11,6 @@ from tf_sparse_opt.checkpointing.catalog import Record
 from tf_sparse_opt.checkpointing.chains import Chain
 from tf_sparse_opt.checkpointing.rates import Rates
 from tf_sparse_opt.checkpointing.writer import Writer
-from tf_sparse_opt.core.keys import FIRST_STEP
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import table_of
@@ -108,12 +107,10 @@ class Lineage:
         A new `compile` drops the optimizer, so the weights are asked too. They know of the steps
         of this package's optimizers, and keyed tables know of those of any.
         """
-        tables: list[Any] = list(map(table_of, model.weights))
         return not (
             any(lineage.is_restored for lineage in _of_models_in(model))
             or calls_of(getattr(model, "optimizer", None))
-            or any(counter.numpy() for table in tables for counter in table.step_counters)
-            or any(t.keys.weights.read_header().step > FIRST_STEP for t in tables if t.keys)
+            or any(table_of(weight).was_trained() for weight in model.weights)
         )
 
     @staticmethod

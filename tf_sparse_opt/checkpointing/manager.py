@@ -23,7 +23,7 @@ from tf_sparse_opt.keras3.tasks import require_trainer
 from tf_sparse_opt.keras3.variables import require_model
 from tf_sparse_opt.optimizers.row_access import all_optimizers
 from tf_sparse_opt.state.description import Description
-from tf_sparse_opt.tables.keys import loading
+from tf_sparse_opt.tables import key_editing
 
 
 class CheckpointManager:
@@ -233,7 +233,7 @@ class CheckpointManager:
         winners = lineage.rates.winners(optimizer, saved.optimizers) if has_state else {}
 
         lineage.is_half_restored, lineage.half_written = True, set()
-        with loading.restoring(targets.values(), with_state=has_state):
+        with key_editing.restoring(targets.values(), with_state=has_state):
             saves.load(chain.saves, targets)
         restored = set(map(id, targets.values()))
         for entry in run.describe().entries():

@@ -9,13 +9,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_built_model, variables_of
 from tf_sparse_opt.optimizers import describing
 from tf_sparse_opt.state import fitting, models, paths
 from tf_sparse_opt.state.description import Description
 from tf_sparse_opt.storage.shards import workers_of
-from tf_sparse_opt.storage.workers import Workers
 
 
 def workers_of_model(model: Any) -> Workers:

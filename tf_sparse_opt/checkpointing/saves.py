@@ -14,14 +14,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.cluster.workers import Workers
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.files import npz
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.parameter import COMPUTE_DTYPES
 from tf_sparse_opt.storage.shards import spans_workers
-from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.changes import Change, is_tracked
 from tf_sparse_opt.tables.table import Table
 

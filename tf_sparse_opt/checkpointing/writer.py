@@ -12,10 +12,10 @@ from tf_sparse_opt.checkpointing import catalog, retention, saves
 from tf_sparse_opt.checkpointing.catalog import Record
 from tf_sparse_opt.checkpointing.chains import ONE_FOLDER
 from tf_sparse_opt.checkpointing.run import Run
+from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.files.folder import Folder, size_of
 from tf_sparse_opt.state.description import Description
 from tf_sparse_opt.storage.shards import spans_workers
-from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.changes import Change, Changes, not_finite_message
 
 #: The most increments after one full save, since each is a file to open.

@@ -19,7 +19,7 @@ from tf_sparse_opt.keras3.regularizers import (
     penalize_rows,
     reads_whole_table,
 )
-from tf_sparse_opt.keras3.variables import require_built_model, table_of, take_over
+from tf_sparse_opt.keras3.variables import adopt_converted, require_built_model, table_of
 from tf_sparse_opt.kernels import fused_available
 from tf_sparse_opt.layers import Embedding, converted
 from tf_sparse_opt.optimizers import LossScaleOptimizer, SplitOptimizer
@@ -185,8 +185,8 @@ class _Conversion:
             keras_private.turn_xla_off(self.model)
             self.report.changed("jit_compile", "False, or each number of ids would compile anew")
         for table in map(keras_private.embedding_table, self.layers):
-            if table_of(table).keeps_stock_traces and self._may_defer(table):
-                take_over(table, defers=True)
+            if table_of(table).state.has_stock_traces and self._may_defer(table):
+                adopt_converted(table, defers=True)
         for table, confined in self.confined:
             penalize_rows(table, confined)
         if self.fresh is not None:

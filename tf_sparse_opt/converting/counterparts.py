@@ -56,7 +56,7 @@ def turn_into(optimizer: Any, fresh: SparseOptimizer) -> None:
         variable_list = keras_private.variable_list(optimizer)
         waiting = restores.SavedObject.waiting_for(optimizer, variable_list)
         restores.forget_waiting(optimizer, variable_list)
-        keras_private.become(optimizer, fresh)
+        keras_private.convert_in_place(optimizer, fresh)
         if waiting is not None:  # Its count has arrived, but holds only if its slots fit too.
             keras_private.call_counter(optimizer).assign(0)
             rate = keras_private.rate(optimizer)
@@ -67,7 +67,7 @@ def turn_into(optimizer: Any, fresh: SparseOptimizer) -> None:
     layout, slots = _layout(optimizer, fresh), _slots(optimizer)
     variables = keras_private.built_variables(optimizer)
     assert layout is not None
-    keras_private.become(optimizer, fresh)
+    keras_private.convert_in_place(optimizer, fresh)
     optimizer.build(variables)
     for slot in slots:
         for copy in copies(slot):  # So that reading it makes no copy.
@@ -87,6 +87,6 @@ def turn_into_scaler(scaler: Any) -> None:
     for name in STATE:
         if hasattr(scaler, name):
             getattr(fresh, name).assign(getattr(scaler, name).numpy())
-    keras_private.become(scaler, fresh)
+    keras_private.convert_in_place(scaler, fresh)
     if scaler.inner_optimizer.built:
         scaler.build(keras_private.built_variables(scaler.inner_optimizer))

@@ -4,6 +4,9 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+#: The device whose memory is that of the machine itself.
+HOST = "/device:CPU:0"
+
 Tensor: TypeAlias = tf.Tensor
 #: A Python float where the value is fixed, which costs no op; otherwise a scalar tensor.
 Number: TypeAlias = float | Tensor

@@ -12,10 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import after, require
-from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.storage.workers import Workers
+from tf_sparse_opt.checks import after_checks, require
+from tf_sparse_opt.cluster.workers import Workers
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.tf_compat.datasets import Dealer, DealtDataset
 
 Optional = tf.experimental.Optional
@@ -143,7 +142,7 @@ def _deal(dealer: Dealer, source: tf.data.Iterator) -> Any:
         if (workers := Workers.of(dealer.strategy)).are_several:
             own = tf.cond(optional.has_value(), lambda: optional.get_value()[0], _no_checksum)
             checks = check_same(workers, own, _DIFFERENT)
-        with after(checks):
+        with after_checks(checks):
             has_value = optional.has_value()
         return tf.cond(
             has_value,

@@ -15,9 +15,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.distribute import batches
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tf_compat import datasets
 
 

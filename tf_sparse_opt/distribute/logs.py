@@ -14,11 +14,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.cluster.workers import Workers
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.distribute.overrides import overriding
 from tf_sparse_opt.distribute.parts import sum_over_replicas
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tf_compat import replicas
 
 

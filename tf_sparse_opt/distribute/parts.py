@@ -7,9 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.storage.workers import Workers
+from tf_sparse_opt.cluster.workers import Workers
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.tf_compat import tf_private
 
 

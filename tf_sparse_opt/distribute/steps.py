@@ -8,12 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.checks import after_checks
+from tf_sparse_opt.cluster.workers import Workers
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.distribute import batches, logs, losses, normalization
 from tf_sparse_opt.distribute.parts import Batch, has_rows
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.storage.checks import after
-from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tf_compat import methods
 
 _DIFFERENT = (
@@ -64,7 +64,7 @@ def _dealt(strategy: tf.distribute.Strategy, data: Any) -> Any:
         checks = []
         if (workers := Workers.of(strategy)).are_several:
             checks = batches.check_same(workers, batches.checksum(data), _DIFFERENT)
-        with after(checks):
+        with after_checks(checks):
             parts = batches.own_parts(strategy, data)
     return batches.per_replica(strategy, parts)
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.cluster import collectives
+from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.distribute import batches, first_batch, shared_files, steps
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import tasks
-from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tables.table import Table
-from tf_sparse_opt.tf_compat import collectives
 
 # The keys of collectives are one space for a process, in which TensorFlow starts each strategy at
 # the same number. Clusters count apart, so that a worker's local strategy shifts none of theirs.
@@ -35,7 +35,7 @@ def _require_scope(model: Any) -> None:
     """Workers with weights or logs of their own would drift apart, and stop at different epochs."""
     for variable in (*model.trainable_variables, *model.metrics_variables):
         own = keras_private.tf_variable(variable)
-        if not (isinstance(own, tf.distribute.DistributedValues) or Table.of(own).devices):
+        if not (isinstance(own, tf.distribute.DistributedValues) or Table.of(own).state.devices):
             raise ValueError(
                 f"Variable '{variable.path}' was made outside the strategy's scope, so each worker "
                 "would have its own. Make the model and its metrics, and call `compile`, inside "

@@ -76,7 +76,7 @@ def choose(parameter: Parameter, rule: Rule, options: Options, axis: int | None)
     if is_still and parameter.constraint is None:
         return Choice("skip")
     # The small table of a converted layer is left as it was, even if "defer" is asked for later.
-    may_defer = asked == "defer" and not table.keeps_stock_traces
+    may_defer = asked == "defer" and not table.state.has_stock_traces
     is_cheap = is_small(parameter.unsharded_shape) and not may_defer
     is_no_table = axis is None and table.pending is None
     every_row = "fade" if asked == "fade" else "update"
@@ -110,14 +110,14 @@ def _leaves_idle_rows_alone(parameter: Parameter, rule: Rule, options: Options) 
 
 def _not_tracked(table: Table, asked: str) -> str | None:
     """Why some read of the table might miss its pending steps, if so."""
-    if table.keeps_stock_traces:
+    if table.state.has_stock_traces:
         return (
             "it was converted without the fused kernels, which stop earlier traces from reading "
             'stale rows. Install them or, with no such trace, convert with `idle_rows="defer"`'
         )
     if table.pending is not None:
-        return None if table.owned_by_layer or asked == "defer" else _BARE
-    if table.owned_by_layer:
+        return None if table.state.owned_by_layer or asked == "defer" else _BARE
+    if table.state.owned_by_layer:
         return "it is not an ordinary variable of this machine. Keep it off parameter servers"
     return STOCK_LOOKUP
 
@@ -130,7 +130,8 @@ def prepare(
     mode, cause = choose(parameter, context.rule, context.options, axis)
     if cause and raw is not None:
         cost_warning(parameter)(cause)
-    Table.of(parameter.variable).usage.updates_idle_rows |= context.options.idle_rows == "update"
+    if context.options.idle_rows == "update":
+        Table.of(parameter.variable).note_idle_rows_updated()
     if slots is None:
         return replace(parameter, idle_rows=mode).copies()
     idle, fixed = context.idle if mode == "defer" else None, context.options.fixed

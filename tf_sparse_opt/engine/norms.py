@@ -9,14 +9,14 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.update import Source, Update
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.variables import beside
-from tf_sparse_opt.storage.workers import Workers
+from tf_sparse_opt.storage.variables import on_device_of
 
 
 class Measured(NamedTuple):
@@ -28,7 +28,7 @@ class Measured(NamedTuple):
 def all_finite(gradients: Sequence[tuple[Parameter, Gradient]]) -> Tensor:
     verdicts = []
     for parameter, gradient in gradients:
-        with beside(parameter.variable):
+        with on_device_of(parameter.variable):
             verdicts.append(gradient.is_finite(parameter))
     verdict = tf.reduce_all(verdicts) if len(verdicts) > 1 else verdicts[0]
     return _workers(parameter for parameter, _ in gradients).all("finiteness", verdict)
@@ -69,7 +69,7 @@ def _shrink(square_sum: Tensor, limit: float) -> Tensor:
 
 def _square_sum(updates: Sequence[Update], transform: Transform) -> Tensor:
     def of(parameter: Parameter, source: Source) -> Tensor:
-        with beside(parameter.variable):
+        with on_device_of(parameter.variable):
             return source.over_parts(lambda part: part.square_sum(parameter, transform))
 
     pairs = [(update.parameter, update.source) for update in updates if update.source]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from tf_sparse_opt.checks import MASKED
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.engine import idle_rows
 from tf_sparse_opt.engine.context import Context
-from tf_sparse_opt.storage.checks import MASKED
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import origin, tf_private
@@ -38,15 +38,14 @@ def remove(
     is_lazy = context is None or context.options.idle_rows == "skip"
     if context and not is_lazy and not _would_be_flat(parameter, context):
         return gradient
-    usage = Table.of(parameter.variable).usage
-    # What encloses the step as well, as `steps_per_execution` does, is not differentiated.
-    usage.control_flow -= origin.open_control_flow()
-    if tf.executing_eagerly() and not usage.control_flow:
+    table = Table.of(parameter.variable)
+    table.note_enclosing_step()
+    if tf.executing_eagerly() and not table.state.control_flow:
         return gradient
     if not isinstance(gradient, Slices):
-        return _from_dense(parameter, gradient, suspect=is_lazy and bool(usage.control_flow))
+        return _from_dense(parameter, gradient, suspect=is_lazy and bool(table.state.control_flow))
     if gradient.axis == 0:
-        return _from_slices(parameter, gradient, suspect=bool(usage.control_flow))
+        return _from_slices(parameter, gradient, suspect=bool(table.state.control_flow))
     return gradient
 
 
@@ -73,7 +72,7 @@ def _from_dense(parameter: Parameter, gradient: Tensor, suspect: bool) -> RawGra
 
 def _may_hold(gradient: Tensor, parameter: Parameter) -> bool:
     """Whether there may be a row of zeros, of which the user has yet to hear."""
-    if __name__ in Table.of(parameter.variable).usage.warned:
+    if Table.of(parameter.variable).has_warned(__name__):
         return False
     return not tf.executing_eagerly() or bool(tf.reduce_any(_is_zero(gradient, parameter)))
 

@@ -9,7 +9,7 @@ from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Gate
 from tf_sparse_opt.engine.features.accumulation import SUM
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.regions import both, gated
+from tf_sparse_opt.storage.regions import both_gates, gated
 from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tf_compat import tf_private
 
@@ -24,4 +24,4 @@ def replace_value(parameter: Parameter, raw: RawGradient, due: Gate, gate: Gate)
         value = tf.maximum(value, old)
         assign(peak, gated(gate, tf.where(due, tf.zeros_like(value), value), old))
     value = tf.cast(value, parameter.dtype)
-    assign(parameter.variable, gated(both(gate, due), value, read(parameter.variable)))
+    assign(parameter.variable, gated(both_gates(gate, due), value, read(parameter.variable)))

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import tensorflow as tf
 
+from tf_sparse_opt.checks import after_checks
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import RawGradient, Slices, swap_axis
-from tf_sparse_opt.storage.checks import after
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.variables import beside, copies
+from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tf_compat import tf_private
 
 #: A total gradient: if dense, for each copy of its variable or one for all. None without one.
@@ -68,7 +68,7 @@ def run_once(
             pairs = [(values[i], parameters[i].variable) for i in travel]
             # A collective that is under way when a bad id raises could spoil all later ones.
             arrived = (values[i] for i in present if parameters[i].workers.are_several)
-            with after(
+            with after_checks(
                 [x.indices for v in arrived for x in strategy.experimental_local_results(v)]
             ):
                 reduced = strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
@@ -78,7 +78,7 @@ def run_once(
             local = strategy.experimental_local_results(value)
             totals[i] = parts = local[:1] if summed or i in gathered else local
             if isinstance(local[0], tf.IndexedSlices):
-                with beside(copies(parameters[i].variable)[0]):
+                with on_device_of(copies(parameters[i].variable)[0]):
                     parts = [_bits_as(p, tf.bfloat16) for p in parts] if i in as_bits else parts
                     totals[i] = [_incoming(parts, axes[i], filled=i in gathered)]
         return step(totals)

@@ -9,17 +9,16 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.pooled_gradients import spread_of
+from tf_sparse_opt.checks import after_checks, check_range, worst_id
+from tf_sparse_opt.cluster.routing import Entries, as_segments, distinct_by_worker, from_segments
+from tf_sparse_opt.cluster.workers import Parcel
 from tf_sparse_opt.core.bags import Spread
 from tf_sparse_opt.core.slices import PooledSlices, RawGradient, Slices
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.engine.features.constraints import acts_on_slices
-from tf_sparse_opt.storage.checks import after, check_range, worst_id
 from tf_sparse_opt.storage.gradient_shapes import check_shape
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.routing import Entries, as_runs, distinct_by_worker, from_runs
 from tf_sparse_opt.storage.shards import route, shards_of, spans_workers, workers_of
-from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.storage.workers import Parcel
 
 
 def partition(
@@ -51,12 +50,12 @@ def _checked(p: Parameter, gradient: RawGradient) -> RawGradient:
         )
     leaves = spans_workers(p.variable)
     if not isinstance(gradient, Slices):
-        with after(check_shape(gradient, p)):
+        with after_checks(check_shape(gradient, p)):
             dense = tf.ensure_shape(gradient, p.shape)
         return Slices(dense, tf.range(p.rows, dtype=tf.int64), 0) if leaves else dense
     ids, spread = tf.cast(gradient.indices, tf.int64), spread_of(gradient)
     checks = [] if spread else check_shape(gradient.values, p, gradient)
-    with after(checks + ([] if leaves else check_range(ids, p.name, p.rows, 0))):
+    with after_checks(checks + ([] if leaves else check_range(ids, p.name, p.rows, 0))):
         ids = tf.identity(ids)
     return PooledSlices(spread, ids) if spread else Slices(gradient.values, ids, 0)
 
@@ -88,7 +87,7 @@ def _packed(parameter: Parameter, slices: Slices, workers: int) -> list[Parcel]:
     if isinstance(slices, PooledSlices):
         spread = slices.spread
         entries = Entries(slices.indices, spread.picks, spread.scales)
-        parcels, (picks, counts) = as_runs(entries, workers)
+        parcels, (picks, counts) = as_segments(entries, workers)
         return [Parcel(tf.gather(spread.rows, picks), counts), *parcels]
     distinct, places, own = distinct_by_worker(slices.indices, workers)
     values = tf.ensure_shape(slices.values, [None, *parameter.shape[1:]])
@@ -101,7 +100,7 @@ def _packed(parameter: Parameter, slices: Slices, workers: int) -> list[Parcel]:
 def _unpacked(parcels: Sequence[Parcel], is_pooled: bool) -> Slices:
     if not is_pooled:
         return Slices(parcels[0].values, parcels[1].values, 0)
-    entries, _ = from_runs(parcels[1:])
+    entries, _ = from_segments(parcels[1:])
     return PooledSlices(Spread(parcels[0].values, entries.bags, entries.weights), entries.ids)
 
 

@@ -17,6 +17,7 @@ import tensorflow as tf
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.pooled_gradients import stored_values
 from tf_sparse_opt.backends.protocol import Gradient, Ungrouped
+from tf_sparse_opt.checks import MASKED, after_checks, at_static_length, first_bad, out_of_range
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import RawGradient, Slices
 from tf_sparse_opt.core.types import Gate, Tensor
@@ -28,9 +29,8 @@ from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.replicas import Total
 from tf_sparse_opt.engine.update import Update, batches
 from tf_sparse_opt.rules.base import Rule
-from tf_sparse_opt.storage.checks import MASKED, after, at_static_length, first_bad, out_of_range
-from tf_sparse_opt.storage.parameter import Parameter, State
-from tf_sparse_opt.storage.variables import beside, copies, increment
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
+from tf_sparse_opt.storage.variables import copies, increment, on_device_of
 from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tables.deferred.slots import DeferredSlots
 from tf_sparse_opt.tables.optimizer_state import OptimizerState
@@ -82,12 +82,12 @@ class ExternalPart(NamedTuple):
 _Part = TypeVar("_Part", bound=Step | ExternalPart)
 
 
-def state(parameter: Parameter, rule: Rule, options: Options) -> list[State]:
+def state(parameter: Parameter, rule: Rule, options: Options) -> list[StateSpec]:
     """All that the optimizer must keep for a variable: the rule's slots, then the options' own."""
     shapes = {"element": parameter.shape, "row": (parameter.rows,), "variable": ()}
     dtype = parameter.compute_dtype
     slots = [
-        State(slot.name, shapes[slot.per], dtype, slot.initial, by_rows=slot.per != "variable")
+        StateSpec(slot.name, shapes[slot.per], dtype, slot.initial, by_rows=slot.per != "variable")
         for slot in (() if parameter.overwrite else rule.slots)
     ]
     return slots + [spec for feature in FEATURES for spec in feature.state(parameter, options)]
@@ -146,7 +146,7 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
         grouped.append(part.group(own) if isinstance(part, ExternalPart) else _group(part, own))
 
     present = [pair for each in grouped for pair in each.gradients]
-    with after([check for _, gradient in present for check in gradient.checks]):
+    with after_checks([check for _, gradient in present for check in gradient.checks]):
         gate = _gate(step, totals, present)
         for each in grouped:
             each.write(gate)
@@ -231,12 +231,12 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
 def _noting_access(parameter: Parameter, total: Total) -> Parameter:
     table = Table.of(parameter.variable)
     table.note_use(by_rows=bool(total and isinstance(total[0], Slices)))
-    return replace(parameter, sparse_access=table.usage.by_rows)
+    return replace(parameter, sparse_access=table.state.by_rows)
 
 
 def _find_duplicates(updates: Sequence[Update]) -> None:
     for batch in batches(update for update in updates if update.raw is not None):
-        with beside(batch[0].parameter.variable):
+        with on_device_of(batch[0].parameter.variable):
             given = [Ungrouped(update.raw, update.parameter, update.sweeps) for update in batch]
             for update, gradient in zip(batch, batch[0].backend.group(given), strict=True):
                 update.gradient = gradient

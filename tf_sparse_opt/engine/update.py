@@ -12,7 +12,7 @@ from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Gate
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.options import Options
-from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.tf_compat import tf_private
 
@@ -81,7 +81,7 @@ class Feature:
     """What one option does in one update. The hooks are listed in the order of their calls."""
 
     @staticmethod
-    def state(parameter: Parameter, options: Options) -> list[State]:
+    def state(parameter: Parameter, options: Options) -> list[StateSpec]:
         """The variables that the optimizer must keep for it."""
         return []
 

@@ -14,8 +14,8 @@ from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import FEATURES
 from tf_sparse_opt.engine.replacement import replace_value
 from tf_sparse_opt.engine.update import Source, Update, batches
-from tf_sparse_opt.storage.regions import both, gated
-from tf_sparse_opt.storage.variables import assign, beside, read
+from tf_sparse_opt.storage.regions import both_gates, gated
+from tf_sparse_opt.storage.variables import assign, on_device_of, read
 from tf_sparse_opt.tf_compat.rewrites import as_written
 
 
@@ -31,7 +31,7 @@ def _on_device(
     context: Context, updates: Mapping[int, Update], measured: dict[int, norms.Measured]
 ) -> dict[int, norms.Measured]:
     for update in updates.values():
-        with beside(update.parameter.variable):
+        with on_device_of(update.parameter.variable):
             _collect(update)
     # Every norm is taken before any weight moves: with `l2`, it depends on all shards' weights.
     moving = {place: update for place, update in updates.items() if update.source}
@@ -40,11 +40,11 @@ def _on_device(
     norm_of = {update: measured[place] for place, update in moving.items()}
     begun: dict[Hashable, Any] = {}
     for batch in batches(moving.values()):
-        with beside(batch[0].parameter.variable):
+        with on_device_of(batch[0].parameter.variable):
             _write(batch, [_begin(update, norm_of[update], begun) for update in batch])
     for update in updates.values():
         for feature in update.features:
-            with beside(update.parameter.variable):
+            with on_device_of(update.parameter.variable):
                 feature.close(update)
     return measured
 
@@ -74,7 +74,9 @@ def _begin(update: Update, measured: norms.Measured, begun: dict[Hashable, Any])
         square_sum, nonempty = measured.norm
         group = parameter.shard.owner if parameter.shard else id(update)
         if group not in begun:
-            begun[group] = _begin_variable(update, coefficients, square_sum, both(gate, nonempty))
+            begun[group] = _begin_variable(
+                update, coefficients, square_sum, both_gates(gate, nonempty)
+            )
         coefficients = begun[group]
     for feature in update.features:
         feature.begin(update, gate)

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
+from tf_sparse_opt.checks import after_checks
 from tf_sparse_opt.core.ranges import Range
 from tf_sparse_opt.core.scalars import cast_fields
 from tf_sparse_opt.core.slices import RawGradient, map_values
@@ -16,9 +17,8 @@ from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.engine import norms, padding, replicas, step
 from tf_sparse_opt.frontend.gradients import standardise
-from tf_sparse_opt.storage.checks import after
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.storage.variables import on_device_of
 from tf_sparse_opt.tf_compat import tf_private
 
 INITIAL_SCALE = Range("a number from 1 to 2**126", lambda x: 1 <= x <= 2.0**126)
@@ -54,7 +54,7 @@ def step_foreign(
 
     def once(totals: list[replicas.Total]) -> None:
         present, write = part.group(totals)
-        with after([check for _, gradient in present for check in gradient.checks]):
+        with after_checks([check for _, gradient in present for check in gradient.checks]):
             finite = tf.identity(norms.all_finite(present))
         taken = finite if may_skip else tf.logical_or(finite, True)
         write(taken)
@@ -131,7 +131,7 @@ def _sums(
             gradients.append(None)
             continue
         parameter = mirrored.copies()[0]
-        with beside(parameter.variable):
+        with on_device_of(parameter.variable):
             gradient = _summed(total[0], parameter, 1.0 if parameter.overwrite else unscale)
             summed.append((parameter, gradient))
             if gradient.region.axis == 0:

@@ -24,7 +24,7 @@ _TRUNCATED = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(
 
 
 def new_table(
-    initializer: Any, shape: tuple[int, ...], home: placement.Home, like: Mapping[str, Any]
+    initializer: Any, shape: tuple[int, ...], home: placement.Placement, like: Mapping[str, Any]
 ) -> tf.Variable:
     """`like` has the `dtype`, `name` and `aggregation` of a `tf.Variable`."""
     dtype, name, count = tf.as_dtype(like["dtype"]), like["name"], home.shards(shape[0])

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import variables
-from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import restores
 

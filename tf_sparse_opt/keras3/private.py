@@ -35,7 +35,7 @@ def tf_variable(variable: Any) -> Any:
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
-def made_by(add: Callable[[], Any], make: Callable[[dict[str, Any]], tf.Variable]) -> Any:
+def create_around(add: Callable[[], Any], make: Callable[[dict[str, Any]], tf.Variable]) -> Any:
     """The Keras variable that `add` creates, around what `make` makes of the arguments that Keras
     has for `tf.Variable`. In a symbolic build, `make` is called only when that ends."""
     pending = [make]
@@ -333,7 +333,7 @@ def rate(optimizer: Any) -> Any:
     return optimizer._learning_rate if variable is None else float(variable.numpy())
 
 
-def become(optimizer: Any, fresh: Any) -> None:
+def convert_in_place(optimizer: Any, fresh: Any) -> None:
     """Gives a stock optimizer the class and attributes of one that is not built.
 
     It keeps its name, its strategy, its exclusions from decay, and the variables of its step count
@@ -403,7 +403,9 @@ def strategy(optimizer: Any) -> tf.distribute.Strategy:
 
 
 @contextlib.contextmanager
-def creating_variables(strategy: tf.distribute.Strategy, beside: Any = None) -> Iterator[None]:
+def creating_variables(
+    strategy: tf.distribute.Strategy, colocated_with: Any = None
+) -> Iterator[None]:
     """The scope for an optimizer's variables, also when it is built outside that of `strategy`."""
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(tf.init_scope())
@@ -412,8 +414,10 @@ def creating_variables(strategy: tf.distribute.Strategy, beside: Any = None) -> 
             scopes.enter_context(strategy.scope())
         elif not tf.distribute.in_cross_replica_context():  # Loaded state is assigned here.
             scopes.enter_context(tf_private.across_replicas())
-        if beside is not None:
-            scopes.enter_context(tf.distribute.get_strategy().extended.colocate_vars_with(beside))
+        if colocated_with is not None:
+            scopes.enter_context(
+                tf.distribute.get_strategy().extended.colocate_vars_with(colocated_with)
+            )
         yield
 
 
@@ -464,7 +468,7 @@ def note_shape_inference() -> None:
     """
     from keras.src.backend.common import symbolic_scope
 
-    if symbolic_scope.in_symbolic_scope() and tf_private.in_bare_graph():
+    if symbolic_scope.in_symbolic_scope() and tf_private.in_graph_without_function():
         tf_private.declare_dry_run()
 
 

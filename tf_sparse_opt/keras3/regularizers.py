@@ -8,11 +8,11 @@ import keras
 import tensorflow as tf
 from keras.regularizers import L1, L1L2, L2
 
+from tf_sparse_opt.checks import MASKED, in_range
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.checks import MASKED, in_range
 from tf_sparse_opt.tables.lookup import lookup
 from tf_sparse_opt.tf_compat import tf_private
 from tf_sparse_opt.tf_compat.replicas import ReplicaList

@@ -9,10 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.storage import whole_values
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import private_variables
 
@@ -63,7 +63,7 @@ def describe(variable: Any) -> Parameter:
         constraint=constraint_of(variable),
         projection=projection_of(variable),
         overwrite=not is_keyed and getattr(variable, "overwrite_with_gradient", False),
-        placed=bool(inner is not None and Table.of(inner).devices),
+        placed=bool(inner is not None and Table.of(inner).state.devices),
     )
 
 
@@ -136,7 +136,7 @@ def adopt(variable: Any) -> None:
     keras_private.once_initialized(variable, start)
 
 
-def take_over(variable: Any, defers: bool) -> None:
+def adopt_converted(variable: Any, defers: bool) -> None:
     """Makes a stock layer's variable a table. If it `defers`, earlier traces must not read it."""
     if keras_private.tf_variable(variable) is None:
         adopt(variable)
@@ -144,15 +144,14 @@ def take_over(variable: Any, defers: bool) -> None:
         table_of(variable).cut_off_traces()
         adopt(variable)
     else:
-        table = table_of(variable)
-        table.owned_by_layer = table.keeps_stock_traces = True
+        table_of(variable).adopt_with_stock_traces()
         move_in_parts(variable)
 
 
 def track(variable: Any) -> None:
     """Rows of a variable are about to be looked up, so `idle_rows="defer"` may be asked for."""
     table = table_of(variable)
-    if table.pending is None and not table.owned_by_layer:
+    if table.pending is None and not table.state.owned_by_layer:
         table.track(variable.path)
         export_private_variables(variable)
 
@@ -160,9 +159,11 @@ def track(variable: Any) -> None:
 def export_private_variables(variable: Any) -> None:
     """Lets a function that was traced with the variable before saving began be saved with it."""
     for holder in (variable, keras_private.tf_variable(variable)):
-        private_variables.save_beside(holder, table_of(variable).private_variables)
+        private_variables.export_with(holder, table_of(variable).private_variables)
 
 
 def is_table_of_layer(variable: Any) -> bool:
     """Whether one of this package's layers owns it as its table."""
-    return keras_private.tf_variable(variable) is not None and table_of(variable).owned_by_layer
+    return (
+        keras_private.tf_variable(variable) is not None and table_of(variable).state.owned_by_layer
+    )

@@ -14,10 +14,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import table_of
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.variables import HOST
 
 #: The entry that is there only while the others are being written.
 _UNFINISHED = "unfinished"

@@ -17,7 +17,7 @@ from tf_sparse_opt.frontend.table_warnings import as_integers
 from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import note_rows
-from tf_sparse_opt.keras3.variables import take_over
+from tf_sparse_opt.keras3.variables import adopt_converted
 from tf_sparse_opt.layers import embedding, table_notes
 from tf_sparse_opt.tf_compat import tf_private
 
@@ -168,5 +168,5 @@ def convert(layer: keras.layers.Embedding, defers: Callable[[Any], bool]) -> Non
     if layer.built:
         factors = [layer.lora_embeddings_a] if layer.lora_enabled else []
         for table in (keras_private.embedding_table(layer), *factors):
-            take_over(table, defers(table))
+            adopt_converted(table, defers(table))
             embedding.drop_zero_regularizer(table)

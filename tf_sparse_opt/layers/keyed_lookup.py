@@ -18,7 +18,7 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import table_of
 from tf_sparse_opt.layers import raw_keys
 from tf_sparse_opt.layers.keyed_table import KeyedTable
-from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.storage.variables import on_device_of
 from tf_sparse_opt.tf_compat import converters, tf_private
 
 
@@ -102,7 +102,7 @@ class KeyedLookup(KeyedTable):
         key_map: Any = table.keys
         if self.admit:
             return key_map.admit(table, keys)
-        with beside(key_map.weights.header):
+        with on_device_of(key_map.weights.header):
             ids = PortableKeys(key_map.weights, self._policy).ids(keys)
             key_map.admit(table, keys[ids >= FIRST])  # These count as seen, and do not expire.
         return ids
@@ -111,7 +111,7 @@ class KeyedLookup(KeyedTable):
         stand_ins = list(map(keras_private.stateless_value, self._key_weights()))
         pairs = zip(key_map.weights, stand_ins, strict=True)
         weights = KeyWeights(*(own if other is None else other for own, other in pairs))
-        with beside(key_map.weights.header):
+        with on_device_of(key_map.weights.header):
             if isinstance(stand_ins[0], tf.Variable):  # `Publisher` exports for TensorFlow alone.
                 return raw_keys.map_keys(PortableKeys(weights, self._policy).ids, keys)
             return raw_keys.map_keys(functools.partial(self._convertible_ids, weights), keys)

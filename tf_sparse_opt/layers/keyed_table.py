@@ -18,7 +18,7 @@ from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import FIRST, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.keras3 import initial_values, keyed_tables, map_weights, weight_files
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import keep_on_host, require_tensorflow, table_of
@@ -28,8 +28,9 @@ from tf_sparse_opt.state.description import Layer
 from tf_sparse_opt.state.fitting import misfit
 from tf_sparse_opt.state.models import meaning_of
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.variables import HOST, invalidate, read
-from tf_sparse_opt.tables.keys import editing, loading
+from tf_sparse_opt.storage.variables import invalidate, read
+from tf_sparse_opt.tables import key_editing
+from tf_sparse_opt.tables.keys import loading
 from tf_sparse_opt.tables.keys.key_map import KeyMap
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
@@ -125,7 +126,7 @@ class KeyedTable(TableOwner):
                 self.add_weight, shape=shape, initializer="zeros", dtype=dtype.name, name=name
             )
             make = functools.partial(self._new_key_weight, name, shape, dtype)
-            weight = keras_private.made_by(functools.partial(add, trainable=False), make)
+            weight = keras_private.create_around(functools.partial(add, trainable=False), make)
             setattr(self, f"_{name}", keep_on_host(weight))
         keras_private.once_initialized(weight, self._connect)
         self.built = True
@@ -172,7 +173,8 @@ class KeyedTable(TableOwner):
             map(keras_private.tf_variable, self._key_weights()),
         )
         new_rows = initial_values.by_draws(self.embeddings_initializer, self.output_dim)
-        table.keys = KeyMap(self.name, table.variable, KeyWeights(*weights), self._policy, new_rows)
+        key_map = KeyMap(self.name, table.variable, KeyWeights(*weights), self._policy, new_rows)
+        table.set_keys(key_map)
         self.embeddings.__class__ = keyed_tables.Variable
         for name in loading.LINKED:
             map_weights.link(getattr(self, f"_{name}"), table)
@@ -247,7 +249,7 @@ class KeyedTable(TableOwner):
         """Fills a new table. Returns the function that puts it in place, with a map to match."""
         old = self._key_map("resize").weights
         with tf.device(HOST):
-            new, kept = editing.resized(self.name, old, self._policy, capacity)
+            new, kept = key_editing.resized(self.name, old, self._policy, capacity)
 
         def install() -> None:
             weights = self.embeddings, *self._key_weights()
@@ -265,7 +267,7 @@ class KeyedTable(TableOwner):
         """The layer's weights from before a resize, as they would be at its capacity."""
         with tf.device(HOST):
             old = KeyWeights(*map(tf.convert_to_tensor, values[1:]))
-            new, kept = editing.resized(self.name, old, self._policy, self.capacity)
+            new, kept = key_editing.resized(self.name, old, self._policy, self.capacity)
         spare = self.capacity + FIRST - len(kept)
         return [np.pad(values[0][kept.numpy()], [(0, spare), (0, 0)]), *(v.numpy() for v in new)]
 
@@ -293,7 +295,7 @@ class KeyedTable(TableOwner):
         and `remove` take too.
         """
         with tf.device(HOST):
-            keys, values = editing.items(self._key_map("items"), table_of(self.embeddings))
+            keys, values = key_editing.items(self._key_map("items"), table_of(self.embeddings))
         return keys.view(np.uint64 if self.key_dtype == "string" else np.int64), values
 
     def assign(self, keys: Any, values: Any) -> None:
@@ -322,13 +324,13 @@ class KeyedTable(TableOwner):
             if self.mask_key is not None and self._policy.mask_key in keys.numpy():
                 raise ValueError(f"Key {self.mask_key!r} is the `mask_key`, which has no row.")
             values = tf.broadcast_to(tf.reshape(values, [-1, width]), [len(keys), width])
-            editing.assign(key_map, table, keys, values)
+            key_editing.assign(key_map, table, keys, values)
 
     def remove(self, keys: Any) -> None:
         """Forgets keys, with their rows, counts and optimizer's state. Unknown ones are ignored."""
         key_map = self._key_map("remove")
         with tf.device(HOST):
-            editing.remove(key_map, table_of(self.embeddings), self._given(keys)[0])
+            key_editing.remove(key_map, table_of(self.embeddings), self._given(keys)[0])
 
     def stats(self) -> dict[str, int]:
         """The `keys` that have rows now, the `capacity`, and counts since training began.
@@ -338,7 +340,7 @@ class KeyedTable(TableOwner):
         room, once for each lookup.
         """
         with tf.device(HOST):
-            return editing.stats(self._key_map("stats"))
+            return key_editing.stats(self._key_map("stats"))
 
     @classmethod
     def from_lookup(cls, lookup: Any, embedding: Any, **arguments: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.checks import in_range, zeros_or_nan
 from tf_sparse_opt.gathering import gather
-from tf_sparse_opt.storage.checks import in_range, zeros_or_nan
 from tf_sparse_opt.tf_compat import converters, tf_private
 
 #: The variables that have no row for each id, even if their length happens to suggest so.

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.checks import after_checks, check_equal
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import private as keras_private
@@ -15,7 +16,6 @@ from tf_sparse_opt.keras3.added_losses import mean_over
 from tf_sparse_opt.layers.class_sampling import draw, log_expected_count
 from tf_sparse_opt.layers.embedding import rows_of
 from tf_sparse_opt.layers.softmax_head import SoftmaxHead, as_rows, like_positions
-from tf_sparse_opt.storage.checks import after, check_equal
 from tf_sparse_opt.tf_compat import tf_private
 
 _SAMPLERS = ("uniform", "log_uniform")
@@ -194,7 +194,7 @@ class SampledSoftmax(SoftmaxHead):
             )
         if isinstance(labels, keras.KerasTensor) or len(positions) == 1:
             return labels
-        with after(check_equal(tf.shape(labels)[:2], tf.shape(features)[:2], problem)):
+        with after_checks(check_equal(tf.shape(labels)[:2], tf.shape(features)[:2], problem)):
             return tf.identity(labels)
 
     def _class_variable(self) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.checks import after_checks, check_all, check_equal, in_range
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
@@ -18,9 +19,8 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.layers.top_k import PartialFCTopK
-from tf_sparse_opt.storage.checks import after, check_all, check_equal, in_range
 from tf_sparse_opt.storage.shards import Shards, route, shards_of
-from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.storage.variables import on_device_of
 from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tf_compat import converters, tf_private
 from tf_sparse_opt.tf_compat.origin import EVERY_ROW
@@ -190,7 +190,7 @@ class SoftmaxHead(TableLayer):
         self._check_weights(features, sample_weight := tf.convert_to_tensor(sample_weight))
         weights, positions = tf.cast(sample_weight, losses.dtype), tf.shape(features)[:-1]
         problem = f"Layer `{self.name}` needs a `sample_weight` for each example of the features."
-        with after(check_equal(tf.shape(weights)[:1], positions[:1], problem)):
+        with after_checks(check_equal(tf.shape(weights)[:1], positions[:1], problem)):
             by_example = tf.reshape(weights, [positions[0], tf.reduce_prod(tf.shape(weights)[1:])])
         grid = [positions[0], tf.reduce_prod(positions[1:])]
         return losses * tf.reshape(tf.broadcast_to(by_example, grid), [-1])
@@ -223,7 +223,7 @@ class SoftmaxHead(TableLayer):
         sums = []
         for part, (places, _) in zip(shards.parts, route(classes, len(shards.parts)), strict=True):
             own, added = (None if x is None else tf.gather(x, places) for x in (classes, offsets))
-            with beside(part):
+            with on_device_of(part):
                 sums.append(self._log_sum_of_others(features, labels, own, added, part.device))
         return tf.reduce_logsumexp(sums, axis=0)
 
@@ -286,7 +286,7 @@ class SoftmaxHead(TableLayer):
         if (shards := self._shards()) is None:
             return self._over_rows(features, fold, initial, self.num_classes)
         for shard, part in shards:
-            with beside(part):
+            with on_device_of(part):
                 initial = self._over_rows(
                     features,
                     lambda done, own, shard=shard: fold(done, shard.unsharded_ids(own)),  # type: ignore[misc]

@@ -10,21 +10,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.checks import after_checks, check_all, existing_rows
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.keras3 import initial_values, weight_files
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import keep_on_host
 from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.checks import after, check_all, existing_rows
-from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables import placement
 from tf_sparse_opt.tables.table import Table
 
 
 class TableOwner(TableLayer):
     #: What `placement` meant when the table was built.
-    _home = placement.Home()
+    _home = placement.Placement()
     placement = "replicated"
     #: The names of the weights that are tables, and of the attributes for their size and values.
     _table_names: tuple[str, ...]
@@ -57,12 +56,12 @@ class TableOwner(TableLayer):
         is_float = tf.as_dtype(kwargs.get("dtype") or self.variable_dtype).is_floating
         if kwargs.get("name") not in self._table_names or not is_float or "shape" not in kwargs:
             return add()
-        self._home, shape = placement.home_for(self.placement, self.name), tuple(kwargs["shape"])
+        self._home, shape = placement.resolve(self.placement, self.name), tuple(kwargs["shape"])
         if self._keras_makes_table(shape):
             return add()
         initializer = keras.initializers.get(kwargs.get("initializer") or "glorot_uniform")
         make = functools.partial(self._first_table, initializer, shape)
-        variable = keras_private.made_by(add, make)
+        variable = keras_private.create_around(add, make)
         return keep_on_host(variable) if self._home.devices else variable
 
     def _keras_makes_table(self, shape: tuple[int, ...]) -> bool:
@@ -144,7 +143,7 @@ class TableOwner(TableLayer):
                     f"`values` must have shape {expected.as_list()} or [{width}]. "
                     f"Received: {values.shape}"
                 )
-            with after(_check_distinct(given)):
+            with after_checks(_check_distinct(given)):
                 ids, values = tf.identity(given), tf.reshape(values, [tf.size(given), width])
         Table.of(table).assign_rows(ids, values)
 

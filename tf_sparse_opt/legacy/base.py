@@ -20,7 +20,7 @@ from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.gradients import Pairs, describe, unscaled
 from tf_sparse_opt.legacy.hooks import Hooks
 from tf_sparse_opt.storage import integer_state
-from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 from tf_sparse_opt.storage.variables import read
 from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tables.table import Table
@@ -256,7 +256,7 @@ class SparseOptimizer(Hooks):
         counters = [c for c in (keras_private.step_counter(self), self._taken) if c is not None]
         keras_private.order_weights(self, counters + slots)
 
-    def _state_specs(self, variable: tf.Variable) -> dict[str, State]:
+    def _state_specs(self, variable: tf.Variable) -> dict[str, StateSpec]:
         parameter = describe(variable)
         specs = step.state(parameter, self._make_rule(), self._options())
         if tf_private.sharded_owner(parameter.variable) is not None:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_sparse_opt.backends.portable import BACKEND
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
 from tf_sparse_opt.backends.portable.summation import sum_groups
+from tf_sparse_opt.checks import MASKED
 from tf_sparse_opt.core.scalars import cast_fields, integer, is_fixed_at
 from tf_sparse_opt.core.slices import ColumnSlices, Slices, map_values, swap_axis
 from tf_sparse_opt.core.types import Number, Tensor
@@ -23,7 +24,6 @@ from tf_sparse_opt.engine.update import Source, Update
 from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.rules.sgd import Sgd
-from tf_sparse_opt.storage.checks import MASKED
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE, along
 from tf_sparse_opt.tf_compat import xla_ops

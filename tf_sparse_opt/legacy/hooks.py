@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.protocol import Ungrouped
+from tf_sparse_opt.checks import after_checks
 from tf_sparse_opt.core.slices import ColumnSlices, RawGradient, Slices
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.engine import norms, replicas, step
@@ -33,10 +34,9 @@ from tf_sparse_opt.legacy.gradients import Pairs
 from tf_sparse_opt.legacy.keras_private import DENSE_HOOK, DUPLICATES_HOOK, SPARSE_HOOK
 from tf_sparse_opt.legacy.repeats import Repeats
 from tf_sparse_opt.legacy.saved_state import SavedState
-from tf_sparse_opt.storage.checks import after
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE
-from tf_sparse_opt.storage.variables import beside, increment, read
+from tf_sparse_opt.storage.variables import increment, on_device_of, read
 from tf_sparse_opt.tf_compat import tf_private
 from tf_sparse_opt.tf_compat.rewrites import as_written
 
@@ -159,7 +159,7 @@ class Hooks(FrontEnd, SavedState):
         for parameter, raw in given:
             first = parameter.copies()[0]
             backend = choose(parameter.variable, parameter.name, self._make_rule(), self.fused)
-            with beside(first.variable):
+            with on_device_of(first.variable):
                 grouped.append((first, backend.group([Ungrouped(raw, first, False)])[0]))
 
         def write() -> None:
@@ -174,7 +174,7 @@ class Hooks(FrontEnd, SavedState):
                 increment(self._taken, 1)
 
         checks = [check for _, gradient in grouped for check in gradient.checks]
-        with after(checks), as_written(replicas.are_several()):
+        with after_checks(checks), as_written(replicas.are_several()):
             if grouped and self._is_in_stock_scaler():
                 tf.cond(norms.all_finite(grouped), write, lambda: None)
             else:
@@ -193,7 +193,7 @@ class Hooks(FrontEnd, SavedState):
         # Slots of its own show that a subclass scatters, and XLA could not report a repeat.
         wants_distinct = hooks & {DUPLICATES_HOOK, keras_private.SLOTS_HOOK} or tf_private.in_xla()
         if sparse and SPARSE_HOOK in hooks and not wants_distinct:
-            with beside(parameter.copies()[0].variable):
+            with on_device_of(parameter.copies()[0].variable):
                 values, first = gradients.pool(raw, parameter)
             hook = self._resource_apply_sparse
             call = _Call(self, sparse, Repeats(type(self).__name__, raw.indices, first))
@@ -225,7 +225,7 @@ class Hooks(FrontEnd, SavedState):
         for parameter in self._parameters.values():
             backend = choose(parameter.variable, parameter.name)
             for copy in parameter.copies():
-                with beside(copy.variable):
+                with on_device_of(copy.variable):
                     averaging.catch_up(copy, backend, WHOLE, options, calls, due, overwrite=True)
 
     def _resource_apply_sparse_duplicate_indices(

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.legacy import keras_private
-from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 from tf_sparse_opt.storage.variables import assign, copies, read
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
@@ -51,7 +51,7 @@ def note_loaded(table: Any) -> None:
     """If `load_weights` is at work, lets the table's optimizer know that a file was loaded."""
     if keras_private.is_loading_weights():
         for shard in shards_of(table):
-            Table.of(shard).usage.just_loaded = True
+            vars(Table.of(shard))["just_loaded"] = True
 
 
 def _common_value(values: Any) -> Any:
@@ -72,7 +72,7 @@ class SavedState(keras_private.Optimizer):
     """The part of the optimizers' base class that reads and writes files."""
 
     _parameters: dict[Hashable, Parameter]
-    _state_specs: Callable[[tf.Variable], dict[str, State]]
+    _state_specs: Callable[[tf.Variable], dict[str, StateSpec]]
     _overridden: Callable[[], frozenset[str]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -108,9 +108,7 @@ class SavedState(keras_private.Optimizer):
     def _warn_of_reset(self, variables: Sequence[tf.Variable]) -> None:
         """Called before a step, since until then the state may still be restored."""
         steps, self._steps_when_saved = self._steps_when_saved, 0
-        loaded = [variable for variable in variables if Table.of(variable).usage.just_loaded]
-        for variable in loaded:
-            Table.of(variable).usage.just_loaded = False
+        loaded = [v for v in variables if vars(Table.of(v)).pop("just_loaded", False)]
         if not (steps or loaded) or _steps_counted(self):
             return
         cause = (

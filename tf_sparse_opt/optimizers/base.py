@@ -31,7 +31,7 @@ from tf_sparse_opt.optimizers.registry import Registry
 from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.swapped_averages import Averages
 from tf_sparse_opt.optimizers.variable_state import VariableState, new_slot
-from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 from tf_sparse_opt.storage.variables import read
 from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tables.lookup import is_traced_otherwise
@@ -177,7 +177,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             state = VariableState(variable, parameter, slots[i], made_for)
             self._registry.states[self._var_key(variable)] = state
             state.attach(self.fused)
-            state.table.step_counters.append(counter)
+            state.table.watch_steps(counter)
             export_private_variables(variable)
         if self.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
@@ -185,7 +185,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             self._model_variables_moving_average = Averages(self, averages)
         self._load_waiting_state()
 
-    def _state_in_keras_order(self, parameters: list[Parameter]) -> list[tuple[int, State]]:
+    def _state_in_keras_order(self, parameters: list[Parameter]) -> list[tuple[int, StateSpec]]:
         """Files name an optimizer's variables by position, so this order is part of the format."""
         rule, options = self._make_rule(), self._options()
         rounds: dict[str, int] = {}
@@ -199,7 +199,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
 
     def _by_rows(self) -> set[int]:
         states = self._registry.states.values()
-        tables = (s for s in states if s.table.owned_by_layer or s.table.usage.by_rows)
+        tables = (s for s in states if s.table.state.owned_by_layer or s.table.state.by_rows)
         return {id(slot) for state in tables for slot in state.slots.values()}
 
     def _note_loaded(self, source: Hashable) -> None:

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import weight_files
 from tf_sparse_opt.optimizers import saving
 from tf_sparse_opt.optimizers.layout import Layout
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tf_compat import restores, tf_views
 from tf_sparse_opt.tf_compat.restores import SavedObject
 

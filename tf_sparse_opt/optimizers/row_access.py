@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
+from tf_sparse_opt.checks import existing_rows
 from tf_sparse_opt.engine.features.averaging import AVERAGE
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, name_of
 from tf_sparse_opt.optimizers.variable_state import VariableState
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.checks import existing_rows
 
 
 def inner_optimizers(optimizer: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.engine.features import accumulation, averaging
 from tf_sparse_opt.keras3 import weight_files
 from tf_sparse_opt.optimizers.layout import entry
@@ -15,7 +16,6 @@ from tf_sparse_opt.optimizers.saving import check_fit
 from tf_sparse_opt.state.description import Optimizer
 from tf_sparse_opt.state.fitting import misfit
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.row_set import RowSet
 
 

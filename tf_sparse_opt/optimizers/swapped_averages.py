@@ -55,7 +55,7 @@ class SplitAverages:
             if average is None:
                 inner = keras_private.tf_variable(variable)
                 with keras_private.creating_variables(
-                    keras_private.strategy(optimizer), beside=inner
+                    keras_private.strategy(optimizer), colocated_with=inner
                 ):
                     average = tf.Variable(tf.convert_to_tensor(inner), trainable=False)
             yield average

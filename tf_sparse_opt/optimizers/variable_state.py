@@ -16,7 +16,7 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import keep_on_host, move_in_parts
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import integer_state
-from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 from tf_sparse_opt.storage.shards import parts_of
 from tf_sparse_opt.storage.variables import invalidate
 from tf_sparse_opt.tables import placement
@@ -25,7 +25,10 @@ from tf_sparse_opt.tables.table import Table
 
 
 def new_slot(
-    strategy: tf.distribute.Strategy, parameter: Parameter, spec: State, create: Callable[..., Any]
+    strategy: tf.distribute.Strategy,
+    parameter: Parameter,
+    spec: StateSpec,
+    create: Callable[..., Any],
 ) -> Any:
     """One piece of state, beside its parameter. `create` makes a Keras variable."""
     name = f"{parameter.name.replace('/', '_')}_{spec.name}"
@@ -40,11 +43,13 @@ def new_slot(
         strategy, None if parameter.placed else parameter.variable
     ):
         if parameter.placed:
-            slot = keras_private.made_by(add, lambda _: placement.state_for(parameter, spec, name))
+            slot = keras_private.create_around(
+                add, lambda _: placement.state_for(parameter, spec, name)
+            )
             keep_on_host(slot)
         else:
             slot = add()
-            if Table.of(parameter.variable).owned_by_layer:
+            if Table.of(parameter.variable).state.owned_by_layer:
                 move_in_parts(slot)
     integer_state.adopt(keras_private.tf_variable(slot), spec)
     return slot
@@ -65,8 +70,10 @@ class VariableState(OptimizerState):
         idle, specs = self._rule.idle(), step.state(parameter, self._rule, self._options)
         super().__init__(_with_state(parameter, slots), specs, idle.roles if idle else {})
 
-    def _fresh_for(self, variable: tf.Variable) -> tuple[Parameter, Sequence[State]]:
-        new = replace(self.parameter, variable=variable, placed=bool(Table.of(variable).devices))
+    def _fresh_for(self, variable: tf.Variable) -> tuple[Parameter, Sequence[StateSpec]]:
+        new = replace(
+            self.parameter, variable=variable, placed=bool(Table.of(variable).state.devices)
+        )
         specs = step.state(new, self._rule, self._options)
         create = functools.partial(keras.Variable, trainable=False)
         slots = {spec.name: new_slot(self._strategy, new, spec, create) for spec in specs}

@@ -113,7 +113,7 @@ class _Table:
         factor = expected = self._factor * known.factor
         # A better factor would have to fit more rows than those that are known to fit this one.
         is_settled = known.ids is not None and 2 * len(known.ids) <= np.count_nonzero(self._is_used)
-        wants_bits = any(part.usage.updates_idle_rows for part in Table.of(source).parts())
+        wants_bits = any(part.state.updates_idle_rows for part in Table.of(source).parts())
         if self._decays and not is_settled and not wants_bits:
             factor = self._best_factor(source, factor)
         if not 1 / _MOST_FACTOR <= abs(factor) <= _MOST_FACTOR:

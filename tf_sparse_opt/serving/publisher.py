@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.core.arguments import check_kept
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.files.npz import DamageError
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.tasks import require_trainer
@@ -26,7 +27,6 @@ from tf_sparse_opt.serving.tracing import Inference
 from tf_sparse_opt.serving.updates import Part, Version
 from tf_sparse_opt.serving.weights import Decaying, Plain, Scaled
 from tf_sparse_opt.storage.shards import spans_workers
-from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.changes import Change, Changes, is_tracked, not_finite_message
 
 #: The most bytes of an update that goes to a signature. No request can have more than 2 GB.
@@ -240,7 +240,7 @@ class Publisher:
 
 def _is_table(variable: Any) -> bool:
     is_matrix = len(variable.shape) == 2 and tf.as_dtype(variable.dtype).is_floating
-    return is_matrix and table_of(variable).owned_by_layer
+    return is_matrix and table_of(variable).state.owned_by_layer
 
 
 def _check_quantizable(model: Any) -> None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
+from tf_sparse_opt.checks import MASKED
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import MASKED
 from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tf_compat import call_hooks, tf_private
-from tf_sparse_opt.tf_compat.private_variables import Private
+from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 #: The host waits for the device before one call in so many.
 LOOK_EVERY = 16
@@ -25,7 +25,7 @@ class BadIdRecord:
         self.device = device
         with tf.init_scope(), tf.device(device):
             #: The id and the place of its message. Both are `MASKED` while there is none.
-            self.variable = Private(integer([MASKED, MASKED]), "bad_id")
+            self.variable = PrivateVariable(integer([MASKED, MASKED]), "bad_id")
         self._messages: list[tuple[str, str]] = []
         self._calls, self._was_training = itertools.count(), True
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.checks import require
 from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import require
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tf_compat import tf_private
 

@@ -13,14 +13,14 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import variables
-from tf_sparse_opt.storage.parameter import State
+from tf_sparse_opt.storage.parameter import StateSpec
 from tf_sparse_opt.storage.regions import WHOLE, Region
 from tf_sparse_opt.storage.shards import parts_of
 from tf_sparse_opt.tf_compat import tf_private, tf_views
-from tf_sparse_opt.tf_compat.private_variables import Private
+from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 
-def adopt(variable: tf.Variable, spec: State) -> None:
+def adopt(variable: tf.Variable, spec: StateSpec) -> None:
     """Front ends call this on each state variable that they create."""
     stores = (copy for part in parts_of(variable) for copy in variables.copies(part))
     for copy in stores if spec.scattered_integers else ():
@@ -52,8 +52,8 @@ class _Twin:
     """The guard of such a variable."""
 
     def __init__(self, variable: tf.Variable) -> None:
-        self._integers = tf_views.bare(variable)
-        self.floats = Private(tf.zeros([1], tf.float64), "twin")
+        self._integers = tf_views.unguarded_alias(variable)
+        self.floats = PrivateVariable(tf.zeros([1], tf.float64), "twin")
         self.after_write()
 
     def read(self, region: Region) -> Tensor:

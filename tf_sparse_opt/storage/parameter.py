@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
+from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.shards import Shard, parts_of, shards_of
 from tf_sparse_opt.storage.variables import copies
-from tf_sparse_opt.storage.workers import Workers
 from tf_sparse_opt.tf_compat import tf_private
 
 COMPUTE_DTYPES = {
@@ -22,7 +22,7 @@ COMPUTE_DTYPES = {
 
 
 @dataclass(frozen=True)
-class State:
+class StateSpec:
     """A variable that a front end must create for a parameter."""
 
     name: str

@@ -14,7 +14,7 @@ from tf_sparse_opt.tf_compat import ordering, tf_private
 from tf_sparse_opt.tf_compat.host_variables import scatter_all, stays_in_place
 
 
-def both(first: Gate, second: Gate) -> Gate:
+def both_gates(first: Gate, second: Gate) -> Gate:
     if first is None or second is None:
         return second if first is None else first
     return tf.logical_and(first, second)

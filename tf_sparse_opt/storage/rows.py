@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.variables import HOST, beside, copies
+from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 #: The elements in one part of a pass over a table, which bounds its temporaries.
@@ -76,7 +76,7 @@ def write(variable: tf.Variable, ids: Tensor, values: Tensor) -> None:
     """`ids` is an int64 vector of distinct rows that exist."""
     values = tf.cast(values, variable.dtype)
     for copy in copies(variable):
-        with beside(copy):
+        with on_device_of(copy):
             if (guard := tf_views.guard_of(copy)) is not None:
                 guard.write_rows(ids, values)
             else:

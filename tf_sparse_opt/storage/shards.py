@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse_opt.checks import after_checks, check_range, worst_id
+from tf_sparse_opt.cluster.routing import distinct_by_worker
+from tf_sparse_opt.cluster.workers import Parcel, Workers
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.checks import after, check_range, worst_id
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.routing import distinct_by_worker
-from tf_sparse_opt.storage.variables import HOST, assign, beside, copies, read
-from tf_sparse_opt.storage.workers import Parcel, Workers
+from tf_sparse_opt.storage.variables import assign, copies, on_device_of, read
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 
@@ -103,7 +103,7 @@ def read_share(variable: tf.Variable, own: Tensor) -> Tensor:
 def read_common(variable: tf.Variable, ids: Tensor) -> Tensor:
     """`rows.read` of ids that every worker asks for. If there are none, nothing is sent."""
     if not spans_workers(variable):
-        with beside(copies(variable)[0]):
+        with on_device_of(copies(variable)[0]):
             return rows.read(variable, ids)
     none = tf.zeros([0, *variable.shape[1:]], variable.dtype)
     return tf.cond(tf.size(ids) > 0, lambda: rows.read(variable, ids), lambda: none)
@@ -115,7 +115,11 @@ class Shards:
     def __init__(
         self, unsharded: tf.Variable, parts: Sequence[tf.Variable], workers: Workers
     ) -> None:
-        self.parts, self.workers, self._own = tuple(parts), workers, tf_views.bare(unsharded)
+        self.parts, self.workers, self._own = (
+            tuple(parts),
+            workers,
+            tf_views.unguarded_alias(unsharded),
+        )
         self.shape, self._name = tuple(unsharded.shape), unsharded.name.removesuffix(":0")
         self._empty()
 
@@ -144,7 +148,7 @@ class Shards:
     def fetch(self, ids: Tensor, name: str) -> Tensor:
         """The rows at a vector of ids. Each distinct one is asked of its worker once."""
         if not self.workers.are_several:
-            with after(check_range(ids, name, self.shape[0], 0)):
+            with after_checks(check_range(ids, name, self.shape[0], 0)):
                 return self.rows_of_share(tf.identity(ids))
         with tf.device(HOST):
             distinct, places, asked = distinct_by_worker(ids, self.workers.count)
@@ -260,7 +264,7 @@ def rows_of_part(part: tf.Variable, ids: Tensor) -> Tensor:
     def stored(ids: Tensor) -> Tensor:
         return Region(0, ids).read(part)
 
-    with beside(part):
+    with on_device_of(part):
         guard = tf_views.guard_of(part)
         found = stored(ids) if guard is None else guard.rows(stored, ids)
     found.set_shape([None, *part.shape[1:]])

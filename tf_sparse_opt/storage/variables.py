@@ -11,8 +11,6 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
-HOST = "/device:CPU:0"
-
 
 def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     """The per-device variables behind a mirrored one; otherwise the variable itself."""
@@ -25,7 +23,7 @@ def is_on_gpu(variable: tf.Variable) -> bool:
     return "GPU" in variable.device
 
 
-def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
+def on_device_of(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
     """Places ops on the variable's device. A SavedModel is left free to run anywhere."""
     return contextlib.nullcontext() if tf_private.in_saved_model() else tf.device(variable.device)
 
@@ -41,13 +39,13 @@ def read(variable: tf.Variable) -> Tensor:
 def assign(variable: tf.Variable, value: Tensor) -> None:
     """Gives every copy the same value."""
     for copy in copies(variable):
-        with beside(copy):
+        with on_device_of(copy):
             tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value)
 
 
-def hand_over(source: tf.Variable, target: tf.Variable) -> None:
+def move_memory(source: tf.Variable, target: tf.Variable) -> None:
     """Gives the target the source's memory, without a copy. No step may be using either."""
-    with beside(target):
+    with on_device_of(target):
         for variable in (source, target):
             tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
         assign(target, read(source))
@@ -60,11 +58,11 @@ def invalidate(variable: tf.Variable) -> None:
 
 def renew_handles(variable: tf.Variable) -> list[tf.Variable]:
     """Moves the memory to new handles, without a copy. Returns names for the old, now invalid."""
-    olds = list(map(tf_views.bare, copies(variable)))
+    olds = list(map(tf_views.unguarded_alias, copies(variable)))
     for copy, old in zip(copies(variable), olds, strict=True):
-        with beside(copy):
+        with on_device_of(copy):
             tf_views.renew_handle(copy)
-            hand_over(old, copy)
+            move_memory(old, copy)
             invalidate(old)
     return olds
 
@@ -72,5 +70,5 @@ def renew_handles(variable: tf.Variable) -> list[tf.Variable]:
 def increment(variable: tf.Variable, amount: Tensor) -> None:
     """Adds to every copy, atomically: parameter servers count the steps of many workers."""
     for copy in copies(variable):
-        with beside(copy):
+        with on_device_of(copy):
             tf.raw_ops.AssignAddVariableOp(resource=copy.handle, value=tf.cast(amount, copy.dtype))

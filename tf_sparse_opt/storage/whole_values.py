@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.variables import HOST, beside, copies
+from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tf_compat import saved_values, tf_private, tf_views
 
 
@@ -62,7 +62,7 @@ def _to_tensor(variable: tf.Variable) -> Tensor:
 
 def _read_in_parts(variable: tf.Variable, take: Callable[[slice, Tensor, Tensor], None]) -> None:
     """Eagerly gives `take` each part, its ids and its rows."""
-    with beside(first := copies(variable)[0]):
+    with on_device_of(first := copies(variable)[0]):
         for part, ids in rows.in_parts(variable.shape):
             take(part, ids, rows.read(first, ids))
     _end_use_by_rows(first)
@@ -75,7 +75,7 @@ def _joined_in_loop(variable: tf.Variable) -> Tensor:
     def add_part(number: Tensor, found: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
         start = tf.cast(number, tf.int64) * parts[0].stop
         ids = tf.range(start, tf.minimum(start + parts[0].stop, parts[-1].stop))
-        with beside(first):
+        with on_device_of(first):
             values = rows.read(first, ids)
         return number + 1, found.write(number, values)
 
@@ -123,5 +123,5 @@ def _write(variable: tf.Variable, value: Any) -> Any:
 
 def _end_use_by_rows(copy: tf.Variable) -> None:
     """Once a variable has been used by rows, TensorFlow would copy it for each dense read."""
-    with beside(copy):
+    with on_device_of(copy):
         tf.raw_ops.DisableCopyOnRead(resource=copy.handle)

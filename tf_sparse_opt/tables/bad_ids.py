@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
+from tf_sparse_opt.checks import first_bad
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.bad_ids import BadIdRecord
-from tf_sparse_opt.storage.checks import first_bad
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import private_variables, tf_private
 
@@ -43,7 +43,7 @@ def keep(
     known = *table.bad_id_records, *_in_function()
     record = next((r for r in known if r.device == device), None) or BadIdRecord(device)
     _add(table, [record])
-    private_variables.save_beside(table.variable, table.private_variables)
+    private_variables.export_with(table.variable, table.private_variables)
     for graph in tf_private.traced_graphs():
         tf_private.once_per_graph(__name__, list, graph).append(record)
     record.note(bad_id, subject, complaint, trains)

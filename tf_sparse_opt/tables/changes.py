@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.rules.idle import Factors
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.shards import parts_of, read_share, share_shape, spans_workers
-from tf_sparse_opt.storage.variables import HOST, beside, copies
+from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tables.deferred.drift import WEIGHTS, Drift
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
 from tf_sparse_opt.tables.deferred.slots import SlotGuard
@@ -181,7 +181,7 @@ class _Rows:
         for_slots = np.repeat(is_unsafe, 2)
         for_weights = for_slots | (np.arange(len(for_slots)) % 2 == 0)
         stamped = pending.backlogs[0].for_reading().stamps
-        with beside(copies(self._variables[0])[0]):
+        with on_device_of(copies(self._variables[0])[0]):
             for part, ids in rows.in_parts(self.is_changed.shape):
                 stamps = (2 * _stored_rows(stamped, ids).numpy()).astype(np.int32)
                 for place in roles.keys() - found:
@@ -264,7 +264,7 @@ class _Rows:
 
         count, first = min(os.cpu_count() or 1, _MOST_THREADS), copies(self._variables[0])[0]
         under_way: deque[Future[None]] = deque()
-        with ThreadPoolExecutor(count) as threads, beside(first):
+        with ThreadPoolExecutor(count) as threads, on_device_of(first):
             for part, ids in rows.in_parts(first.shape):
                 stamps = None if stamped is None else _stored_rows(stamped, ids).numpy()
                 values = [rows.to_host(read(ids)) for read, _ in sources]

@@ -7,9 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
-from tf_sparse_opt.core.bags import Bags
-from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import (
+from tf_sparse_opt.checks import (
     MASKED,
     as_indices,
     at_static_length,
@@ -19,6 +17,8 @@ from tf_sparse_opt.storage.checks import (
     without_zeros,
     zeros_or_nan,
 )
+from tf_sparse_opt.core.bags import Bags
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.shards import Shard, Shards, shards_of
 from tf_sparse_opt.storage.variables import copies
@@ -93,7 +93,7 @@ def fused_sums(variable: Any, bags: Bags, name: str, shard: Shard | None = None)
     guard = tf_views.guard_of(local)
     if not isinstance(guard, TableGuard | None):
         return None  # Its rows lie elsewhere, as those of a slot do.
-    backend = choose(local, name, fused=table.fused)
+    backend = choose(local, name, fused=table.state.fused)
     if not backend.can_pool(local, bags):
         return None
     table.note_lookup()
@@ -112,7 +112,7 @@ def _fused_rows(variable: Any, ids: Tensor, name: str) -> Tensor | None:
     if not isinstance(guard := tf_views.guard_of(local), TableGuard):
         return None
     table = Table.of(variable)
-    backend = choose(local, name, fused=table.fused)
+    backend = choose(local, name, fused=table.state.fused)
     if not backend.can_gather(local):
         return None
     table.note_lookup()
@@ -123,9 +123,9 @@ def _fused_rows(variable: Any, ids: Tensor, name: str) -> Tensor | None:
 def is_traced_otherwise(parameter: Parameter, fused: bool | None) -> bool:
     """Whether the function being traced has looked it up otherwise than `fused` asks."""
     table, variable = Table.of(parameter.variable), parameter.variable
-    if not (table.usage.by_rows and any(map(tf_private.is_captured, copies(variable)))):
+    if not (table.state.by_rows and any(map(tf_private.is_captured, copies(variable)))):
         return False
-    before, after = (choose(variable, parameter.name, fused=f) for f in (table.fused, fused))
+    before, after = (choose(variable, parameter.name, fused=f) for f in (table.state.fused, fused))
     return before is not after
 
 

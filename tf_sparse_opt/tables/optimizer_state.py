@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 from tf_sparse_opt.storage.precision import MASTER
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.shards import read_common
-from tf_sparse_opt.storage.variables import beside, copies
+from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tables.deferred.slots import DeferredSlots
 from tf_sparse_opt.tables.row_set import RowSet
 from tf_sparse_opt.tables.table import Table
@@ -44,7 +44,7 @@ class OptimizerState(abc.ABC):
     """A front end says how its variables are made. `roles` are those of the rule's `Idle`."""
 
     def __init__(
-        self, parameter: Parameter, specs: Sequence[State], roles: Mapping[str, str]
+        self, parameter: Parameter, specs: Sequence[StateSpec], roles: Mapping[str, str]
     ) -> None:
         self.parameter, self.specs, self._roles = parameter, specs, roles
         self._deferred: dict[int, DeferredSlots] = {}
@@ -52,7 +52,9 @@ class OptimizerState(abc.ABC):
     @staticmethod
     def all_of(variable: tf.Variable) -> list[OptimizerState]:
         """That of each optimizer of this package that is built for the variable."""
-        return [each for each in Table.of(variable).states() if isinstance(each, OptimizerState)]
+        return [
+            each for each in Table.of(variable).row_states() if isinstance(each, OptimizerState)
+        ]
 
     @property
     def table(self) -> Table:
@@ -90,10 +92,10 @@ class OptimizerState(abc.ABC):
         """The same for rows that have new weights. The first ones take the state of `sources`."""
         self._write_rows(ids, self.specs, sources)
 
-    def _write_rows(self, ids: Tensor, specs: Sequence[State], sources: Tensor | None) -> None:
+    def _write_rows(self, ids: Tensor, specs: Sequence[StateSpec], sources: Tensor | None) -> None:
         for spec in (spec for spec in specs if spec.by_rows):
             variable = self.parameter.state[spec.name]
-            with beside(copies(variable)[0]):
+            with on_device_of(copies(variable)[0]):
                 initial = tf.constant(spec.initial, spec.dtype)
                 values = tf.fill([tf.size(ids), *spec.shape[1:]], initial)
                 if sources is not None:
@@ -101,7 +103,7 @@ class OptimizerState(abc.ABC):
                     values = rows.replaced(values, first, read_common(variable, sources))
             rows.write(variable, ids, values)
         for each in RowSet.all_of(self.parameter):
-            with beside(each.header):
+            with on_device_of(each.header):
                 heirs = None if sources is None else ids[: tf.size(sources)][each.holds(sources)]
                 each.remove_rows(ids)
                 if heirs is not None:
@@ -115,9 +117,9 @@ class OptimizerState(abc.ABC):
             elif not RowSet.has_state(old, spec.name):
                 new.state[spec.name].assign(old.state[spec.name])
         for source, target in zip(RowSet.all_of(old), RowSet.all_of(new), strict=True):
-            with beside(target.header):
+            with on_device_of(target.header):
                 target.copy_from(source, kept)
-        fused = self.table.fused
+        fused = self.table.state.fused
 
         def commit() -> None:
             self._install(new)
@@ -127,7 +129,7 @@ class OptimizerState(abc.ABC):
         return commit
 
     @abc.abstractmethod
-    def _fresh_for(self, variable: tf.Variable) -> tuple[Parameter, Sequence[State]]:
+    def _fresh_for(self, variable: tf.Variable) -> tuple[Parameter, Sequence[StateSpec]]:
         """The parameter around another variable, with new state; and the specs of that."""
 
     @abc.abstractmethod

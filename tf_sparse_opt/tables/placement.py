@@ -8,11 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.cluster.workers import Workers
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows, shards
-from tf_sparse_opt.storage.parameter import Parameter, State
-from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.storage.workers import Workers
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_views
 from tf_sparse_opt.tf_compat.host_variables import HostVariable, InPlace
@@ -29,7 +28,7 @@ def check(placement: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Home:
+class Placement:
     """What shares out the rows of a table."""
 
     #: This worker's. Empty if the current strategy decides.
@@ -44,9 +43,9 @@ class Home:
         return min(count, max(size, 1))
 
 
-def home_for(placement: str, layer: str) -> Home:
+def resolve(placement: str, layer: str) -> Placement:
     if placement == "replicated":
-        return Home()
+        return Placement()
     strategy, kinds = tf.distribute.get_strategy(), tf.distribute
     served = isinstance(strategy, kinds.MirroredStrategy | kinds.OneDeviceStrategy)
     served |= placement == "sharded" and isinstance(strategy, kinds.MultiWorkerMirroredStrategy)
@@ -58,14 +57,14 @@ def home_for(placement: str, layer: str) -> Home:
             "`tso.distribute.MultiWorkerMirroredStrategy`."
         )
     if placement == "host":
-        return Home((HOST,))
+        return Placement((HOST,))
     if strategy.num_replicas_in_sync == 1:
-        return Home()
-    return Home(tuple(strategy.extended.worker_devices), Workers.of(strategy))
+        return Placement()
+    return Placement(tuple(strategy.extended.worker_devices), Workers.of(strategy))
 
 
 def table_on(
-    home: Home, shape: tuple[int, ...], dtype: tf.DType, parts: Iterable[Tensor], name: str
+    home: Placement, shape: tuple[int, ...], dtype: tf.DType, parts: Iterable[Tensor], name: str
 ) -> tf.Variable:
     """A table with a placement. `parts` are its initial rows: all at once, or a few at a time."""
     count = home.shards(shape[0])
@@ -81,12 +80,11 @@ def table_on(
                 for some, ids in rows.in_parts(part.shape):
                     rows.write(table, ids + first, part[some])
                 first += len(part)
-    for variable in (table, *shards.parts_of(table)):
-        Table.of(variable).devices = home.devices
+    Table.of(table).place(home.devices)
     return table
 
 
-def state_for(parameter: Parameter, spec: State, name: str) -> tf.Variable:
+def state_for(parameter: Parameter, spec: StateSpec, name: str) -> tf.Variable:
     """Each row's state lies beside the row, and all other state on the host of each worker."""
 
     def filled(shape: tuple[int, ...]) -> Tensor:
@@ -94,14 +92,14 @@ def state_for(parameter: Parameter, spec: State, name: str) -> tf.Variable:
 
     variable = parameter.variable
     if spec.by_rows and (own := shards.shards_of(variable)):
-        home = Home(tuple(part.device for part in own.parts), own.workers)
+        home = Placement(tuple(part.device for part in own.parts), own.workers)
         return _sharded(home, home.shards(parameter.rows), spec.shape, filled, name, False)
     device = HOST if spec.by_rows and isinstance(variable, InPlace) else variable.device
     return _one_on(device, lambda: filled(spec.shape), name, trainable=False)
 
 
 def _sharded(
-    home: Home,
+    home: Placement,
     count: int,
     shape: tuple[int, ...],
     filled: Callable[[tuple[int, ...]], Tensor],

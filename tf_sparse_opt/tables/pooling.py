@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.checks import after_checks, check_equal, without_zeros
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import after, check_equal, without_zeros
 from tf_sparse_opt.tables.lookup import fused_sums, lookup, shards_to_read
 from tf_sparse_opt.tables.sharded_pooling import sharded_sums
 from tf_sparse_opt.tf_compat import converters, tf_private, xla_ops
@@ -73,7 +73,7 @@ class Pooler:
 
     def _of_ragged(self, ids: tf.RaggedTensor, weights: tf.RaggedTensor | None) -> Any:
         if weights is not None:
-            with after(check_equal(ids.row_splits, weights.row_splits, self._must_fit())):
+            with after_checks(check_equal(ids.row_splits, weights.row_splits, self._must_fit())):
                 weights = tf.identity(weights.values)
         if ids.shape.rank > 2:
             return ids.with_values(self(ids.values, weights))
@@ -85,7 +85,7 @@ class Pooler:
             theirs, given = _in_order(weights)
             pairs = (places, ids), (theirs, weights)
             ours, theirs = (tf.concat([at, x.dense_shape], 0) for at, x in pairs)
-            with after(check_equal(ours, theirs, self._must_fit())):
+            with after_checks(check_equal(ours, theirs, self._must_fit())):
                 weights = tf.identity(given)
             if tf_private.in_xla():  # It cannot raise.
                 fits = tf.reduce_all(tf.equal(ours, theirs))
@@ -131,7 +131,7 @@ class Pooler:
             return weights
         if tf_private.in_xla():  # It cannot raise, but it refuses to stack different shapes.
             return tf.stack([weights, tf.cast(ids, self.dtype)])[0]
-        with after(check_equal(tf.shape(weights), tf.shape(ids), self._must_fit())):
+        with after_checks(check_equal(tf.shape(weights), tf.shape(ids), self._must_fit())):
             return tf.ensure_shape(weights, ids.shape)
 
     def _total_weight(self, bags: Bags) -> Tensor:

@@ -11,8 +11,8 @@ from tf_sparse_opt.backends.protocol import Gradient
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.storage import integer_state
-from tf_sparse_opt.storage.parameter import Parameter, State
-from tf_sparse_opt.storage.regions import WHOLE, Region, both, gated
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
+from tf_sparse_opt.storage.regions import WHOLE, Region, both_gates, gated
 from tf_sparse_opt.storage.shards import route
 from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tf_compat import tf_private
@@ -42,13 +42,16 @@ class RowSet:
         )
 
     @staticmethod
-    def state(parameter: Parameter, name: str) -> list[State]:
+    def state(parameter: Parameter, name: str) -> list[StateSpec]:
         # One more entry than there are ids takes the writes that must have no effect.
         size = 1 + (max(parameter.shape) if len(parameter.shape) == 2 else parameter.rows)
         header, *vectors = RowSet.names(name)
         return [
-            State(header, (3,), tf.int64, by_rows=False),
-            *(State(x, (size,), tf.int64, by_rows=False, scattered_integers=True) for x in vectors),
+            StateSpec(header, (3,), tf.int64, by_rows=False),
+            *(
+                StateSpec(x, (size,), tf.int64, by_rows=False, scattered_integers=True)
+                for x in vectors
+            ),
         ]
 
     @staticmethod
@@ -79,8 +82,8 @@ class RowSet:
             region = Region(0, self.shard.workers.concat("changed rows", ids).values)
         place = integer_state.read(self.places, Region(0, region.ids))
         present = (place < count) & tf.equal(self._members_at(place), region.ids)
-        crossing = both(gate, (count > 0) & tf.not_equal(axis, region.axis))
-        fresh = both(both(gate, region.counted), ~(present | crossing))
+        crossing = both_gates(gate, (count > 0) & tf.not_equal(axis, region.axis))
+        fresh = both_gates(both_gates(gate, region.counted), ~(present | crossing))
         added = tf.cast(fresh, tf.int64)
         place = count + tf.cumsum(added, exclusive=True)
         spare = self.places.shape[0] - 1

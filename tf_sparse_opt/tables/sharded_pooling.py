@@ -8,13 +8,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.pooled_gradients import as_slices
+from tf_sparse_opt.checks import after_checks, check_range
+from tf_sparse_opt.cluster.routing import Entries, as_segments, from_segments
+from tf_sparse_opt.cluster.workers import Parcel
 from tf_sparse_opt.core.bags import Bags, Spread
-from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import after, check_range
-from tf_sparse_opt.storage.routing import Entries, as_runs, from_runs
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage.shards import Shard, Shards, route, rows_of_part
-from tf_sparse_opt.storage.variables import HOST, beside
-from tf_sparse_opt.storage.workers import Parcel
+from tf_sparse_opt.storage.variables import on_device_of
 from tf_sparse_opt.tables.lookup import fused_sums
 
 
@@ -28,7 +28,7 @@ def sharded_sums(shards: Shards, bags: Bags, name: str, dtype: tf.DType) -> Tens
     if shards.workers.are_several:
         sums = _of_all_workers(shards, fixed, count, name, dtype)
     else:
-        with after(check_range(fixed.ids, name, shards.shape[0], 0)):
+        with after_checks(check_range(fixed.ids, name, shards.shape[0], 0)):
             checked = fixed._replace(ids=tf.identity(fixed.ids))
         sums = _of_share(shards, checked, count, name, dtype)
     shape, stored = shards.shape, shards.parts[0].dtype
@@ -70,9 +70,9 @@ def _of_all_workers(
 ) -> Tensor:
     """A worker sends back a sum only for the bags of which it has a row."""
     with tf.device(HOST):
-        parcels, (bags, expected) = as_runs(entries, shards.workers.count)
+        parcels, (bags, expected) = as_segments(entries, shards.workers.count)
         received, most = shards.ask("sums", name, entries.ids, parcels, expected)
-        asked, runs = from_runs(received)
+        asked, runs = from_segments(received)
         sums = _of_share(shards, asked, tf.reduce_sum(runs), name, dtype)
         partial = shards.workers.reply(Parcel(sums, runs), expected, most)
         return tf.math.unsorted_segment_sum(partial, bags, count)
@@ -93,7 +93,7 @@ def _of_part(
     shard: Shard, part: tf.Variable, entries: Entries, count: Tensor, name: str, dtype: tf.DType
 ) -> Tensor:
     splits = tf.searchsorted(entries.bags, tf.range(count + 1), out_type=tf.int64)
-    with beside(part):
+    with on_device_of(part):
         bags = Bags(entries.ids, splits, entries.weights, mask_zero=False)
         if (sums := fused_sums(part, bags, name, shard)) is not None:
             return sums

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.tf_compat.tf_private import (
     function_being_traced,
-    in_bare_graph,
+    in_graph_without_function,
     in_lasting_function,
     in_saved_model,
     traced_graphs,
@@ -43,7 +43,7 @@ def refuse(kind: type[Exception], message: str) -> None:
     A first trace that raises leaves its new variables without values, and its `tf.function`
     returning None from then on, whatever the arguments.
     """
-    if not in_lasting_function() or function_being_traced() is None or in_bare_graph():
+    if not in_lasting_function() or function_being_traced() is None or in_graph_without_function():
         raise kind(message)
     _Refusal(kind, message).nest()
 

@@ -12,7 +12,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tf_compat import tf_private
 
 
-class Private(ResourceVariable):
+class PrivateVariable(ResourceVariable):
     """A variable that is used through its handle, and that exports see with its first value.
 
     No strategy mirrors it. Its first `free_axes` axes may change in size.
@@ -56,7 +56,7 @@ class _StandIn:
         return False
 
 
-def save_beside(variable: Any, find: Callable[[], Iterable[Private]]) -> None:
+def export_with(variable: Any, find: Callable[[], Iterable[PrivateVariable]]) -> None:
     """Lets a signature that was traced before saving began go into a SavedModel with the variable.
 
     Of the private variables that `find` gives, it then gets blank ones for those that it uses.
@@ -65,7 +65,7 @@ def save_beside(variable: Any, find: Callable[[], Iterable[Private]]) -> None:
 
 
 class _Children:
-    def __init__(self, find: Callable[[], Iterable[Private]] = tuple) -> None:
+    def __init__(self, find: Callable[[], Iterable[PrivateVariable]] = tuple) -> None:
         self._find = find
 
     def __call__(self, save_type: Any = "checkpoint", **_: Any) -> dict[str, _Blank]:
@@ -83,7 +83,7 @@ class _Children:
 class _Blank(tf.saved_model.experimental.TrackableResource):
     """A resource, since loading restores no variable that is the child of another."""
 
-    def __init__(self, private: Private) -> None:
+    def __init__(self, private: PrivateVariable) -> None:
         super().__init__()
         self._resource_handle, self._value = private.handle, private.stand_in.numpy()
         parts = "tso", private.name.removesuffix(":0"), self._value.dtype, *self._value.shape

@@ -252,7 +252,7 @@ def function_being_traced() -> Any:
     return next((graph for graph in traced_graphs() if not graph.is_control_flow_graph), None)
 
 
-def in_bare_graph() -> bool:
+def in_graph_without_function() -> bool:
     """Whether ops are going into a graph that was opened by hand, and not by a `tf.function`."""
     graph = function_being_traced()
     return graph is not None and graph.structured_input_signature is None

@@ -126,7 +126,7 @@ def view_eagerly(variable: tf.Variable) -> None:
         variable.__class__ = _view_class(_base_of(variable))
 
 
-def bare(variable: tf.Variable) -> tf.Variable:
+def unguarded_alias(variable: tf.Variable) -> tf.Variable:
     """A second, unguarded name for the variable's memory."""
     return _base_of(variable)(False, variable.shape, variable.dtype, variable.handle)
 

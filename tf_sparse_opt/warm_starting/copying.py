@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.state.description import Entry
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.shards import read_common
-from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tables.changes import is_tracked
 from tf_sparse_opt.warm_starting.source import Source
 

@@ -18,7 +18,7 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import variables_of
 from tf_sparse_opt.keras3.weight_files import Store
@@ -37,7 +37,6 @@ from tf_sparse_opt.state.description import (
     without_number,
 )
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tf_compat.hollow_variables import hollow
 from tf_sparse_opt.warm_starting import keras_archive, keras_groups, skeletons
 from tf_sparse_opt.warm_starting.keras_archive import Archive, Group

@@ -15,12 +15,12 @@ import tensorflow as tf
 from tf_sparse_opt.checkpointing.run import Run
 from tf_sparse_opt.core import keys as key_layout
 from tf_sparse_opt.core.keys import FIRST, KeyWeights
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.state import fitting, matching, models
 from tf_sparse_opt.state.description import Description, Entry, Layer
 from tf_sparse_opt.state.wiring import Wiring
-from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.tables.keys import editing, loading
+from tf_sparse_opt.tables import key_editing
 from tf_sparse_opt.tables.keys.key_map import KeyMap
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.warm_starting import copying
@@ -106,7 +106,7 @@ class LayerPlan:
     def write(self) -> None:
         """`OptimizerPlan` then gives each of these weights the source's state, or fresh state."""
         written = (self._variables[take.own.place] for take in self.takes() if not take.is_shared)
-        with loading.restoring(written, with_state=True):
+        with key_editing.restoring(written, with_state=True):
             self._write()
 
     def _write(self) -> None:
@@ -170,7 +170,7 @@ class LayerPlan:
             if key_map:
                 try:
                     row_map = self._fit_keys(key_map, own, load)
-                except editing.NoRoomError:
+                except key_editing.NoRoomError:
                     return "it has `evict=None`, and the source has more keys than its capacity"
             takes[table] = takes[table]._replace(row_map=row_map)
         takes |= {take.own: take for take in shared}
@@ -182,7 +182,7 @@ class LayerPlan:
         layer = self._owners.get(id(variable))
         if isinstance(layer, keras.layers.Embedding):
             return keras_private.tf_variable(keras_private.embedding_table(layer)) is variable
-        return Table.of(variable).owned_by_layer
+        return Table.of(variable).state.owned_by_layer
 
     def _is_in(self, key_map: KeyMap | None, entry: Entry) -> bool:
         """Whether it is a variable of the map that has to be saved, and grows with the capacity."""
@@ -203,9 +203,11 @@ class LayerPlan:
         with tf.device(HOST):
             vectors = (tf.constant(read(x)) for x in (theirs.header, theirs.keys, theirs.stamps))
             old = KeyWeights._make([*vectors, None, counters])
-            new, kept = editing.resized(key_map.name, old, key_map.policy, key_map.weights.capacity)
+            new, kept = key_editing.resized(
+                key_map.name, old, key_map.policy, key_map.weights.capacity
+            )
         load.values = {entry.place: value for entry, value in zip(ours, new, strict=True)}
-        keys = len(editing.live_rows(old, key_map.policy))
+        keys = len(key_editing.live_rows(old, key_map.policy))
         load.remark = f"it has another capacity, and keeps {len(kept) - FIRST} of {keys} keys"
         return RowMap(len(kept), kept.numpy())
 

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.optimizers.row_access import all_optimizers
 from tf_sparse_opt.state.models import is_table
-from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tf_compat import hollow_variables
 from tf_sparse_opt.warm_starting.keras_archive import Archive
 

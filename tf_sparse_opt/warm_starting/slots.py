@@ -15,7 +15,7 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.state.description import Entry
 from tf_sparse_opt.storage.precision import MASTER
 from tf_sparse_opt.storage.regions import WHOLE, Region
-from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.storage.variables import on_device_of
 from tf_sparse_opt.tables.optimizer_state import OptimizerState
 from tf_sparse_opt.tables.row_set import RowSet
 from tf_sparse_opt.warm_starting import copying
@@ -52,7 +52,7 @@ def write_ours(
             regions = [WHOLE]  # The source did not note which rows differ from their average.
         for region in regions:
             for row_set in (RowSet(copy, name) for copy in parameter.copies()):
-                with beside(row_set.header):
+                with on_device_of(row_set.header):
                     row_set.add(region, None)
 
 

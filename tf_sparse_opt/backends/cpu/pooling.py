@@ -12,10 +12,9 @@ from tf_sparse_opt.backends.cpu import attributes
 from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.pooled_gradients import as_slices
 from tf_sparse_opt.core.bags import Bags, Spread
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.rules.idle import MOVING_ROLES
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.variables import HOST
 from tf_sparse_opt.tf_compat import tf_private
 
 

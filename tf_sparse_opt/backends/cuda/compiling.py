@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.checks import at_static_length
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import at_static_length
 from tf_sparse_opt.tf_compat import ordering, tf_private, xla_ops
 
 _LENGTHS = [1 << bits for bits in range(6, 31)]

@@ -18,9 +18,9 @@ from tf_sparse_opt.backends.cuda.arguments import WEIGHTS, Layout, length, sizes
 from tf_sparse_opt.backends.cuda.compiling import padded, under_xla
 from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.pooled_gradients import as_slices
+from tf_sparse_opt.checks import MASKED, after_checks, check_equal, check_range, without_zeros
 from tf_sparse_opt.core.bags import Bags, Spread
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import MASKED, after, check_equal, check_range, without_zeros
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import read as read_variable
 from tf_sparse_opt.tf_compat import ordering, tf_private
@@ -59,7 +59,7 @@ class _Read:
 def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
     table.note_access()
     variables, ids = {WEIGHTS: table.variable}, tf.reshape(bags.ids, [-1])
-    with after(check_range(ids, table.name, table.rows, 0)):
+    with after_checks(check_range(ids, table.name, table.rows, 0)):
         tensors = {"ids": tf.identity(ids)}
     if pending is not None:
         state = {"stamps": pending.stamps, **pending.slots}
@@ -220,7 +220,7 @@ def _if_unchanged(read: _Read, tensors: dict[str, Tensor], sums: Tensor, dots: T
         f"Variable '{read.name}' has changed since it was pooled, so the gradient of the ids' "
         "weights is lost. Take all gradients before you apply any."
     )
-    with after(check_equal(changed, False, message)):
+    with after_checks(check_equal(changed, False, message)):
         return tf.identity(dots)
 
 

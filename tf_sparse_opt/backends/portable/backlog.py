@@ -13,7 +13,7 @@ from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.scalars import identities, integer
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.idle import Factors, Idle
-from tf_sparse_opt.storage.regions import Region, both, gated
+from tf_sparse_opt.storage.regions import Region, both_gates, gated
 from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tf_compat import tf_private
 
@@ -40,7 +40,7 @@ def plan_sweep(pending: Pending, gate: Gate) -> Sweep:
     first, due, history = _shared(("sweep", is_exact, inputs[-1].dtype), plan, *inputs)
     ids = first + tf.range(share, dtype=tf.int64)
     places = tf.cast(Region(0, ids).read(pending.stamps) * 2, tf.int64)
-    return Sweep(ids, both(tf.gather(due, places), gate), history)
+    return Sweep(ids, both_gates(tf.gather(due, places), gate), history)
 
 
 def _due_stamps(epoch: Tensor, epoch_factors: Tensor, is_exact: bool) -> Tensor:
@@ -71,7 +71,7 @@ def advance(pending: Pending, job: Job) -> None:
         begins = tf.reduce_any(tf.equal(places, begin[:, None]), axis=0)
         histories = gated(gate, tf.where(begins, start_of(idle), tf.stack(new)), old)
         factors = idle.rounded_factors(tf.unstack(histories), epoch_factors.dtype)
-        epoch_factors = tf.where(both(gate, ends_epoch), factors, epoch_factors)
+        epoch_factors = tf.where(both_gates(gate, ends_epoch), factors, epoch_factors)
         entries = tf.range(HEADER_SIZE)
         counted = tf.where(tf.equal(entries, STEPS), steps, header)
         counted = tf.where(tf.equal(entries, LAST_STEP), job.calls, counted)

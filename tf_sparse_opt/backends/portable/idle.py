@@ -14,7 +14,7 @@ from tf_sparse_opt.core.stamps import AT_REST, of_step
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.rules.idle import MOVING_ROLES, ROLES, Factors
 from tf_sparse_opt.storage import precision, variables
-from tf_sparse_opt.storage.regions import Region, Write, along, both, gated, store
+from tf_sparse_opt.storage.regions import Region, Write, along, both_gates, gated, store
 from tf_sparse_opt.tf_compat import converters, tf_private
 from tf_sparse_opt.tf_compat.rewrites import as_written
 
@@ -58,7 +58,7 @@ def _catch_up(pending: Snapshot, ids: Tensor, history: Tensor, gate: Gate, may_r
     new = {role: factors.slot(role, w, slots) for role in slots}
     for role, old in slots.items():
         in_use = None if pending.in_use[role] is True else pending.in_use[role] > 0
-        new[role] = gated(both(across, in_use), new[role], old)
+        new[role] = gated(both_gates(across, in_use), new[role], old)
         _rows(pending, role, ids).write(pending.slots[role], _as_stored(role, new[role], ids))
     stamp = tf.zeros_like(stamps) + tf.cast(history, tf.float32)
     if may_rest:

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.checks import check_range, in_range
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import Slices, swap_axis
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import variables
-from tf_sparse_opt.storage.checks import check_range, in_range
 from tf_sparse_opt.storage.gradient_shapes import check_shape
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region

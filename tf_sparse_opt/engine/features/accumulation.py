@@ -12,9 +12,9 @@ from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature, Source, Update
 from tf_sparse_opt.rules.sgd import Sgd
-from tf_sparse_opt.storage.parameter import Parameter, State
-from tf_sparse_opt.storage.regions import WHOLE, Region, both, gated
-from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
+from tf_sparse_opt.storage.regions import WHOLE, Region, both_gates, gated
+from tf_sparse_opt.storage.variables import on_device_of
 from tf_sparse_opt.tables.row_set import RowSet, chunk_size
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
@@ -24,10 +24,10 @@ SUM, WAITING = "gradient_accumulator", "accumulated"
 
 class Accumulation(Feature):
     @staticmethod
-    def state(parameter: Parameter, options: Options) -> list[State]:
+    def state(parameter: Parameter, options: Options) -> list[StateSpec]:
         if options.accumulation_steps == 1:
             return []
-        total = State(SUM, parameter.shape, parameter.compute_dtype)
+        total = StateSpec(SUM, parameter.shape, parameter.compute_dtype)
         return [total, *RowSet.state(parameter, WAITING)]
 
     @staticmethod
@@ -40,9 +40,9 @@ class Accumulation(Feature):
         if gradient is not None:
             _add(parameter, gradient, update.context.unscale, update.gate)
             waiting.add(gradient.region, update.gate)
-        gate, nonempty = both(update.gate, update.context.due), waiting.is_nonempty()
+        gate, nonempty = both_gates(update.gate, update.context.due), waiting.is_nonempty()
         if gradient is None:  # What earlier calls left is still applied.
-            gate = both(gate, nonempty)
+            gate = both_gates(gate, nonempty)
 
         in_one_part = sweeps or (update.axis == 1 and update.context.rule.slot_names("row"))
         # A static list of all rows would be as long as the table. The sums are zero elsewhere.
@@ -76,19 +76,18 @@ def start_from(parameter: Parameter, total: Tensor, is_waiting: bool) -> None:
     if not is_waiting:
         return
     region = WHOLE
-    if len(parameter.shape) == 2 and Table.of(parameter.variable).owned_by_layer:
+    if len(parameter.shape) == 2 and Table.of(parameter.variable).state.owned_by_layer:
         region = Region(0, tf.where(tf.reduce_any(tf.not_equal(total, 0), axis=1))[:, 0])
     for copy in parameter.copies():
-        with beside(copy.variable):
+        with on_device_of(copy.variable):
             RowSet(copy, WAITING).add(region, None)
 
 
 def _add(parameter: Parameter, gradient: Gradient, scale: Number, gate: Gate) -> None:
     total = parameter.state[SUM]
-    usage = Table.of(total).usage
-    usage.by_rows |= gradient.region.axis is not None
+    Table.of(total).note_use(by_rows=gradient.region.axis is not None)
     # Adding a gradient is a step of gradient descent at a rate of -1.
-    target = Parameter(parameter.name, total, sparse_access=usage.by_rows)
+    target = Parameter(parameter.name, total, sparse_access=Table.of(total).state.by_rows)
     gradient.update(Sgd(), Job(target, Sgd.Coefficients(-1.0), Transform(scale), gate))
 
 

@@ -16,9 +16,9 @@ from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature, Update
 from tf_sparse_opt.storage import integer_state, rows
-from tf_sparse_opt.storage.parameter import Parameter, State
-from tf_sparse_opt.storage.regions import WHOLE, Region, along, both, gated
-from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
+from tf_sparse_opt.storage.regions import WHOLE, Region, along, both_gates, gated
+from tf_sparse_opt.storage.variables import on_device_of
 from tf_sparse_opt.tables.row_set import RowSet, chunk_size
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import ordering
@@ -31,15 +31,17 @@ CHANGED = "unaveraged"
 
 class Averaging(Feature):
     @staticmethod
-    def state(parameter: Parameter, options: Options) -> list[State]:
+    def state(parameter: Parameter, options: Options) -> list[StateSpec]:
         if options.ema_momentum is None or parameter.overwrite:
             return []
         sizes = parameter.shape if len(parameter.shape) == 2 else (parameter.rows,)
         stamps = zip(STAMPS, sizes, strict=False)
         return [
-            State(AVERAGE, parameter.shape, parameter.compute_dtype, is_average=True),
+            StateSpec(AVERAGE, parameter.shape, parameter.compute_dtype, is_average=True),
             *(
-                State(name, (size,), tf.int64, by_rows=name == STAMPS[0], scattered_integers=True)
+                StateSpec(
+                    name, (size,), tf.int64, by_rows=name == STAMPS[0], scattered_integers=True
+                )
                 for name, size in stamps
             ),
             *(RowSet.state(parameter, CHANGED) if options.ema_overwrite_frequency else []),
@@ -61,7 +63,7 @@ class Averaging(Feature):
         if options.ema_momentum is None or not options.ema_overwrite_frequency:
             return
         due = tf.equal((context.updates + 1) % options.ema_overwrite_frequency, 0)
-        gate, changed = both(update.gate, due), RowSet(parameter, CHANGED)
+        gate, changed = both_gates(update.gate, due), RowSet(parameter, CHANGED)
 
         def overwrite(region: Region) -> float:
             catch_up(parameter, update.backend, region, options, context.calls + 1, gate, True)
@@ -92,7 +94,7 @@ def finish(parameter: Parameter, context: Context, overwrite: bool) -> None:
         if pending := Table.of(shard.variable).pending:
             pending.flush()
         for copy in shard.copies():
-            with beside(copy.variable):
+            with on_device_of(copy.variable):
                 catch_up(copy, backend, WHOLE, context.options, context.calls, None, overwrite)
 
 

@@ -13,7 +13,7 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.engine.update import Feature, Update
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.regions import WHOLE, Region, both, gated
+from tf_sparse_opt.storage.regions import WHOLE, Region, both_gates, gated
 from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tables.row_set import chunk_size, visitor_of
 from tf_sparse_opt.tables.table import Table
@@ -40,7 +40,7 @@ class Constraint(Feature):
         if update.context.due is not None and update.gradient is not None:
             # Keras constrains between updates as well.
             region = WHOLE if self._mixes or update.sweeps else update.gradient.region
-            between = both(update.gate, tf.logical_not(update.context.due))
+            between = both_gates(update.gate, tf.logical_not(update.context.due))
             update.before_write(region, between)
             _apply(update.parameter, region, between)
 
@@ -67,7 +67,7 @@ def _project_idle_rows(update: Update) -> None:
     assert pending is not None and parameter.constraint is not None
     constraint, done = parameter.constraint, pending.backlogs[parameter.copy].projection
     old, wanted = read(done), integer([parameter.projection])
-    due = both(update.gate, tf.reduce_any(tf.not_equal(old, wanted)))
+    due = both_gates(update.gate, tf.reduce_any(tf.not_equal(old, wanted)))
 
     def project(region: Region) -> float:
         rows = region.read(parameter.variable)
@@ -94,10 +94,11 @@ def _mixes_slices(update: Update) -> bool:
     p, axis = update.parameter, update.axis
     if p.constraint is None or axis is None or update.sweeps:
         return False
-    known, key = Table.of(p.variable).usage.constraints, (id(p.constraint), axis)
-    if key not in known:
-        known[key] = p.constraint, not acts_on_slices(p.constraint, p.shape, p.dtype, axis)
-        if known[key][1]:
+    constraint = p.constraint
+
+    def examine() -> tuple[object, bool]:
+        mixes = not acts_on_slices(constraint, p.shape, p.dtype, axis)
+        if mixes:
             kind = ("row", "column")[axis]
             warnings.warn(
                 f"The constraint of variable '{p.name}' does not act on each {kind} alone, so "
@@ -105,7 +106,9 @@ def _mixes_slices(update: Update) -> bool:
                 f"`MaxNorm(axis={1 - axis})`, costs only the {kind}s of the batch.",
                 stacklevel=2,
             )
-    return known[key][1]
+        return constraint, mixes  # Keeping the constraint keeps its `id` from being reused.
+
+    return Table.of(p.variable).remember((id(constraint), axis), examine)[1]
 
 
 def acts_on_slices(

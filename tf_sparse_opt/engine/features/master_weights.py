@@ -7,11 +7,11 @@ import tensorflow as tf
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Feature
 from tf_sparse_opt.storage import precision
-from tf_sparse_opt.storage.parameter import Parameter, State
+from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 
 
 class MasterWeights(Feature):
     @staticmethod
-    def state(parameter: Parameter, options: Options) -> list[State]:
+    def state(parameter: Parameter, options: Options) -> list[StateSpec]:
         needed = options.master_weights and parameter.is_16_bit
-        return [State(precision.MASTER, parameter.shape, tf.float32)] if needed else []
+        return [StateSpec(precision.MASTER, parameter.shape, tf.float32)] if needed else []

@@ -25,10 +25,10 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.idle import MOVING_ROLES, ROLES, Factors, Idle
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.rows import in_parts, parts
-from tf_sparse_opt.storage.variables import assign, hand_over, read
+from tf_sparse_opt.storage.variables import assign, move_memory, read
 from tf_sparse_opt.tf_compat import tf_private
 from tf_sparse_opt.tf_compat.host_variables import stays_in_place
-from tf_sparse_opt.tf_compat.private_variables import Private
+from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 
 class Watcher(Protocol):
@@ -45,18 +45,23 @@ class Backlog:
         dtype = table.compute_dtype
         row, number = tf.zeros([1, *table.shape[1:]], dtype), tf.zeros([1], dtype)
         nothing = tf.constant([Factors()], dtype)
-        self._header = Private(tf.zeros([HEADER_SIZE], tf.int64), "header")
+        self._header = PrivateVariable(tf.zeros([HEADER_SIZE], tf.int64), "header")
         # Floats, which GPUs and TFLite gather and scatter where they lie.
-        self._stamps = Private(tf.zeros([1], tf.float32), "stamps")
-        self._histories = Private(tf.zeros([1, 1], tf.float64), "histories", free_axes=2)
-        self._factors = Private(nothing, "factors"), Private(nothing, "epoch_factors")
+        self._stamps = PrivateVariable(tf.zeros([1], tf.float32), "stamps")
+        self._histories = PrivateVariable(tf.zeros([1, 1], tf.float64), "histories", free_axes=2)
+        self._factors = (
+            PrivateVariable(nothing, "factors"),
+            PrivateVariable(nothing, "epoch_factors"),
+        )
         #: The owner's slots that idle steps touch, by role.
         self.slots = {
-            role: Private(number if role == "row_v" else row, role, stays_in_place(table.variable))
+            role: PrivateVariable(
+                number if role == "row_v" else row, role, stays_in_place(table.variable)
+            )
             for role in ROLES
         }
         #: The `Parameter.projection` that every row is known to satisfy; 0 after an outside write.
-        self.projection = Private(tf.zeros([1], tf.int64), "projection")
+        self.projection = PrivateVariable(tf.zeros([1], tf.int64), "projection")
         ring = self._header, self._stamps, self._histories, *self._factors
         self._pending = Pending(table, *ring, self.slots)
         self.variables = (*ring, self.projection, *self.slots.values())
@@ -68,7 +73,9 @@ class Backlog:
         """Starts afresh with the values of these slots. Nothing may be pending."""
         assign(self._header, self._header.blank)
         for role, variable in self.slots.items():
-            hand_over(slots[role], variable) if role in slots else assign(variable, variable.blank)
+            move_memory(slots[role], variable) if role in slots else assign(
+                variable, variable.blank
+            )
         if "m" in slots:
             m = read(self.slots["m"])
             marks = tf.concat([stock_ops.rest_marks(m[p]) for p in parts(self.table.shape)], 0)

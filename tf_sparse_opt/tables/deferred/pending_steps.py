@@ -27,11 +27,11 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.variables import assign, beside, copies, hand_over, invalidate
+from tf_sparse_opt.storage.variables import assign, copies, invalidate, move_memory, on_device_of
 from tf_sparse_opt.storage.whole_values import move_in_parts
 from tf_sparse_opt.tables.deferred.backlog import Backlog
 from tf_sparse_opt.tf_compat import call_hooks, tf_private, tf_views
-from tf_sparse_opt.tf_compat.private_variables import Private
+from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 #: The name scope of the ops that bring a read up to date.
 CORRECTION = "tso_correction"
@@ -54,7 +54,8 @@ class Owner:
 class PendingSteps:
     def __init__(self, variable: tf.Variable, name: str, fused: bool | None) -> None:
         self._tables = [
-            Parameter(name, tf_views.bare(copy), index=_ROUNDING_INDEX) for copy in copies(variable)
+            Parameter(name, tf_views.unguarded_alias(copy), index=_ROUNDING_INDEX)
+            for copy in copies(variable)
         ]
         self._copies = [weakref.ref(copy) for copy in copies(variable)]
         self._backlogs: list[Backlog] = []
@@ -92,7 +93,7 @@ class PendingSteps:
                     self._backlogs = list(map(_backlog_beside, self._tables))
             return self._backlogs
 
-    def private_variables(self) -> list[Private]:
+    def private_variables(self) -> list[PrivateVariable]:
         return [variable for backlog in self._backlogs for variable in backlog.variables]
 
     def may_have_steps(self, index: int) -> bool:
@@ -112,7 +113,7 @@ class PendingSteps:
         """Catches up every row of one copy, or of all."""
         for i in range(len(self._tables)) if index is None else [index % len(self._tables)]:
             if self.may_have_steps(i):
-                with beside(self._tables[i].variable):
+                with on_device_of(self._tables[i].variable):
                     self.backlogs[i].flush(self.backend(i))
 
     def before_plain_step(self, index: int | None = None) -> None:
@@ -130,7 +131,7 @@ class PendingSteps:
         if self.may_have_steps(index):
             backlog, backend = self.backlogs[index], self.backend(index, outside_step=True)
             backlog.declare_use()
-            with beside(self._tables[index].variable):
+            with on_device_of(self._tables[index].variable):
                 backlog.flush(backend) if ids is None else backlog.settle(backend, ids)
 
     def forget_projection(self, index: int) -> None:
@@ -164,7 +165,7 @@ class PendingSteps:
                 self.flush()
                 for backlog, slots in zip(self.backlogs, self.owner.slots, strict=True):
                     for role, slot in slots.items():
-                        hand_over(backlog.slots[role], slot)
+                        move_memory(backlog.slots[role], slot)
                 self.owner = None
                 for backlog in self.backlogs:
                     backlog.close()
@@ -172,7 +173,7 @@ class PendingSteps:
                 for copy in self._copies:
                     tf_views.view_eagerly(copy())
                 for backlog, slots in zip(self.backlogs, owner.slots, strict=True):
-                    with beside(backlog.table.variable):
+                    with on_device_of(backlog.table.variable):
                         backlog.open(owner.number, owner.idle, slots)
                     for slot in slots.values():
                         tf_views.view_eagerly(slot)

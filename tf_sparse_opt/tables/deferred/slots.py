@@ -17,7 +17,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region, gated
-from tf_sparse_opt.storage.variables import beside
+from tf_sparse_opt.storage.variables import on_device_of
 from tf_sparse_opt.storage.whole_values import move_in_parts
 from tf_sparse_opt.tables.deferred.backlog import Backlog
 from tf_sparse_opt.tables.deferred.pending_steps import Flush, Owner, PendingSteps
@@ -41,7 +41,7 @@ class DeferredSlots:
         ]
         for index, slots in enumerate(self._slots):
             for role, slot in slots.items():
-                tf_views.view(slot, SlotGuard(self, index, role, tf_views.bare(slot)))
+                tf_views.view(slot, SlotGuard(self, index, role, tf_views.unguarded_alias(slot)))
         for slot in parameter.state.values():
             move_in_parts(slot)
 
@@ -144,7 +144,7 @@ class SlotGuard:
                 return stored()
             if not tf.executing_eagerly():
                 return rows(tf.range(self.own.shape[0], dtype=tf.int64))
-            with beside(self.own):
+            with on_device_of(self.own):
                 return tf.concat(list(map(rows, self._backlog().chunks())), 0)
 
     def write_rows(self, ids: Tensor, values: Tensor) -> None:

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_sparse_opt.core.keys import Header
-from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.variables import HOST, assign, read
-from tf_sparse_opt.tf_compat.private_variables import Private
+from tf_sparse_opt.core.types import HOST, Tensor
+from tf_sparse_opt.storage.variables import assign, read
+from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 
 class Entries(NamedTuple):
@@ -43,8 +43,8 @@ class Journal:
         with tf.init_scope(), tf.device(HOST):
             integers = (tf.zeros(shape, tf.int64) for shape in ([0], [0, 2], [0, 3]))
             self.blank = Entries._make([*integers, tf.zeros([0, width], dtype)])
-            self._variables = [Private(blank, "journal") for blank in self.blank]
-            self._header = Private(tf.zeros([len(Header())], tf.int64), "journal")
+            self._variables = [PrivateVariable(blank, "journal") for blank in self.blank]
+            self._header = PrivateVariable(tf.zeros([len(Header())], tf.int64), "journal")
 
     def read(self, header: Tensor) -> Entries:
         is_current = tf.cast(tf.reduce_all(tf.equal(read(self._header), header)), tf.int32)

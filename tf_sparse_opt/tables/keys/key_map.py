@@ -18,16 +18,16 @@ from tf_sparse_opt.core import keys as layout
 from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import Admission, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.shards import read_common
-from tf_sparse_opt.storage.variables import HOST, assign, read
+from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tables.keys.journal import Entries, Journal
 from tf_sparse_opt.tables.keys.loading import Loader
 from tf_sparse_opt.tables.keys.replicas import on_joined_batch
 from tf_sparse_opt.tables.keys.taped_lookups import TapedLookups
-from tf_sparse_opt.tables.table import RowState, Table
+from tf_sparse_opt.tables.row_state import KeyedRows, RowState
 from tf_sparse_opt.tf_compat import call_hooks, ordering, tf_private
 
 _Result = TypeVar("_Result")
@@ -61,15 +61,15 @@ class KeyMap:
         with tf.device(HOST):
             return tf.where(layout.is_marked(read(self.weights.stamps)))[:, 0]
 
-    def admit(self, table: Table, keys: Tensor) -> Tensor:
+    def admit(self, table: KeyedRows, keys: Tensor) -> Tensor:
         """The rows of a vector of keys, once they are counted and those that are due admitted."""
         self._refuse_xla()
         self.loader.check_whole()
-        fused = table.fused if reads_may_be_fused() else False
+        fused = table.state.fused if reads_may_be_fused() else False
         backend = choose(self.weights.header, self.name, fused=fused)
         return on_joined_batch(functools.partial(_at_once, self._admit, table, backend), keys)
 
-    def _admit(self, table: Table, backend: Backend, keys: Tensor) -> Tensor:
+    def _admit(self, table: KeyedRows, backend: Backend, keys: Tensor) -> Tensor:
         with tf_private.unrecorded(), ordering.unclustered(), tf.device(HOST):
             vector, variable = read(self.weights.header), table.variable
             header, entries = Header(*tf.unstack(vector)), self.journal.read(vector)
@@ -114,7 +114,7 @@ class KeyMap:
         return values, entries.extended(moves=moves), _size(found)
 
     def _keep_evicted(
-        self, table: Table, done: Admission, header: Header, entries: Entries
+        self, table: KeyedRows, done: Admission, header: Header, entries: Entries
     ) -> Entries:
         was_live = tf.where(self.policy.is_live(done.old_stamps, header.step))
         evicted = tf.gather_nd(tf.stack([done.old_keys, done.rows, done.old_stamps], 1), was_live)
@@ -126,7 +126,7 @@ class KeyMap:
         assign(self.weights.header, vector)
         self.journal.write(vector, entries)
 
-    def _warn_if_full(self, table: Table, turned_away: Tensor) -> None:
+    def _warn_if_full(self, table: KeyedRows, turned_away: Tensor) -> None:
         cause = "One step has more keys than it has rows"
         if self.policy.evict is None:
             cause = "It is full, and has `evict=None`"

@@ -18,11 +18,11 @@ import tensorflow as tf
 from tf_sparse_opt.core import keys as layout
 from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import Header, KeyWeights
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.variables import HOST, assign
+from tf_sparse_opt.storage.variables import assign
 from tf_sparse_opt.tables.keys.journal import Journal
-from tf_sparse_opt.tables.table import RowState, Table
+from tf_sparse_opt.tables.row_state import KeyedRows, RowState
 
 #: The weights that make sense only together. Any counts suit any map.
 LINKED = ("header", "keys", "stamps", "buckets")
@@ -45,7 +45,7 @@ class Loader:
         self._numbers: dict[Hashable, int] = {}
         self._changed_by: Any = None
 
-    def receive(self, table: Table, name: str, value: Tensor, source: Hashable) -> None:
+    def receive(self, table: KeyedRows, name: str, value: Tensor, source: Hashable) -> None:
         """Takes one of the linked weights. With the last of them, all are written at once."""
         earlier = self._arrived if source == self._source and name not in self._arrived else {}
         self._arrived, self._source = earlier | {name: value}, source
@@ -63,7 +63,7 @@ class Loader:
         """The map has been written whole."""
         self._arrived = {}
 
-    def replace(self, table: Table, values: dict[str, Tensor], source: Hashable) -> None:
+    def replace(self, table: KeyedRows, values: dict[str, Tensor], source: Hashable) -> None:
         """Writes the weights that have these names."""
         with self.replacing(table, source):
             for name, value in values.items():
@@ -71,7 +71,7 @@ class Loader:
             self.forget_arrived()
 
     @contextlib.contextmanager
-    def replacing(self, table: Table, source: Hashable) -> Iterator[None]:
+    def replacing(self, table: KeyedRows, source: Hashable) -> Iterator[None]:
         """The block writes another map into the variables."""
         header, (keys, had_key, was_marked) = self._header(), self._owners()
         try:
@@ -94,7 +94,7 @@ class Loader:
         else:
             self._lone_states[state] = arrival
 
-    def _renew(self, table: Table, changed: Any, source: Hashable, before: Header) -> None:
+    def _renew(self, table: KeyedRows, changed: Any, source: Hashable, before: Header) -> None:
         came_first = [s for s, arrival in self._lone_states.items() if arrival == (source, before)]
         self._lone_states.clear()
         self._lone_map = None if came_first else (source, self._header())
@@ -106,7 +106,7 @@ class Loader:
                 self._changed_by = np.zeros(self._weights.keys.shape, np.int32)
             self._changed_by[changed] = self._count
             self._journal.clear()
-            _renew_rows((state for state in table.states() if state not in came_first), changed)
+            _renew_rows((state for state in table.row_states() if state not in came_first), changed)
 
     def _header(self) -> Header:
         with tf.device(HOST):
@@ -118,8 +118,8 @@ class Loader:
             keys, stamps = self._weights.keys.numpy(), tf.convert_to_tensor(self._weights.stamps)
             return keys, (layout.step_of(stamps) > 0).numpy(), layout.is_marked(stamps).numpy()
 
-    def _warn_of_stock_state(self, table: Table) -> None:
-        if not table.has_optimizer:
+    def _warn_of_stock_state(self, table: KeyedRows) -> None:
+        if not table.row_states():
             table.warn_once(
                 "stock state",
                 f"Layer '{self._name}' has lost some keys, whose state a stock optimizer would "
@@ -127,18 +127,6 @@ class Loader:
                 "state that goes with these weights, or compile with a new one. This package's "
                 "optimizers, such as `tso.Adam`, need neither.",
             )
-
-
-@contextlib.contextmanager
-def restoring(variables: Iterable[tf.Variable], with_state: bool) -> Iterator[None]:
-    """The block writes these variables directly; `with_state`, their optimizer state as well."""
-    keyed = [(table, table.keys.loader) for table in map(Table.of, variables) if table.keys]
-    with contextlib.ExitStack() as blocks:
-        for table, loader in () if with_state else keyed:
-            blocks.enter_context(loader.replacing(table, object()))
-        yield
-    for _, loader in keyed:
-        loader.forget_arrived()
 
 
 def _renew_rows(states: Iterable[RowState], ids: Any) -> None:

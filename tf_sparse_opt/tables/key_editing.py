@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,10 @@ from tf_sparse_opt.core import keys as layout
 from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import BUCKET, FIRST, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.variables import HOST, read
+from tf_sparse_opt.storage.variables import read
 from tf_sparse_opt.tables.keys.key_map import KeyMap
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_views
@@ -179,3 +180,15 @@ def _rebucketed(counters: Any, buckets: int, most: int) -> Any:
 
 def _parts(count: int) -> Any:
     return rows.parts((count, 2 * BUCKET))
+
+
+@contextlib.contextmanager
+def restoring(variables: Iterable[tf.Variable], with_state: bool) -> Iterator[None]:
+    """The block writes these variables directly; `with_state`, their optimizer state as well."""
+    keyed = [(table, table.keys.loader) for table in map(Table.of, variables) if table.keys]
+    with contextlib.ExitStack() as blocks:
+        for table, loader in () if with_state else keyed:
+            blocks.enter_context(loader.replacing(table, object()))
+        yield
+    for _, loader in keyed:
+        loader.forget_arrived()

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse_opt.cluster.workers import Parcel
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.workers import Parcel
 
 
 class Entries(NamedTuple):
@@ -28,7 +28,7 @@ class Entries(NamedTuple):
         return Entries(ids, tf.gather(self.bags, places), weights)
 
 
-class Runs(NamedTuple):
+class Segments(NamedTuple):
     """Entries in the order of their workers. A run is those of one bag that one worker has."""
 
     #: The ids in the workers' shares, and their weights if any.
@@ -53,7 +53,7 @@ def distinct_by_worker(ids: Tensor, count: int) -> tuple[Tensor, Tensor, Parcel]
     return distinct, tf.gather(tf.math.invert_permutation(order), copies), own
 
 
-def as_runs(entries: Entries, count: int) -> Runs:
+def as_segments(entries: Entries, count: int) -> Segments:
     """An id's lowest bit is shifted in, and says whether it starts a run."""
     order, (own, counts) = by_worker(entries.ids, count)
     entries, firsts = entries.at(order, own), tf.cumsum(counts, exclusive=True)
@@ -63,13 +63,13 @@ def as_runs(entries: Entries, count: int) -> Runs:
     starts = tf.reshape(tf.where(is_start), [-1])
     ends = tf.searchsorted(starts, tf.cast(tf.pad(firsts + counts, [[1, 0]]), tf.int64))
     vectors = [own + own + tf.cast(is_start, tf.int64), entries.weights]
-    return Runs(
+    return Segments(
         [Parcel(vector, counts) for vector in vectors if vector is not None],
         Parcel(tf.gather(entries.bags, starts), ends[1:] - ends[:-1]),
     )
 
 
-def from_runs(parcels: Sequence[Parcel]) -> tuple[Entries, Tensor]:
+def from_segments(parcels: Sequence[Parcel]) -> tuple[Entries, Tensor]:
     """What has come in, with a bag for each run; and the number of runs from each worker."""
     (coded, counts), *weights = parcels
     is_start = tf.cast(tf.bitwise.bitwise_and(coded, integer(1)), tf.int32)

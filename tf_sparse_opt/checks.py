@@ -111,7 +111,7 @@ def existing_rows(ids: Any, name: str, size: int) -> Tensor:
     """A user's ids as an int64 vector, for a call that changes those rows."""
     ids = tf.reshape(as_indices(ids, name), [-1])
     if not tf.executing_eagerly():
-        with after(check_range(ids, name, size, 0)):  # XLA writes nothing past the end.
+        with after_checks(check_range(ids, name, size, 0)):  # XLA writes nothing past the end.
             return tf.where(in_range(ids, size), ids, integer(size))
     if tf.size(wrong := ids[~in_range(ids, size)]):
         raise ValueError(
@@ -129,7 +129,7 @@ def check_equal(first: Tensor, second: Tensor, message: str) -> list[Any]:
     return require(tf.reduce_all(same) & tf.equal(tf.size(first), tf.size(second)), [message])
 
 
-def after(checks: list[Any]) -> contextlib.AbstractContextManager[Any]:
+def after_checks(checks: list[Any]) -> contextlib.AbstractContextManager[Any]:
     """Makes the ops that are created within wait for all the checks."""
     traced = checks and not tf.executing_eagerly()
     return tf.control_dependencies([tf.group(checks)] if traced else [])

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tf_sparse_opt.checks import after_checks, check_equal
+from tf_sparse_opt.cluster import collectives
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.checks import after, check_equal
-from tf_sparse_opt.storage.variables import HOST
-from tf_sparse_opt.tf_compat import collectives, tf_private
+from tf_sparse_opt.core.types import HOST, Tensor
+from tf_sparse_opt.tf_compat import tf_private
 
 #: Messages are padded to one of this many lengths in each octave, as each length has a key.
 _LENGTHS = 64
@@ -99,7 +99,7 @@ class Workers:
             columns = tf.unstack(self._swap(topic, header), axis=1)
             counts = [tf.cast(column, tf.int32) for column in columns[: len(parcels)]]
             lengths, *noted = columns[len(parcels) :]
-            with after(check(noted)):
+            with after_checks(check(noted)):
                 longest = tf.cast(tf.reduce_max(lengths), tf.int32)
             return self._deliver(parcels, counts, longest), noted
 
@@ -139,7 +139,7 @@ class Workers:
         received = self._all_to_all(
             tf.concat([tf.fill([self.count, 1], tag + self.index), words], 1)
         )
-        with after(check_equal(received[:, 0], tag + tf.range(self.count), _OUT_OF_STEP)):
+        with after_checks(check_equal(received[:, 0], tag + tf.range(self.count), _OUT_OF_STEP)):
             return _from_words(tf.reshape(received[:, 1:], [-1]), rows)
 
     def _deliver(
