@@ -1,13 +1,15 @@
 """The types of the package's tensors and scalars."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 #: The device whose memory is that of the machine itself.
 HOST = "/device:CPU:0"
 
 Tensor: TypeAlias = tf.Tensor
+Array: TypeAlias = np.ndarray[Any, Any]
 #: A Python float where the value is fixed, which costs no op; otherwise a scalar tensor.
 Number: TypeAlias = float | Tensor
 #: Whether a write takes effect: a bool scalar, or None for always. Gating writes, instead of
