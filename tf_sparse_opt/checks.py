@@ -1,4 +1,4 @@
-"""Stock ops that raise at run time on ids that do not fit a variable."""
+"""Checks of ids at run time, in stock ops. Under XLA, which cannot raise, bad ids give NaN."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tf_compat import tf_private, xla_ops
 
-#: Under XLA, where shapes are static: the index of an entry that is left out on purpose.
+#: The id of an entry that is left out on purpose. Under XLA, shapes are static and it must stay.
 MASKED = -0x7654_3210
 
 
 def first_bad(ids: Tensor, size: int) -> Tensor:
-    """Under XLA: the first int64 id that is neither in range nor masked, or else `MASKED`."""
+    """Under XLA, returns the first int64 id that is out of range and not masked, or `MASKED`."""
     ids = tf.concat([integer([MASKED]), at_static_length(ids, MASKED)], 0)
     is_bad = ~in_range(ids, size) & tf.not_equal(ids, integer(MASKED))
     return tf.gather(ids, tf.argmax(tf.cast(is_bad, tf.int32), output_type=tf.int32))
 
 
 def at_static_length(ids: Tensor, fill: int, length: Tensor | None = None) -> Tensor:
-    """Under XLA: the ids as a vector, with `fill` after them up to the most that there can be.
+    """Under XLA, flattens the ids and pads them with `fill` to the most that there can be.
 
-    A length that depends on values is then gone. XLA's compiler for GPUs fails on some ops that
-    have one, such as a gather from a single element.
+    That removes a length that depends on values. XLA's compiler for GPUs fails on some ops that
+    have one, such as a gather from a single element. `length` is the number of ids to keep.
     """
     vector = ids if ids.shape.rank == 1 else tf.reshape(ids, [-1])
     if vector.shape[0] is not None:
@@ -39,12 +39,12 @@ def at_static_length(ids: Tensor, fill: int, length: Tensor | None = None) -> Te
 
 
 def without_zeros(ids: Tensor) -> Tensor:
-    """Under XLA: the int64 ids with `MASKED` for each 0, which then gives zeros and no gradient."""
+    """Under XLA, replaces each id 0 by `MASKED`, which gives zeros and gets no gradient."""
     return tf.where(tf.equal(ids, 0), integer(MASKED), ids)
 
 
 def zeros_or_nan(ids: Tensor, dtype: tf.DType) -> Tensor:
-    """Under XLA, which cannot raise: the value for ids that are no rows. NaN unless masked."""
+    """Under XLA, what ids give that are out of range: zero if they are masked, else NaN."""
     if not dtype.is_floating:
         return tf.zeros_like(ids, dtype)
     return tf.where(tf.equal(ids, integer(MASKED)), *(tf.constant(x, dtype) for x in (0, np.nan)))
@@ -54,25 +54,30 @@ def in_range(ids: Tensor, size: int) -> Tensor:
     return tf.logical_and(ids >= 0, ids < size)
 
 
-def check_all(valid: Tensor, ids: Tensor, subject: str, complaint: str) -> list[Any]:
-    """The op that raises, naming an int64 id that is not valid. XLA cannot, and gets none."""
+def check_all(valid: Tensor, ids: Tensor, subject: str, complaint: str) -> list[tf.Operation]:
+    """Returns the ops that raise "<subject> <id> <complaint>" for an int64 id that is not valid.
+
+    XLA cannot raise, and gets no op.
+    """
     if tf_private.in_xla():
         return []
     culprit = tf.reduce_max(tf.where(valid, integer(tf.int64.min), ids))
     return require(tf.reduce_all(valid), [subject, culprit, complaint])
 
 
-def require(condition: Tensor, message: list[Any]) -> list[Any]:
+def require(condition: Tensor, message: list[Any]) -> list[tf.Operation]:
+    """Returns the ops that raise with that message unless the condition holds."""
     with tf.device("CPU:0"):  # A GPU cannot hold the strings.
         return [tf.raw_ops.Assert(condition=condition, data=message, summarize=32)]
 
 
 def out_of_range(name: str, size: int, axis: int) -> str:
-    """What an error says after the id."""
+    """The words that follow the id in the error for an id that is out of range."""
     return f"is out of range for variable `{name}`, which has {size} {('rows', 'columns')[axis]}."
 
 
-def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
+def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[tf.Operation]:
+    """Returns the ops that raise for an int64 id that is no index into an axis of that size."""
     limit = out_of_range(name, size, axis)
     if tf_private.in_xla() or size == 0:
         return check_all(in_range(ids, size), ids, "Index", limit)
@@ -81,12 +86,15 @@ def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[Any]:
 
 
 def worst_id(ids: Tensor) -> Tensor:
-    """An id that is out of range if any of them is. Without any it is 0."""
+    """Returns one of the ids: if any is out of range, such a one. Without ids it returns 0."""
     return _flipped(_most_unsigned(ids))
 
 
 def _most_unsigned(ids: Tensor) -> Tensor:
-    """With the sign bit flipped, negative ids are the largest. So one slow reduction is enough."""
+    """The largest id with its sign bit flipped, so that negative ids count as the largest.
+
+    One reduction, which is slow, then finds both kinds of bad ids.
+    """
     return tf.reduce_max(_flipped(ids))
 
 
@@ -95,7 +103,7 @@ def _flipped(ids: Tensor) -> Tensor:
 
 
 def as_indices(indices: Any, name: str) -> Tensor:
-    """As int64. TensorFlow would take a NumPy mask or fraction for an index, without a word."""
+    """Converts indices to int64. It refuses booleans and fractions, which TensorFlow would take."""
     problem = f"The indices into variable '{name}' must be integers. Received:"
     if not any(map(tf.is_tensor, tf.nest.flatten(indices))):
         given = np.asarray(indices)
@@ -108,7 +116,7 @@ def as_indices(indices: Any, name: str) -> Tensor:
 
 
 def existing_rows(ids: Any, name: str, size: int) -> Tensor:
-    """A user's ids as an int64 vector, for a call that changes those rows."""
+    """Checks the ids that a user gave to a method that writes rows. Returns an int64 vector."""
     ids = tf.reshape(as_indices(ids, name), [-1])
     if not tf.executing_eagerly():
         with after_checks(check_range(ids, name, size, 0)):  # XLA writes nothing past the end.
@@ -120,8 +128,8 @@ def existing_rows(ids: Any, name: str, size: int) -> Tensor:
     return ids
 
 
-def check_equal(first: Tensor, second: Tensor, message: str) -> list[Any]:
-    """The op that raises unless two integer tensors have the same size and elements."""
+def check_equal(first: Tensor, second: Tensor, message: str) -> list[tf.Operation]:
+    """Returns the ops that raise unless two integer tensors have the same size and elements."""
     if tf_private.in_xla():
         return []
     first, second = (tf.reshape(tf.cast(x, tf.int64), [-1]) for x in (first, second))
@@ -129,7 +137,7 @@ def check_equal(first: Tensor, second: Tensor, message: str) -> list[Any]:
     return require(tf.reduce_all(same) & tf.equal(tf.size(first), tf.size(second)), [message])
 
 
-def after_checks(checks: list[Any]) -> contextlib.AbstractContextManager[Any]:
-    """Makes the ops that are created within wait for all the checks."""
+def after_checks(checks: list[tf.Operation]) -> contextlib.AbstractContextManager[Any]:
+    """Makes the ops that are created within the block wait for all the checks."""
     traced = checks and not tf.executing_eagerly()
     return tf.control_dependencies([tf.group(checks)] if traced else [])

@@ -1,4 +1,4 @@
-"""The flat reads, `gather` and that of bags, for variables of TensorFlow and of either Keras."""
+"""`gather` and `pool`: lookups in the variables of TensorFlow and of either Keras."""
 
 from __future__ import annotations
 
@@ -53,13 +53,13 @@ def gather(variable: Any, indices: Any, axis: int = 0) -> Any:
 
 @tf.autograph.experimental.do_not_convert
 def pool(variable: Any, ids: Any, weights: Any, combiner: str, mask_zero: bool) -> Any:
-    """A row for each bag of ids, in at least 32 bits. See `EmbeddingBag`."""
+    """Returns one row for each bag of ids, in at least 32 bits. See `EmbeddingBag`."""
     table, name, _ = _resolved(variable, 0)
     return Pooler.of(table, name, combiner, mask_zero)(ids, weights)
 
 
 def _resolved(variable: Any, axis: int) -> tuple[Any, str, Any]:
-    """What to read in the variable's place, its name, and the dtype that a read of it gives."""
+    """Returns the TensorFlow variable or tensor to read, its name, and the dtype of the result."""
     if HAS_KERAS_3:
         note_shape_inference()
     if HAS_KERAS_3 and isinstance(variable, keras.Variable):

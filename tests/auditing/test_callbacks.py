@@ -5,7 +5,7 @@ import pytest
 
 import tf_sparse_opt as tso
 from support import harness
-from tf_sparse_opt.tables.deferred.pending_steps import TableGuard
+from tf_sparse_opt.tables.stores.deferred import DeferredStore
 from tf_sparse_opt.tf_compat import tf_views
 
 C, ROWS, DATA = keras.callbacks, 500, harness.table_data(8)
@@ -38,8 +38,8 @@ def test_a_finding_is_a_read_that_fit_really_makes(callback, cause, tmp_path, mo
         [(True, 0, ROWS * 16)] if cause else []
     )
     tf_views.view_eagerly(model.weights[0].value)  # So that eager reads pass the guard too.
-    reads, dense = [], TableGuard.dense
-    monkeypatch.setattr(TableGuard, "dense", lambda *given: reads.append(1) or dense(*given))
+    reads, dense = [], DeferredStore.dense
+    monkeypatch.setattr(DeferredStore, "dense", lambda *given: reads.append(1) or dense(*given))
     model.fit(*DATA, batch_size=4, validation_data=DATA, callbacks=callbacks, verbose=0)
     assert bool(reads) == bool(cause)
 

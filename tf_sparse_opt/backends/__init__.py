@@ -1,1 +1,1 @@
-"""The ways to carry out a step on a device. Each folder here is one, and names it `BACKEND`."""
+"""The back ends, which carry out lookups and steps. Each folder is one, and names it `BACKEND`."""

@@ -25,9 +25,10 @@ def _by_rank() -> list[Backend]:
 def choose(
     variable: tf.Variable, name: str, rule: Rule | None = None, fused: bool | None = None
 ) -> Backend:
-    """The best back end that can serve every copy of the variable. `fused` is the optimizer's.
+    """Returns the back end of the highest rank that can serve every copy of the variable.
 
-    `rule` is None for a read, which takes the portable path where `fused=True` cannot be met.
+    `fused` is the optimizer's argument. If it is True and only stock ops can serve, a step raises.
+    A read, for which `rule` is None, takes the stock ops.
     """
     *own_kernels, stock_ops = _by_rank()
     # A custom op in a saved function would make the SavedModel unloadable without this package.

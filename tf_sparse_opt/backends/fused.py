@@ -17,10 +17,11 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 def reads_may_be_fused(*inputs: tf.Variable | Tensor | None, in_any_step: bool = False) -> bool:
-    """A function that does not train may be frozen or converted, so it gets only stock ops.
+    """Whether a read of these inputs may use this package's kernels here.
 
+    A traced function that does not train may be frozen or converted, so it gets only stock ops.
     With `in_any_step`, the steps of `predict` and `evaluate` get the kernels too. The kernels have
-    no vectorised form, and no forward-mode derivative for these inputs.
+    no vectorised form, and no forward-mode derivative.
     """
     stays = tf_private.in_step() if in_any_step else tf_private.under_tape()
     if not (stays or tf.executing_eagerly() or kernels.in_use()) or tf_private.in_vectorized_map():
@@ -29,7 +30,7 @@ def reads_may_be_fused(*inputs: tf.Variable | Tensor | None, in_any_step: bool =
 
 
 class UnsummedGradient(Gradient):
-    """The sums are never stored: a kernel forms each as it reaches the row."""
+    """A gradient whose duplicates a kernel adds up as it reaches each row, with no stored sum."""
 
     values: Tensor
     _plain_square_sum: Tensor | None = None
@@ -50,8 +51,9 @@ class UnsummedGradient(Gradient):
         return times(times(factor, factor), self._plain_square_sum)
 
     def _measure_plainly(self, parameter: Parameter) -> Tensor:
+        """The squared norm of the gradient as it is, without any transform."""
         return self._measure(parameter, Transform())
 
     @abc.abstractmethod
     def _measure(self, parameter: Parameter, transform: Transform) -> Tensor:
-        """`square_sum`, by a pass over the gradient."""
+        """Computes `square_sum` by a pass over the gradient."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -18,11 +18,14 @@ from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
 
+#: A function that returns the rows at some ids.
+RowReader: TypeAlias = Callable[[Tensor], Tensor]
+
 
 class Gradient(abc.ABC):
-    """The gradient of one variable, which acts as if its duplicates were summed."""
+    """One variable's gradient in a back end's own form. It acts as if duplicates were summed."""
 
-    #: The elements that it touches.
+    #: The part of the variable that the gradient touches.
     region: Region
     #: Ops that raise if it does not fit its variable. Nothing may be written before they ran.
     checks: list[Any]
@@ -33,14 +36,14 @@ class Gradient(abc.ABC):
 
     @abc.abstractmethod
     def with_idle_rows(self, parameter: Parameter) -> Gradient:
-        """The same gradient over the whole variable, zero where it had no entry."""
+        """Returns the gradient as one of the whole variable, with zeros for idle rows."""
 
     @abc.abstractmethod
     def is_finite(self, parameter: Parameter) -> Tensor: ...
 
     @abc.abstractmethod
     def square_sum(self, parameter: Parameter, transform: Transform) -> Tensor:
-        """The squared norm after `transform`, in float64."""
+        """Returns the squared norm of the gradient after `transform`, in float64."""
 
     @abc.abstractmethod
     def update(self, rule: Rule, job: Job) -> None:
@@ -48,22 +51,25 @@ class Gradient(abc.ABC):
 
 
 class Ungrouped(NamedTuple):
+    """A gradient as it comes from the front end, before its duplicates are found."""
+
     raw: RawGradient
     parameter: Parameter
-    #: Whether idle rows will be added.
+    #: Whether the step will update idle rows too, by `with_idle_rows`.
     sweeps: bool
 
 
 class Job(NamedTuple):
-    """What a rule is to do to one variable."""
+    """All that a back end needs, besides the rule and the gradient, to update one variable."""
 
     parameter: Parameter
     coefficients: Any
     transform: Transform
     gate: Gate
-    #: The steps before this one, which seed stochastic rounding.
+    #: The number of earlier steps, which seeds stochastic rounding.
     calls: Tensor | None = None
-    #: If the step defers: the rows are first caught up, and get the stamp of this step.
+    #: The backlog, if the step defers. Touched rows are then first caught up, and get this step's
+    #: stamp.
     pending: Pending | None = None
 
 
@@ -76,39 +82,34 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
-        """Why it cannot serve the variable in the function being traced, if it cannot.
+        """Returns why it cannot serve the variable in the function being traced, or None.
 
         `rule` is None for a read. `insisted` is whether the user passed `fused=True`.
         """
 
     @abc.abstractmethod
-    def lookup(self, variable: tf.Variable, ids: Tensor, axis: int) -> Tensor:
-        """What one copy of a variable stores at these indices, which are in range."""
+    def lookup(
+        self,
+        table: Parameter,
+        ids: Tensor,
+        pending: Pending | None,
+        stored: RowReader | None = None,
+    ) -> Tensor:
+        """Carries out `Store.read` for one copy or one shard of a table.
 
-    def can_gather(self, variable: tf.Variable) -> bool:
-        """Whether it has one op, for now, that checks ids, reads their rows and catches them up."""
-        return False
-
-    def gather(self, table: Parameter, ids: Tensor, pending: Pending | None) -> Tensor:
-        """The rows at int64 ids of any shape. Its gradient for the table is `tf.IndexedSlices`."""
-        raise NotImplementedError
-
-    def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
-        """Whether it has something better, for now, than looking up every row and then summing."""
-        return False
-
-    def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
-        """The weighted sum of each bag's rows, caught up, in the dtype of the arithmetic.
-
-        It checks the ids. Its gradient for the table is `tf.IndexedSlices`, without masked ids.
+        A view passes `stored`, which gathers rows as they lie in memory. The ids then need no
+        check of their own, since the caller expects what TensorFlow's gather does with them.
         """
-        raise NotImplementedError
+
+    @abc.abstractmethod
+    def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
+        """Carries out `Store.pool` for one copy or one shard. Masked ids get no gradient."""
 
     @abc.abstractmethod
     def admit(
         self, weights: KeyWeights, policy: Policy, keys: Tensor, exempt: Tensor, width: int
     ) -> Admission:
-        """Stamps the known ones among a vector of keys, counts the others, and admits those due.
+        """Counts the sightings in a vector of keys, and admits the keys that are due.
 
         `exempt` are distinct keys that need not wait for `min_count`. All back ends write the same
         bits, and admit keys in the order in which they first occur. A key that finds no room keeps
@@ -121,11 +122,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def update(self, rule: Rule, jobs: Sequence[tuple[Gradient, Job]]) -> None:
-        """`Gradient.update` for some distinct variables of one device."""
+        """Does `Gradient.update` for some distinct variables of one device."""
 
     @abc.abstractmethod
     def waiting(self, name: str, parameter: Parameter, region: Region, sweeps: bool) -> Gradient:
-        """The gradient that lies in a region of the parameter's state variable `name`."""
+        """Returns the accumulated gradient that lies in a region of the state variable `name`."""
 
     @abc.abstractmethod
     def average(
@@ -137,23 +138,23 @@ class Backend(abc.ABC):
         gate: Gate,
         overwrite: bool,
     ) -> None:
-        """Moves an average towards the weights, and with `overwrite` the weights onto it.
+        """Moves a moving average towards the weights. With `overwrite`, the weights then take it.
 
-        `shares` has a tensor for the rows and, in a matrix, one for the columns. An element keeps
-        the larger of its two shares.
+        `shares` says what fraction of the old average is kept: it has a tensor for the rows and, in
+        a matrix, one for the columns. An element keeps the larger of its two fractions.
         """
 
     @abc.abstractmethod
     def add_step(self, job: Job) -> None:
-        """Follows the updates of a step that defers: sweeps, and notes the step for all other rows.
+        """Ends a step that defers: sweeps, and records one more pending step for idle rows.
 
-        A back end whose `update` does this too does nothing here.
+        A back end whose `update` has done that already does nothing here.
         """
 
     @abc.abstractmethod
     def settle(self, pending: Pending, ids: Tensor) -> None:
-        """Catches up distinct rows in place, whoever the owner is, and marks those at rest."""
+        """Catches up distinct rows in place, whichever optimizer defers. Notes those at rest."""
 
     @abc.abstractmethod
     def gather_slot(self, pending: Pending, ids: Tensor, role: str) -> Tensor:
-        """What `settle` would make of some rows of the owner's slot. It writes nothing."""
+        """Returns rows of the deferring optimizer's slot, caught up. It writes nothing."""

@@ -1,7 +1,7 @@
-"""The keys and ranks of collectives, and the one that the package runs. It rests on private names.
+"""TensorFlow's collectives, put in the order of the workers. It rests on private names.
 
 A collective orders its members by rank, and TensorFlow chooses the ranks: it puts task 10 before
-task 2, and a worker's GPUs in the order of their links. All that leaves this file is in the order
+task 2, and a worker's GPUs in the order of their links. Every result of this file is in the order
 of the workers and their devices instead.
 """
 
@@ -18,12 +18,12 @@ from tensorflow.python.eager import context
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
-#: Far from the keys of groups and of instances that TensorFlow counts up.
+#: An offset that keeps our keys of groups and instances apart from those that TensorFlow counts up.
 _FAR = 2**30
 
 
 def number_from(strategy: tf.distribute.Strategy, base: int) -> None:
-    """Before a mirrored strategy is initialised: where the keys of its groups start."""
+    """Sets the first key of a mirrored strategy's groups. Call it before its constructor runs."""
     strategy._collective_key_base = base
 
 
@@ -38,10 +38,10 @@ def is_serving(resolver: Any) -> bool:
 
 
 class OnRunningServer(CollectiveAllReduceExtended):
-    """The `extended` of a further strategy on a cluster.
+    """The `extended` object of a second or later strategy that a process makes on a cluster.
 
-    TensorFlow's own starts the server's collectives anew. That loses what a faster worker has
-    already asked of this one, and both wait for ever.
+    TensorFlow's own class would start the server's collectives anew. That loses what a faster
+    worker has already asked of this one, and both wait for ever.
     """
 
     _std_server_started = True
@@ -49,7 +49,7 @@ class OnRunningServer(CollectiveAllReduceExtended):
 
 
 def adapt_launchers(strategy: tf.distribute.Strategy) -> None:
-    """Lets a new strategy's collectives gather in the order of the replicas, and run anywhere."""
+    """Makes a new strategy's collectives gather in the order of replicas, and work in loops."""
     for name in ("_cross_device_ops", "_host_cross_device_ops", "_collective_ops"):
         launchers = getattr(getattr(strategy.extended, name, None), "_launchers", ())
         for number, launcher in enumerate(launchers, worker_index(strategy) * len(launchers)):
@@ -73,10 +73,11 @@ class _Launcher(CollectiveReplicaLauncher):
             return tf.gather(by_rank, tf.concat(places, 0), axis=axis)
 
     def _next_instance_key(self) -> Any:
-        """TensorFlow feeds a key to each call, which fails in a function that a loop calls.
+        """Returns the key of the next collective.
 
-        Keras calls its step in that way if `steps_per_execution` is above 1. There, and under a
-        branch, a variable counts instead.
+        TensorFlow feeds a key to each call, which fails in a function that a loop or a branch
+        calls. Keras calls its step in that way if `steps_per_execution` is above 1. There, a
+        variable counts the keys instead.
         """
         graphs = itertools.dropwhile(lambda g: g.is_control_flow_graph, tf_private.traced_graphs())
         if not any(graph.is_control_flow_graph for graph in graphs):
@@ -91,7 +92,7 @@ def worker_index(strategy: tf.distribute.Strategy) -> int:
 
 
 def workers_by_rank(strategy: tf.distribute.Strategy) -> list[int]:
-    """The worker that has each rank in `all_to_all`. The first call asks all of them."""
+    """Returns the worker that has each rank. The first call is a collective of all workers."""
     extended = strategy.extended
     if not hasattr(extended, "_workers_by_rank"):
         with tf.init_scope(), tf.device("CPU:0"):
@@ -110,11 +111,11 @@ def all_to_all(strategy: tf.distribute.Strategy, messages: Tensor) -> Tensor:
 
 
 def _among_ranks(strategy: tf.distribute.Strategy, messages: Tensor) -> Tensor:
-    """TensorFlow's all-to-all, in which row i is that of rank i.
+    """Runs TensorFlow's all-to-all, in which row i goes to, and comes from, rank i.
 
-    A token makes these run one at a time, in the order of the program. So an instance needs a key
-    only for its size. TensorFlow's own get a new key on every call, which costs a round trip to
-    the chief, and is the same for all sizes within a loop.
+    An ordering token makes these run one at a time, in the order of the program, so the size of the
+    messages is enough as a key. TensorFlow's own way is a new key for every call. That costs a
+    round trip to the chief, and within a loop gives all sizes the same key.
     """
     extended = strategy.extended
     received = tf.raw_ops.CollectiveAllToAllV2(

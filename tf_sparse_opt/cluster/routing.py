@@ -1,6 +1,8 @@
-"""Ids on their way to the worker that has their rows: of n workers, worker i % n has row i.
+"""Sorting ids by the worker that has their rows. Of n workers, worker i % n has row i.
 
-A worker's share of a table has the rows that it holds, in their order. Row i is its row i // n.
+A worker's share of a table is the rows that it holds, in order, so row i is row i
+n of a share. A *segment* is the ids of one bag that belong to one worker, which sends back one sum
+for it.
 """
 
 from __future__ import annotations
@@ -16,29 +18,30 @@ from tf_sparse_opt.core.types import Tensor
 
 
 class Entries(NamedTuple):
-    """Vectors: some ids, the bag of each as int32, and if there are any their weights."""
+    """Flattened bags: the ids, the number of each one's bag as int32, and their weights if any."""
 
     ids: Tensor
     bags: Tensor
     weights: Tensor | None
 
     def at(self, places: Tensor, ids: Tensor) -> Entries:
-        """Some of them, with other ids."""
+        """Returns the entries at these places, with `ids` in place of their own."""
         weights = None if self.weights is None else tf.gather(self.weights, places)
         return Entries(ids, tf.gather(self.bags, places), weights)
 
 
 class Segments(NamedTuple):
-    """Entries in the order of their workers. A run is those of one bag that one worker has."""
+    """Entries that are sorted by worker, ready to be sent."""
 
-    #: The ids in the workers' shares, and their weights if any.
+    #: The rows within the workers' shares, as `as_segments` encodes them; then their weights, if
+    #: any.
     parcels: list[Parcel]
-    #: The bag of each run.
+    #: The number of each segment's bag.
     bags: Parcel
 
 
 def by_worker(ids: Tensor, count: int) -> tuple[Tensor, Parcel]:
-    """The places of the ids in the order of their workers, and their rows in those shares."""
+    """Sorts ids among `count` workers. Returns that order, and their rows within the shares."""
     own = ids // integer(count)
     owners = tf.cast(ids - own * integer(count), tf.int32)
     places = tf.dynamic_partition(tf.range(tf.size(ids)), owners, count)
@@ -47,14 +50,20 @@ def by_worker(ids: Tensor, count: int) -> tuple[Tensor, Parcel]:
 
 
 def distinct_by_worker(ids: Tensor, count: int) -> tuple[Tensor, Tensor, Parcel]:
-    """The distinct ids, the place of each given one in the parcel, and the parcel of their rows."""
+    """Like `by_worker`, but each id is sent once.
+
+    Returns the distinct ids, the place in the parcel of each given id, and the parcel.
+    """
     distinct, copies = tf.unique(ids)
     order, own = by_worker(distinct, count)
     return distinct, tf.gather(tf.math.invert_permutation(order), copies), own
 
 
 def as_segments(entries: Entries, count: int) -> Segments:
-    """An id's lowest bit is shifted in, and says whether it starts a run."""
+    """Sorts entries among `count` workers.
+
+    Each row number is doubled, and gets 1 added if it starts a segment, so bags need not be sent.
+    """
     order, (own, counts) = by_worker(entries.ids, count)
     entries, firsts = entries.at(order, own), tf.cumsum(counts, exclusive=True)
     is_start = tf.not_equal(entries.bags, tf.pad(entries.bags, [[1, 1]])[:-2])
@@ -70,7 +79,10 @@ def as_segments(entries: Entries, count: int) -> Segments:
 
 
 def from_segments(parcels: Sequence[Parcel]) -> tuple[Entries, Tensor]:
-    """What has come in, with a bag for each run; and the number of runs from each worker."""
+    """Decodes the parcels of `as_segments` that have come in.
+
+    Returns entries in which each segment is a bag, and the number of segments from each worker.
+    """
     (coded, counts), *weights = parcels
     is_start = tf.cast(tf.bitwise.bitwise_and(coded, integer(1)), tf.int32)
     so_far = tf.cumsum(tf.pad(is_start, [[1, 0]]))

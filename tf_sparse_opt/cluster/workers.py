@@ -1,7 +1,8 @@
-"""The workers of a cluster, and what they send each other. All must make the same calls in turn.
+"""The workers of a cluster, and the messages that they send each other.
 
-Messages go from host to host as 32-bit words. An exchange of tensors whose sizes vary takes two
-rounds: a header with the sizes, and then the tensors, padded to the longest message.
+All workers must make the same calls in the same order. Messages go from host to host as 32-bit
+words. An exchange of tensors whose sizes vary takes two rounds: first a header with the sizes, and
+then the tensors, padded to the longest message.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.tf_compat import tf_private
 
-#: Messages are padded to one of this many lengths in each octave, as each length has a key.
+#: Messages are padded to one of this many lengths between two powers of two, because each length
+#: needs a collective of its own.
 _LENGTHS = 64
 _OUT_OF_STEP = (
     "The workers are out of step. Each must make the same calls in the same order: also "
@@ -32,7 +34,7 @@ _Result = TypeVar("_Result")
 
 
 class Parcel(NamedTuple):
-    """Rows in the order of the workers that they are for or from, and how many each one has."""
+    """Rows that are sorted by the worker they go to or come from, and the count for each worker."""
 
     values: Tensor
     counts: Tensor
@@ -40,7 +42,11 @@ class Parcel(NamedTuple):
 
 @dataclass(frozen=True)
 class Workers:
-    """By default there is only this process."""
+    """The `count` workers of a strategy, of which this process is number `index`.
+
+    By default there is only this process, and nothing is sent. Each method takes a `topic`, a text
+    that all workers must pass alike, and raises if they do not.
+    """
 
     strategy: tf.distribute.Strategy | None = None
     count: int = 1
@@ -58,23 +64,24 @@ class Workers:
         return self.count > 1
 
     def stack(self, topic: str, value: Tensor) -> Tensor:
-        """The values of all workers, which have one shape, along a new first axis."""
+        """Returns the values of all workers, which have one shape, along a new first axis."""
         if not self.are_several:
             return value[None]
         with tf.device(HOST), tf_private.unrecorded():
             return self._swap(topic, tf.stack([value] * self.count))
 
     def sum(self, topic: str, value: Tensor) -> Tensor:
-        """Every worker gets the same bits."""
+        """Returns the sum of all workers' values. Every worker gets the same bits."""
         return tf.reduce_sum(self.stack(topic, value), 0) if self.are_several else value
 
     def all(self, topic: str, flag: Tensor) -> Tensor:
+        """Returns whether the flag is true on every worker."""
         if not self.are_several:
             return flag
         return tf.equal(self.sum(topic, tf.cast(flag, tf.int32)), self.count)
 
     def concat(self, topic: str, vector: Tensor) -> Parcel:
-        """The vectors of all workers, of any lengths, end to end."""
+        """Returns the vectors of all workers, of any lengths, end to end."""
         counts = tf.fill([self.count], tf.size(vector))
         if not self.are_several:
             return Parcel(vector, counts)
@@ -88,9 +95,11 @@ class Workers:
         notes: Sequence[Tensor] = (),
         check: Callable[[Sequence[Tensor]], list[Any]] = lambda _: [],
     ) -> tuple[list[Parcel], list[Tensor]]:
-        """The parcels that have come in; and for each note, an integer, those of all workers.
+        """Sends each worker its rows of the parcels, and sends the integers `notes` to all.
 
-        `check` makes ops that may raise on those notes. They then do so on every worker alike.
+        Returns the parcels that have come in, and for each note a vector with every worker's value.
+        `check` gets those vectors and returns ops that may raise, which they then do on all
+        workers.
         """
         with tf.device(HOST), tf_private.unrecorded():
             longest = tf.reduce_max(tf.add_n([p.counts * _words(p.values) for p in parcels]))
@@ -104,15 +113,19 @@ class Workers:
             return self._deliver(parcels, counts, longest), noted
 
     def reply(self, parcel: Parcel, counts: Tensor, most: Tensor) -> Tensor:
-        """One round, where all know the `counts` that they get and the `most` that any sends."""
+        """Answers a `send` in one round, and returns the rows that have come in.
+
+        `counts` says how many rows come from each worker, and `most` is the most that any worker
+        sends to another.
+        """
         with tf.device(HOST), tf_private.unrecorded():
             longest = tf.cast(most, tf.int32) * _words(parcel.values)
             return self._deliver([parcel], [counts], longest)[0].values
 
     def together(self, topic: str, action: Callable[[], _Result]) -> list[_Result]:
-        """Eagerly runs the action, and gives every worker's result, which must fit into JSON.
+        """Eagerly runs the action on each worker, and returns all results, which must fit JSON.
 
-        If it raises on one worker, this raises on all.
+        If the action raises on one worker, this raises on all.
         """
         if not self.are_several:
             return [action()]
@@ -128,12 +141,13 @@ class Workers:
         return [outcome["result"] for outcome in outcomes]
 
     def _share(self, topic: str, value: Any) -> list[Any]:
+        """Returns every worker's value, sent as JSON."""
         text, counts = self.concat(topic, tf.constant(list(json.dumps(value).encode())))
         parts = np.split(text.numpy().astype(np.uint8), np.cumsum(counts)[:-1])
         return [json.loads(part.tobytes()) for part in parts]
 
     def _swap(self, topic: str, rows: Tensor) -> Tensor:
-        """Row i goes to worker i, with a tag that tells the call and the sender."""
+        """Sends row i to worker i, with a tag that shows whether the workers are in step."""
         tag = zlib.crc32(topic.encode()) >> 2
         words = tf.reshape(_as_words(rows), [self.count, _words(rows)])
         received = self._all_to_all(
@@ -145,6 +159,7 @@ class Workers:
     def _deliver(
         self, parcels: Sequence[Parcel], counts: Sequence[Tensor], longest: Tensor
     ) -> list[Parcel]:
+        """Sends parcels whose incoming `counts` are known, in messages of over `longest` words."""
         step = 2 ** tf.reduce_sum(tf.cast(longest // _LENGTHS >= 2 ** np.arange(1, 25), tf.int32))
         length = (longest // step + 1) * step
         sizes = [parcel.counts * _words(parcel.values) for parcel in parcels]
@@ -170,12 +185,12 @@ class Workers:
 
 
 def _sent_as(values: Tensor) -> tf.DType:
-    """An odd number of 16-bit floats is widened, so that each row is whole words."""
+    """The dtype in which values travel: float32 if a row of theirs would not be whole words."""
     return tf.float32 if math.prod(values.shape[1:]) * values.dtype.size % 4 else values.dtype
 
 
 def _words(values: Tensor) -> int:
-    """Those of one row."""
+    """The number of 32-bit words in one row of the values."""
     return math.prod(values.shape[1:]) * _sent_as(values).size // 4
 
 

@@ -1,4 +1,4 @@
-"""Every private Keras 3 name that the package relies on."""
+"""Every private name of Keras 3 that the package relies on."""
 
 from __future__ import annotations
 
@@ -36,8 +36,11 @@ def tf_variable(variable: Any) -> Any:
 
 
 def create_around(add: Callable[[], Any], make: Callable[[dict[str, Any]], tf.Variable]) -> Any:
-    """The Keras variable that `add` creates, around what `make` makes of the arguments that Keras
-    has for `tf.Variable`. In a symbolic build, `make` is called only when that ends."""
+    """Calls `add`, which creates a Keras variable, and puts our own `tf.Variable` inside that.
+
+    `make` creates the inner variable, from the arguments that Keras would have given to
+    `tf.Variable`. In a symbolic build, it is called only when that build ends.
+    """
     pending = [make]
 
     def creator(create: Callable[..., Any], **arguments: Any) -> Any:
@@ -70,27 +73,27 @@ def once_initialized(variable: Any, action: Callable[[], None]) -> None:
 
 
 def replace_value(variable: Any, new: tf.Variable) -> None:
-    """Puts another TensorFlow variable inside a Keras one. Optimizers take it for the same."""
+    """Puts another TensorFlow variable inside a Keras one. Optimizers treat it as the old one."""
     copies(new)[0]._unique_id = variable._value._unique_id
     variable._value, variable._shape = new, tuple(new.shape)
 
 
 def h5_group(store: Any) -> Any:
-    """The HDF5 group behind the store that Keras hands to a layer, if there is exactly one."""
+    """The HDF5 group behind the store that Keras hands to a layer. None for other stores."""
     from keras.src.saving import saving_lib
 
     return store._h5_entry_group if type(store) is saving_lib.H5IOStore else None
 
 
 def h5_dataset(group: Any, key: str) -> Any:
-    """Unread, and with the checks that Keras makes of a file that it does not trust."""
+    """Opens a dataset without reading it, with Keras's checks for untrusted files."""
     from keras.src.saving import saving_lib
 
     return getattr(saving_lib, "safe_get_h5_dataset", operator.getitem)(group, key)
 
 
-def layer_variables(layer: Any) -> list[Any]:
-    """The layer's own variables, in the order of files."""
+def layer_variables(layer: keras.Layer) -> list[Any]:
+    """The layer's own variables, in the order in which Keras saves them."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
@@ -103,7 +106,7 @@ def stateless_value(variable: Any) -> Any:
 
 
 def variable_in_use(variable: Any) -> Any:
-    """As `tf_variable`; but within `standing_in`, the one that stands in."""
+    """The TensorFlow variable that a read uses: the inner one, or its stand-in in `standing_in`."""
     stand_in = stateless_value(variable)
     return stand_in if isinstance(stand_in, tf.Variable) else tf_variable(variable)
 
@@ -130,7 +133,7 @@ class _WithinThisFunction(dict[int, Any]):
 
 @contextlib.contextmanager
 def standing_in(pairs: Sequence[tuple[Any, tf.Variable]]) -> Iterator[None]:
-    """In this thread, each Keras variable is read and written as the other one of its pair."""
+    """Within the block, this thread reads and writes each Keras variable's partner instead."""
     with keras.StatelessScope(initialize_variables=False) as scope:
         scope.state_mapping = _WithinThisFunction()
         scope.state_mapping.update((id(variable), other) for variable, other in pairs)
@@ -140,10 +143,11 @@ def standing_in(pairs: Sequence[tuple[Any, tf.Variable]]) -> Iterator[None]:
             other.assign(assigned)
 
 
-def export_signature(model: Any, given: Any) -> list[Any]:
-    """The arguments with which to trace the model: its symbolic inputs, or else specs.
+def export_signature(model: keras.Model, given: Any) -> list[Any]:
+    """Returns the arguments with which to trace the model for an export.
 
-    `model.export` would make ragged and sparse inputs dense.
+    They are the specs of `given` if there is one, else the model's symbolic inputs, else the specs
+    that Keras infers. `model.export` itself would make ragged and sparse inputs dense.
     """
     from keras.src.export import export_utils
 
@@ -159,28 +163,28 @@ def export_signature(model: Any, given: Any) -> list[Any]:
     return list(keras.tree.map_structure(spec, given))
 
 
-def start_fit_at(model: Any, epoch: int | None) -> None:
-    """`fit` reads it just after `on_train_begin`. With None, its own `initial_epoch` holds."""
+def start_fit_at(model: keras.Model, epoch: int | None) -> None:
+    """From `on_train_begin`, sets the epoch at which `fit` starts. None leaves that to `fit`."""
     model._initial_epoch = epoch
 
 
-def leave_inputs_alone(layer: Any) -> None:
-    """Keras then hands lists and arrays to the layer's `call` as they are."""
+def leave_inputs_alone(layer: keras.Layer) -> None:
+    """Makes Keras pass lists and arrays to the layer's `call` without converting them."""
     layer._convert_input_args, layer._allow_non_tensor_positional_args = False, True
 
 
-def embedding_table(layer: Any) -> Any:
-    """The table of an Embedding; its `embeddings` property would add LoRA to every row."""
+def embedding_table(layer: keras.Layer) -> Any:
+    """The table of an `Embedding`, or None. Its `embeddings` property would add LoRA to it."""
     return getattr(layer, "_embeddings", None)
 
 
 def has_own_table(kind: Any) -> bool:
-    """Whether a subclass of Embedding looks up something else than `embedding_table`."""
+    """Whether a subclass of `Embedding` overrides `embeddings`, and so looks up something else."""
     return kind.embeddings is not keras.layers.Embedding.embeddings
 
 
 def once_per_load(key: int, make: Callable[[], Any]) -> Any:
-    """What `make` gives, shared within the `.keras` file that is being loaded, if any."""
+    """Returns the result of `make`, which is called once for each key while a file is loaded."""
     from keras.src.saving import serialization_lib
 
     made = serialization_lib.get_shared_object(key)
@@ -189,7 +193,7 @@ def once_per_load(key: int, make: Callable[[], Any]) -> Any:
     return made
 
 
-def all_layers(model: Any) -> list[Any]:
+def all_layers(model: keras.Model) -> list[Any]:
     """The model and every layer within it, each once."""
     return list(model._flatten_layers())
 
@@ -200,13 +204,13 @@ def all_metrics(owner: Any) -> list[Any]:
     return list({id(m): m for each in direct for m in (each, *all_metrics(each))}.values())
 
 
-def sublayers(layer: Any) -> list[Any]:
+def sublayers(layer: keras.Layer) -> list[Any]:
     """The layers directly within a layer or a model."""
     return list(layer._layers)
 
 
-def attributes_of_sublayers(layer: Any) -> dict[int, str]:
-    """By each one's `id`: the attribute that holds it, followed by its keys in any dicts."""
+def attributes_of_sublayers(layer: keras.Layer) -> dict[int, str]:
+    """Maps the `id` of each sublayer to its path: the attribute, and its keys in any dicts."""
     found: dict[int, str] = {}
 
     def search(value: Any, path: tuple[Any, ...]) -> None:
@@ -223,7 +227,7 @@ def attributes_of_sublayers(layer: Any) -> dict[int, str]:
     return found
 
 
-def seeds_of(layer: Any) -> list[Any]:
+def seeds_of(layer: keras.Layer) -> list[Any]:
     """The variables of the layer's own seed generators."""
     return [generator.state for generator in layer._seed_generators]
 
@@ -235,8 +239,8 @@ def to_snake_case(class_name: str) -> str:
     return naming.to_snake_case(class_name)
 
 
-def graph_of(layer: Any) -> Any:
-    """The functional model that a layer is, or that a built `Sequential` runs. Otherwise None."""
+def graph_of(layer: keras.Layer) -> Any:
+    """The functional model behind a layer: itself, or that of a built `Sequential`. Else None."""
     graph = getattr(layer, "_functional", None) if isinstance(layer, keras.Sequential) else layer
     return graph if isinstance(graph, keras.Function) and hasattr(graph, "_inputs") else None
 
@@ -246,7 +250,7 @@ def inputs_of(graph: Any) -> Any:
     return graph._inputs_struct
 
 
-def call_behind(tensor: Any) -> tuple[Any, list[Any], list[Any]]:
+def call_behind(tensor: keras.KerasTensor) -> tuple[Any, list[Any], list[Any]]:
     """The layer or op that gave a symbolic tensor, with all inputs and outputs of that call."""
     operation, index, _ = tensor._keras_history
     node = operation._inbound_nodes[index]
@@ -266,39 +270,43 @@ def layers_before(inputs: Any) -> list[Any]:
     return layers
 
 
-def symbolic_inputs(layer: Any) -> list[Any]:
-    """The first symbolic tensor of each call that has put the layer into a functional model."""
+def symbolic_inputs(layer: keras.Layer) -> list[Any]:
+    """For each call of the layer in a functional model, its first symbolic input."""
     return [node.input_tensors[0] for node in layer._inbound_nodes if node.input_tensors]
 
 
-def turn_xla_off(model: Any) -> None:
-    """Also in the config that `compile` keeps."""
+def turn_xla_off(model: keras.Model) -> None:
+    """Sets `jit_compile=False`, also in the config that `compile` keeps for saving."""
     model.jit_compile = False
     if hasattr(model, "_compile_config"):
         model._compile_config.config["jit_compile"] = False
 
 
-def replace_sublayer(layer: Any, name: str, new: Any) -> None:
-    """Also in a layer that is built, whose state Keras has locked."""
+def replace_sublayer(layer: keras.Layer, name: str, new: Any) -> None:
+    """Replaces the sublayer in attribute `name`, even if the layer is built and thus locked."""
     old = getattr(layer, name)
     layer._tracker.replace_tracked_value("layers", old, new)
     layer._track_trackable(new, name, overwrite=True)
     vars(layer)[name] = new
 
 
-def has_compiled_metrics(model: Any) -> bool:
+def has_compiled_metrics(model: keras.Model) -> bool:
     return getattr(model, "_compile_metrics", None) is not None
 
 
-def forget_traces(model: Any) -> None:
-    """The functions are made anew at once, since a `fit` may be under way."""
+def forget_traces(model: keras.Model) -> None:
+    """Drops the traced steps of a model and its submodels.
+
+    New functions are made at once, since a `fit` may be under way.
+    """
     for layer in all_layers(model):
         for kind in ("train", "test", "predict") if isinstance(layer, keras.Model) else ():
             if getattr(layer, f"{kind}_function", None) is not None:
                 getattr(layer, f"make_{kind}_function")(force=True)
 
 
-def change_class(layer: Any, kind: type) -> None:
+def change_class(layer: keras.Layer, kind: type) -> None:
+    """Changes the class of a layer in place."""
     was_stock = type(layer) is keras.layers.Embedding
     object.__setattr__(layer, "__class__", kind)
     # Older releases bind the stock `quantize` to each layer, and that refuses other classes.
@@ -306,38 +314,39 @@ def change_class(layer: Any, kind: type) -> None:
         vars(layer)["quantize"] = functools.partial(layer.quantize, type_check=False)
 
 
-def note_optimizer(model: Any) -> None:
-    """Makes the config that `compile` keeps name the model's optimizer as it is now."""
+def note_optimizer(model: keras.Model) -> None:
+    """Records the model's current optimizer in the config that `compile` keeps for saving."""
     if hasattr(model, "_compile_config"):
         model._compile_config.config["optimizer"] = model.optimizer
 
 
-def variable_key(optimizer: Any, variable: Any) -> Hashable:
+def variable_key(optimizer: keras.Optimizer, variable: Any) -> Hashable:
     return keras.Optimizer._var_key(optimizer, tf_variable(variable))
 
 
-def call_counter(optimizer: Any) -> Any:
-    """The count of calls; `iterations` divides it by the accumulation steps."""
+def call_counter(optimizer: keras.Optimizer) -> Any:
+    """The variable that counts the optimizer's calls. `iterations` divides it by accumulation."""
     return optimizer._iterations
 
 
-def rate_variable(optimizer: Any) -> Any:
+def rate_variable(optimizer: keras.Optimizer) -> Any:
     """The variable that holds the learning rate; None if that is a schedule or a function."""
     rate = optimizer._learning_rate
     return rate if isinstance(rate, keras.Variable) else None
 
 
-def rate(optimizer: Any) -> Any:
-    """The learning rate as a constructor takes it."""
+def rate(optimizer: keras.Optimizer) -> Any:
+    """The learning rate in a form that a constructor takes: a float, a schedule or a function."""
     variable = rate_variable(optimizer)
     return optimizer._learning_rate if variable is None else float(variable.numpy())
 
 
-def convert_in_place(optimizer: Any, fresh: Any) -> None:
-    """Gives a stock optimizer the class and attributes of one that is not built.
+def convert_in_place(optimizer: keras.Optimizer, fresh: keras.Optimizer) -> None:
+    """Turns a stock optimizer into one like `fresh`, which is ours and is not built.
 
-    It keeps its name, its strategy, its exclusions from decay, and the variables of its step count
-    and rate. If it is not built, it also keeps the restores that wait for its other variables.
+    The object keeps its identity, its name, its strategy, its exclusions from weight decay, and the
+    variables of its step count and learning rate. If it is not built, it also keeps any restored
+    values that wait for its other variables.
     """
     from keras.src.utils import tracking
 
@@ -366,13 +375,13 @@ def saved_name(store: Any) -> str | None:
     return None if group is None else group.attrs.get("name")
 
 
-def averages(optimizer: Any) -> list[Any]:
+def averages(optimizer: keras.Optimizer) -> list[Any]:
     """With `use_ema`, the moving average of each variable that the optimizer was built with."""
     return list(optimizer._model_variables_moving_average)
 
 
-def listed_state(optimizer: Any, variable: Any) -> list[Any]:
-    """A variable's entries in the lists in which a stock optimizer keeps its state."""
+def listed_state(optimizer: keras.Optimizer, variable: Any) -> list[Any]:
+    """A stock optimizer's state for one variable, from its lists with an entry for each."""
     own, count = set(map(id, own_variables(optimizer))), len(built_variables(optimizer))
     lists = (x for x in vars(optimizer).values() if isinstance(x, list) and len(x) == count)
     place = optimizer._get_variable_index(variable)
@@ -380,25 +389,25 @@ def listed_state(optimizer: Any, variable: Any) -> list[Any]:
     return [entry for entry in found if id(entry) in own]
 
 
-def built_variables(optimizer: Any) -> list[Any]:
+def built_variables(optimizer: keras.Optimizer) -> list[Any]:
     return list(optimizer._trainable_variables)
 
 
-def own_variables(optimizer: Any) -> list[Any]:
+def own_variables(optimizer: keras.Optimizer) -> list[Any]:
     """The optimizer's variables, without those of an inner one."""
     return list(optimizer._variables)
 
 
-def variable_list(optimizer: Any) -> Any:
-    """The very list that holds `own_variables`, which checkpoints track."""
+def variable_list(optimizer: keras.Optimizer) -> Any:
+    """The list object that holds `own_variables`. Checkpoints track that very object."""
     return optimizer._variables
 
 
-def decays(optimizer: Any, variable: Any) -> bool:
+def decays(optimizer: keras.Optimizer, variable: Any) -> bool:
     return bool(optimizer._use_weight_decay(variable))
 
 
-def strategy(optimizer: Any) -> tf.distribute.Strategy:
+def strategy(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
     return optimizer._distribution_strategy
 
 
@@ -406,7 +415,7 @@ def strategy(optimizer: Any) -> tf.distribute.Strategy:
 def creating_variables(
     strategy: tf.distribute.Strategy, colocated_with: Any = None
 ) -> Iterator[None]:
-    """The scope for an optimizer's variables, also when it is built outside that of `strategy`."""
+    """The scope in which to create an optimizer's variables, even outside that of `strategy`."""
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(tf.init_scope())
         scopes.enter_context(tf_private.without_second_trace())
@@ -421,8 +430,8 @@ def creating_variables(
         yield
 
 
-def member_for(optimizer: Any, variable: Any) -> Any:
-    """The optimizer inside a `MultiOptimizer` that trains the variable; any other is its own."""
+def member_for(optimizer: keras.Optimizer, variable: Any) -> Any:
+    """The member of a `MultiOptimizer` that trains the variable. Others return themselves."""
     if not _is_multi(optimizer):
         return optimizer
     # Once it is built the map is not asked again, and a callable may answer differently.
@@ -430,12 +439,12 @@ def member_for(optimizer: Any, variable: Any) -> Any:
     return optimizer._optimizer_map(variable) if place is None else optimizer.optimizers[place]
 
 
-def members(optimizer: Any) -> list[Any]:
-    """The optimizers inside a `MultiOptimizer`; any other is its own one member."""
+def members(optimizer: keras.Optimizer) -> list[Any]:
+    """The optimizers inside a `MultiOptimizer`. Any other optimizer is its own only member."""
     return list(optimizer.optimizers) if _is_multi(optimizer) else [optimizer]
 
 
-def _is_multi(optimizer: Any) -> bool:
+def _is_multi(optimizer: keras.Optimizer) -> bool:
     return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
 
 
@@ -447,7 +456,7 @@ def model_from_config(config_json: str, custom_objects: dict[str, Any]) -> Any:
 
 
 def custom_objects_in_scope() -> dict[str, Any]:
-    """Those that `keras.saving.custom_object_scope` has declared in this thread."""
+    """The objects that `keras.saving.custom_object_scope` has declared in this thread."""
     from keras.src.backend.common import global_state
 
     return dict(global_state.get_global_attribute("custom_objects_scope_dict", {}))
@@ -478,7 +487,7 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
     return AutocastScope(None)
 
 
-def comes_from_input(tensor: Any) -> bool:
+def comes_from_input(tensor: keras.KerasTensor) -> bool:
     """Whether a symbolic tensor comes from a `keras.Input` without a change of dtype."""
     waiting, seen = [tensor], set()
     while waiting:
@@ -499,32 +508,32 @@ def is_predict_step(function: Any) -> bool:
     return code is not None and any(code is each for each in inner)
 
 
-def keep_losses_apart(model: Any) -> None:
-    """From now on, what `add_loss` gets on one replica is in the `losses` of that replica alone."""
+def keep_losses_apart(model: keras.Model) -> None:
+    """Gives each replica its own list of the losses that the model's `add_loss` calls collect."""
     for layer in all_layers(model):
         if not isinstance(layer._losses, ReplicaList):
             vars(layer)["_losses"] = ReplicaList(layer._losses)
 
 
-def has_added_losses(model: Any) -> bool:
+def has_added_losses(model: keras.Model) -> bool:
     """Whether the model's last call has called `add_loss`. Penalties on weights do not count."""
     return any(len(layer._losses) for layer in all_layers(model))
 
 
 def outermost_layer() -> Any:
-    """The layer or model whose call is under way, and whose `losses` it has cleared; or None."""
+    """The outermost layer or model whose call is under way, or None."""
     from keras.src.backend.common import global_state
 
     return getattr(global_state.get_global_attribute("current_call_ctx"), "entry_layer", None)
 
 
-def loss_tracker(model: Any) -> Any:
+def loss_tracker(model: keras.Model) -> Any:
     """The metric that is logged as `loss`. None before `compile`."""
     return getattr(model, "_loss_tracker", None)
 
 
-def compiled_loss(model: Any) -> Any:
-    """The loss that adds up those that `compile` got, and tracks each in its `metrics`; or None."""
+def compiled_loss(model: keras.Model) -> Any:
+    """The object that adds up the losses given to `compile`, and has a metric for each; or None."""
     return getattr(model, "_compile_loss", None)
 
 
@@ -534,9 +543,10 @@ def call_with_losses(
     for_metric: Callable[[Any], Any],
     *arguments: Any,
 ) -> Any:
-    """What a compiled loss gives with stand-ins for the loss and the metric of each output.
+    """Calls a `compiled_loss` on `arguments`, with each output's loss and metric replaced.
 
-    `call_loss` gets a loss and then its arguments. `for_metric` gives a metric's stand-in, or None.
+    Each loss is called through `call_loss`, which gets the loss and then its arguments.
+    `for_metric` returns the replacement of a metric, or None.
     """
     if not compiled.built:
         compiled.build(*arguments[:2])
@@ -593,14 +603,15 @@ class Feed:
 
 
 def before_first_look(prepare: Callable[[Any, Feed], Any]) -> None:
-    """Has `fit` and `evaluate` call `prepare` with the model, before they read a batch to build it.
+    """Makes every `fit` and `evaluate` call `prepare`, before they read a batch to build on.
 
-    If `prepare` gives a batch, which may consist of specs, they build on that and read none.
+    `prepare` gets the model and its data. If it returns a batch, which may consist of specs, Keras
+    builds the model on that and reads none.
     """
     build = keras.Model._maybe_symbolic_build
 
     @functools.wraps(build)
-    def prepared(model: Any, iterator: Any = None, data_batch: Any = None) -> None:
+    def prepared(model: keras.Model, iterator: Any = None, data_batch: Any = None) -> None:
         if iterator is not None and (batch := prepare(model, Feed(iterator))) is not None:
             iterator, data_batch = None, batch
         build(model, iterator=iterator, data_batch=data_batch)
@@ -609,7 +620,10 @@ def before_first_look(prepare: Callable[[Any, Feed], Any]) -> None:
 
 
 def count_distributed_batches(holds_for: Callable[[tf.distribute.Strategy], bool]) -> None:
-    """Under these strategies, an epoch is as long as the distributed dataset, not as its source."""
+    """Makes an epoch as long as the distributed dataset, and not its source.
+
+    That applies under each strategy for which `holds_for` is true.
+    """
     from keras.src.backend.tensorflow.trainer import TFEpochIterator
 
     initialize = TFEpochIterator.__init__

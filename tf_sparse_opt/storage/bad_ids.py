@@ -14,12 +14,15 @@ from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tf_compat import call_hooks, tf_private
 from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
-#: The host waits for the device before one call in so many.
+#: The host reads a record, and so waits for the device, before one call in this many.
 LOOK_EVERY = 16
 
 
 class BadIdRecord:
-    """Keeps the first bad id on a device, and raises for it before a later call of a function."""
+    """A small variable that keeps the first id that was out of range on one device.
+
+    The host raises for that id before a later call of the function that wrote it.
+    """
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -30,7 +33,7 @@ class BadIdRecord:
         self._calls, self._was_training = itertools.count(), True
 
     def note(self, bad_id: Tensor, subject: str, complaint: str, trains: bool) -> None:
-        """Keeps an id of `checks.first_bad`, unless an earlier one has yet to be reported."""
+        """Keeps a result of `checks.first_bad`, unless an earlier id has yet to be reported."""
         if (subject, complaint) not in self._messages:
             self._messages.append((subject, complaint))
         new = tf.stack([bad_id, integer(self._messages.index((subject, complaint)))])
@@ -42,7 +45,7 @@ class BadIdRecord:
         _Hook(self, trains).nest()
 
     def before_call(self, trains: bool) -> None:
-        """An id from `predict` or `evaluate` is raised before any more training is done."""
+        """Reports a kept id now and then, and always when training follows inference."""
         is_due = next(self._calls) % LOOK_EVERY == 0 or (trains and not self._was_training)
         self._was_training = trains
         if is_due:
@@ -66,7 +69,7 @@ class BadIdRecord:
 
 @dataclass
 class _Hook:
-    """That of a function which writes the record."""
+    """The call hook of a function that writes the record."""
 
     record: BadIdRecord
     trains: bool
@@ -78,3 +81,46 @@ class _Hook:
 
     def run(self) -> None:
         self.record.before_call(self.trains)
+
+
+class BadIdRecords:
+    """The records that may hold a table's bad ids.
+
+    Tables that are used in one function share a record. So the host reads one variable for all of
+    them, and finds the id that came first.
+    """
+
+    def __init__(self) -> None:
+        self.records: list[BadIdRecord] = []
+
+    def on_device(self, device: str) -> BadIdRecord:
+        """Returns the record for the function being traced to write. It is created if need be."""
+        known = *self.records, *_in_function()
+        record = next((each for each in known if each.device == device), None) or BadIdRecord(
+            device
+        )
+        self._add([record])
+        for graph in tf_private.traced_graphs():
+            _in_graph(graph).append(record)
+        return record
+
+    def share(self) -> None:
+        """Adds the records of the function being traced, so that `report` covers frozen tables."""
+        self._add(_in_function())
+
+    def report(self) -> None:
+        """In an eager call, raises for a bad id that a compiled step has kept."""
+        for record in self.records if tf.executing_eagerly() else ():
+            record.report()
+
+    def _add(self, records: list[BadIdRecord]) -> None:
+        self.records = list(dict.fromkeys([*self.records, *records]))
+
+
+def _in_function() -> list[BadIdRecord]:
+    """The records that the functions being traced have written so far."""
+    return [record for graph in tf_private.traced_graphs() for record in _in_graph(graph)]
+
+
+def _in_graph(graph: tf.Graph) -> list[BadIdRecord]:
+    return tf_private.once_per_graph(__name__, list, graph)

@@ -14,7 +14,7 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 def check_shape(values: Tensor, parameter: Parameter, slices: Slices | None = None) -> list[Any]:
-    """The op that raises on values of the wrong shape, if that was not known at trace time."""
+    """Returns the ops that raise if a gradient's shape, unknown at trace time, is wrong."""
     known = values.shape.is_fully_defined() and (
         slices is None or slices.indices.shape.is_fully_defined()
     )

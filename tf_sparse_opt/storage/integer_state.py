@@ -1,7 +1,8 @@
-"""State that has an int64 for each row, of which a step reads and writes a few.
+"""Optimizer state that has an int64 for each row, of which a step reads and writes a few.
 
-To scatter integers on a GPU, TensorFlow copies the whole vector to the host and back. So there the
-step works on a float64 twin. To files and to everyone else, the variable still holds integers.
+To scatter integers on a GPU, TensorFlow copies the whole vector to the host and back. So on a GPU
+the step works on a *twin*: a second variable with the same numbers as float64. To files and to
+everyone else, the variable still holds integers.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 
 def adopt(variable: tf.Variable, spec: StateSpec) -> None:
-    """Front ends call this on each state variable that they create."""
+    """Gives a new state variable a twin if it needs one. Front ends call this for each variable."""
     stores = (copy for part in parts_of(variable) for copy in variables.copies(part))
     for copy in stores if spec.scattered_integers else ():
         needs_twin = variables.is_on_gpu(copy) and copy.shape[0] > 0
@@ -43,13 +44,14 @@ def write(variable: tf.Variable, region: Region, values: Tensor) -> None:
         region.write(twin.floats, tf.cast(values, tf.float64))
 
 
-def _twin_of(variable: tf.Variable) -> Any:
-    """A SavedModel holds the variable alone."""
-    return None if tf_private.in_saved_model() else tf_views.guard_of(variable)
+def _twin_of(variable: tf.Variable) -> _Twin | None:
+    """Returns the variable's `_Twin`, or None. A SavedModel holds the variable without it."""
+    guard = None if tf_private.in_saved_model() else tf_views.guard_of(variable)
+    return guard if isinstance(guard, _Twin) else None
 
 
 class _Twin:
-    """The guard of such a variable."""
+    """The guard of an integer variable, which keeps its current values in a float64 variable."""
 
     def __init__(self, variable: tf.Variable) -> None:
         self._integers = tf_views.unguarded_alias(variable)

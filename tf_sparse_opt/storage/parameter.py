@@ -21,9 +21,14 @@ COMPUTE_DTYPES = {
 }
 
 
+def compute_dtype_of(dtype: tf.DType) -> tf.DType:
+    """The dtype in which values that are stored in `dtype` are added up and updated."""
+    return tf.float64 if dtype == tf.float64 else tf.float32
+
+
 @dataclass(frozen=True)
 class StateSpec:
-    """A variable that a front end must create for a parameter."""
+    """Describes one variable of optimizer state, which a front end must create."""
 
     name: str
     shape: tuple[int, ...]
@@ -39,6 +44,8 @@ class StateSpec:
 
 @dataclass(frozen=True, eq=False)
 class Parameter:
+    """A variable, its optimizer state by name, and all that a step must know about it."""
+
     name: str
     variable: tf.Variable
     state: Mapping[str, tf.Variable] = field(default_factory=dict)
@@ -48,8 +55,8 @@ class Parameter:
     copy: int = 0
     decays: bool = True
     constraint: Callable[[Tensor], Tensor] | None = None
-    #: If the constraint projects each row on its own, so that a second application changes nothing:
-    #: a number that tells it from other constraints. Otherwise 0.
+    #: A number that identifies the constraint, if that is a projection of each row on its own, so
+    #: that applying it twice changes nothing. Otherwise 0.
     projection: int = 0
     #: Whether the gradient replaces the value, as for the scales of float8 layers.
     overwrite: bool = False
@@ -57,10 +64,12 @@ class Parameter:
     idle_rows: str = "skip"
     #: Whether anything reads or writes it by rows. Then a dense update must not copy it.
     sparse_access: bool = False
-    #: Whether it has one copy by its layer's `placement`, however many replicas there are.
+    #: Whether it is a sharded or host table, which has one copy however many replicas there are.
     placed: bool = False
     #: Which shard the variable is, if it is a part of a sharded one.
     shard: Shard | None = None
+    #: For a lookup: whether the table is one whose steps can be deferred.
+    deferrable: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in COMPUTE_DTYPES or not self.variable.shape.is_fully_defined():
@@ -83,7 +92,7 @@ class Parameter:
 
     @property
     def workers(self) -> Workers:
-        """For a shard, those that have the others."""
+        """The workers that hold the table's shards. For any other variable, just this process."""
         return self.shard.workers if self.shard else Workers()
 
     @property
@@ -100,19 +109,19 @@ class Parameter:
 
     @property
     def norm_group(self) -> Hashable:
-        """The same for all shards of a partitioned variable, which share one norm."""
+        """A key that is equal for all shards of one variable, since they share one norm."""
         if self.shard:
             return self.shard.owner
         owner = tf_private.sharded_owner(self.variable)
         return id(self.variable if owner is None else owner)
 
     def note_access(self) -> None:
-        """Makes tapes and exports follow it. For a shard they follow the unsharded variable."""
+        """Tells tapes and exports that the variable is used. A shard stays hidden from them."""
         if self.shard is None:
             tf_private.note_access(self.variable)
 
     def shards(self) -> list[Parameter]:
-        """One parameter for each part of a sharded variable. They share state that has no rows."""
+        """One parameter for each of this worker's shards. State without rows is common to them."""
         if (shards := shards_of(self.variable)) is None:
             return [self]
         state = {name: parts_of(variable) for name, variable in self.state.items()}

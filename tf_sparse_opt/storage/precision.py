@@ -11,12 +11,13 @@ from tf_sparse_opt.storage.regions import Region, Write, gated
 
 MASTER = "master"
 
-#: The gap between neighbours just above 1, and the smallest gap, where float32 can hold it.
+#: For each dtype: the gap between 1 and the next number, and the smallest gap. That of bfloat16 is
+#: too small for float32, and is given as 0.
 _GAPS = {tf.float16: (2.0**-10, 2.0**-24), tf.bfloat16: (2.0**-7, 0.0)}
 
 
 def load(parameter: Parameter, region: Region) -> Tensor:
-    """The weights of a region, in the dtype of the arithmetic."""
+    """Reads the weights of a region, in the dtype of the arithmetic."""
     weights = tf.cast(region.read(parameter.variable), parameter.compute_dtype)
     if MASTER not in parameter.state:
         return weights
@@ -29,7 +30,10 @@ def load(parameter: Parameter, region: Region) -> Tensor:
 def writes(
     parameter: Parameter, region: Region, new: Tensor, old: Tensor, gate: Gate, key: Tensor | None
 ) -> list[Write]:
-    """What puts `new` in place of `old`, which `load` gave. Without a `key`: the nearest."""
+    """Returns the writes that store `new` weights in place of the `old` ones that `load` gave.
+
+    16-bit weights are rounded at random with `key`, or without one to the nearest number.
+    """
     of_master = []
     if MASTER in parameter.state:
         master = parameter.state[MASTER]
@@ -47,7 +51,7 @@ def rounding_seed(parameter: Parameter) -> int:
 
 
 def rounding_key(parameter: Parameter, calls: Tensor | None) -> Tensor | None:
-    """The seed of one step's rounding: the same on every replica, on both paths and in reruns."""
+    """The seed of one step's rounding: the same on all replicas and back ends, and in reruns."""
     if not parameter.is_16_bit or calls is None:
         return None
     seed = tf.constant(rounding_seed(parameter), tf.uint32)
@@ -55,7 +59,7 @@ def rounding_key(parameter: Parameter, calls: Tensor | None) -> Tensor | None:
 
 
 def round_stochastically(value: Tensor, dtype: tf.DType, counter: Tensor) -> Tensor:
-    """One of the two neighbours in `dtype`, with odds that make the mean exact."""
+    """Rounds up or down to a number of `dtype`, at random, so that the mean is exact."""
     gap, usable = _gap(value, dtype)
     steps = value / gap
     below = tf.floor(steps)
@@ -71,9 +75,10 @@ def _nearest(value: Tensor, dtype: tf.DType) -> Tensor:
 
 
 def _gap(value: Tensor, dtype: tf.DType) -> tuple[Tensor, Tensor]:
-    """The gap to the next number of `dtype`, and if it is above zero. If not, 1 stands in."""
+    """Returns the gap to the next number of `dtype`, and whether that is usable. If not, 1."""
     precision, smallest = _GAPS[dtype]
     exponent = tf.bitwise.bitwise_and(tf.bitcast(value, tf.uint32), 0x7F800000)
     gap = tf.maximum(tf.bitcast(exponent, tf.float32) * precision, smallest)
-    usable = gap > 0  # That of a tiny bfloat16 is flushed to zero.
+    # The gap of a tiny bfloat16 is flushed to zero.
+    usable = gap > 0
     return tf.where(usable, gap, tf.ones_like(gap)), usable

@@ -15,17 +15,19 @@ from tf_sparse_opt.tf_compat.host_variables import scatter_all, stays_in_place
 
 
 def both_gates(first: Gate, second: Gate) -> Gate:
+    """The gate that is open if both of these are."""
     if first is None or second is None:
         return second if first is None else first
     return tf.logical_and(first, second)
 
 
 def gated(gate: Gate, new: Tensor, old: Tensor) -> Tensor:
+    """Returns `new` if the gate is open, and otherwise `old`."""
     return new if gate is None else tf.where(gate, new, old)
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
-    """The vector, shaped to broadcast along `axis`."""
+    """Reshapes a vector to broadcast along `axis` of a tensor of that rank."""
     return tf.reshape(vector, [-1 if i == axis else 1 for i in range(rank)])
 
 
@@ -34,8 +36,8 @@ class Region:
     """Some rows (axis 0), some columns (axis 1), or the whole variable (axis None).
 
     Where shapes must be static, `ids` has spare entries, for which `counted` is false. Under XLA a
-    spare entry lies beyond the end, where XLA drops what is written. Otherwise it repeats an id,
-    and is written the same values.
+    spare entry lies beyond the end, where XLA drops what is written. Elsewhere it repeats another
+    id, and gets the same values as that.
     """
 
     axis: int | None = None
@@ -43,6 +45,7 @@ class Region:
     counted: Tensor | None = None
 
     def read(self, variable: tf.Variable) -> Tensor:
+        """Reads the region as it is stored, past any guard of the variable."""
         if self.axis is None:
             return read(variable)
         with ordering.unclustered():
@@ -61,6 +64,7 @@ class Region:
         return tf.raw_ops.ResourceGatherNd(resource=handle, indices=cells, dtype=dtype)
 
     def write(self, variable: tf.Variable, values: Tensor) -> None:
+        """Writes the region past any guard of the variable."""
         handle = variable.handle
         if self.axis is None and stays_in_place(variable):
             scatter_all(variable, values)
@@ -79,11 +83,11 @@ class Region:
                 tf.raw_ops.ResourceScatterNdUpdate(ref=handle, indices=cells, updates=values)
 
     def of_axis(self, axis: int) -> Region:
-        """The matching part of a vector that has one entry for each index of `axis`."""
+        """The region of a vector that has an entry for each row (axis 0) or column (axis 1)."""
         return Region(0, self.ids, self.counted) if self.axis == axis else WHOLE
 
     def once(self, values: Tensor) -> Tensor:
-        """The values with spare entries zeroed, so that a sum counts each element once."""
+        """Zeroes the values of spare entries, so that a sum counts each element once."""
         if self.counted is None or self.axis is None:
             return values
         return tf.where(along(self.counted, self.axis, values.shape.rank), values, 0)
@@ -111,7 +115,7 @@ WHOLE = Region()
 
 
 class Write(NamedTuple):
-    """Values that are computed, and not yet stored."""
+    """Values for a region of a variable, which are computed but not yet stored."""
 
     region: Region
     variable: tf.Variable

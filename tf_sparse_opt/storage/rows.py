@@ -14,18 +14,18 @@ from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
-#: The elements in one part of a pass over a table, which bounds its temporaries.
+#: The elements in one chunk of a pass over a table, which bounds its temporaries.
 PART = 1 << 20
 
 
 def parts(shape: Sequence[int]) -> Iterator[slice]:
-    """All rows of that shape, a few at a time."""
+    """Cuts the rows of a table of that shape into chunks, and yields the slice of each."""
     size = 1 + PART // max(math.prod(shape[1:]), 1)
     return (slice(first, min(first + size, shape[0])) for first in range(0, shape[0], size))
 
 
 def in_parts(shape: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
-    """Eagerly gives each of `parts`, and its ids on the current device.
+    """Eagerly yields the slice of each chunk, with its ids on the current device.
 
     The ids are checked, since a pass with wrong ones would miss rows and give no sign of it.
     """
@@ -41,11 +41,12 @@ def in_parts(shape: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
 
 
 def is_large(shape: Sequence[int]) -> bool:
+    """Whether a table of that shape has more than one chunk's worth of elements."""
     return math.prod(shape) > PART
 
 
 def distinct(ids: Tensor, size: int) -> Tensor:
-    """Each id once. Under XLA the repeats become `size`, at which nothing is written."""
+    """Returns each id once. Under XLA repeats become `size`, at which nothing is written."""
     if not tf_private.in_xla():
         return tf.unique(ids).y
     ids = tf.sort(ids)
@@ -54,7 +55,7 @@ def distinct(ids: Tensor, size: int) -> Tensor:
 
 
 def replaced(values: Tensor, places: Tensor, new: Tensor) -> Tensor:
-    """`values` with new rows at some places. If there are none, it copies nothing."""
+    """Returns `values` with the `new` rows at some places. With no places, it copies nothing."""
     return tf.cond(
         tf.size(places) > 0,
         lambda: tf.tensor_scatter_nd_update(values, tf.reshape(places, [-1, 1]), new),
@@ -63,6 +64,7 @@ def replaced(values: Tensor, places: Tensor, new: Tensor) -> Tensor:
 
 
 def read(variable: tf.Variable, ids: Tensor) -> Tensor:
+    """Reads rows of the first copy, with pending steps applied, hidden from gradient tapes."""
     with tf_private.unrecorded():
         return copies(variable)[0].sparse_read(ids)
 
@@ -73,7 +75,7 @@ def to_host(values: Tensor) -> Tensor:
 
 
 def write(variable: tf.Variable, ids: Tensor, values: Tensor) -> None:
-    """`ids` is an int64 vector of distinct rows that exist."""
+    """Writes rows of every copy. `ids` is an int64 vector of distinct ids that are in range."""
     values = tf.cast(values, variable.dtype)
     for copy in copies(variable):
         with on_device_of(copy):
@@ -84,7 +86,7 @@ def write(variable: tf.Variable, ids: Tensor, values: Tensor) -> None:
 
 
 def copy_common(source: tf.Variable, target: tf.Variable, kept: Tensor | None = None) -> None:
-    """Copies the rows that both variables have; or the `kept` ones, to the target's first."""
+    """Copies the rows that both variables have. With `kept`, copies those to the first rows."""
     shape = min(tuple(source.shape), tuple(target.shape))
     for part, ids in in_parts(shape if kept is None else (len(kept), *shape[1:])):
         write(target, ids, read(source, ids if kept is None else kept[part]))

@@ -1,4 +1,4 @@
-"""Reading and writing what a variable stores, on each device that holds it."""
+"""Reading and writing what a variable stores, on each of its devices and past any guard."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 
 def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
-    """The per-device variables behind a mirrored one; otherwise the variable itself."""
+    """The copies of a mirrored variable. Any other variable is its own only copy."""
     if not isinstance(variable, tf.distribute.DistributedValues):
         return (variable,)
     return tuple(variable.values[:1] if tf_private.in_saved_model() else variable.values)
@@ -29,7 +29,7 @@ def on_device_of(variable: tf.Variable) -> contextlib.AbstractContextManager[Any
 
 
 def read(variable: tf.Variable) -> Tensor:
-    """The whole value, from the first copy."""
+    """Reads the whole stored value of the first copy."""
     variable = copies(variable)[0]
     value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
     value.set_shape(variable.shape)
@@ -52,12 +52,12 @@ def move_memory(source: tf.Variable, target: tf.Variable) -> None:
 
 
 def invalidate(variable: tf.Variable) -> None:
-    """Frees the memory. A scalar in its place makes every lookup of an old trace raise."""
+    """Frees the variable's memory. The scalar left in its place makes old traces raise."""
     assign(variable, tf.constant(math.nan if variable.dtype.is_floating else -1, variable.dtype))
 
 
 def renew_handles(variable: tf.Variable) -> list[tf.Variable]:
-    """Moves the memory to new handles, without a copy. Returns names for the old, now invalid."""
+    """Moves each copy's memory to a new handle. Returns variables for the old, invalid handles."""
     olds = list(map(tf_views.unguarded_alias, copies(variable)))
     for copy, old in zip(copies(variable), olds, strict=True):
         with on_device_of(copy):

@@ -1,6 +1,7 @@
-"""Whole values of a table or a slot that may fill its device, so that a second one would not fit.
+"""Reading and writing all of a table or slot that may fill its device.
 
-They are put together, and taken apart, on the host. The device holds a few rows at a time.
+A second value of that size would not fit there. So whole values are put together and taken apart on
+the host, and the device holds one chunk at a time.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import HOST, Tensor
+from tf_sparse_opt.core.types import HOST, Array, Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tf_compat import saved_values, tf_private, tf_views
@@ -29,7 +30,7 @@ def may_fill_device(variable: tf.Variable) -> bool:
 
 
 def move_in_parts(variable: tf.Variable) -> None:
-    """If the variable may fill its device: checkpoints, `numpy` and `assign` now go in parts."""
+    """Makes checkpoints, `numpy` and `assign` work in chunks, if the variable is that large."""
     if may_fill_device(variable):
         for each in (variable, *copies(variable)):  # An export holds a copy by itself.
             _redirect(each)
@@ -42,7 +43,7 @@ def _redirect(variable: tf.Variable) -> None:
     saved_values.redirect(variable, _to_tensor, _write)
 
 
-def _to_numpy(variable: tf.Variable) -> np.ndarray[Any, Any]:
+def _to_numpy(variable: tf.Variable) -> Array:
     if not tf.executing_eagerly():
         return type(variable).numpy(variable)  # It raises.
     whole = np.empty(variable.shape, variable.dtype.as_numpy_dtype)
@@ -51,7 +52,7 @@ def _to_numpy(variable: tf.Variable) -> np.ndarray[Any, Any]:
 
 
 def _to_tensor(variable: tf.Variable) -> Tensor:
-    """The value on the host. Converting an array would take three times its memory there."""
+    """Returns the value on the host. Converting `_to_numpy`'s array would triple its memory."""
     with tf.device(HOST):
         if not tf.executing_eagerly():
             return _joined_in_loop(variable)
@@ -61,7 +62,7 @@ def _to_tensor(variable: tf.Variable) -> Tensor:
 
 
 def _read_in_parts(variable: tf.Variable, take: Callable[[slice, Tensor, Tensor], None]) -> None:
-    """Eagerly gives `take` each part, its ids and its rows."""
+    """Eagerly calls `take` with the slice, the ids and the values of each chunk."""
     with on_device_of(first := copies(variable)[0]):
         for part, ids in rows.in_parts(variable.shape):
             take(part, ids, rows.read(first, ids))
@@ -69,7 +70,7 @@ def _read_in_parts(variable: tf.Variable, take: Callable[[slice, Tensor, Tensor]
 
 
 def _joined_in_loop(variable: tf.Variable) -> Tensor:
-    """The value on the current device, for a traced function."""
+    """In a traced function, puts the value together from chunks, on the current device."""
     first, parts = copies(variable)[0], list(rows.parts(variable.shape))
 
     def add_part(number: Tensor, found: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
@@ -94,7 +95,7 @@ def _assign(
     name: str | None = None,
     read_value: bool = True,
 ) -> Any:
-    """Only a whole value that is on the host, and is meant for every copy, goes in parts."""
+    """Replaces `Variable.assign`. It writes in chunks if all copies get a value from the host."""
     is_for_all = tf.executing_eagerly() and tf_private.local_replica() is None
     is_on_host = isinstance(value, np.ndarray) or (
         isinstance(value, tf.Tensor) and value.device.endswith(HOST)
@@ -106,7 +107,7 @@ def _assign(
 
 
 def _write(variable: tf.Variable, value: Any) -> Any:
-    """Gives every copy the value: eagerly, in parts."""
+    """Gives every copy the value. An eager call writes it in chunks."""
     each = copies(variable)
     if not tf.executing_eagerly():
         return tf.group([type(copy).assign(copy, value, read_value=False) for copy in each])
@@ -122,6 +123,6 @@ def _write(variable: tf.Variable, value: Any) -> Any:
 
 
 def _end_use_by_rows(copy: tf.Variable) -> None:
-    """Once a variable has been used by rows, TensorFlow would copy it for each dense read."""
+    """Ends TensorFlow's sparse mode, in which each dense read would copy the variable."""
     with on_device_of(copy):
         tf.raw_ops.DisableCopyOnRead(resource=copy.handle)

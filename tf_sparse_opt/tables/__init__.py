@@ -1,1 +1,1 @@
-"""Variables that are read by rows: what is known of them, their lookups, and their idle steps."""
+"""Tables: what is known about each, the reads of its rows, its pending steps and its keys."""

@@ -1,8 +1,8 @@
-"""Which rows of some variables have changed, by a checksum of what each row stores.
+"""Finding the rows that have changed since some moment, by a checksum of what each row stores.
 
-That costs a step nothing, and is right whoever wrote the row. Pending steps change a row without
-writing it, but for all rows at rest that change is one factor. The pass that takes the checksums
-also finds values that are not finite.
+Checksums cost a training step nothing, and are right whoever wrote the row. Pending steps change a
+row without writing it, but for all rows at rest that change is one common factor. The pass that
+takes the checksums also finds values that are not finite.
 """
 
 from __future__ import annotations
@@ -19,39 +19,41 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import HOST, Tensor
+from tf_sparse_opt.core.types import HOST, Array, Tensor
 from tf_sparse_opt.rules.idle import Factors
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.shards import parts_of, read_share, share_shape, spans_workers
+from tf_sparse_opt.storage.shards import parts_of, share_shape, spans_workers
 from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tables.deferred.drift import WEIGHTS, Drift
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
 from tf_sparse_opt.tables.deferred.slots import SlotGuard
+from tf_sparse_opt.tables.stores.sharded import read_share
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_views
 
 #: A variable of fewer elements always counts as changed.
 SMALL = 1 << 10
 _MOST_THREADS = 8
-#: Picking rows out of a part costs less than a look at all of it, up to one row in this many.
+#: If fewer than one row in this many has changed, only those rows are checked for NaN.
 _FEW = 8
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Change(NamedTuple):
-    """That of this worker's share of a variable: by default, of every row."""
+    """How this worker's share of a variable has changed. By default, every row has."""
 
-    #: The rows that have values of their own, in rising order. None stands for all.
-    ids: Any = None
-    #: What all other rows have been multiplied by.
+    #: The rows that have changed individually, in rising order. None stands for all rows.
+    ids: Array | None = None
+    #: The factor by which all other rows have been multiplied.
     factor: float = 1.0
 
-    def shape(self, variable: Any) -> tuple[int, ...]:
+    def shape(self, variable: tf.Variable) -> tuple[int, ...]:
+        """The shape of the changed rows, stacked."""
         return share_shape(variable) if self.ids is None else (len(self.ids), *variable.shape[1:])
 
     def values(self, variable: tf.Variable) -> Iterator[Tensor]:
-        """Those rows as they are now, a few at a time."""
+        """Yields the current values of the changed rows, in chunks."""
         if not is_tracked(variable):
             yield tf.convert_to_tensor(variable)
             return
@@ -62,12 +64,13 @@ class Change(NamedTuple):
             yield from (read_share(variable, tf.constant(self.ids[p])) for p in rows.parts(shape))
 
 
-def is_tracked(variable: Any) -> bool:
+def is_tracked(variable: tf.Variable) -> bool:
+    """Whether changes of the variable are found row by row. Otherwise it counts as all changed."""
     return math.prod(variable.shape) >= SMALL or spans_workers(variable)
 
 
 def not_finite_message(name: str, undone: str) -> str:
-    """The error for a variable that is not finite. `undone` is a word such as "saved"."""
+    """The error for a variable that is not finite. `undone` completes "nothing was ..."."""
     return (
         f"Variable '{name}' holds a NaN or an infinity, so nothing was {undone}. Look for such "
         "values in the data and the loss, or lower the learning rate. Then go back to good "
@@ -76,7 +79,10 @@ def not_finite_message(name: str, undone: str) -> str:
 
 
 class Changes:
-    """Follows some variables from now on, at 9 bytes for each row of a table with all its state."""
+    """Tracks which rows of some variables change from now on.
+
+    It takes 9 bytes for each row of a table, which covers that row's optimizer state too.
+    """
 
     def __init__(self, variables: Sequence[tf.Variable]) -> None:
         self._variables = list(variables)
@@ -86,10 +92,11 @@ class Changes:
         ]
 
     def follows(self, variables: Sequence[tf.Variable]) -> bool:
+        """Whether it tracks exactly these variables, in this order."""
         return list(map(id, variables)) == list(map(id, self._variables))
 
     def find(self) -> list[Change]:
-        """For each variable, its change since the start or since `forget`."""
+        """Returns each variable's change since the tracking began, or since `forget`."""
         found = {}
         for group, shards in self._groups:
             is_changed = np.empty(share_shape(group[0])[0], bool)
@@ -104,10 +111,10 @@ class Changes:
         return [found.get(id(variable), Change()) for variable in self._variables]
 
     def not_finite(self) -> list[tf.Variable]:
-        """The variables with a NaN or an infinity in this worker's share, in their given order.
+        """Returns the variables that have a NaN or an infinity in this worker's share.
 
-        It relies on the latest pass, so call it right after the constructor or `find`. Pending
-        steps count as applied.
+        It relies on the latest pass over the rows, so call it right after the constructor or
+        `find`. Pending steps count as applied.
         """
         found = {
             id(group[place])
@@ -120,14 +127,14 @@ class Changes:
         return [variable for variable in self._variables if id(variable) in found]
 
     def forget(self) -> None:
-        """All that `find` has just given is safe elsewhere."""
+        """Forgets the changes that `find` has just returned, once they are safely stored."""
         for _, shards in self._groups:
             for shard in shards:
                 shard.is_changed[:], shard.factors[:] = False, 1
 
 
 def _grouped(variables: Sequence[tf.Variable]) -> list[list[tf.Variable]]:
-    """Each table with what has an entry for each of its rows. Any other variable is alone."""
+    """Groups each table with the variables that have an entry for each of its rows."""
     waiting = {id(variable): variable for variable in variables if is_tracked(variable)}
     groups = []
     while waiting:
@@ -142,13 +149,17 @@ def _lengths(variable: tf.Variable) -> list[int]:
 
 
 class _Rows:
-    """One shard of a group. An interruption can only make more of its rows count as changed."""
+    """The checksums of one shard of a group of variables.
+
+    If a method is interrupted, more rows count as changed, but never fewer.
+    """
 
     def __init__(self, variables: Sequence[tf.Variable]) -> None:
         self._variables, size = variables, variables[0].shape[0]
         self.is_changed, self.factors = np.zeros(size, bool), np.ones(len(variables))
         self._checksums, self._drift = np.zeros(size, np.uint64), Drift.of(self._pending())
-        #: The values that were stored and not finite: their part's first row, and their variable.
+        #: The chunks whose stored values are not finite: each one's first row, and its variable's
+        #: place.
         self._bad_parts: set[tuple[int, int]] = set()
         self._visit(self._note)
 
@@ -158,7 +169,7 @@ class _Rows:
         with np.errstate(all="ignore"):  # The factors of a run that has diverged are not finite.
             factors, holds = drift.since(self._drift, roles)
 
-        def compare(part: slice, checksums: Any, stamps: Any) -> None:
+        def compare(part: slice, checksums: Array, stamps: Array) -> None:
             self.is_changed[part] |= (checksums != self._checksums[part]) | ~holds.ravel()[stamps]
             self._checksums[part] = checksums
 
@@ -166,10 +177,10 @@ class _Rows:
         self._drift, self.factors = drift, self.factors * factors
 
     def not_finite(self) -> set[int]:
-        """The places of the variables that are not finite, as stored or after pending steps.
+        """Returns the places of the variables that are not finite, now or once caught up.
 
-        The pass has seen what is stored. Pending steps can spoil only the weights of rows that
-        still move, unless their factors are unsafe. So only those rows are read again.
+        The last pass has seen the stored values. Pending steps can spoil only the weights of rows
+        that still move, unless their factors are unsafe. So only those rows are read again.
         """
         found, pending = {place for _, place in self._bad_parts}, self._pending()
         if pending is None or pending.owner is None or not pending.may_have_steps(0):
@@ -194,7 +205,11 @@ class _Rows:
 
     @contextlib.contextmanager
     def around_flush(self) -> Iterator[None]:
-        """A flush rewrites every row, and changes none; but 16 bits round a decay at random."""
+        """Keeps a flush, which rewrites every row, from making all rows count as changed.
+
+        A 16-bit table under weight decay is the exception, since the flush rounds its rows at
+        random.
+        """
         self.compare()
         decays = self._drift.exact.w_kept != 1
         self.is_changed |= self._variables[0].dtype.size == 2 and np.any(decays)
@@ -202,11 +217,11 @@ class _Rows:
         self._drift = Drift.none()
         self._visit(self._note)
 
-    def _note(self, part: slice, checksums: Any, stamps: Any) -> None:
+    def _note(self, part: slice, checksums: Array, stamps: Array) -> None:
         self._checksums[part] = checksums
 
-    def _note_bad(self, part: slice, checksums: Any, all_values: list[Tensor]) -> None:
-        """In a part that was finite, only rows with a new checksum need a look."""
+    def _note_bad(self, part: slice, checksums: Array, all_values: list[Tensor]) -> None:
+        """Records whether a chunk is finite. If it was before, only changed rows are checked."""
         new = np.flatnonzero(checksums != self._checksums[part])
         are_few = _FEW * len(new) < len(checksums)
         for place, values in enumerate(all_values):
@@ -219,12 +234,13 @@ class _Rows:
                 self._bad_parts.add(key)
 
     def _pending(self) -> PendingSteps | None:
+        """Returns the shard's pending steps, if any, and asks them to announce each flush."""
         if (pending := Table.of(self._variables[0]).pending) is not None:
             pending.backlogs[0].watchers.add(self)
         return pending
 
     def _sources(self) -> list[tuple[Callable[[Tensor], Tensor], str | None]]:
-        """For each variable: what reads its rows as they are stored, and its role in idle steps."""
+        """For each variable: a function that reads its stored rows, and its role in idle steps."""
         pending, sources = self._pending(), list[tuple[Any, str | None]]()
         for variable in self._variables:
             stored, role = copies(variable)[0], None
@@ -240,17 +256,17 @@ class _Rows:
             sources.append((functools.partial(_stored_rows, stored), role))
         return sources
 
-    def _visit(self, visit: Callable[[slice, Any, Any], None]) -> None:
-        """Gives `visit` the checksums of a few rows at a time, and twice their stamps.
+    def _visit(self, visit: Callable[[slice, Array, Any], None]) -> None:
+        """Calls `visit` for each chunk with its rows' checksums, and their stamps times two.
 
-        Only this thread reads rows: a GPU has given wrong results to eager ops of several threads.
-        The other threads get copies on the host.
+        Only this thread reads rows, since a GPU has given wrong results to eager ops of several
+        threads. The other threads get copies on the host.
         """
         pending, sources = self._pending(), self._sources()
         has_stamps = pending is not None and pending.owner is not None
         stamped = pending.backlogs[0].for_reading().stamps if pending and has_stamps else None
 
-        def visit_part(part: slice, stored_stamps: Any, all_values: list[Tensor]) -> None:
+        def visit_part(part: slice, stored_stamps: Array | None, all_values: list[Tensor]) -> None:
             stamps = 1 if stored_stamps is None else (2 * stored_stamps).astype(np.int64)
             checksums = (np.zeros(part.stop - part.start, np.int64) + stamps // 2).view(np.uint64)
             for values, (_, role) in zip(all_values, sources, strict=True):
@@ -282,14 +298,14 @@ def _stored_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
     return Region(0, ids).read(variable)
 
 
-def _reads_finite(variable: tf.Variable, ids: Any) -> bool:
+def _reads_finite(variable: tf.Variable, ids: Array) -> bool:
     """Whether some rows are finite as a read gives them, which is after their pending steps."""
     parts = rows.parts((len(ids), *variable.shape[1:]))
     return all(_is_finite(rows.read(variable, tf.constant(ids[part]))) for part in parts)
 
 
-def _are_safe(factors: Factors) -> Any:
-    """For each history, whether it keeps finite slots finite, and the weights of rows at rest."""
+def _are_safe(factors: Factors) -> Array | np.bool_:
+    """For each idle history, whether it leaves finite slots and finite rows at rest finite."""
     kept = factors.w_kept, factors.m_kept, factors.m_from_w, factors.v_kept, factors.u_kept
     with np.errstate(all="ignore"):
         most_pull = (abs(factors.near_weight) + abs(factors.far_weight)) / factors.epsilon
@@ -297,7 +313,7 @@ def _are_safe(factors: Factors) -> Any:
 
 
 def _is_finite(values: Any) -> bool:
-    """It tries tests that are faster than `np.isfinite`, which is very slow for 16 bits."""
+    """Whether all values are finite. It avoids `np.isfinite`, which is very slow for 16 bits."""
     flat = np.asarray(values).ravel()
     if flat.dtype.kind in "biuOS" or not flat.size:
         return True

@@ -1,4 +1,4 @@
-"""Listing, assigning and removing keys, and fitting a map to another capacity. All is eager."""
+"""Eager operations on a key map: listing, assigning and removing keys, and resizing the map."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tf_sparse_opt.core import keys as layout
 from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import BUCKET, FIRST, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.types import HOST, Tensor
+from tf_sparse_opt.core.types import HOST, Array, Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.variables import read
@@ -25,23 +25,24 @@ from tf_sparse_opt.tf_compat import tf_views
 
 
 class NoRoomError(ValueError):
-    """A map that evicts no key has more keys than a new capacity holds."""
+    """Raised if a key map that may not evict has more keys than its new capacity holds."""
 
 
 def variables_of(values: Sequence[Any]) -> KeyWeights:
-    """Whatever the strategy, a worker has one map, in the memory of its host."""
+    """Creates a key map's variables with these values, on the host, whatever the strategy."""
     with tf.device(HOST):
         named = zip(values, KeyWeights._fields, strict=True)
         return KeyWeights._make(tf_views.unmirrored(value, name, False) for value, name in named)
 
 
 def live_rows(weights: KeyWeights, policy: Policy) -> Tensor:
+    """The ids of the rows that have a key that has not expired."""
     is_live = policy.is_live(tf.convert_to_tensor(weights.stamps), weights.read_header().step)
     return tf.where(is_live)[:, 0]
 
 
-def items(key_map: KeyMap, table: Table) -> tuple[Any, Any]:
-    """The keys in rising order, and their rows."""
+def items(key_map: KeyMap, table: Table) -> tuple[Array, Array]:
+    """Returns the keys in rising order, and the values of their rows."""
     ids = live_rows(key_map.weights, key_map.policy).numpy()
     keys = tf.gather(key_map.weights.keys, ids).numpy()
     order, variable = np.argsort(keys), table.variable
@@ -67,7 +68,7 @@ def stats(key_map: KeyMap) -> dict[str, int]:
 
 
 def _whole_edit(edit: Callable[..., None]) -> Callable[..., None]:
-    """Makes an edit run on the host, and either to its end or not at all."""
+    """Decorates an edit, so that it runs on the host and Ctrl-C cannot cut it short."""
 
     def on_host(key_map: KeyMap, *arguments: Any) -> None:
         key_map.loader.check_whole()
@@ -87,7 +88,8 @@ def assign(key_map: KeyMap, table: Table, keys: Tensor, values: Tensor) -> None:
     known, is_new = Region(0, ids[ids > 0]), tf.equal(ids, 0)
     stamps, new_keys = known.read(weights.stamps), keys[is_new]
     try:
-        known.write(weights.stamps, layout.with_step(stamps, step))  # So that none is chosen.
+        # The known keys are stamped as new for a moment, so that none of them is evicted.
+        known.write(weights.stamps, layout.with_step(stamps, step))
         new_rows = portable.choose(integer(len(new_keys)), thorough=True)
     finally:
         known.write(weights.stamps, stamps)
@@ -128,7 +130,11 @@ def remove(key_map: KeyMap, table: Table, keys: Tensor) -> None:
 
 
 def _note(key_map: KeyMap, vector: Tensor, change: Header, marked: Tensor, keys: Tensor) -> None:
-    """Between a lookup and its step, nothing that an edit has replaced may come back."""
+    """Records an edit in the header and the journal.
+
+    An edit may come between a lookup and its step. The journal then forgets what the edit has
+    replaced, so that the step does not bring it back.
+    """
     entries = key_map.journal.read(vector)
     kept = positions(entries.evicted[:, 0], keys) < 0
     entries = entries._replace(
@@ -141,7 +147,10 @@ def _note(key_map: KeyMap, vector: Tensor, change: Header, marked: Tensor, keys:
 
 
 def resized(name: str, old: KeyWeights, policy: Policy, capacity: int) -> tuple[KeyWeights, Tensor]:
-    """New variables, and the old rows that are their first ones. The others' keys are evicted."""
+    """Creates a key map of another capacity, evicting the keys that do not fit.
+
+    Returns its variables, and the ids of the old rows that become the first rows of the new table.
+    """
     header, live = old.read_header(), live_rows(old, policy)
     if len(live) > capacity:
         if policy.evict is None:
@@ -169,8 +178,8 @@ def resized(name: str, old: KeyWeights, policy: Policy, capacity: int) -> tuple[
     return new, kept
 
 
-def _rebucketed(counters: Any, buckets: int, most: int) -> Any:
-    """Each bucket becomes several, or several become one that keeps their highest counts."""
+def _rebucketed(counters: Array, buckets: int, most: int) -> Array:
+    """Returns the counters in another number of buckets. A merge keeps the highest counts."""
     if buckets >= len(counters):
         return np.repeat(counters, buckets // len(counters), 0)
     merged = counters.reshape(buckets, -1)
@@ -178,13 +187,17 @@ def _rebucketed(counters: Any, buckets: int, most: int) -> Any:
     return np.take_along_axis(merged, order[:, :BUCKET], 1)
 
 
-def _parts(count: int) -> Any:
+def _parts(count: int) -> Iterator[slice]:
     return rows.parts((count, 2 * BUCKET))
 
 
 @contextlib.contextmanager
 def restoring(variables: Iterable[tf.Variable], with_state: bool) -> Iterator[None]:
-    """The block writes these variables directly; `with_state`, their optimizer state as well."""
+    """Wraps a block that writes these variables directly, and so may replace key maps.
+
+    Rows that get another key have their optimizer state reset, unless `with_state` says that the
+    block writes that state too.
+    """
     keyed = [(table, table.keys.loader) for table in map(Table.of, variables) if table.keys]
     with contextlib.ExitStack() as blocks:
         for table, loader in () if with_state else keyed:

@@ -1,4 +1,4 @@
-"""What one optimizer keeps for one variable, outside a step: reset, resized or deferred."""
+"""One optimizer's state for one variable, and what happens to it outside a step."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 def cost_warning(parameter: Parameter) -> Callable[[str], None]:
-    """A function that tells once why steps visit all rows. It takes a cause that ends in a remedy.
+    """Returns a function that warns, once for each cause, that steps visit all rows of a table.
 
-    It does not keep the variable alive.
+    The function takes the cause, which must end in a remedy. It does not keep the variable alive.
     """
     table, name = Table.of(parameter.variable), parameter.name
     is_first = parameter.shard is None or parameter.shard.place == 0
@@ -41,7 +41,11 @@ def cost_warning(parameter: Parameter) -> Callable[[str], None]:
 
 
 class OptimizerState(abc.ABC):
-    """A front end says how its variables are made. `roles` are those of the rule's `Idle`."""
+    """One optimizer's slots and other state for one variable, which it resets and resizes.
+
+    Each front end subclasses it to say how variables are created. `roles` maps each role in an idle
+    step (see rules/idle.py) to the name of the slot that plays it.
+    """
 
     def __init__(
         self, parameter: Parameter, specs: Sequence[StateSpec], roles: Mapping[str, str]
@@ -51,7 +55,7 @@ class OptimizerState(abc.ABC):
 
     @staticmethod
     def all_of(variable: tf.Variable) -> list[OptimizerState]:
-        """That of each optimizer of this package that is built for the variable."""
+        """The variable's state in each of this package's optimizers that is built for it."""
         return [
             each for each in Table.of(variable).row_states() if isinstance(each, OptimizerState)
         ]
@@ -61,11 +65,12 @@ class OptimizerState(abc.ABC):
         return Table.of(self.parameter.variable)
 
     def attach(self, fused: bool | None) -> None:
+        """Registers the state with the variable's table. `fused` is the optimizer's argument."""
         self.table.attach(self, fused)
         self.deferred_slots()
 
     def deferred_slots(self) -> list[DeferredSlots | None]:
-        """One for each shard; None where there can be no pending steps."""
+        """Returns the `DeferredSlots` of each shard, or None for one that cannot be deferred."""
         if tf_private.in_saved_model():
             return [None]
         found: list[DeferredSlots | None] = []
@@ -79,17 +84,22 @@ class OptimizerState(abc.ABC):
         return found
 
     def averages(self) -> list[tf.Variable]:
+        """The state variables that are moving averages of the weights."""
         return [self.parameter.state[spec.name] for spec in self.specs if spec.is_average]
 
     def by_rows(self) -> list[tf.Variable]:
+        """The state variables that have an entry for each row."""
         return [self.parameter.state[spec.name] for spec in self.specs if spec.by_rows]
 
     def reset_rows(self, ids: Tensor) -> None:
-        """`ids` are distinct. The rows first get their pending steps."""
+        """Catches up some distinct rows, and gives their state its initial values."""
         self._write_rows(ids, [spec for spec in self.specs if spec.name != MASTER], None)
 
     def renew_rows(self, ids: Tensor, sources: Tensor | None = None) -> None:
-        """The same for rows that have new weights. The first ones take the state of `sources`."""
+        """Resets all state of distinct rows that have new weights, their master weights too.
+
+        With `sources`, the first of the rows take over the state of those other rows instead.
+        """
         self._write_rows(ids, self.specs, sources)
 
     def _write_rows(self, ids: Tensor, specs: Sequence[StateSpec], sources: Tensor | None) -> None:
@@ -110,6 +120,7 @@ class OptimizerState(abc.ABC):
                     each.add(Region(0, heirs), tf.size(heirs) > 0)
 
     def resize(self, variable: tf.Variable, kept: Tensor | None) -> Callable[[], None]:
+        """Copies the state for a resized table. Returns the function that puts it in place."""
         old, (new, specs) = self.parameter, self._fresh_for(variable)
         for spec in specs:
             if spec.by_rows:
@@ -130,8 +141,8 @@ class OptimizerState(abc.ABC):
 
     @abc.abstractmethod
     def _fresh_for(self, variable: tf.Variable) -> tuple[Parameter, Sequence[StateSpec]]:
-        """The parameter around another variable, with new state; and the specs of that."""
+        """Creates new state for another variable. Returns its parameter and its specs."""
 
     @abc.abstractmethod
     def _install(self, new: Parameter) -> None:
-        """Gives the optimizer that parameter's state, and frees the old."""
+        """Gives the optimizer the state of that parameter, and frees the old state."""

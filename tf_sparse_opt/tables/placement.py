@@ -1,4 +1,4 @@
-"""Where a table and its state lie: the devices of each `placement`, and variables on them."""
+"""Creating a table and its optimizer state on the devices that a layer's `placement` asks for."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows, shards
 from tf_sparse_opt.storage.parameter import Parameter, StateSpec
+from tf_sparse_opt.tables.stores import sharded
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_views
 from tf_sparse_opt.tf_compat.host_variables import HostVariable, InPlace
@@ -29,14 +30,17 @@ def check(placement: Any) -> str:
 
 @dataclass(frozen=True)
 class Placement:
-    """What shares out the rows of a table."""
+    """The devices and workers over which the rows of a table are spread."""
 
-    #: This worker's. Empty if the current strategy decides.
+    #: This worker's devices. Empty if the table is replicated as the current strategy decides.
     devices: tuple[str, ...] = ()
     workers: Workers = field(default_factory=Workers)
 
     def shards(self, size: int) -> int:
-        """How many a table of so many rows gets; none if it is too short for all the workers."""
+        """The number of shards for `size` rows. It is 0 if the table is replicated.
+
+        On a cluster, a table with fewer rows than there are devices is replicated.
+        """
         count = self.workers.count * len(self.devices)
         if self.workers.are_several:
             return count if size >= count else 0
@@ -44,6 +48,7 @@ class Placement:
 
 
 def resolve(placement: str, layer: str) -> Placement:
+    """Returns what a `placement` argument means under the current strategy. Errors name `layer`."""
     if placement == "replicated":
         return Placement()
     strategy, kinds = tf.distribute.get_strategy(), tf.distribute
@@ -66,7 +71,7 @@ def resolve(placement: str, layer: str) -> Placement:
 def table_on(
     home: Placement, shape: tuple[int, ...], dtype: tf.DType, parts: Iterable[Tensor], name: str
 ) -> tf.Variable:
-    """A table with a placement. `parts` are its initial rows: all at once, or a few at a time."""
+    """Creates a sharded or host table. `parts` yields its initial rows, whole or in chunks."""
     count = home.shards(shape[0])
     if count == 1:
         with tf.device(HOST):
@@ -85,7 +90,11 @@ def table_on(
 
 
 def state_for(parameter: Parameter, spec: StateSpec, name: str) -> tf.Variable:
-    """Each row's state lies beside the row, and all other state on the host of each worker."""
+    """Creates one state variable for a sharded or host table.
+
+    State that has an entry for each row lies on the same device as that row. Other state lies on
+    the host of each worker.
+    """
 
     def filled(shape: tuple[int, ...]) -> Tensor:
         return tf.fill(shape, tf.constant(spec.initial, spec.dtype))
@@ -111,7 +120,7 @@ def _sharded(
         with tf.device(device):
             own = (len(range(number, shape[0], count)), *shape[1:])
             parts.append(tf_views.unmirrored(filled(own), name, trainable=False))
-    return shards.create(parts, shape[0], home.workers, name, trainable)
+    return sharded.create(parts, shape[0], home.workers, name, trainable)
 
 
 def _one_on(device: str, value: Callable[[], Tensor], name: str, trainable: bool) -> tf.Variable:

@@ -10,11 +10,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.checks import after_checks, check_equal, without_zeros
+from tf_sparse_opt.backends.portable import pooling as portable_pooling
+from tf_sparse_opt.checks import after_checks, check_equal
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tables.lookup import fused_sums, lookup, shards_to_read
-from tf_sparse_opt.tables.sharded_pooling import sharded_sums
+from tf_sparse_opt.tables.lookup import lookup, source_of
 from tf_sparse_opt.tf_compat import converters, tf_private, xla_ops
 
 COMBINERS = ("sum", "mean", "sqrtn")
@@ -150,51 +150,9 @@ class Pooler:
         return tf.math.unsorted_segment_sum(each, bags.bag_of(places), tf.size(bags.splits) - 1)
 
     def _sums(self, bags: Bags) -> Tensor:
-        if (shards := shards_to_read(self.table)) is not None:
-            return sharded_sums(shards, bags, self.name, self.dtype)
-        if (sums := fused_sums(self.table, bags, self.name)) is not None:
-            return sums
-        if bags.mask_zero and not tf_private.in_xla():
-            return self._sums_of_kept(bags)
-        ids = without_zeros(bags.ids) if bags.mask_zero else bags.ids
-        rows = self._weighted_rows(ids, bags.weights)
-        if bags.splits is None:
-            return tf.reduce_sum(rows, -2)
-        bag_of = bags.bag_of(tf.range(tf.size(ids, tf.int64)))
-        return tf.math.unsorted_segment_sum(rows, bag_of, tf.size(bags.splits) - 1)
-
-    def _sums_of_kept(self, bags: Bags) -> Tensor:
-        """Masked ids are not looked up at all, or their row would count as touched."""
-        ids, shape = tf.reshape(bags.ids, [-1]), tf.shape(bags.ids, tf.int64)
-        count = tf.reduce_prod(shape[:-1])
-        # A matrix gives each id's bag without a division of int64, which TFLite lacks.
-        kept = tf.where(tf.not_equal(tf.reshape(ids, [count, shape[-1]]), 0))
-        places = kept[:, 0] * shape[-1] + kept[:, 1]
-        weights = (
-            None if bags.weights is None else tf.gather(tf.reshape(bags.weights, [-1]), places)
-        )
-        rows = self._weighted_rows(tf.gather(ids, places), weights)
-        if bags.splits is not None:
-            return tf.math.unsorted_segment_sum(rows, bags.bag_of(places), tf.size(bags.splits) - 1)
-        sums = _sums_by_bag(rows, kept[:, 0], count)
-        result = tf.reshape(sums, tf.concat([shape[:-1], tf.shape(rows, tf.int64)[1:]], 0))
-        result.set_shape(bags.ids.shape[:-1].concatenate(rows.shape[1:]))
-        return result
-
-    def _weighted_rows(self, ids: Tensor, weights: Tensor | None) -> Tensor:
-        rows = tf.cast(self.rows_at(ids), self.dtype)
-        return rows if weights is None else rows * tf.expand_dims(weights, -1)
-
-
-def _sums_by_bag(rows: Tensor, bag_of: Tensor, count: Tensor) -> Tensor:
-    """In ONNX this sum fails if there are no rows, so then the first bag is given one of zeros."""
-    if converters.may_be_converted():
-        extra = [0, tf.cast(tf.equal(tf.size(bag_of), 0) & (count > 0), tf.int32)]
-        shape = None, rows.shape[1]
-        # Padding by nothing makes no copy.
-        rows, bag_of = tf.pad(rows, [extra, [0, 0]]), tf.pad(bag_of, [extra])
-        rows.set_shape(shape)
-    return tf.math.unsorted_segment_sum(rows, bag_of, count)
+        if self.table is None:
+            return tf.cast(portable_pooling.pool(bags, self.rows_at), self.dtype)
+        return source_of(self.table).pool(bags, self.name)
 
 
 def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""A set of rows, or of columns, that is kept between steps and costs only what it holds."""
+"""`RowSet`: a set of rows or columns that lasts between steps, and costs only its members."""
 
 from __future__ import annotations
 
@@ -22,16 +22,18 @@ _DEFAULT_CHUNK = 1024
 
 
 def chunk_size(gradient: Gradient | None) -> int:
+    """Under XLA, how many members of a set to visit at a time: as many as the gradient has ids."""
     return (gradient.length if gradient else None) or _DEFAULT_CHUNK
 
 
 class RowSet:
-    """A sparse set (Briggs and Torczon, 1993), which is emptied by setting its count to zero.
+    """A set of ids, kept in three state variables of a parameter.
 
-    Id `i` is a member if `places[i] < count` and `members[places[i]] == i`. The header holds the
-    count, the axis of the members, and whether the set is dense: it stands for all rows after a
-    dense gradient, or after gradients along both axes. The shards of a table share one, of which
-    each worker has a copy.
+    It is the sparse set of Briggs and Torczon (1993), which is emptied by setting its count to
+    zero. Id `i` is a member if `places[i] < count` and `members[places[i]] == i`. The header holds
+    the count, the axis of the members, and whether the set is dense. A dense set stands for all
+    rows; a dense gradient makes it so, as do gradients along both axes. The shards of a table share
+    one set, of which each worker has a copy.
     """
 
     def __init__(self, parameter: Parameter, name: str) -> None:
@@ -43,6 +45,7 @@ class RowSet:
 
     @staticmethod
     def state(parameter: Parameter, name: str) -> list[StateSpec]:
+        """The state variables that a parameter needs for a set of that name."""
         # One more entry than there are ids takes the writes that must have no effect.
         size = 1 + (max(parameter.shape) if len(parameter.shape) == 2 else parameter.rows)
         header, *vectors = RowSet.names(name)
@@ -67,10 +70,11 @@ class RowSet:
 
     @staticmethod
     def has_state(parameter: Parameter, name: str) -> bool:
-        """Whether the state of that name belongs to a set."""
+        """Whether the parameter's state variable of that name is part of a set."""
         return f"{name.rpartition('_')[0]}_header" in parameter.state
 
     def add(self, region: Region, gate: Gate) -> None:
+        """Adds the ids of a region, if the gate is open."""
         header = read(self.header)
         count, axis, dense = tf.unstack(header)
         if region.axis is None:
@@ -99,7 +103,7 @@ class RowSet:
         )
 
     def holds(self, ids: Tensor) -> Tensor:
-        """Whether each of these rows is listed."""
+        """Whether each of these rows is a member. A dense set counts only its listed members."""
         count, axis, _ = tf.unstack(read(self.header))
         places = integer_state.read(self.places, Region(0, ids))
         return tf.equal(axis, 0) & (places < count) & tf.equal(self._members_at(places), ids)
@@ -128,7 +132,7 @@ class RowSet:
         assign(self.header, tf.stack([left, axis, dense]))
 
     def copy_from(self, source: RowSet, kept: Tensor | None = None) -> None:
-        """Eagerly adds the members of another set whose rows `rows.copy_common` would copy."""
+        """Eagerly adds the members of the set of a table before a resize. See `Table.resize`."""
         count, axis, dense = read(source.header).numpy()
         members = source._members_at(tf.range(count, dtype=tf.int64))
         if kept is not None and axis == 0:
@@ -144,10 +148,11 @@ class RowSet:
     def visitor(
         self, axis: int | None, gate: Gate, chunk: int | None
     ) -> Callable[[Callable[[Region], Any]], Any]:
-        """A function that sums its argument over regions that cover the set; empty if gated off.
+        """Returns a function that calls its argument on regions that cover the set.
 
-        There is one region, except under XLA, where they have the static size `chunk`. With
-        `axis` None it is the whole variable, and the caller must gate its writes.
+        That function returns the sum of the results. There is one region, except under XLA, where
+        each has the static size `chunk`. With a closed gate the regions are empty. With `axis` None
+        the one region is the whole variable, and the caller must gate its own writes.
         """
         if axis is None:
             return lambda visit: visit(WHOLE)
@@ -169,7 +174,10 @@ class RowSet:
 def visitor_of(
     count: Tensor, ids_at: Callable[[Tensor], Tensor], axis: int, size: int, chunk: int | None
 ) -> Callable[[Callable[[Region], Any]], Any]:
-    """As `RowSet.visitor`, for the ids at the places 0 to `count`, on an axis of that `size`."""
+    """Like `RowSet.visitor`, for the `count` ids that `ids_at` gives for the places 0, 1, ...
+
+    `size` is the length of the variable along `axis`.
+    """
     if not tf_private.in_xla():
         region = Region(axis, ids_at(tf.range(count)))
         return lambda visit: visit(region)

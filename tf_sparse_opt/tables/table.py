@@ -1,8 +1,9 @@
-"""`Table`: a variable, and all that has an entry for each of its rows."""
+"""`Table`: the one object through which a variable's rows are read, written and resized."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import warnings
 import weakref
@@ -13,27 +14,38 @@ from typing import Any, ClassVar, TypeVar
 import tensorflow as tf
 
 from tf_sparse_opt import kernels
+from tf_sparse_opt.backends.choice import choose
+from tf_sparse_opt.backends.portable.rows import checked, read_rows
+from tf_sparse_opt.checks import first_bad, out_of_range, without_zeros
+from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.keys import FIRST_STEP
 from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.bad_ids import BadIdRecord
-from tf_sparse_opt.storage.shards import parts_of
+from tf_sparse_opt.storage.bad_ids import BadIdRecords
+from tf_sparse_opt.storage.parameter import COMPUTE_DTYPES
+from tf_sparse_opt.storage.shards import Shards, parts_of
 from tf_sparse_opt.storage.variables import copies, invalidate, on_device_of, renew_handles
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
 from tf_sparse_opt.tables.keys.key_map import KeyMap
 from tf_sparse_opt.tables.row_state import RowState
+from tf_sparse_opt.tables.stores.computed import ComputedStore
+from tf_sparse_opt.tables.stores.deferred import allow_deferral
+from tf_sparse_opt.tables.stores.local import LocalStore
+from tf_sparse_opt.tables.stores.protocol import Store
 from tf_sparse_opt.tables.table_state import TableState, Tracking
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import tf_private, tf_views
 from tf_sparse_opt.tf_compat.origin import open_control_flow
-from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
+from tf_sparse_opt.tf_compat.private_variables import PrivateVariable, export_with
 
 _Value = TypeVar("_Value")
 
 
 class Table:
-    """There is one `Table` for a variable with all its copies, and one for each of its shards.
+    """Ties a variable to everything that has an entry for each of its rows.
 
-    It keeps neither the variable nor an optimizer alive.
+    Layers and optimizers both talk to the table, and so need not know of each other. There is one
+    `Table` for a variable with all its copies, and one for each shard. It keeps neither the
+    variable nor an optimizer alive.
     """
 
     _by_variable: ClassVar[dict[int, Table]] = {}
@@ -46,7 +58,7 @@ class Table:
         self._keys: KeyMap | None = None
         self._step_counters: list[tf.Variable] = []
         self._remembered: dict[Hashable, Any] = {}
-        self.bad_id_records: list[BadIdRecord] = []
+        self.bad_ids = BadIdRecords()
 
     @property
     def state(self) -> TableState:
@@ -68,7 +80,7 @@ class Table:
 
     @classmethod
     def of(cls, variable: Any) -> Table:
-        """The table of a TensorFlow variable, or of the mirrored one of which it is a copy."""
+        """Returns the table of a TensorFlow variable. The copies of a mirrored one share it."""
         variable = tf_private.all_copies(variable)
         key = id(variable)
         if key not in cls._by_variable:
@@ -81,7 +93,7 @@ class Table:
         return self._variable()
 
     def parts(self) -> list[Table]:
-        """The tables of its shards; without any, itself."""
+        """The tables of this worker's shards. An unsharded table gives itself."""
         return list(map(Table.of, parts_of(self.variable)))
 
     def by_rows(self) -> list[tf.Variable]:
@@ -89,9 +101,83 @@ class Table:
         of_optimizers = [variable for state in self._row_states for variable in state.by_rows()]
         return of_optimizers + (self._keys.by_rows() if self._keys else [])
 
+    # Reads. These are the one way to a table's rows.
+
+    def read(self, ids: Tensor, name: str, variable: tf.Variable | None = None) -> Tensor:
+        """Returns the rows at int64 ids of any shape. See `Store`.
+
+        It reads the copy of the current replica, unless `variable` is one particular copy.
+        """
+        with self._lookup(ids, name):
+            return self._store(variable).read(ids, name)
+
+    def pool(self, bags: Bags, name: str) -> Tensor:
+        """Returns the weighted sum of each bag's rows. See `Store`."""
+        ids = bags.ids
+        if tf_private.in_xla():  # The gradient has these very ids, so XLA checks them only once.
+            ids = tf.reshape(ids, [-1])
+            ids = without_zeros(ids) if bags.mask_zero else ids
+        with self._lookup(ids, name):
+            return self._store().pool(bags, name)
+
+    def read_columns(self, ids: Tensor, name: str, axis: int, variable: tf.Variable) -> Tensor:
+        """Returns the slices at int64 indices into another axis than the first."""
+        copy = tf_private.local_copy(variable)
+
+        def columns_at(ids: Tensor) -> Tensor:
+            # This read shares the variable's memory, and lets go of it once the columns are taken.
+            whole = copy.read_value() if tf_private.in_xla() else copy.read_value_no_copy()
+            return tf.gather(whole, ids, axis=axis)
+
+        with self._lookup(ids, name, axis):
+            return checked(columns_at, ids, name, copy.shape, axis)
+
+    def _store(self, variable: tf.Variable | None = None) -> Store:
+        copy = tf_private.local_copy(self.variable if variable is None else variable)
+        guard = tf_views.guard_of(copy)
+        if isinstance(guard, Shards):
+            if tf_private.in_saved_model():  # There the variable holds all its rows itself.
+                return LocalStore(copy, fused=False)
+            tf_private.note_access(copy)
+        if isinstance(guard, Store):
+            return guard
+        if guard is None and copy.dtype in COMPUTE_DTYPES and copy.shape.is_fully_defined():
+            return LocalStore(copy, self._state.fused)
+        return ComputedStore(functools.partial(read_rows, copy), copy.shape)
+
+    def _lookup(
+        self, ids: Tensor, name: str, axis: int = 0
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Records a lookup, and returns the scope for its ops: a host table is read on the host."""
+        self.note_lookup()
+        size = self.variable.shape[axis]
+        self.watch_ids(ids, size, out_of_range(name, size, min(axis, 1)))
+        on_host = self._state.devices == (HOST,) and not tf_private.in_saved_model()
+        return tf.device(HOST) if on_host else contextlib.nullcontext()
+
+    # Ids that are out of range under XLA, which cannot raise.
+
+    def watch_ids(self, ids: Tensor, size: int, complaint: str, subject: str = "Index") -> None:
+        """Keeps the first of these int64 ids that is out of range, if a compiled step has them.
+
+        A function that may be exported is no step, and gets no such state.
+        """
+        if tf_private.in_xla() and tf_private.in_step() and not tf_private.in_vectorized_map():
+            self.keep_bad_id(first_bad(ids, size), complaint, subject, tf_private.under_tape())
+
+    def keep_bad_id(
+        self, bad_id: Tensor, complaint: str, subject: str = "Index", trains: bool = True
+    ) -> None:
+        """Has a result of `first_bad` reported later, in the error "<subject> <id> <complaint>"."""
+        if tf_private.in_lasting_function():
+            record = self.bad_ids.on_device(tf_private.local_copy(self.variable).device)
+            export_with(self.variable, self.private_variables)
+            record.note(bad_id, subject, complaint, trains)
+
     # What layers and optimizers tell the table.
 
     def place(self, devices: tuple[str, ...]) -> None:
+        """Records the devices that the layer's `placement` has given to the table."""
         for table in (self, *self.parts()):
             table._change(devices=devices)
 
@@ -131,8 +217,7 @@ class Table:
                 self._change(tracking=Tracking.GATHERED)
 
     def _allow_deferral(self, name: str) -> bool:
-        if self._pending is None and PendingSteps.can_hold(self.variable):
-            self._pending = PendingSteps(self.variable, name, self._state.fused)
+        self._pending = self._pending or allow_deferral(self.variable, name, self._state.fused)
         return self._pending is not None
 
     def watch_steps(self, counter: tf.Variable) -> None:
@@ -145,26 +230,26 @@ class Table:
         return bool(has_key_steps) or any(counter.numpy() for counter in self._step_counters)
 
     def attach(self, state: RowState, fused: bool | None) -> None:
-        """An optimizer has been built for the table."""
+        """Registers the state of an optimizer that has just been built for the table."""
         self._row_states.add(state)
         self.set_fused(fused)
-        # The owner so far gets its slots back, so that they are freed with it.
+        # The optimizer that has been deferring gets its slots back, to be freed with it.
         with tf.init_scope():
             for pending in self.pending_steps():
                 pending.set_owner(None)
 
     def row_states(self) -> list[RowState]:
-        """That of each optimizer of this package that is built for it."""
+        """The state of each of this package's optimizers that is built for the table."""
         return list(self._row_states)
 
     def note_loaded(self, state: RowState, source: Hashable) -> None:
-        """An optimizer has been given its state. See tables/keys/loading.py for `source`."""
+        """Tells the key map that an optimizer's state was loaded. See tables/keys/loading.py."""
         if self.keys is not None:
             self.keys.loader.note_state(state, source)
 
     @property
     def has_optimizer(self) -> bool:
-        """Whether one of this package's has been built for it."""
+        """Whether one of this package's optimizers is built for the table."""
         return bool(self._row_states)
 
     def set_fused(self, fused: bool | None) -> None:
@@ -174,25 +259,26 @@ class Table:
                 table.pending.fused = fused
 
     def pending_steps(self) -> list[PendingSteps]:
+        """The pending steps of the table, or of each of this worker's shards."""
         return [part.pending for part in self.parts() if part.pending is not None]
 
     def private_variables(self) -> list[PrivateVariable]:
-        """Those that traced functions use with the table, and that are no part of a model."""
+        """The variables that traced functions use with the table, but that no model holds."""
         deferred = (
             each for pending in self.pending_steps() for each in pending.private_variables()
         )
-        return [*deferred, *(record.variable for record in self.bad_id_records)]
+        return [*deferred, *(record.variable for record in self.bad_ids.records)]
 
     # Writes, eagerly or in a traced function. `ids` are distinct.
 
     def assign_rows(self, ids: Tensor, values: Tensor) -> None:
-        """Writes rows, and their averages, which would bring the old rows back."""
+        """Writes rows. Their moving averages are written too, or they would undo the write."""
         stored = tf.cast(values, self.variable.dtype)
         for target in (self.variable, *(a for state in self._row_states for a in state.averages())):
             rows.write(target, ids, stored)
 
     def reset_rows(self, ids: Tensor, state: RowState | None = None) -> None:
-        """Puts the rows' state back to its start: one optimizer's, or that of all."""
+        """Resets the optimizer state of some rows: in `state`, or by default in every optimizer."""
         for each in list(self._row_states) if state is None else [state]:
             each.reset_rows(ids)
 
@@ -203,17 +289,18 @@ class Table:
             state.renew_rows(ids)
 
     def flush(self) -> None:
-        """Applies all pending steps; within a replica, to its own copy."""
+        """Applies all pending steps. Within a replica, only that replica's copy gets them."""
         for pending in self.pending_steps():
             pending.flush(tf_private.local_replica())
 
     def resize(
         self, new: tf.Variable, install: Callable[[], None], kept: Tensor | None = None
     ) -> Callable[[], None]:
-        """Eagerly copies the rows into a variable of another size, and all their state likewise.
+        """Eagerly copies the rows and their optimizer state into variables of another size.
 
-        That changes nothing. The function that it returns does: it calls `install`, which gives
-        the layer its new variable, and frees the old memory. See `rows.copy_common` for `kept`.
+        The table is unchanged until the returned function is called. That calls `install`, which
+        must give the layer its new variable, and then frees the old memory. `kept` lists the old
+        rows that become the first new ones; by default, rows keep their ids.
         """
         old = self.variable
         rows.copy_common(old, new, kept)
@@ -232,6 +319,7 @@ class Table:
         return commit
 
     def _retire(self) -> None:
+        """Drops the pending steps, after applying them, because the table moves to other memory."""
         for part in self.parts():
             if part.pending is not None:
                 part.pending.retire()
@@ -239,22 +327,25 @@ class Table:
 
     # Lookups and steps.
 
-    def reading(self) -> contextlib.AbstractContextManager[Any]:
-        """The scope of a lookup's ops. A table on the host is read there, whoever asks."""
-        on_host = self._state.devices == (HOST,) and not tf_private.in_saved_model()
-        return tf.device(HOST) if on_host else contextlib.nullcontext()
+    def is_traced_otherwise(self, name: str, fused: bool | None) -> bool:
+        """Whether the function being traced has looked it up on another back end than `fused`'s."""
+        variable = self.variable
+        if not (self._state.by_rows and any(map(tf_private.is_captured, copies(variable)))):
+            return False
+        so_far = choose(variable, name, fused=self._state.fused)
+        return so_far is not choose(variable, name, fused=fused)
 
     def note_lookup(self) -> None:
+        """Records that the table is being looked up, and in which traced functions."""
         self.note_use(by_rows=True)
         self._change(control_flow=self._state.control_flow | open_control_flow())
         for graph in tf_private.traced_graphs():
-            tf_private.once_per_graph(Table, weakref.WeakSet, graph).add(self)
+            _looked_up_in(graph).add(self)
 
     @staticmethod
     def looked_up() -> set[Table]:
         """The tables that the functions being traced have looked up so far."""
-        graphs = tf_private.traced_graphs()
-        return {t for g in graphs for t in tf_private.once_per_graph(Table, weakref.WeakSet, g)}
+        return {table for graph in tf_private.traced_graphs() for table in _looked_up_in(graph)}
 
     def note_use(self, by_rows: bool) -> None:
         """A lookup or a step is about to use the variable."""
@@ -287,3 +378,7 @@ class Table:
     def warn_once(self, topic: str, message: str) -> None:
         if not tf_private.in_saved_model():
             self.remember(topic, lambda: warnings.warn(message, stacklevel=2))
+
+
+def _looked_up_in(graph: tf.Graph) -> weakref.WeakSet[Table]:
+    return tf_private.once_per_graph(Table, weakref.WeakSet, graph)

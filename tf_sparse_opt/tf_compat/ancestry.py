@@ -11,7 +11,7 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 def inputs_of(tensor: Tensor) -> list[Tensor]:
-    """Those of the tensor's op. For a value that a function has captured, the one outside."""
+    """The inputs of the tensor's op. For a value that a function has captured, the outer tensor."""
     if not tf.is_symbolic_tensor(tensor):
         return []
     if tensor.op.type == "Placeholder":
@@ -21,7 +21,7 @@ def inputs_of(tensor: Tensor) -> list[Tensor]:
 
 
 def ancestors(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The traced ones among the tensors, and all that they depend on, also in called functions."""
+    """Yields these tensors and all that they depend on, if traced, also in called functions."""
     waiting, seen = list(tensors), set()
     while waiting:
         if tf.is_symbolic_tensor(tensor := waiting.pop()) and tensor.ref() not in seen:
@@ -36,12 +36,12 @@ def ancestors(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def traced_so_far() -> Iterator[Tensor]:
-    """Every tensor of the graphs under construction."""
+    """Yields every tensor of the graphs that are being traced."""
     return (tensor for op in _operations() for tensor in op.outputs)
 
 
 def given_to_variables() -> Iterator[Tensor]:
-    """The inputs of each op so far that uses a variable, and thus all that is written to one."""
+    """Yields the inputs of every traced op that uses a variable, and so all that is written."""
     for op in _operations():
         if any(tensor.dtype == tf.resource for tensor in op.inputs):
             yield from op.inputs

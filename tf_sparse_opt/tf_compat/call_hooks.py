@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,17 +18,17 @@ from tf_sparse_opt.tf_compat.tf_private import (
 
 
 class Hook(Protocol):
-    """What must be done before each call of a traced function."""
+    """Python code that runs before each call of a traced function."""
 
     def run(self) -> None:
-        """The function is about to be called eagerly."""
+        """Is called when the function is about to be called eagerly."""
 
     def nest(self) -> None:
-        """The function is about to be called within the one being traced."""
+        """Is called when the function is about to be called within another that is being traced."""
 
 
 def before_each_call(key: Hashable, hook: Hook) -> None:
-    """Gives each function being traced the hook, unless it has one under that key.
+    """Adds the hook to each function being traced, unless that has a hook under the same key.
 
     It adds nothing to the graph, so it works under XLA and does not stand in the way of export.
     """
@@ -38,36 +38,48 @@ def before_each_call(key: Hashable, hook: Hook) -> None:
 
 
 def refuse(kind: type[Exception], message: str) -> None:
-    """Raises now or, in a `tf.function`, before each call of it.
+    """Raises an error now or, within a `tf.function`, before each call of that function.
 
-    A first trace that raises leaves its new variables without values, and its `tf.function`
-    returning None from then on, whatever the arguments.
+    Raising during a first trace would leave its new variables without values, and make its
+    `tf.function` return None from then on, whatever the arguments.
     """
     if not in_lasting_function() or function_being_traced() is None or in_graph_without_function():
         raise kind(message)
-    _Refusal(kind, message).nest()
+    run_or_schedule(_raise, kind, message)
+
+
+def _raise(kind: type[Exception], message: str) -> None:
+    raise kind(message)
+
+
+def run_or_schedule(function: Callable[..., object], *arguments: object) -> None:
+    """Calls the function now or, within a trace, once before each call of the traced function."""
+    call = _Call(function, arguments)
+    call.run() if tf.executing_eagerly() else call.nest()
 
 
 @dataclass(frozen=True)
-class _Refusal:
-    kind: type[Exception]
-    message: str
+class _Call:
+    """The hook of `run_or_schedule`. It is its own key, so equal calls are made once."""
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
 
     def run(self) -> None:
-        raise self.kind(self.message)
+        self.function(*self.arguments)
 
     def nest(self) -> None:
         before_each_call(self, self)
 
 
 def hook_of(key: Hashable) -> Any:
-    """The hook that a function being traced has under that key, or None."""
+    """Returns the hook that a function being traced has under that key, or None."""
     hooks = (getattr(graph, "_tso_hooks", {}) for graph in traced_graphs())
     return next((each[key] for each in hooks if key in each), None)
 
 
 def _hooks_of(graph: Any) -> dict[Hashable, Hook]:
-    """The hooks run in the order of their coming, and are nested in the opposite one."""
+    """Returns a graph's hooks. They run in the order of their adding, and nest in the reverse."""
     if not hasattr(graph, "_tso_hooks"):
         hooks: dict[Hashable, Hook] = {}
 

@@ -26,10 +26,11 @@ _MOVES = {
 
 
 def lossy_cast(integers: Tensor) -> tuple[tf.DType, tf.DType] | None:
-    """The two dtypes of a cast that took data from floats, or from wider integers, to these.
+    """Searches the graph behind some integers for a cast from floats or from wider integers.
 
-    The cast of a computed value, such as a bucket's number, is taken to be meant. The search ends
-    at a hash, and at the arguments of the function. An eager tensor has no past to search.
+    Returns the source and target dtypes of such a cast, or None. The cast of a computed value, such
+    as a bucket's number, is taken to be intended. The search ends at a hash, and at the arguments
+    of the function. An eager tensor has no graph to search.
     """
     waiting: list[tuple[Tensor, Any]] = [(integers, None)]
     seen = set()
@@ -59,5 +60,5 @@ def _loses(source: tf.DType, target: tf.DType) -> bool:
 
 
 def _is_literal(tensor: Tensor) -> bool:
-    """Whether it is one number in the program's text, such as a padding."""
+    """Whether the tensor is a scalar constant of the program, such as a padding value."""
     return tf.is_symbolic_tensor(tensor) and tensor.op.type == "Const" and tensor.shape.rank == 0

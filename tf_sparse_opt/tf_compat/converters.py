@@ -21,20 +21,20 @@ ONNX_REFUSAL = "_tso_onnx_refusal"
 
 
 def may_be_converted() -> bool:
-    """Whether a function is being traced that is not a step, compiled or vectorised."""
+    """Whether a function is being traced that is no step, and not compiled or vectorised."""
     if tf.executing_eagerly() or tf_private.in_step():
         return False
     return not (tf_private.in_xla() or tf_private.in_vectorized_map())
 
 
 def without_bfloat16(tensor: Tensor) -> Tensor:
-    """The tensor, as float32 if it is bfloat16 and may reach tf2onnx, which mistakes that dtype."""
+    """Casts bfloat16 to float32 if the tensor may reach tf2onnx, which misreads that dtype."""
     is_at_risk = tensor.dtype == tf.bfloat16 and may_be_converted()
     return tf.cast(tensor, tf.float32) if is_at_risk else tensor
 
 
 def refused_by_onnx(tensor: Tensor, reason: str) -> Tensor:
-    """The tensor, from an op at which tf2onnx raises with that reason before it writes a file.
+    """Passes the tensor through an op at which tf2onnx raises, with `reason` in its message.
 
     An op that ONNX lacks would not do, since tf2onnx only logs it. But it raises for an attribute
     that refers to a function, and prints that attribute. TensorFlow and TFLite ignore it.

@@ -10,7 +10,7 @@ from tensorflow.python.distribute import input_lib, values
 
 
 class Dealer(NamedTuple):
-    """How a strategy's replicas get their elements from an ordinary iterator."""
+    """Describes how the elements of an ordinary iterator are split among a strategy's replicas."""
 
     strategy: tf.distribute.Strategy
     #: The spec of one replica's part of an element.
@@ -20,7 +20,7 @@ class Dealer(NamedTuple):
 
     @property
     def spec(self) -> Any:
-        """That of an element, in which None stands once for all replicas."""
+        """The spec of a distributed element. A None in it stands once for all replicas."""
 
         def of_leaf(spec: tf.TypeSpec) -> tf.TypeSpec:
             if spec.value_type is type(None):
@@ -31,12 +31,16 @@ class Dealer(NamedTuple):
 
 
 def spec_of_first_replica(spec: Any) -> Any:
-    """From the `element_spec` of any distributed dataset."""
+    """Returns the first replica's part of the `element_spec` of any distributed dataset."""
     return tf.nest.map_structure(lambda leaf: getattr(leaf, "_value_specs", [leaf])[0], spec)
 
 
 class _Dealt(tf.__internal__.CompositeTensor):
-    """As a composite tensor, a new one does not make a function that takes it trace again."""
+    """The base of the distributed dataset and its iterator.
+
+    It is a composite tensor, so that a new instance does not make a function that takes it trace
+    again.
+    """
 
     def __init__(self, source: Any, dealer: Dealer) -> None:
         self._source, self._dealer = source, dealer
@@ -51,7 +55,10 @@ class _Dealt(tf.__internal__.CompositeTensor):
 
 
 class DealtDataset(_Dealt, input_lib.DistributedDataset):
-    """It fetches no further ahead than its source does. Keras knows it by its second base."""
+    """A distributed dataset whose `Dealer` splits each element of a source dataset.
+
+    It fetches no further ahead than its source does. Keras recognises it by its second base class.
+    """
 
     def __iter__(self) -> _Iterator:
         with tf.device("CPU:0"):
@@ -63,6 +70,8 @@ class DealtDataset(_Dealt, input_lib.DistributedDataset):
 
 
 class _Iterator(_Dealt, tf.distribute.DistributedIterator):
+    """The iterator of a `DealtDataset`."""
+
     def __iter__(self) -> _Iterator:
         return self
 
@@ -91,6 +100,8 @@ class _Iterator(_Dealt, tf.distribute.DistributedIterator):
 
 
 class _Spec(tf.TypeSpec):
+    """The type spec of a `_Dealt`, whose only component is its source."""
+
     def __init__(self, kind: type[_Dealt], source: tf.TypeSpec, dealer: Dealer) -> None:
         self._kind, self._source, self._dealer = kind, source, dealer
 

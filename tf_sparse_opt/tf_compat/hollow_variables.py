@@ -16,8 +16,10 @@ _BEFORE_ALL_OTHERS = 1000
 
 
 class _Hollow(resource_variable_ops.UninitializedVariable):
+    """A variable without memory, which reads as zeros."""
+
     def _read_variable_op(self, no_copy: bool = False) -> Tensor:
-        """A layer may read its weights while it is built, as `Normalization` does."""
+        """Gives zeros. A layer such as `Normalization` reads its weights while it is built."""
         return tf.zeros(self.shape, self.dtype)
 
 
@@ -27,7 +29,10 @@ def hollow(shape: Sequence[int], dtype: Any, name: str | None = None) -> tf.Vari
 
 
 def creating() -> contextlib.AbstractContextManager[Any]:
-    """In this thread, each new variable that has an initializer and is no scalar is hollow."""
+    """Within the block, this thread's new variables are hollow if they have an initializer.
+
+    Scalars stay ordinary variables.
+    """
 
     def creator(create: Callable[..., Any], **arguments: Any) -> Any:
         if callable(initializer := arguments["initial_value"]):

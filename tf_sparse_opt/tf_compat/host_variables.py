@@ -1,7 +1,8 @@
-"""Variables in the host's memory that stay where they are. It rests on private TensorFlow names.
+"""Variables in the host's memory that writes never move. It rests on private TensorFlow names.
 
-Once a variable has been read by rows, each assignment gives it new memory. Beside a GPU that is
-pinned memory, which TensorFlow caps at 128 GB. So these are written by a scatter of all rows.
+Once a variable has been read by rows, TensorFlow gives it new memory on each assignment. On a
+machine with a GPU that is pinned memory, which TensorFlow caps at 128 GB. So these variables are
+written by a scatter of all rows instead.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 def stays_in_place(variable: tf.Variable) -> bool:
-    """A SavedModel is left free to run anywhere."""
+    """Whether whole writes of the variable must be scatters. In a SavedModel they need not."""
     return getattr(variable, "stays_in_place", False) and not tf_private.in_saved_model()
 
 
@@ -27,7 +28,10 @@ def scatter_all(variable: tf.Variable, value: Tensor, op: str = "ResourceScatter
 
 
 def _by_scatter(method: str, op: str) -> Any:
-    """A guard may pass another variable as `self`."""
+    """Returns a version of a variable's writing method that scatters all rows with that op.
+
+    A guard may call it with another variable as `self`.
+    """
 
     def write(
         self: Any, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
@@ -43,6 +47,8 @@ def _by_scatter(method: str, op: str) -> Any:
 
 
 class InPlace(BaseResourceVariable):
+    """A variable whose whole writes are scatters into the memory that it already has."""
+
     stays_in_place = True
     assign = _by_scatter("assign", "ResourceScatterUpdate")
     assign_add = _by_scatter("assign_add", "ResourceScatterAdd")
@@ -54,4 +60,4 @@ class InPlace(BaseResourceVariable):
 
 
 class HostVariable(InPlace, ResourceVariable):
-    """One with rows, on the current device, whatever the strategy."""
+    """An `InPlace` variable with rows, created on the current device whatever the strategy."""

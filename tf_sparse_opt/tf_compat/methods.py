@@ -10,9 +10,10 @@ from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMeth
 
 
 def unwrapped(method: Any) -> tuple[Any, Callable[..., Any]]:
-    """The object that a method is bound to, or None; and the method without a graph of its own.
+    """Returns the object that a method is bound to, and the method without its `tf.function`.
 
-    A `tf.function` that XLA compiles stays as it is, with None.
+    The object is None for a plain function. A `tf.function` that XLA compiles is returned as it is,
+    also with None.
     """
     target = getattr(getattr(method, "__wrapped__", None), "__self__", None)
     if not isinstance(target, TfMethodTarget):

@@ -1,8 +1,8 @@
 """Under XLA, making each write wait for the reads before it, so that it happens in place.
 
-XLA copies a whole variable if some read of the old value might still be to come. It knows no order
-but that of the data, and it may repeat a gather inside each of its users. So every read ends in a
-barrier, which it cannot move a gather past, and the next write takes its indices through another.
+XLA copies a whole variable if some read of the old value might still be to come. It orders ops only
+by their data, and it may repeat a gather inside each of its users. So every read ends in a barrier,
+past which XLA cannot move a gather, and the next write takes its indices through another barrier.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _CALLS = ("StatefulPartitionedCall", "If", "Case", "While")
 
 
 def finish_read(variable: tf.Variable, values: Tensor) -> Tensor:
-    """The values, which were just taken from the variable. Use only the result."""
+    """Ends a read of the variable in a barrier. Use the result in place of `values`."""
     if tf_private.in_xla() and not tf_private.in_vectorized_map():  # It cannot convert a barrier.
         (values,) = xla_ops.barrier([values])
         _pending().setdefault(id(variable.handle), []).append(values)
@@ -29,7 +29,10 @@ def finish_read(variable: tf.Variable, values: Tensor) -> Tensor:
 
 
 def begin_step(gradients: Sequence[Tensor]) -> None:
-    """Reads inside other functions, branches and loops show only in the results of those."""
+    """Makes a step's writes wait for its gradients, and for reads in inner functions.
+
+    A read inside a called function, a branch or a loop shows only in the results of that op.
+    """
     operations = tf.compat.v1.get_default_graph().get_operations()
     calls = (op for op in operations if op.type in _CALLS)
     readers = (op for op in calls if any(x.dtype == tf.resource for x in op.inputs))
@@ -38,7 +41,7 @@ def begin_step(gradients: Sequence[Tensor]) -> None:
 
 
 def write_only_after(tensors: Sequence[Tensor]) -> None:
-    """No variable is written before these exist."""
+    """Under XLA, makes all later writes of variables wait for these tensors."""
     if not tf_private.in_xla() or not tensors:
         return
     # XLA drops from a barrier what nothing else uses, so a zero is computed from them.
@@ -49,7 +52,10 @@ def write_only_after(tensors: Sequence[Tensor]) -> None:
 
 
 def after_reads(variables: Iterable[tf.Variable], numbers: Tensor) -> Tensor:
-    """The same numbers, for a write to the variables that depends on them."""
+    """Returns `numbers` unchanged, but only once all earlier reads of the variables are done.
+
+    A write that uses the result thus follows those reads.
+    """
     if not tf_private.in_xla():
         return numbers
     keys = [id(variable.handle) for variable in variables]
@@ -64,7 +70,7 @@ def after_reads(variables: Iterable[tf.Variable], numbers: Tensor) -> Tensor:
 
 
 def in_one_kernel(gate: Tensor) -> Tensor:
-    """The same scalar. Under XLA, the small updates that it gates then share a kernel.
+    """Returns the gate unchanged. Under XLA, the small updates that use it then share a kernel.
 
     XLA merges the users of a vector, but gives each user of a scalar a kernel of its own.
     """
@@ -72,18 +78,19 @@ def in_one_kernel(gate: Tensor) -> Tensor:
 
 
 def unclustered() -> contextlib.AbstractContextManager[object]:
-    """Keeps ops from `--tf_xla_auto_jit`, whose clusters copy each variable that they write."""
+    """Keeps ops out of `--tf_xla_auto_jit`'s clusters, which copy each variable that they write."""
     if tf.executing_eagerly() or tf_private.in_xla():
         return contextlib.nullcontext()
     return tf.xla.experimental.jit_scope(compile_ops=False)
 
 
 def _pending() -> dict[Hashable, list[Tensor]]:
+    """The reads of the current graph that no write has followed yet, by variable."""
     return tf_private.once_per_graph(__name__, dict)
 
 
 def _in_reach() -> Iterator[dict[Hashable, list[Tensor]]]:
-    """The reads of the function being traced, from its innermost loop or branch outwards."""
+    """Yields `_pending` for the current loop or branch, and for those around it in its function."""
     for graph in tf_private.traced_graphs():
         yield tf_private.once_per_graph(__name__, dict, graph)
         if not graph.is_control_flow_graph:

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tf_compat import tf_private
 
-#: The name for a loop that looks up all rows, and whose gradient is therefore dense by right.
+#: The name to give a loop that looks up all rows, and whose gradient is therefore truly dense.
 EVERY_ROW = "tso_every_row"
 
 _CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
@@ -25,16 +25,18 @@ _LOOPS = frozenset({"While", "StatelessWhile"})
 
 
 class Origin(enum.Enum):
+    """Where a gradient of the size of a table has come from."""
+
     #: Nothing but lookups add to it, and control flow fills in zeros for the other rows.
     PADDED = enum.auto()
-    #: It means what it says: plain slices, or a gradient that is dense by right.
+    #: It has no padding: it is plain slices, or truly dense.
     PLAIN = enum.auto()
     #: It was computed outside the graph: eagerly, or by the caller of a function.
     HIDDEN = enum.auto()
 
 
 def open_control_flow() -> set[str]:
-    """The names, which are unique, of the branches and loop bodies that are being traced."""
+    """The names of the branches and loop bodies that are being traced. Each name is unique."""
     graphs = (graph for graph in tf_private.traced_graphs() if graph.is_control_flow_graph)
     return {graph.name for graph in graphs if EVERY_ROW not in graph.name}
 
@@ -50,6 +52,8 @@ def of_indices(indices: Tensor, shape: tuple[int, ...]) -> Origin:
 
 
 class _Place(NamedTuple):
+    """A tensor that the search has reached, and how it got there."""
+
     tensor: Tensor
     #: The ops through whose functions the search came to it, outermost first.
     callers: tuple[Any, ...]
@@ -90,7 +94,7 @@ class _Search:
         return self._of_indices(place) if place.is_indices else self._of_values(place)
 
     def _arguments(self, place: _Place) -> Iterator[_Place]:
-        """What is passed for a function's input."""
+        """Yields the tensors that are passed for a function's input."""
         graph = place.tensor.graph
         if not place.callers:
             captures = getattr(graph, "captures", ())
@@ -106,7 +110,7 @@ class _Search:
         yield _Place(passed, place.callers[:-1], place.is_indices)
 
     def _results(self, place: _Place) -> Iterator[_Place]:
-        """What the functions of a call, a branch or a loop return."""
+        """Yields the tensors that the functions of a call, a branch or a loop return."""
         op, index = place.tensor.op, place.tensor.value_index
         graphs = [tf_private.function_graph(op, name) for name in _function_names(op)]
         if EVERY_ROW in op.name:

@@ -1,4 +1,8 @@
-"""Variables that are no part of a model, and that exports see blank. It rests on private names."""
+"""Variables that are no part of a model, such as a backlog's. It rests on private names.
+
+A traced function may use them, so exports must hold them too. There they have their initial values,
+which are called *blank*.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 class PrivateVariable(ResourceVariable):
-    """A variable that is used through its handle, and that exports see with its first value.
+    """A variable that is used only through its handle, and that exports see blank.
 
     No strategy mirrors it. Its first `free_axes` axes may change in size.
     """
@@ -34,14 +38,17 @@ class PrivateVariable(ResourceVariable):
         return self.blank
 
     def declare_use(self) -> None:
-        """Lets the function being traced be frozen or saved."""
+        """Declares that the function being traced uses it, so that it can be frozen or saved."""
         if tf.inside_function():
             self.stand_in.is_declared = True
             tf.compat.v1.get_default_graph().watch_variable(self.stand_in)
 
 
 class _StandIn:
-    """What freezing needs of a variable. Since it is no variable, Keras's export leaves it out."""
+    """Takes a private variable's place in a function's list of variables.
+
+    It has what freezing needs. Since it is no variable, Keras's export leaves it out.
+    """
 
     def __init__(self, handle: Tensor, blank: Tensor) -> None:
         self.handle, self.numpy = handle, blank.numpy
@@ -51,20 +58,23 @@ class _StandIn:
 
     @property
     def trainable(self) -> bool:
-        """TensorFlow asks this of each variable of a function that it calls in another's trace."""
+        """False. TensorFlow asks when it calls the function in another's trace, as saving does."""
         self.is_being_saved |= tf_private.in_saved_model()
         return False
 
 
 def export_with(variable: Any, find: Callable[[], Iterable[PrivateVariable]]) -> None:
-    """Lets a signature that was traced before saving began go into a SavedModel with the variable.
+    """Lets a signature that was traced before saving began be saved along with the variable.
 
-    Of the private variables that `find` gives, it then gets blank ones for those that it uses.
+    `find` gives the private variables that such a signature may use. The SavedModel gets blank ones
+    in place of those that it does use.
     """
     variable._trackable_children = _Children(find)
 
 
 class _Children:
+    """Replaces a variable's `_trackable_children`, and gives the blank private variables."""
+
     def __init__(self, find: Callable[[], Iterable[PrivateVariable]] = tuple) -> None:
         self._find = find
 
@@ -81,7 +91,10 @@ class _Children:
 
 
 class _Blank(tf.saved_model.experimental.TrackableResource):
-    """A resource, since loading restores no variable that is the child of another."""
+    """A blank private variable in a SavedModel.
+
+    It is a resource, since loading restores no variable that is the child of another.
+    """
 
     def __init__(self, private: PrivateVariable) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ class SavedObject:
 
     @classmethod
     def parent_of(cls, position: Any, name: str) -> SavedObject:
-        """The object that has this one as its child of that name."""
+        """Returns the saved object that has the one at `position` as its child of that name."""
         checkpoint, edge = position.checkpoint, (name, position.proto_id)
         nodes = enumerate(checkpoint.object_graph_proto.nodes)
         holders = (i for i, n in nodes if edge in ((c.local_name, c.node_id) for c in n.children))
@@ -26,7 +26,11 @@ class SavedObject:
 
     @classmethod
     def waiting_for(cls, trackable: Any, child: Any) -> SavedObject | None:
-        """The object that was restored into `trackable`, if some of its `child` still waits."""
+        """Returns the saved object that was restored into `trackable`.
+
+        It returns None unless values from that restore still wait for variables of `child` to be
+        created.
+        """
         waiting = [p for positions in child._deferred_dependencies.values() for p in positions]
         if not waiting:
             return None
@@ -41,7 +45,7 @@ class SavedObject:
 
     @property
     def restore(self) -> int:
-        """The number of the restore, as `last_restore_of` gives it."""
+        """The number of the restore that is reading it. See `last_restore_of`."""
         return self._checkpoint.restore_uid
 
     @property
@@ -49,7 +53,7 @@ class SavedObject:
         return self._proto.attributes[0].full_name
 
     def value(self) -> Any:
-        """The value of a variable."""
+        """Reads the saved value, if the object is a variable."""
         reader = tf.train.load_checkpoint(self._checkpoint.save_path_string)
         return reader.get_tensor(self._proto.attributes[0].checkpoint_key)
 
@@ -68,22 +72,29 @@ class SavedObject:
 
 
 class _User:
+    """Stands in the checkpoint's records for whatever has used a saved object."""
+
     def __init__(self, uid: int) -> None:
         self._update_uid = uid
 
 
 def last_restore_of(trackable: Any) -> int:
-    """The number of the restore that is writing the object, or that last did."""
+    """The number of the restore that is writing the object, or that last wrote it."""
     return trackable._update_uid
 
 
 def forget_waiting(*trackables: Any) -> None:
+    """Drops the saved values that wait for variables of these objects to be created."""
     for trackable in trackables:
         trackable._deferred_dependencies.clear()
 
 
 class Interceptor(dict[str, Any]):
-    """Stands for an object's `_deferred_dependencies`, and hands one child's place to `take`."""
+    """Replaces an object's `_deferred_dependencies`, to learn when a checkpoint is restored.
+
+    When a checkpoint has a child of that `name`, which the object lacks, `take` is called with the
+    saved object.
+    """
 
     def __init__(
         self, real: dict[str, Any], name: str, take: Callable[[SavedObject], None]

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_callbacks
+
+from tf_sparse_opt.tf_compat.tf_private import with_op_callback
 
 #: The ops that Grappler may merge into their user in a way that changes the rounding.
 _MERGEABLE = frozenset({"Add", "AddV2", "AddN", "Sub", "Mul", "Div", "RealDiv", "Sqrt"})
@@ -22,7 +23,7 @@ PRESERVED = "_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True)
 
 @contextlib.contextmanager
 def as_written(wanted: bool = True) -> Iterator[None]:
-    """The arithmetic that this thread traces within will run in the order of the source."""
+    """Within the block, the arithmetic that this thread traces keeps the order of the source."""
     if not wanted or tf.executing_eagerly():
         yield
         return
@@ -36,8 +37,5 @@ def as_written(wanted: bool = True) -> Iterator[None]:
         # The next callback is given this result, and the wrappers of ops need a list.
         return None if outputs is None else list(outputs)
 
-    op_callbacks.add_op_callback(preserve)
-    try:
+    with with_op_callback(preserve):
         yield
-    finally:
-        op_callbacks.remove_op_callback(preserve)

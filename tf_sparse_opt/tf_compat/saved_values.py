@@ -19,7 +19,7 @@ def redirect(
     read: Callable[[tf.Variable], Tensor],
     write: Callable[[tf.Variable, Tensor], Any],
 ) -> None:
-    """From now on, checkpoints use these two functions for the variable, which may be mirrored."""
+    """Makes checkpoints call `read` and `write` for the variable, which may be mirrored."""
     found: Any = weakref.ref(variable)  # A cycle would keep the variable's memory for longer.
 
     def serialize() -> dict[str, Any]:

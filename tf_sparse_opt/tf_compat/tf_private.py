@@ -1,11 +1,11 @@
-"""The private TensorFlow names that the package relies on, but for those of the files beside it."""
+"""Small uses of TensorFlow's private names. Larger ones have their own files in this folder."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
@@ -26,18 +26,22 @@ from tensorflow.python.saved_model import save_context
 #: The name scope in which `tf.vectorized_map` traces its function.
 _VECTORIZED = re.compile(r"(^|/)loop_body(_\d+)?(/|$)")
 _ABOUT, _TRACE_AGAIN, _DRY_RUN = "_tso_about", "tso_trace_again", "dry run"
+_Value = TypeVar("_Value")
 
 
 def in_xla() -> bool:
+    """Whether the code being traced will be compiled by XLA."""
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def with_gradient(
     name: str, about: str, result: tf.Tensor, inputs: Sequence[tf.Tensor]
 ) -> tf.Tensor:
-    """The result, as that of an op with these inputs and the gradient of `register_gradient`.
+    """Returns `result`, with the gradient that `register_gradient` has registered as `name`.
 
-    `tf.custom_gradient` registers a function for each call, which keeps its variables for ever.
+    That gradient is taken with respect to `inputs`, and is given the text `about`.
+    `tf.custom_gradient` would register a new function for each call, which keeps its variables
+    alive for ever.
     """
     inputs = list(map(tf.convert_to_tensor, inputs))  # Tapes must see a handle being captured.
     with unrecorded():
@@ -53,7 +57,11 @@ def with_gradient(
 
 
 def register_gradient(name: str, function: Callable[..., Sequence[Any]]) -> None:
-    """`function` takes `about`, the inputs, which are wanted, the result and its gradient."""
+    """Registers a gradient for `with_gradient`.
+
+    `function` gets the text `about`, the inputs, a flag for each that says whether its gradient is
+    wanted, the result, and the gradient of the result.
+    """
 
     @tf.RegisterGradient(name)
     def gradient(op: Any, upstream: tf.Tensor, *others: Any) -> list[Any]:
@@ -66,7 +74,10 @@ def register_gradient(name: str, function: Callable[..., Sequence[Any]]) -> None
 
 
 def with_backward(value: tf.Tensor, backward: Callable[[Any], Any]) -> tf.Tensor:
-    """The value, whose gradient passes through `backward`. A saved graph has a plain `Identity`."""
+    """Returns the value, whose gradient then passes through `backward`.
+
+    A saved graph has a plain `Identity` in its place.
+    """
     with unrecorded():
         result = tf.identity(value)
     if not tf.executing_eagerly():
@@ -81,15 +92,17 @@ def in_saved_model() -> bool:
 
 
 def can_merge_replicas() -> bool:
+    """Whether the current strategy lets a replica call `merge_call`."""
     return not tf.__internal__.distribute.strategy_supports_no_merge_call()
 
 
 def is_sharded(variable: Any) -> bool:
+    """Whether it is one of TensorFlow's partitioned variables, as on parameter servers."""
     return isinstance(variable, tf.__internal__.distribute.ShardedVariable)
 
 
 def sharded_owner(variable: tf.Variable) -> Any:
-    """The partitioned variable of which this is a shard, or None."""
+    """The partitioned variable of which this variable is a part, or None."""
     container = getattr(variable, "_sharded_container", None)
     return container and container()
 
@@ -108,7 +121,7 @@ def local_copy(variable: tf.Variable) -> tf.Variable:
 
 
 def all_copies(variable: Any) -> Any:
-    """The mirrored variable of which this is one copy; otherwise the variable itself."""
+    """Returns the mirrored variable of which this is a copy. Any other is returned as it is."""
     variable = _uncast(variable)
     if isinstance(variable, ResourceVariable):
         container = getattr(variable.handle, "_distributed_container", None)
@@ -124,7 +137,7 @@ def in_branch() -> bool:
 
 
 def keep_as_one_op(result: tf.Tensor) -> None:
-    """Keeps the `tf.cond` of that result from being lowered, which visits the idle branch too."""
+    """Keeps the `tf.cond` that gave `result` as one op. Lowered, it would visit both branches."""
     op = result.op.inputs[0].op
     op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
 
@@ -190,13 +203,14 @@ def read_dtype(variable: tf.Variable) -> tf.DType:
     return getattr(variable, "_cast_dtype", variable.dtype)
 
 
-@contextlib.contextmanager
-def watching_ops(watch: Callable[[str, Any], None]) -> Iterator[None]:
+def watching_ops(watch: Callable[[str, Any], None]) -> contextlib.AbstractContextManager[None]:
     """Calls `watch` with the type and inputs of each op that this thread has run or traced."""
+    return with_op_callback(lambda kind, inputs, *_, **__: watch(tf.compat.as_str(kind), inputs))
 
-    def callback(kind: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:
-        watch(tf.compat.as_str(kind), inputs)
 
+@contextlib.contextmanager
+def with_op_callback(callback: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, TensorFlow calls `callback` for each op that this thread runs or traces."""
     op_callbacks.add_op_callback(callback)
     try:
         yield
@@ -216,7 +230,7 @@ def without_op_callbacks() -> Iterator[None]:
         callbacks[:] = before
 
 
-def traced_graphs() -> Iterator[Any]:
+def traced_graphs() -> Iterator[tf.Graph]:
     """The function graphs under construction, innermost first."""
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     while isinstance(graph, tf.__internal__.FuncGraph):
@@ -225,6 +239,7 @@ def traced_graphs() -> Iterator[Any]:
 
 
 def under_tape() -> bool:
+    """Whether a gradient tape may be recording."""
     return bool(record.could_possibly_record())
 
 
@@ -244,11 +259,12 @@ def note_access(variable: tf.Variable) -> None:
 
 
 def is_gradient_wanted(op: Any, index: int) -> bool:
+    """In a gradient function, whether the caller needs the gradient of the input at `index`."""
     return index not in (getattr(op, "skip_input_indices", None) or ())
 
 
-def function_being_traced() -> Any:
-    """The innermost graph that is no branch and no part of a loop, or None."""
+def function_being_traced() -> tf.Graph | None:
+    """The graph of the innermost function being traced, skipping branches and loops; or None."""
     return next((graph for graph in traced_graphs() if not graph.is_control_flow_graph), None)
 
 
@@ -259,7 +275,7 @@ def in_graph_without_function() -> bool:
 
 
 def declare_dry_run() -> None:
-    """Says that the function being traced will never run. Those that it calls still may."""
+    """Declares that the function being traced will never run. Those that it calls still may."""
     notes_of_function().add(_DRY_RUN)
 
 
@@ -268,12 +284,15 @@ def in_dry_run() -> bool:
 
 
 def in_lasting_function() -> bool:
-    """Whether a function is being traced that may later run on this process's variables."""
+    """Whether a function is being traced that may later run on this process's variables.
+
+    That is false for a dry run, and for a function that is going into a SavedModel.
+    """
     return not (tf.executing_eagerly() or in_saved_model() or in_dry_run())
 
 
 def has_value(variable: tf.Variable) -> bool:
-    """A variable that a `tf.function` creates gets its value only after the trace."""
+    """Whether the variable is initialised. Inside the `tf.function` that creates it, it is not."""
     with tf.init_scope():
         return bool(tf.raw_ops.VarIsInitializedOp(resource=variable.handle))
 
@@ -284,8 +303,13 @@ def is_captured(variable: tf.Variable) -> bool:
     return any(outer is variable.handle for outer in captures)
 
 
-def once_per_graph(key: Hashable, make: Callable[[], Any], graph: Any = None) -> Any:
-    """What `make` gives, shared within a graph: by default, the one being traced."""
+def once_per_graph(
+    key: Hashable, make: Callable[[], _Value], graph: tf.Graph | None = None
+) -> _Value:
+    """Returns the result of `make`, which is called once for each key and graph.
+
+    The graph is by default the one being traced. An eager caller gets a new result each time.
+    """
     if tf.executing_eagerly():
         return make()
     graph = tf.compat.v1.get_default_graph() if graph is None else graph
@@ -296,7 +320,7 @@ def once_per_graph(key: Hashable, make: Callable[[], Any], graph: Any = None) ->
 
 
 def notes_of_function() -> set[str]:
-    """A set that the innermost function being traced shares with its branches and loops."""
+    """A set of notes about the function being traced, which its branches and loops share."""
     graph = function_being_traced()
     return set() if graph is None else once_per_graph(notes_of_function, set, graph)
 
@@ -315,13 +339,13 @@ def without_second_trace() -> contextlib.AbstractContextManager[Any]:
 
 
 def trace_again() -> None:
-    """Shows a new variable to the `tf.function` in its first trace, which then makes a second."""
+    """Makes a `tf.function` that is in its first trace make a second, by creating a variable."""
     tf.Variable(0.0, trainable=False, name=_TRACE_AGAIN)
 
 
 @contextlib.contextmanager
 def unoptimized() -> Iterator[None]:
-    """Functions that this thread calls run as they were traced, with no constant folded."""
+    """Within the block, this thread's functions run as traced, with no constant folded."""
     config, eager = tf.compat.v1.ConfigProto(), context.context()
     config.CopyFrom(eager.config)
     config.graph_options.rewrite_options.disable_meta_optimizer = True

@@ -1,4 +1,8 @@
-"""Variables whose value is not simply what they store. It rests on private TensorFlow names."""
+"""Views: variables whose reads and writes go through a guard. It rests on private names.
+
+A variable becomes a view by a change of its class. Other variables, and TensorFlow itself, stay as
+they are.
+"""
 
 from __future__ import annotations
 
@@ -23,24 +27,27 @@ _WRITES = ("assign", "scatter_", "batch_scatter_", "_strided_slice_assign", "_re
 
 
 class Guard(Protocol):
-    """Says what a viewed variable holds. Only ops on its handle get past."""
+    """Carries out the reads and writes of a view. Only raw ops on the handle get past it."""
 
     def rows(self, stored: Callable[[Tensor], Tensor], ids: Any) -> Tensor:
-        """The rows at `ids`. `stored` gathers them from the variable's own memory."""
+        """Returns the rows at `ids`. `stored` gathers rows from the variable's own memory."""
 
     def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
-        """The whole value, from the variable's own memory or put together from its `rows`."""
+        """Returns the whole value. `stored` reads the memory itself, and `rows` the view."""
 
     def write_rows(self, ids: Tensor, values: Tensor) -> None:
-        """Replaces some distinct rows, at their cost alone."""
+        """Replaces some distinct rows, at the cost of just those rows."""
 
     def before_write(self) -> tf.Variable | None:
-        """Returns the variable to write to in its place, if any."""
+        """Prepares for any other write. It may return another variable to write to instead."""
 
-    def after_write(self) -> None: ...
+    def after_write(self) -> None:
+        """Is called after the write for which `before_write` prepared."""
 
 
 class _View:
+    """The first base class of a view, which sends TensorFlow's reads to the guard."""
+
     _guard: Guard
     _unviewed: Any
 
@@ -56,7 +63,8 @@ class _View:
         return self._guard.dense(stored, self.sparse_read)
 
     def _lazy_read(self, op: Any) -> Any:
-        return self  # What a write returns must not be a bare second name for the memory.
+        # TensorFlow would return an alias of the memory that has no guard.
+        return self
 
     def __tf_tracing_type__(self: Any, context: Any) -> Any:
         if tf_private.in_saved_model():
@@ -66,12 +74,16 @@ class _View:
 
 
 def _own_number(variable: tf.Variable) -> int:
-    """Arguments of a `tf.function` are numbered from 0, so that variables can share a trace."""
+    """A number that identifies the view as an argument of a `tf.function`.
+
+    It is negative, because TensorFlow numbers other arguments from 0, so that they can share a
+    trace.
+    """
     return -1 - variable.handle._id
 
 
 class _OwnSpec(VariableSpec):
-    """The type of an argument whose guard is in the trace, which must therefore serve no other."""
+    """The type of a view as an argument. Its trace holds its guard, and so serves no other."""
 
     def to_tensors(self, value: tf.Variable) -> list[Tensor]:
         if _own_number(value) != self.alias_id:
@@ -107,7 +119,7 @@ def can_view(variable: Any) -> bool:
 
 
 def view(variable: tf.Variable, guard: Guard) -> None:
-    """From now on, traced functions use the variable through the guard."""
+    """Makes the variable a view. From now on, traced functions use it through the guard."""
     variable._guard = guard
     if not isinstance(variable, _View):
         base: type = type(variable)
@@ -118,8 +130,15 @@ def guard_of(variable: tf.Variable) -> Guard | None:
     return variable._guard if isinstance(variable, _View) else None
 
 
+def stored_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
+    """TensorFlow's own `sparse_read` of the variable, which goes past any guard."""
+    if isinstance(variable, _View):
+        return variable._unviewed.sparse_read(variable, ids)
+    return variable.sparse_read(ids)
+
+
 def view_eagerly(variable: tf.Variable) -> None:
-    """Eager ops too use a viewed variable through its guard: they bypass a `ResourceVariable`."""
+    """Makes eager ops use a view through its guard too. They bypass any `ResourceVariable`."""
     if isinstance(variable, ResourceVariable):
         if hasattr(variable.handle, "_distributed_container"):
             variable._distributed_container = variable.handle._distributed_container
@@ -127,19 +146,19 @@ def view_eagerly(variable: tf.Variable) -> None:
 
 
 def unguarded_alias(variable: tf.Variable) -> tf.Variable:
-    """A second, unguarded name for the variable's memory."""
+    """Returns a second variable with the same memory, and no guard."""
     return _base_of(variable)(False, variable.shape, variable.dtype, variable.handle)
 
 
 def decoding(variable: tf.Variable, dtype: tf.DType, reader: Any) -> tf.Variable:
-    """A read-only name for the variable, whose reads in that dtype are those of `reader`."""
+    """Returns a read-only alias of the variable in another dtype, whose guard is `reader`."""
     name = BaseResourceVariable(False, variable.shape, dtype, variable.handle)
     view(name, reader)
     return name
 
 
 def renew_handle(variable: tf.Variable) -> None:
-    """Gives the variable a handle of the current device that no trace holds, and no value yet."""
+    """Gives the variable a new handle on the current device, which has no value yet."""
     name = variable.name.removesuffix(":0")
     handle = without_value(variable.shape, variable.dtype, name, trainable=False).handle
     if hasattr(variable.handle, "_distributed_container"):
@@ -152,10 +171,10 @@ def _base_of(variable: tf.Variable) -> type:
 
 
 def unmirrored(value: Tensor, name: str, trainable: bool) -> tf.Variable:
-    """A variable on the current device, whatever the strategy."""
+    """Creates an ordinary variable on the current device, whatever the strategy."""
     return ResourceVariable(value, trainable, name=name)
 
 
 def without_value(shape: Any, dtype: tf.DType, name: str, trainable: bool) -> tf.Variable:
-    """As `unmirrored`, but it has no memory yet. Eager ops too use it through its view."""
+    """Creates an unmirrored variable that has no memory yet. Eager ops do not bypass its view."""
     return UninitializedVariable(trainable, name=name, shape=shape, dtype=dtype)

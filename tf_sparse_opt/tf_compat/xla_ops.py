@@ -18,14 +18,14 @@ def can_pad() -> bool:
 
 
 def at_full_length(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
-    """Under XLA: the tensor as long as it can be at most along the axis. What is added is junk."""
+    """Under XLA, pads an axis whose length depends on values to its bound, with junk."""
     full = gen_xla_ops.xla_remove_dynamic_dimension_size(tensor, axis)
     full.set_shape(tensor.shape)
     return full
 
 
 def at_length_of(like: tf.Tensor, full: tf.Tensor, axis: int = 0) -> tf.Tensor:
-    """Under XLA: what undoes `at_full_length`."""
+    """Under XLA, undoes `at_full_length`: cuts `full` to the length that `like` has."""
     return full[(slice(None),) * axis + (slice(tf.shape(like, tf.int32)[axis]),)]
 
 
@@ -38,7 +38,7 @@ with contextlib.suppress(KeyError):  # TensorFlow gives it no gradient; another 
 
 
 def barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Under XLA: the same tensors, none of which can be used before all are computed."""
+    """Under XLA, returns the same tensors, none of which can be used before all are computed."""
     results = gen_xla_ops.xla_optimization_barrier(tensors)
     for result, tensor in zip(results, tensors, strict=True):
         result.set_shape(tensor.shape)
@@ -51,14 +51,14 @@ with contextlib.suppress(KeyError):
 
 
 def sort_by_key(keys: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Under XLA: two vectors, in the order of rising keys."""
+    """Under XLA, sorts two vectors by the first."""
     return tuple(gen_xla_ops.xla_key_value_sort(keys, values))
 
 
 def call_stablehlo(
     module: str, inputs: Sequence[tf.Tensor], like: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Under XLA: the results of the module's `main`, which have the shapes and dtypes of `like`."""
+    """Under XLA, calls the module's `main`, whose results have the shapes and dtypes of `like`."""
     return list(
         gen_xla_ops.xla_call_module(
             inputs,

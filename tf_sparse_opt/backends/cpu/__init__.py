@@ -14,7 +14,7 @@ from tf_sparse_opt.backends.cpu.gradient import FusedGradient
 from tf_sparse_opt.backends.fused import reads_may_be_fused
 from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.portable import Portable
-from tf_sparse_opt.backends.protocol import Gradient, Job, Ungrouped
+from tf_sparse_opt.backends.protocol import Gradient, Job, RowReader, Ungrouped
 from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.keys import Admission, KeyWeights, Policy
@@ -29,6 +29,8 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 class Cpu(Portable):
+    """The back end of the C++ kernels. What they cannot do, it leaves to `Portable`."""
+
     rank = 1
 
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
@@ -45,17 +47,22 @@ class Cpu(Portable):
             kernels.warn_of_absence()
         return kernels.absence()
 
-    def can_gather(self, variable: tf.Variable) -> bool:
-        return reads_may_be_fused(variable)
-
-    def gather(self, table: Parameter, ids: Tensor, pending: Pending | None) -> Tensor:
-        return gathering.gather(table, ids, pending)
-
-    def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
-        return reads_may_be_fused(variable, bags.weights)
+    def lookup(
+        self,
+        table: Parameter,
+        ids: Tensor,
+        pending: Pending | None,
+        stored: RowReader | None = None,
+    ) -> Tensor:
+        # For a table that never has pending steps, the stock gather is as fast.
+        if (pending or table.deferrable) and reads_may_be_fused(table.variable):
+            return gathering.gather(table, ids, pending)
+        return super().lookup(table, ids, pending, stored)
 
     def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
-        return pooling.pool(table, bags, pending)
+        if reads_may_be_fused(table.variable, bags.weights):
+            return pooling.pool(table, bags, pending)
+        return super().pool(table, bags, pending)
 
     def admit(
         self, weights: KeyWeights, policy: Policy, keys: Tensor, exempt: Tensor, width: int
@@ -120,7 +127,7 @@ class Cpu(Portable):
             tf.cond(tf.reduce_any(shares[1] > 0), lambda: by_elements(), by_rows)
 
     def add_step(self, job: Job) -> None:
-        """`TsoApply` has done it."""
+        """Does nothing, since `TsoApply` has already done the sweep and recorded the step."""
 
     def settle(self, pending: Pending, ids: Tensor) -> None:
         table = pending.table

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import tensorflow as tf
 
 from tf_sparse_opt.backends.cuda import arguments, pooling, support
@@ -12,7 +14,8 @@ from tf_sparse_opt.backends.fused import reads_may_be_fused
 from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.portable import Portable
 from tf_sparse_opt.backends.portable.backlog import Sweep
-from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.backends.portable.rows import with_padded_ids
+from tf_sparse_opt.backends.protocol import Gradient, RowReader
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import RawGradient, Slices
@@ -21,10 +24,14 @@ from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.idle import ROLES
 from tf_sparse_opt.storage import variables
 from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.tf_compat import tf_private
 
 
 class Cuda(Portable):
-    """It serves gradients of rows. Dense ones, columns and whole-table passes are XLA's."""
+    """The back end of the CUDA kernels, which serve lookups and gradients of rows.
+
+    Dense gradients, columns and passes over a whole table are left to `Portable`.
+    """
 
     rank = 1
 
@@ -37,13 +44,24 @@ class Cuda(Portable):
             return "The CUDA kernels do not serve a parameter server."
         return support.absence(variable.device)
 
-    def can_pool(self, variable: tf.Variable, bags: Bags) -> bool:
-        has_work = bags.ids.shape.rank is not None and bags.ids.shape.num_elements() != 0
-        fits = has_work and Layout.fits(variable.shape)
-        return fits and reads_may_be_fused(variable, bags.weights, in_any_step=True)
+    def lookup(
+        self,
+        table: Parameter,
+        ids: Tensor,
+        pending: Pending | None,
+        stored: RowReader | None = None,
+    ) -> Tensor:
+        # Under XLA, bags of one id apply the pending steps without a further pass.
+        is_compiled = stored is None and tf_private.in_xla()
+        if is_compiled and len(table.shape) == 2 and _has_kernel(table, ids):
+            gather = functools.partial(pooling.gather, table, pending=pending)
+            return with_padded_ids(gather, ids, table.variable.shape)
+        return super().lookup(table, ids, pending, stored)
 
     def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
-        return pooling.pool(table, bags, pending)
+        if bags.ids.shape.rank is not None and _has_kernel(table, bags.ids, bags.weights):
+            return pooling.pool(table, bags, pending)
+        return super().pool(table, bags, pending)
 
     def _group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
         by_rows = isinstance(raw, Slices) and raw.axis == 0 and not sweeps
@@ -71,6 +89,12 @@ class Cuda(Portable):
         blocks = layout.blocks(None if tf.executing_eagerly() else ids.shape[0])
         kernel = f"CatchUp<{layout.table}>"
         arguments.update_in_place(kernel, blocks, layout, changed, tensors, "sizes", "ids")
+
+
+def _has_kernel(table: Parameter, ids: Tensor, weights: Tensor | None = None) -> bool:
+    """Whether the pooling kernel can serve this lookup."""
+    fits = ids.shape.num_elements() != 0 and Layout.fits(table.variable.shape)
+    return fits and reads_may_be_fused(table.variable, weights, in_any_step=True)
 
 
 BACKEND = Cuda()

@@ -21,7 +21,7 @@ from tf_sparse_opt.backends.pooled_gradients import as_slices
 from tf_sparse_opt.checks import MASKED, after_checks, check_equal, check_range, without_zeros
 from tf_sparse_opt.core.bags import Bags, Spread
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.parameter import Parameter, compute_dtype_of
 from tf_sparse_opt.storage.variables import read as read_variable
 from tf_sparse_opt.tf_compat import ordering, tf_private
 
@@ -37,7 +37,7 @@ _GRADIENT = "TsoCudaPool"
 
 @dataclass(frozen=True)
 class _Read:
-    """What is fixed about a lookup. It travels to the gradient as text."""
+    """The facts about a lookup that are known at trace time. The gradient gets them as JSON."""
 
     name: str
     rows: int
@@ -51,12 +51,19 @@ class _Read:
     @property
     def layout(self) -> Layout:
         dtype = tf.as_dtype(self.dtype)
-        compute_dtype = tf.float64 if dtype == tf.float64 else tf.float32
+        compute_dtype = compute_dtype_of(dtype)
         slots = ("m", "v") if self.is_deferred else ()
         return Layout((self.rows, self.width), dtype, compute_dtype, slots, self.is_deferred)
 
 
+def gather(table: Parameter, ids: Tensor, pending: Pending | None) -> Tensor:
+    """Looks up rows as bags of one id each."""
+    bags = Bags(tf.expand_dims(ids, -1), None, None, mask_zero=False)
+    return tf.cast(pool(table, bags, pending), table.dtype)
+
+
 def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
+    """Returns the weighted sum of each bag's rows, caught up. See `Backend.pool`."""
     table.note_access()
     variables, ids = {WEIGHTS: table.variable}, tf.reshape(bags.ids, [-1])
     with after_checks(check_range(ids, table.name, table.rows, 0)):
@@ -91,7 +98,7 @@ def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
 
 
 def _sums(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
-    """A row for each bag."""
+    """Runs the pooling kernel on its input `tensors`, and returns a row for each bag."""
 
     def run() -> Tensor:
         inputs = _padded(tensors)
@@ -125,7 +132,7 @@ def _dots(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
 
 
 def _tables_at_lookup() -> dict[Hashable, dict[str, Tensor]]:
-    """The values of the variables, by the ids of each lookup in the function being traced."""
+    """The values that the table's variables had at each lookup of this graph, by its ids."""
     return tf_private.once_per_graph(__name__, dict)
 
 
@@ -156,7 +163,7 @@ def _launch_dots(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
 
 
 def _inputs(read: _Read, tensors: dict[str, Tensor], bags: int | Tensor) -> dict[str, Tensor]:
-    """The fields of `Bags`, and those of its kernel."""
+    """Returns the inputs of a kernel, named as its fields in kernels/cuda/pooling.h."""
     inputs = tensors | read.layout.read(tensors, all_in_use=False)
     counts = length(inputs["ids"]), bags, inputs.pop("length", 0), int(read.mask_zero), read.rows
     inputs["sizes"] = sizes(*counts, MASKED)
@@ -208,7 +215,7 @@ def _gradient(
 
 
 def _if_unchanged(read: _Read, tensors: dict[str, Tensor], sums: Tensor, dots: Tensor) -> Tensor:
-    """The dots, unless they come from other rows than the sums did. XLA cannot raise: NaN."""
+    """Returns `dots`, but raises if the table has changed since `sums`. XLA gives NaN instead."""
     if tensors["ids"].ref() in _tables_at_lookup():
         return dots
     with tf_private.unrecorded():  # A catch-up in between may round otherwise.
@@ -227,6 +234,7 @@ def _if_unchanged(read: _Read, tensors: dict[str, Tensor], sums: Tensor, dots: T
 def _of_table(
     read: _Read, tensors: dict[str, Tensor], by_bag: Tensor, by_id: Tensor | None
 ) -> tf.IndexedSlices:
+    """Returns the table's gradient, from that of the bags and the weight of each id."""
     ids, picks, dtype = tensors["ids"], _bag_of(read, tensors), read.layout.dtype
     scales = None if by_id is None else tf.cast(by_id, dtype)
     if read.mask_zero and tf_private.in_xla():

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_sparse_opt.backends.pending import STEPS, Pending
-from tf_sparse_opt.backends.portable import backlog, idle, summation
+from tf_sparse_opt.backends.portable import backlog, idle, pooling, rows, summation
 from tf_sparse_opt.backends.portable.gradient import PortableGradient, Waiting
 from tf_sparse_opt.backends.portable.keys import PortableKeys
-from tf_sparse_opt.backends.portable.rows import read_rows
-from tf_sparse_opt.backends.protocol import Backend, Gradient, Job, Ungrouped
+from tf_sparse_opt.backends.protocol import Backend, Gradient, Job, RowReader, Ungrouped
 from tf_sparse_opt.core import stamps
+from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.keys import Admission, KeyWeights, Policy
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Gate, Tensor
@@ -21,23 +21,30 @@ from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import precision, variables
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region, gated, store
-from tf_sparse_opt.tf_compat import ordering, tf_private
+from tf_sparse_opt.tf_compat import ordering
 
 
 class Portable(Backend):
-    """Other back ends derive from it, and override what they do better."""
+    """The back end of stock ops. Others derive from it, and override what they do better."""
 
     rank = 0
 
     def obstacle(self, variable: tf.Variable, rule: Rule | None, insisted: bool) -> str | None:
         return None
 
-    def lookup(self, variable: tf.Variable, ids: Tensor, axis: int) -> Tensor:
-        if axis == 0:
-            return read_rows(variable, ids)
-        # This read shares the variable's memory, and lets go of it once the columns are taken.
-        whole = variable.read_value() if tf_private.in_xla() else variable.read_value_no_copy()
-        return tf.gather(whole, ids, axis=axis)
+    def lookup(
+        self,
+        table: Parameter,
+        ids: Tensor,
+        pending: Pending | None,
+        stored: RowReader | None = None,
+    ) -> Tensor:
+        if stored is None:
+            return rows.lookup(table, ids, pending)
+        return rows.with_pending_steps(pending, ids, stored(ids))
+
+    def pool(self, table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
+        return pooling.pool(bags, functools.partial(rows.lookup, table, pending=pending))
 
     def admit(
         self, weights: KeyWeights, policy: Policy, keys: Tensor, exempt: Tensor, width: int

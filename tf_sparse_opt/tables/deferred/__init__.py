@@ -1,1 +1,1 @@
-"""Idle steps that are put off until a row is next needed."""
+"""Deferral: idle steps are put off until a row is next needed."""

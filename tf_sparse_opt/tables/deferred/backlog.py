@@ -1,9 +1,9 @@
-"""The pending steps of one copy of a table, as variables beside it.
+"""`Backlog`: the variables that record the pending steps of one copy of a table.
 
-A row's stamp says which history is its own (see core/stamps.py), and nothing else does, so a
-catch-up may be interrupted and run again.
+A row's stamp says which idle history the row still lacks (see core/stamps.py). Nothing else does,
+so a catch-up may be interrupted and run again.
 
-None of this is saved. To a checkpoint or an export, the table is caught up.
+None of this is saved. Checkpoints and exports get the table with its pending steps applied.
 """
 
 from __future__ import annotations
@@ -32,13 +32,17 @@ from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 
 class Watcher(Protocol):
-    """What must tell a change of a row from its catch-up."""
+    """Something that tracks changes of rows, and must not take a flush for one."""
 
     def around_flush(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Backlog:
-    """It starts blank, with one row in each variable, so that lookups can be traced at once."""
+    """The stamps, idle histories and slots with which the rows of one copy are caught up.
+
+    A backlog starts blank, with a single row in each variable, so that lookups can be traced before
+    any optimizer exists.
+    """
 
     def __init__(self, table: Parameter) -> None:
         self.table = table
@@ -53,7 +57,7 @@ class Backlog:
             PrivateVariable(nothing, "factors"),
             PrivateVariable(nothing, "epoch_factors"),
         )
-        #: The owner's slots that idle steps touch, by role.
+        #: The deferring optimizer's slots that idle steps touch, by their role.
         self.slots = {
             role: PrivateVariable(
                 number if role == "row_v" else row, role, stays_in_place(table.variable)
@@ -67,10 +71,10 @@ class Backlog:
         self.variables = (*ring, self.projection, *self.slots.values())
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
-    # Eager only: an optimizer moves in and out.
+    # An optimizer begins or ends deferring. Both methods are eager.
 
     def open(self, owner: int, idle: Idle, slots: Mapping[str, tf.Variable]) -> None:
-        """Starts afresh with the values of these slots. Nothing may be pending."""
+        """Takes over the memory of an optimizer's slots. No steps may be pending."""
         assign(self._header, self._header.blank)
         for role, variable in self.slots.items():
             move_memory(slots[role], variable) if role in slots else assign(
@@ -89,7 +93,7 @@ class Backlog:
         assign(self._header, tf.constant([0, 0, owner, *in_use], tf.int64))
 
     def close(self) -> None:
-        """Becomes blank again. Nothing may be pending."""
+        """Makes the backlog blank again. No steps may be pending."""
         for variable in self.variables:
             assign(variable, variable.blank)
 
@@ -97,36 +101,39 @@ class Backlog:
         return bool(read(self._header).numpy()[STEPS])
 
     def chunks(self) -> Iterator[Tensor]:
-        """All ids, a few at a time."""
+        """Yields the ids of all rows, in chunks."""
         return (ids for _, ids in in_parts(self.table.shape))
 
     # Reads.
 
     def for_reading(self) -> Pending:
+        """Returns the variables for a lookup, and declares that the function uses them."""
         moving = (self.slots[role] for role in MOVING_ROLES)
         for variable in (self._header, self._stamps, self._factors[0], *moving):
             variable.declare_use()
         return self._pending
 
     def for_step(self, idle: Idle) -> Pending:
+        """Returns the variables for a step that defers by the closed form `idle`."""
         return replace(self._pending, idle=idle)
 
     def declare_use(self) -> None:
-        """Someone other than a step is about to use all the variables."""
+        """Declares that the function being traced uses all the variables, outside a step."""
         for variable in self.variables:
             variable.declare_use()
 
     def is_owned_by(self, owner: int) -> Tensor:
+        """Whether, at run time, the backlog holds the slots of the optimizer with that number."""
         return tf.equal(self._pending.read_header()[OWNER], owner)
 
     def slot_rows(self, backend: Backend, role: str, ids: Tensor) -> Tensor:
-        """Rows of the owner's slot, as they would be by now."""
+        """Returns rows of the deferring optimizer's slot, with their pending steps applied."""
         return backend.gather_slot(self._pending, ids, role)
 
     # Writes.
 
     def flush(self, backend: Backend) -> None:
-        """Catches up every row, whoever the owner is."""
+        """Catches up every row, whichever optimizer has deferred its steps."""
         # TensorFlow assigns the first value in a function that only seems to be under XLA.
         if tf_private.in_xla() and not tf_private.has_value(self.table.variable):
             return
@@ -135,8 +142,8 @@ class Backlog:
         def flush() -> None:
             for ids in self.chunks() if tf.executing_eagerly() else [self._stamped_ids()]:
                 self.settle(backend, ids)
-            # All starts over, as it does in a run that is resumed from this state. Every history
-            # becomes that of no steps before any row leaves its own.
+            # Everything starts over, as in a run that is resumed from this state. Every history is
+            # emptied before any stamp changes, so that an interruption cannot apply a step twice.
             start = tf.gather(read(self._histories), [stamps.of_now(header[STEPS])], axis=1)
             # Only XLA also flushes a blank backlog, which has one history.
             count = _shape_of(self._histories)[1] if tf_private.in_xla() else stamps.histories()
@@ -152,16 +159,19 @@ class Backlog:
             flush() if tf_private.in_xla() else tf.cond(header[STEPS] > 0, flush, lambda: None)
 
     def settle(self, backend: Backend, ids: Tensor) -> None:
-        """Catches up some distinct rows, whoever the owner is."""
+        """Catches up some distinct rows, whichever optimizer has deferred their steps."""
         backend.settle(self._pending, ids)
 
     def mark_rest(self, ids: Tensor | None = None, may_rest: bool = True) -> None:
-        """Follows a write to `m` at distinct rows, or at all. Without `may_rest` it comes first."""
+        """Records whether distinct rows, by default all, are at rest. Call it after writing `m`.
+
+        With `may_rest=False` the rows are recorded as moving, which is safe before such a write.
+        """
         ids = self._stamped_ids() if ids is None else ids
         stock_ops.mark_rest(self._pending.snapshot(), ids, may_rest)
 
     def _stamped_ids(self) -> Tensor:
-        """Under XLA, where a pass cannot be skipped, that over a blank backlog costs one row."""
+        """The ids that have stamps. A blank backlog has one, so a pass over it costs nothing."""
         return tf.range(_shape_of(self._stamps)[0])
 
 

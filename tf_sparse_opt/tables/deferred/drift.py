@@ -1,24 +1,24 @@
-"""How pending steps have changed the rows whose stored bytes are still the same."""
+"""`Drift`: how pending steps have changed the rows whose stored bytes are still the same."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.backends.pending import STEPS
 from tf_sparse_opt.core import stamps
+from tf_sparse_opt.core.types import Array
 from tf_sparse_opt.rules.idle import Factors
 from tf_sparse_opt.storage.variables import read
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
 
-#: The role of the table itself, beside those of its slots.
+#: The role of the table itself, in a list that also has the roles of its slots.
 WEIGHTS = "w"
-#: For each role, what idle steps multiply a row at rest by. Its `m` is zero.
+#: For each role, the name of the factor by which idle steps multiply a row at rest.
 _KEPT = {WEIGHTS: "w_kept", "v": "v_kept", "row_v": "v_kept", "u": "u_kept", "mean": "u_kept"}
 #: Far above the rounding of histories, and far below that of float32.
 _TOLERANCE = 1e-10
@@ -26,15 +26,17 @@ _TOLERANCE = 1e-10
 
 @dataclass(frozen=True, eq=False)
 class Drift:
-    """The factors of every history at one time: in float64, and as reads apply them."""
+    """The factors of all idle histories at one moment."""
 
+    #: In float64, and then rounded as reads apply them, with a row for each history.
     exact: Factors
-    rounded: Any
-    #: A history that is recent, and yet will last.
+    rounded: Array
+    #: A history that began recently and will not be reused soon. `since` measures by it.
     reference: int = 0
 
     @classmethod
     def none(cls) -> Drift:
+        """The drift of a table without pending steps."""
         return _none(stamps.histories())
 
     @classmethod
@@ -50,10 +52,12 @@ class Drift:
             stamps.of_epoch(epoch) if epoch else 0,
         )
 
-    def since(self, earlier: Drift, roles: Sequence[str | None]) -> tuple[Any, Any]:
-        """A factor for each role, and for which rows it is the whole change.
+    def since(self, earlier: Drift, roles: Sequence[str | None]) -> tuple[Array, Array]:
+        """Compares with an earlier moment, for variables that have these roles.
 
-        The second has two bools for each history: for its moving rows, and for those at rest.
+        Returns the factor by which pending steps have scaled each variable in between. Also returns
+        two bools for each idle history: whether that factor is the whole change of its moving rows,
+        and of its rows at rest.
         """
         factors, holds = np.ones(len(roles)), np.ones(stamps.histories(), bool)
         if self is earlier:
@@ -71,7 +75,8 @@ class Drift:
         stands_still = self._is_as(earlier) & (factors[0] == 1)
         return factors, np.stack([holds & stands_still, holds], axis=1)
 
-    def _is_as(self, earlier: Drift) -> Any:
+    def _is_as(self, earlier: Drift) -> Array:
+        """For each idle history, whether a read applies the same factors as it did earlier."""
         return np.all(self.rounded == earlier.rounded, axis=1)
 
 

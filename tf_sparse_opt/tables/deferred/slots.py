@@ -1,8 +1,9 @@
-"""One optimizer's slots for a table whose steps can be deferred.
+"""Where one optimizer's slots lie, for a table whose steps can be deferred.
 
-A read of the table needs the slots of its owner, so these live in the backlog. A step that defers
-first makes its optimizer the owner, and one that does not makes sure that it has its slots back. A
-traced step does so before each call. Nothing moves unless two optimizers or settings take turns.
+A read of the table needs the deferring optimizer's slots, so these move into the table's backlog. A
+step that defers first makes its optimizer the deferring one, and a step that does not defer first
+takes its slots back. A traced step does that before each call. Nothing moves unless two optimizers,
+or two settings of one, take turns.
 """
 
 from __future__ import annotations
@@ -25,7 +26,11 @@ from tf_sparse_opt.tf_compat import call_hooks, tf_private, tf_views
 
 
 class DeferredSlots:
-    """`roles` names the slots that idle steps touch. `warn` takes the cause of a costly step."""
+    """One optimizer's slots for one table, which lie in its own variables or in the backlog.
+
+    `roles` maps each role in an idle step to the name of its slot. `warn` is called with the cause
+    if a step has to visit every row.
+    """
 
     def __init__(
         self,
@@ -46,9 +51,10 @@ class DeferredSlots:
             move_in_parts(slot)
 
     def for_step(self, parameter: Parameter, idle: Idle | None, terms: Hashable) -> list[Parameter]:
-        """The parameter's copies, with the slots where this step finds them.
+        """Returns the parameter's copies, each with the slots where this step will find them.
 
-        With `idle`, the step asks to defer under these `terms`.
+        With `idle`, the step asks to defer by that closed form, and with the hyper-parameters
+        `terms`.
         """
         wanted = Owner(self.number, terms, idle, self._slots) if idle else None
         owner = self.claim(wanted)
@@ -67,9 +73,10 @@ class DeferredSlots:
         ]
 
     def claim(self, wanted: Owner | None) -> Owner | None:
-        """Asks to be the owner, or not to be. Within one function, the first request holds.
+        """Asks to become the deferring optimizer `wanted`, or with None to stop deferring.
 
-        Returns None if the slots are in the optimizer's own variables.
+        Within one traced function the first request holds. Returns the request that holds, which is
+        None if the slots are in the optimizer's own variables.
         """
         is_taken = call_hooks.hook_of(self.pending) or call_hooks.hook_of(Flush(self.pending))
         claim = call_hooks.hook_of(self) or _Claim(self, None if is_taken else wanted)
@@ -77,12 +84,13 @@ class DeferredSlots:
         return claim.owner
 
     def is_owner(self) -> bool:
+        """Whether this optimizer is the deferring one now, so that its slots are in the backlog."""
         return self.pending.owner is not None and self.pending.owner.number == self.number
 
 
 @dataclass(frozen=True)
 class _Claim:
-    """The hook of a function that uses the slots where they lie under that owner."""
+    """The call hook that moves an optimizer's slots to where a traced function expects them."""
 
     slots: DeferredSlots
     owner: Owner | None
@@ -115,9 +123,10 @@ class _Claim:
 
 @dataclass(frozen=True, eq=False)
 class SlotGuard:
-    """Stands between one copy of a slot and everyone but the step.
+    """The guard of one copy of a slot, which sends each use to where the slot lies now.
 
-    A function that takes no step uses both places of the rows: at the wrong one, its first row.
+    A traced function that takes no step cannot know whether that is the optimizer's own variable or
+    the backlog. So it uses both, and in the wrong one touches only the first row.
     """
 
     slots: DeferredSlots
@@ -177,7 +186,7 @@ class SlotGuard:
             self._backlog().mark_rest()
 
     def _stays_in_backlog(self) -> bool:
-        """Asks for the slots back, which a function that also defers is refused."""
+        """Asks for the slots back. Returns True if a function that also defers prevents that."""
         return bool(self._may_have_moved() and self.slots.claim(None))
 
     def _backlog(self) -> Backlog:
@@ -186,6 +195,7 @@ class SlotGuard:
         return backlog
 
     def _may_have_moved(self) -> bool:
+        """Whether the slot is in the backlog or, in a trace, may be there when that runs."""
         if tf.executing_eagerly():
             return self.slots.is_owner()
         if not tf_private.in_lasting_function():
@@ -193,5 +203,5 @@ class SlotGuard:
         return not self._is_known() or self.slots.claim(None) is not None
 
     def _is_known(self) -> bool:
-        """Whether the place of the rows is certain, as it is once a function has asked for one."""
+        """Whether it is certain where the slot lies: eagerly, or after the function's `claim`."""
         return bool(tf.executing_eagerly()) or call_hooks.hook_of(self.slots) is not None

@@ -1,11 +1,11 @@
-"""What has happened to a map's rows since the last step.
+"""`Journal`: what has happened to the rows of a keyed table since the last step.
 
-The step needs the marked rows, whose state it resets. And a later lookup of the same batch may
-bring a key that an earlier one has evicted. That key then gets another row, with its old weights
-at once and its old state in the step, so that it has lost nothing.
+The step needs the list of marked rows, whose optimizer state it resets. Also, a later lookup of the
+same batch may bring back a key that an earlier lookup has evicted. That key then gets another row,
+with its old weights at once and its old state in the step, so that it loses nothing.
 
-None of this is saved, and it counts only while the map's header is the one that it was written
-with. The marks in the stamps say what a resumed run must reset.
+The journal is not saved, and is valid only while the key map's header is the one that it was
+written with. A resumed run finds the marked rows by their stamps instead.
 """
 
 from __future__ import annotations
@@ -21,24 +21,29 @@ from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 
 class Entries(NamedTuple):
-    #: A row may come more than once.
+    """The contents of a journal."""
+
+    #: The ids of the marked rows. One may occur more than once.
     marked: Tensor
     #: For each key that has come back with its state: its new row and its old.
     moves: Tensor
-    #: For each key that was evicted: the key, its row and its stamp; and its weights.
+    #: For each evicted key: the key, its row and its stamp. `weights` has the values of those rows.
     evicted: Tensor
     weights: Tensor
 
     def extended(self, **more: Tensor) -> Entries:
+        """Returns the entries with more rows appended to the fields that are named."""
         return self._replace(**{name: _joined(getattr(self, name), more[name]) for name in more})
 
 
 def _joined(first: Tensor, second: Tensor) -> Tensor:
-    """In the first lookup of a step there is nothing to join, and so no need for a copy."""
+    """Concatenates two tensors, without a copy if the first is empty, as it mostly is."""
     return tf.cond(tf.size(first) > 0, lambda: tf.concat([first, second], 0), lambda: second)
 
 
 class Journal:
+    """Private variables that hold `Entries` from a step's lookups until the step."""
+
     def __init__(self, width: int, dtype: tf.DType) -> None:
         with tf.init_scope(), tf.device(HOST):
             integers = (tf.zeros(shape, tf.int64) for shape in ([0], [0, 2], [0, 3]))
@@ -47,11 +52,12 @@ class Journal:
             self._header = PrivateVariable(tf.zeros([len(Header())], tf.int64), "journal")
 
     def read(self, header: Tensor) -> Entries:
+        """Returns the entries, or none if the key map's `header` has changed since `write`."""
         is_current = tf.cast(tf.reduce_all(tf.equal(read(self._header), header)), tf.int32)
         return Entries._make(x[: tf.shape(x)[0] * is_current] for x in map(read, self._variables))
 
     def clear(self) -> None:
-        """No map has a header of zeros."""
+        """Empties the journal, and ties it to a header of zeros, which no key map has."""
         self.write(self._header.blank, self.blank)
 
     def write(self, header: Tensor, entries: Entries) -> None:

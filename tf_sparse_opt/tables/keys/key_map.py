@@ -1,11 +1,10 @@
-"""A map from keys to the rows of a table, in training: its lookups, and the end of each step."""
+"""`KeyMap`: admitting keys in the lookups of training, and finishing that work in the step."""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 import tensorflow as tf
@@ -34,8 +33,11 @@ _Result = TypeVar("_Result")
 
 
 class KeyMap:
-    """A lookup writes the weights of new rows. Their state is left to the step, since a function
-    may be traced before its optimizer is built. `new_rows` makes rows of `Admission.draws`.
+    """Assigns the rows of one table to keys.
+
+    A lookup writes the weights of new rows, and marks them. Resetting their optimizer state is left
+    to the step, since a lookup may be traced before its optimizer is built. `new_rows` turns the
+    uniform numbers of `Admission.draws` into initial rows.
     """
 
     def __init__(
@@ -50,19 +52,21 @@ class KeyMap:
         self.journal = Journal(table.shape[1], table.dtype)
         self.loader = Loader(name, weights, self.journal)
         self.lookups = TapedLookups(name)
-        #: The optimizers that have stepped it, with the number of each one's turn.
+        #: The optimizers that have stepped the table, numbered in the order of their first steps.
         self._turns: weakref.WeakKeyDictionary[RowState, int] = weakref.WeakKeyDictionary()
         self._turn = 0
 
     def by_rows(self) -> list[tf.Variable]:
+        """The variables of the map that have an entry for each row of the table."""
         return [self.weights.keys, self.weights.stamps]
 
     def marked_rows(self) -> Tensor:
+        """The ids of the rows whose state the next step will reset. It reads every stamp."""
         with tf.device(HOST):
             return tf.where(layout.is_marked(read(self.weights.stamps)))[:, 0]
 
     def admit(self, table: KeyedRows, keys: Tensor) -> Tensor:
-        """The rows of a vector of keys, once they are counted and those that are due admitted."""
+        """Counts a vector of keys, admits those that are due, and returns the row id of each."""
         self._refuse_xla()
         self.loader.check_whole()
         fused = table.state.fused if reads_may_be_fused() else False
@@ -97,7 +101,10 @@ class KeyMap:
     def _bring_back(
         self, done: Admission, values: Tensor, entries: Entries
     ) -> tuple[Tensor, Entries, Tensor]:
-        """For keys that this very step has evicted. Returns their number too."""
+        """Gives their old weights to new keys that an earlier lookup of this step has evicted.
+
+        Returns the values of the new rows, the journal's entries, and the number of such keys.
+        """
         found = positions(done.keys, entries.evicted[:, 0])
         which = tf.where(found >= 0)
         found, targets = tf.gather_nd(found, which), tf.gather_nd(done.rows, which)
@@ -116,12 +123,13 @@ class KeyMap:
     def _keep_evicted(
         self, table: KeyedRows, done: Admission, header: Header, entries: Entries
     ) -> Entries:
+        """Returns the journal's entries, with the keys that this lookup has evicted added."""
         was_live = tf.where(self.policy.is_live(done.old_stamps, header.step))
         evicted = tf.gather_nd(tf.stack([done.old_keys, done.rows, done.old_stamps], 1), was_live)
         return entries.extended(evicted=evicted, weights=read_common(table.variable, evicted[:, 1]))
 
     def add_to_header(self, vector: Tensor, change: Header, entries: Entries) -> None:
-        """`vector` is the header as it was. The journal then has these entries."""
+        """Writes the header as its old value `vector` plus `change`, and the journal's entries."""
         vector += tf.stack([x if tf.is_tensor(x) else integer(x) for x in change])
         assign(self.weights.header, vector)
         self.journal.write(vector, entries)
@@ -146,19 +154,18 @@ class KeyMap:
     # The end of a step.
 
     def end_step(self, state: RowState) -> None:
-        """Gives the marked rows fresh state, and moves the clock on."""
+        """Resets the marked rows in the state of the optimizer that steps, and counts the step."""
         self._refuse_xla()
-        turn = _Turn(self, state)
-        turn.run() if tf.executing_eagerly() else turn.nest()
+        call_hooks.run_or_schedule(self._take_turn, state)
         _at_once(lambda: state.renew_rows(*self._next_step(is_stock=False)))
 
     def end_stock_step(self) -> None:
-        """A stock optimizer has no state to renew, since none of its rows is used twice."""
+        """Counts a stock optimizer's step. With such an optimizer no row passes to another key."""
         if not tf_private.local_replica():
             _at_once(lambda: self._next_step(is_stock=True))
 
     def _next_step(self, is_stock: bool) -> tuple[Tensor, Tensor]:
-        """Returns the rows that were marked, and the sources of the state of the first of them."""
+        """Clears the marks and counts the step. Returns the arguments for `renew_rows`."""
         with ordering.unclustered(), tf.device(HOST):
             vector, stamps = read(self.weights.header), self.weights.stamps
             header, entries = Header(*tf.unstack(vector)), self.journal.read(vector)
@@ -173,8 +180,14 @@ class KeyMap:
             self.add_to_header(vector, change, self.journal.blank)
             return marked.ids, sources
 
-    def take_turn(self, state: RowState) -> None:
-        """Only the optimizer that steps learns which rows have changed hands."""
+    def _take_turn(self, state: RowState) -> None:
+        """Raises if another optimizer has stepped since this one did, and rows may be reused.
+
+        Only the optimizer that steps learns which rows have passed to new keys.
+        """
+        self.loader.check_whole()
+        if not self.policy.takes_rows_back:
+            return
         if state not in self._turns:
             self._turns[state] = self._turn = self._turn + 1
         if self._turns[state] != self._turn:
@@ -192,24 +205,8 @@ class KeyMap:
             )
 
 
-@dataclass(frozen=True)
-class _Turn:
-    """The hook, and its key, of a function in which an optimizer steps a keyed table."""
-
-    key_map: KeyMap
-    state: RowState
-
-    def run(self) -> None:
-        self.key_map.loader.check_whole()
-        if self.key_map.policy.takes_rows_back:
-            self.key_map.take_turn(self.state)
-
-    def nest(self) -> None:
-        call_hooks.before_each_call(self, self)
-
-
 def _at_once(write: Callable[..., _Result], *arguments: object) -> _Result:
-    """Ctrl-C could stop eager writes halfway. It cannot stop a traced function."""
+    """Calls `write` so that Ctrl-C cannot stop it halfway. A traced function is safe anyway."""
     action = functools.partial(write, *arguments)
     return uninterrupted(action) if tf.executing_eagerly() else action()
 

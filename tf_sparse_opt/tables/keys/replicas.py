@@ -13,7 +13,7 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 def on_joined_batch(admit: Callable[[Tensor], Tensor], keys: Tensor) -> Tensor:
-    """This replica's part of what `admit` gives, which each worker calls once with all keys."""
+    """Calls `admit` once on each worker with all replicas' keys, and returns this replica's ids."""
     context = tf.distribute.get_replica_context()
     if context is None or context.num_replicas_in_sync == 1:
         return admit(keys)

@@ -1,9 +1,10 @@
 """Refusing a step whose gradient came through a lookup that admitted no keys.
 
-Such a lookup alone is no fault, and neither is its gradient, which may be a saliency. So the
-backward pass only takes note, and it is the step that raises. Within a traced function, the graph
-shows whether the step uses that gradient. Elsewhere nothing does, and a step is refused if such a
-gradient was computed after the last admitting lookup.
+That happens if `training=True` does not reach a keyed layer, which would then never learn a key.
+Such a lookup is no fault in itself, and neither is its gradient, which may be meant as a saliency.
+So the backward pass only takes note, and it is the step that raises. Within a traced function, the
+graph shows whether the step uses that gradient. An eager step has no graph, and is refused if such
+a gradient was computed after the last lookup that admitted keys.
 """
 
 from __future__ import annotations
@@ -20,23 +21,26 @@ from tf_sparse_opt.tf_compat import ancestry, call_hooks, tf_private
 
 
 class TapedLookups:
+    """Remembers which gradients of a keyed table came through lookups without admission."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         #: Whether the last lookup under a gradient tape was eager.
         self.was_eager = False
-        #: Whether such a gradient has been computed since the last admitting lookup.
+        #: Whether a gradient without admission has been computed since the last admitting lookup.
         self._has_unadmitted = False
-        #: The names of the tensors that are such gradients, for each graph that has any.
+        #: For each graph, the names of the tensors that are gradients without admission.
         self._traced: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
     def note_admission(self) -> None:
+        """Records a lookup that admits keys, which makes an eager step acceptable again."""
         if tf.executing_eagerly():
             self._has_unadmitted = False
         else:  # If the function steps first, it has checked that there is nothing to forget.
             call_hooks.before_each_call(self, _Call(self.note_admission))
 
     def unadmitted(self, rows: Tensor) -> Tensor:
-        """The result of a lookup that admitted nothing, whose gradient will now be noted."""
+        """Returns the rows of a lookup that admitted nothing. Their gradient will be recorded."""
         is_compiled = tf_private.in_xla()
 
         def backward(gradient: Any) -> Any:
@@ -63,9 +67,10 @@ class TapedLookups:
         return True
 
     def check_trained(self, applied: Iterable[Tensor] | None = None) -> None:
-        """A step has a gradient for the table. It is eager and about to write, or is being traced.
+        """Raises if a step is about to apply a gradient that came without admission.
 
-        `applied` are the tensors that a traced step uses. Without them, it may use any.
+        `applied` are the tensors that a traced step uses. By default it may use any that were
+        traced.
         """
         if tf.executing_eagerly():
             is_refused = self._has_unadmitted
@@ -87,7 +92,7 @@ class TapedLookups:
 
 @dataclass(frozen=True)
 class _Call:
-    """The hook that repeats a method wherever a traced function is called."""
+    """The call hook that calls a method for each call of a function, eager or traced."""
 
     method: Callable[[], Any]
 
