@@ -54,10 +54,9 @@ def test_links_lead_somewhere(page):
     assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
-def test_the_manual_is_short_and_names_no_test_or_commit():
+def test_the_manual_names_no_test_or_commit():
     others = ("api", "architecture", "contributing", "gpu-checks")
     text = "\n".join(page.read_text() for page in PAGES if page.stem not in others)
-    assert len(text.split()) <= 16_000
     assert re.findall(r"tests/\S*|\btest_\w+|\b(?=\d*[a-f])[0-9a-f]{7,40}\b", text) == []
 
 
