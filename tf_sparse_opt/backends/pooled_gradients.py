@@ -55,11 +55,13 @@ def _recognised(values: Tensor) -> Spread | None:
         # Several lookups of one table, or those of several replicas.
         parts = [_recognised(part) for part in inputs[:-1]]
         if any(parts):
-            return _joined([p or _as_is(x) for p, x in zip(parts, inputs[:-1], strict=True)])
+            return _joined(
+                [p or _picking_each_row(x) for p, x in zip(parts, inputs[:-1], strict=True)]
+            )
     return None
 
 
-def _as_is(values: Tensor) -> Spread:
+def _picking_each_row(values: Tensor) -> Spread:
     return Spread(values, tf.range(tf.shape(values)[0]), None)
 
 

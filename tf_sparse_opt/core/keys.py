@@ -61,7 +61,7 @@ class KeyWeights(NamedTuple):
     """The variables of a map, or tensors that stand in for them."""
 
     header: Any
-    #: For each row.
+    #: The key and the stamp of each row.
     keys: Any
     stamps: Any
     #: Buckets whose entries hold the rows of keys; and the counts of keys that have none yet.

@@ -27,9 +27,8 @@ class Range:
                 return value
         if getattr(number, "shape", None) == () and hasattr(number, "item"):
             number = number.item()
-        if not (isinstance(number, numbers.Real) and math.isfinite(number)) or not self.holds(
-            float(number)
-        ):
+        is_finite = isinstance(number, numbers.Real) and math.isfinite(number)
+        if not (is_finite and self.holds(float(number))):
             raise ValueError(f"`{name}` must be {self.description}. Received: {name}={value!r}")
         return value if isinstance(value, tf.Tensor) else float(number)
 

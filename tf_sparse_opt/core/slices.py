@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -81,7 +82,7 @@ def swap_axis(values: Tensor, axis: int) -> Tensor:
     return tf.transpose(values) if axis else values
 
 
-def map_values(function: Any, gradient: Any) -> Any:
+def map_values(function: Callable[[Tensor], Tensor], gradient: Any) -> Any:
     """Applies `function` to the values of a user's gradient, keeping it sparse if it is."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)

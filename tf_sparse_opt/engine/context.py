@@ -30,7 +30,7 @@ class Context:
         self._hyper = hyper
         steps = options.accumulation_steps
         #: The number of updates made before this step.
-        self.updates = calls if steps == 1 else calls // steps
+        self.rule_applications = calls if steps == 1 else calls // steps
         #: Whether this step ends an accumulation; None without accumulation.
         self.due = None if steps == 1 else tf.equal((calls + 1) % steps, 0)
         self._by_decay: dict[bool, tuple[Any, Number]] = {}
@@ -41,7 +41,7 @@ class Context:
 
     @functools.cached_property
     def _step(self) -> Tensor:
-        return tf.cast(self.updates + 1, tf.float64)
+        return tf.cast(self.rule_applications + 1, tf.float64)
 
     def coefficients(self, decays: bool) -> tuple[Any, Number]:
         """The rule's coefficients and the decoupled decay, for variables that decay or do not."""

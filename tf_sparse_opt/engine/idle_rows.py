@@ -30,7 +30,7 @@ STOCK_LOOKUP = (
     "Otherwise use a `keras.Variable`, read it with `tso.gather` before any `tf.function` uses it "
     'in another way, and pass `idle_rows="defer"`'
 )
-_BARE = (
+_NO_OWNER = (
     "no layer of this package built it, so an earlier `tf.function` might read stale rows. If "
     'none reads it other than by `tso.gather`, pass `idle_rows="defer"`'
 )
@@ -84,7 +84,7 @@ def choose(parameter: Parameter, rule: Rule, options: Options, axis: int | None)
         return Choice(every_row)
     if options.fixed is None:
         return Choice(every_row, _KERAS_2)
-    if cause := _not_tracked(table, asked):
+    if cause := _why_reads_may_be_stale(table, asked):
         return Choice("update", cause)
     if axis is None:
         return Choice("update", _DENSE)
@@ -108,7 +108,7 @@ def _leaves_idle_rows_alone(parameter: Parameter, rule: Rule, options: Options) 
     return not (decays or options.l2)
 
 
-def _not_tracked(table: Table, asked: str) -> str | None:
+def _why_reads_may_be_stale(table: Table, asked: str) -> str | None:
     """Why some read of the table might miss its pending steps, if so."""
     if table.state.has_stock_traces:
         return (
@@ -116,7 +116,7 @@ def _not_tracked(table: Table, asked: str) -> str | None:
             'stale rows. Install them or, with no such trace, convert with `idle_rows="defer"`'
         )
     if table.pending is not None:
-        return None if table.state.owned_by_layer or asked == "defer" else _BARE
+        return None if table.state.owned_by_layer or asked == "defer" else _NO_OWNER
     if table.state.owned_by_layer:
         return "it is not an ordinary variable of this machine. Keep it off parameter servers"
     return STOCK_LOOKUP

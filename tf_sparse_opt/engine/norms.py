@@ -31,10 +31,10 @@ def all_finite(gradients: Sequence[tuple[Parameter, Gradient]]) -> Tensor:
         with on_device_of(parameter.variable):
             verdicts.append(gradient.is_finite(parameter))
     verdict = tf.reduce_all(verdicts) if len(verdicts) > 1 else verdicts[0]
-    return _workers(parameter for parameter, _ in gradients).all("finiteness", verdict)
+    return _workers_of_shards(parameter for parameter, _ in gradients).all("finiteness", verdict)
 
 
-def _workers(parameters: Iterable[Parameter]) -> Workers:
+def _workers_of_shards(parameters: Iterable[Parameter]) -> Workers:
     """Those that have other shards of any of these."""
     return next((p.workers for p in parameters if p.workers.are_several), Workers())
 
@@ -46,10 +46,14 @@ def measure(context: Context, updates: Sequence[Update]) -> list[Measured]:
     unclipped = Transform(scale, options.clipvalue or math.inf)
     shared: Number = 1.0
     if options.global_clipnorm and updates:
-        shared = _shrink(_square_sum(updates, unclipped), options.global_clipnorm)
+        shared = _clip_factor(_square_sum(updates, unclipped), options.global_clipnorm)
 
     def of_group(shards: Sequence[Update]) -> Measured:
-        own = _shrink(_square_sum(shards, unclipped), options.clipnorm) if options.clipnorm else 1.0
+        own = (
+            _clip_factor(_square_sum(shards, unclipped), options.clipnorm)
+            if options.clipnorm
+            else 1.0
+        )
         transform = unclipped._replace(shrink=times(shared, own), l2=options.l2)
         if not context.rule.slot_names("variable"):
             return Measured(transform, None)
@@ -63,7 +67,7 @@ def measure(context: Context, updates: Sequence[Update]) -> list[Measured]:
     return [measured[update.parameter.norm_group] for update in updates]
 
 
-def _shrink(square_sum: Tensor, limit: float) -> Tensor:
+def _clip_factor(square_sum: Tensor, limit: float) -> Tensor:
     return limit / tf.maximum(tf.sqrt(square_sum), limit)
 
 
@@ -75,7 +79,7 @@ def _square_sum(updates: Sequence[Update], transform: Transform) -> Tensor:
     pairs = [(update.parameter, update.source) for update in updates if update.source]
     sums = [of(*pair) for pair in pairs if not pair[0].workers.are_several]
     if shares := [of(*pair) for pair in pairs if pair[0].workers.are_several]:
-        sums.append(_workers(p for p, _ in pairs).sum("norm", tf.add_n(shares)))
+        sums.append(_workers_of_shards(p for p, _ in pairs).sum("norm", tf.add_n(shares)))
     return tf.add_n(sums) if len(sums) > 1 else sums[0]
 
 

@@ -15,11 +15,11 @@ from tf_sparse_opt.tf_compat import origin, tf_private
 from tf_sparse_opt.tf_compat.origin import Origin
 
 _REMEDY = "Fix: look the rows up before the `tf.cond` or the loop, and use them inside it."
-_COSTLY = (
+_COST_WARNING = (
     "is looked up in a branch or a loop, for which TensorFlow makes a gradient of the whole "
     f"table. So the cost of a step follows the size of the table. {_REMEDY}"
 )
-_MOVING = (
+_DENSE_WARNING = (
     "is looked up in a branch or a loop, and has a dense gradient that was computed outside the "
     f"optimizer's `tf.function`. So every row is updated, seen or not. {_REMEDY} Or take the "
     "gradient and apply it in one `tf.function`, which keeps unseen rows idle."
@@ -42,11 +42,10 @@ def remove(
     table.note_enclosing_step()
     if tf.executing_eagerly() and not table.state.control_flow:
         return gradient
+    may_be_padded = bool(table.state.control_flow)
     if not isinstance(gradient, Slices):
-        return _from_dense(parameter, gradient, suspect=is_lazy and bool(table.state.control_flow))
-    if gradient.axis == 0:
-        return _from_slices(parameter, gradient, suspect=bool(table.state.control_flow))
-    return gradient
+        return _from_dense(parameter, gradient, is_lazy and may_be_padded)
+    return _from_slices(parameter, gradient, may_be_padded) if gradient.axis == 0 else gradient
 
 
 def _would_be_flat(parameter: Parameter, context: Context) -> bool:
@@ -57,41 +56,41 @@ def _would_be_flat(parameter: Parameter, context: Context) -> bool:
     return mode not in ("update", "fade")
 
 
-def _from_dense(parameter: Parameter, gradient: Tensor, suspect: bool) -> RawGradient:
+def _from_dense(parameter: Parameter, gradient: Tensor, may_be_padded: bool) -> RawGradient:
     found = origin.of_dense(gradient, parameter.shape)
     if found is Origin.PADDED:
-        _warn(parameter, _COSTLY)
+        _warn(parameter, _COST_WARNING)
         values = tf.ensure_shape(gradient, parameter.shape)
         everything = Slices(values, tf.range(parameter.rows, dtype=tf.int64), 0)
-        return _without(everything, _is_zero(values, parameter))
+        return _drop_padding(everything, _is_zero(values, parameter))
     # A hidden gradient may be dense by right, as with tied weights, so it is left as it is.
-    if found is Origin.HIDDEN and suspect and _may_hold(gradient, parameter):
-        _warn(parameter, _MOVING)
+    if found is Origin.HIDDEN and may_be_padded and _needs_warning(gradient, parameter):
+        _warn(parameter, _DENSE_WARNING)
     return gradient
 
 
-def _may_hold(gradient: Tensor, parameter: Parameter) -> bool:
+def _needs_warning(gradient: Tensor, parameter: Parameter) -> bool:
     """Whether there may be a row of zeros, of which the user has yet to hear."""
     if Table.of(parameter.variable).has_warned(__name__):
         return False
     return not tf.executing_eagerly() or bool(tf.reduce_any(_is_zero(gradient, parameter)))
 
 
-def _from_slices(parameter: Parameter, slices: Slices, suspect: bool) -> Slices:
+def _from_slices(parameter: Parameter, slices: Slices, may_be_padded: bool) -> Slices:
     found = origin.of_indices(slices.indices, parameter.shape)
     length = slices.indices.shape.num_elements()
     too_few = length is not None and length < parameter.rows
-    if found is Origin.PLAIN or too_few or (found is Origin.HIDDEN and not suspect):
+    if found is Origin.PLAIN or too_few or (found is Origin.HIDDEN and not may_be_padded):
         return slices
     ids, zero = tf.cast(slices.indices, tf.int64), _is_zero(slices.values, parameter)
     if found is Origin.PADDED:
         padding = _in_full_range(ids, parameter.rows) & zero
-        _warn(parameter, _COSTLY)
+        _warn(parameter, _COST_WARNING)
     else:  # Only a whole table of zeros is sure not to be a dense gradient by right.
         padding = _in_full_range(tf.where(zero, ids, -tf.ones_like(ids)), parameter.rows)
         if tf.executing_eagerly() and tf.reduce_any(padding):
-            _warn(parameter, _COSTLY)
-    return _without(Slices(slices.values, ids, 0), padding)
+            _warn(parameter, _COST_WARNING)
+    return _drop_padding(Slices(slices.values, ids, 0), padding)
 
 
 def _is_zero(values: Tensor, parameter: Parameter) -> Tensor:
@@ -111,11 +110,10 @@ def _in_full_range(ids: Tensor, rows: int) -> Tensor:
     return inside & tf.equal(tf.gather(changes, first), tf.gather(changes, final))
 
 
-def _without(slices: Slices, padding: Tensor) -> Slices:
+def _drop_padding(slices: Slices, padding: Tensor) -> Slices:
     if tf_private.in_xla():  # Shapes must be static.
-        return Slices(
-            slices.values, tf.where(padding, tf.constant(MASKED, tf.int64), slices.indices), 0
-        )
+        ids = tf.where(padding, tf.constant(MASKED, tf.int64), slices.indices)
+        return Slices(slices.values, ids, 0)
     kept = tf.reshape(tf.where(~padding), [-1])
     return Slices(tf.gather(slices.values, kept), tf.gather(slices.indices, kept), 0)
 

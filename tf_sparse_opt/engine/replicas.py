@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_sparse_opt.checks import after_checks
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import RawGradient, Slices, swap_axis
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tf_compat import tf_private
@@ -90,7 +91,7 @@ def _bits_as(slices: tf.IndexedSlices, dtype: tf.DType) -> tf.IndexedSlices:
     return tf.IndexedSlices(tf.bitcast(slices.values, dtype), slices.indices, slices.dense_shape)
 
 
-def _outgoing(gradient: Any, parameter: Parameter, fill: bool) -> Any:
+def _outgoing(gradient: RawGradient, parameter: Parameter, fill: bool) -> Tensor | tf.IndexedSlices:
     # A tensor of its own for each replica: the strategy refuses to sum one that they all share.
     if not isinstance(gradient, Slices):
         return tf.identity(tf.cast(gradient, parameter.compute_dtype))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -23,7 +22,7 @@ from tf_sparse_opt.storage.shards import route, shards_of, spans_workers, worker
 
 def partition(
     parameters: Sequence[Parameter], gradients: Sequence[RawGradient | None]
-) -> list[tuple[Parameter, RawGradient | None]]:
+) -> tuple[list[Parameter], list[RawGradient | None]]:
     """Each of this worker's shards with its gradient. Other variables come back as they are."""
     pairs = enumerate(zip(parameters, gradients, strict=True))
     sharded = {i: _checked(p, g) for i, (p, g) in pairs if g is not None and shards_of(p.variable)}
@@ -33,7 +32,8 @@ def partition(
             arrived = _to_workers([(parameters[i], sharded[i]) for i in leaving])
         sharded.update(zip(leaving, arrived, strict=True))
     own = [sharded.get(i, gradient) for i, gradient in enumerate(gradients)]
-    return [pair for each in zip(parameters, own, strict=True) for pair in _to_shards(*each)]
+    shards = [pair for each in zip(parameters, own, strict=True) for pair in _to_shards(*each)]
+    return [shard for shard, _ in shards], [gradient for _, gradient in shards]
 
 
 def _checked(p: Parameter, gradient: RawGradient) -> RawGradient:
@@ -60,12 +60,12 @@ def _checked(p: Parameter, gradient: RawGradient) -> RawGradient:
     return PooledSlices(spread, ids) if spread else Slices(gradient.values, ids, 0)
 
 
-def _to_workers(pairs: Sequence[tuple[Parameter, Any]]) -> list[Slices]:
+def _to_workers(pairs: Sequence[tuple[Parameter, Slices]]) -> list[Slices]:
     """The gradients of this worker's shares, from all workers. All tables go in one exchange."""
     workers = workers_of(pairs[0][0].variable)
     parcels = [_packed(parameter, slices, workers.count) for parameter, slices in pairs]
 
-    def check(worst: Sequence[Tensor]) -> list[Any]:
+    def check(worst: Sequence[Tensor]) -> list[tf.Operation]:
         tables = zip(worst, pairs, strict=True)
         return [op for ids, (p, _) in tables for op in check_range(ids, p.name, p.rows, 0)]
 
@@ -114,10 +114,10 @@ def _to_shards(
     if not isinstance(gradient, Slices):
         return [(part, gradient[place :: len(parts)]) for place, part in enumerate(parts)]
     routes = route(gradient.indices, len(parts))
-    return [(part, _taken(gradient, *each)) for part, each in zip(parts, routes, strict=True)]
+    return [(part, _entries_at(gradient, *each)) for part, each in zip(parts, routes, strict=True)]
 
 
-def _taken(slices: Slices, places: Tensor, ids: Tensor) -> Slices:
+def _entries_at(slices: Slices, places: Tensor, ids: Tensor) -> Slices:
     if not isinstance(slices, PooledSlices):
         return Slices(tf.gather(slices.values, places), ids, 0)
     spread = slices.spread

@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -36,6 +36,7 @@ from tf_sparse_opt.tables.deferred.slots import DeferredSlots
 from tf_sparse_opt.tables.optimizer_state import OptimizerState
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import ordering, tf_private
+from tf_sparse_opt.tf_compat.rewrites import as_written
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +80,6 @@ class ExternalPart(NamedTuple):
     group: Callable[[Sequence[Total]], Grouped]
 
 
-_Part = TypeVar("_Part", bound=Step | ExternalPart)
-
-
 def state(parameter: Parameter, rule: Rule, options: Options) -> list[StateSpec]:
     """All that the optimizer must keep for a variable: the rule's slots, then the options' own."""
     shapes = {"element": parameter.shape, "row": (parameter.rows,), "variable": ()}
@@ -95,7 +93,7 @@ def state(parameter: Parameter, rule: Rule, options: Options) -> list[StateSpec]
 
 def take(step: Step) -> None:
     """Takes the step. Every replica calls this, and the work is done once for all local ones."""
-    step = replace(_by_shards(step), others=list(map(_by_shards, step.others)))
+    step = _by_shards(step)
 
     def once(totals: Sequence[Total]) -> None:
         with tf_private.unrecorded():  # Forward mode has no derivative for a sparse read.
@@ -113,14 +111,13 @@ def take(step: Step) -> None:
     replicas.run_once(once, parameters, gradients, step.summed)
 
 
-def _by_shards(part: _Part) -> _Part:
-    """Without padding in the gradients, and with each shard as a variable of its own."""
-    if not isinstance(part, Step):
-        return part
-    given = zip(part.parameters, part.gradients, strict=True)
-    gradients = [padding.remove(parameter, gradient, part.context) for parameter, gradient in given]
-    pairs = sharding.partition(part.parameters, gradients)
-    return replace(part, parameters=[p for p, _ in pairs], gradients=[g for _, g in pairs])
+def _by_shards(step: Step) -> Step:
+    """Returns the step with no padding in its gradients, and each shard as a separate variable."""
+    given = zip(step.parameters, step.gradients, strict=True)
+    gradients = [padding.remove(parameter, gradient, step.context) for parameter, gradient in given]
+    parameters, gradients = sharding.partition(step.parameters, gradients)
+    others = [_by_shards(part) if isinstance(part, Step) else part for part in step.others]
+    return replace(step, parameters=parameters, gradients=gradients, others=others)
 
 
 def apply(step: Step, totals: Sequence[Total]) -> Tensor:
@@ -129,10 +126,8 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
     Returns whether the step was taken, as a tensor that exists only once all checks have passed.
     """
     parts = [step, *step.others]
-    if (
-        len({len(copies(p.variable)) for part in parts for p in part.parameters if not p.placed})
-        > 1
-    ):
+    unplaced = [p for part in parts for p in part.parameters if not p.placed]
+    if len({len(copies(p.variable)) for p in unplaced}) > 1:
         raise ValueError(
             "Some variables are mirrored and some are not. Create the whole model and the "
             "optimizer inside one `strategy.scope()`."
@@ -223,7 +218,8 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
                     updates[place].raw = total[min(device, len(total) - 1)]
                     regrouped.append(updates[place])
             _find_duplicates(regrouped)
-            measured = writing.on_device(context, updates, measured)
+            with as_written(replicas.are_several()):  # Every copy must get the same bits.
+                measured = writing.on_device(context, updates, measured)
 
     return Grouped([(first.parameter, first.gradient) for first in firsts if first.gradient], write)
 
@@ -237,6 +233,6 @@ def _noting_access(parameter: Parameter, total: Total) -> Parameter:
 def _find_duplicates(updates: Sequence[Update]) -> None:
     for batch in batches(update for update in updates if update.raw is not None):
         with on_device_of(batch[0].parameter.variable):
-            given = [Ungrouped(update.raw, update.parameter, update.sweeps) for update in batch]
+            given = [Ungrouped(u.raw, u.parameter, u.includes_idle_rows) for u in batch]
             for update, gradient in zip(batch, batch[0].backend.group(given), strict=True):
                 update.gradient = gradient

@@ -50,7 +50,7 @@ class Update:
     pending: Pending | None = None
 
     @property
-    def sweeps(self) -> bool:
+    def includes_idle_rows(self) -> bool:
         """Whether each step visits the idle rows too."""
         return self.parameter.idle_rows == "update"
 

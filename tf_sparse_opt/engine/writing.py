@@ -9,25 +9,16 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.protocol import Gradient, Job
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.engine import norms, replicas
+from tf_sparse_opt.engine import norms
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import FEATURES
 from tf_sparse_opt.engine.replacement import replace_value
 from tf_sparse_opt.engine.update import Source, Update, batches
 from tf_sparse_opt.storage.regions import both_gates, gated
 from tf_sparse_opt.storage.variables import assign, on_device_of, read
-from tf_sparse_opt.tf_compat.rewrites import as_written
 
 
 def on_device(
-    context: Context, updates: Mapping[int, Update], measured: dict[int, norms.Measured]
-) -> dict[int, norms.Measured]:
-    """Only the first device takes the norms, and returns them for the others."""
-    with as_written(replicas.are_several()):  # Every copy must get the same bits.
-        return _on_device(context, updates, measured)
-
-
-def _on_device(
     context: Context, updates: Mapping[int, Update], measured: dict[int, norms.Measured]
 ) -> dict[int, norms.Measured]:
     for update in updates.values():
@@ -57,7 +48,7 @@ def _collect(update: Update) -> None:
             replace_value(parameter, update.raw, due, update.gate)
         return
     if gradient is not None and due is None:
-        part = gradient.with_idle_rows(parameter) if update.sweeps else gradient
+        part = gradient.with_idle_rows(parameter) if update.includes_idle_rows else gradient
         update.source = Source(lambda visit: visit(part), gradient.region.is_nonempty, update.gate)
     update.features = [feature() for feature in FEATURES if feature.applies(update)]
     for feature in update.features:
@@ -74,9 +65,8 @@ def _begin(update: Update, measured: norms.Measured, begun: dict[Hashable, Any])
         square_sum, nonempty = measured.norm
         group = parameter.shard.owner if parameter.shard else id(update)
         if group not in begun:
-            begun[group] = _begin_variable(
-                update, coefficients, square_sum, both_gates(gate, nonempty)
-            )
+            slot_gate = both_gates(gate, nonempty)
+            begun[group] = _begin_variable(update, coefficients, square_sum, slot_gate)
         coefficients = begun[group]
     for feature in update.features:
         feature.begin(update, gate)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.rules.base import Hyper, Rule, Slot
-from tf_sparse_opt.rules.idle import Factors, Idle
+from tf_sparse_opt.rules.idle import Decay, Factors, History, Idle
 
 
 class Adadelta(Rule):
@@ -39,15 +38,12 @@ class AdadeltaIdle(Idle):
     """Both slots only fade."""
 
     kernel = "adadelta"
+    roles = {"u": "accum_grad", "mean": "accum_var"}  # noqa: RUF012
+    #: The fractions that are kept of the weight and of each slot.
     start = (1.0, 1.0)
 
-    def __init__(self) -> None:
-        self.roles = {"u": "accum_grad", "mean": "accum_var"}
-
-    def advance(
-        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
-    ) -> Sequence[Tensor]:
+    def advance(self, history: History, c: Any, decay: Decay, l2: float) -> History:
         return [decay(history[0]), c.rho * history[1]]
 
-    def factors(self, history: Sequence[Tensor]) -> Factors:
+    def factors(self, history: History) -> Factors:
         return Factors(history[0], u_kept=history[1])

@@ -11,7 +11,7 @@ from tf_sparse_opt.rules.adam_idle import AdamIdle
 from tf_sparse_opt.rules.base import Hyper, Rule, Slot
 
 
-def averaged(c: Any, g: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def updated_moments(c: Any, g: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return m + c.one_minus_beta_1 * (g - m), v + c.one_minus_beta_2 * (tf.square(g) - v)
 
 
@@ -34,7 +34,7 @@ class Adam(Rule):
 
     def update(self, c: Coefficients, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         m, v, *peak = slots
-        m, v = averaged(c, g, m, v)
+        m, v = updated_moments(c, g, m, v)
         peak = [tf.maximum(peak[0], v)] if self.amsgrad else []
         return w - c.rate * m / (tf.sqrt(peak[0] if peak else v) + c.epsilon), m, v, *peak
 

@@ -14,14 +14,13 @@ from epsilon on either side.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.rules.idle import Factors, Idle
+from tf_sparse_opt.rules.idle import Decay, Factors, History, Idle
 
 #: The largest relative error of the idle movement that is accepted.
 TOLERANCE = 1e-4
@@ -32,15 +31,15 @@ HORIZON = 1024
 class AdamIdle(Idle):
     #: What is kept of w, m and v; epsilon; the steps; then the moments 0 to 3 of 1 - s.
     start = (1.0, 1.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+    #: An idle step multiplies v by `beta_2` to this power.
+    beta_2_power = 1
 
     def __init__(self, amsgrad: bool, v_role: str = "v") -> None:
         self.amsgrad = self.is_exact = amsgrad
         self.kernel = "amsgrad" if amsgrad else "adam"
         self.roles = {"m": "m", "v": "vhat", "u": "v"} if amsgrad else {"m": "m", v_role: "v"}
 
-    def advance(
-        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
-    ) -> Sequence[Tensor]:
+    def advance(self, history: History, c: Any, decay: Decay, l2: float) -> History:
         w_kept, m_kept, v_kept, epsilon, age, *moments = history
         m_kept, v_kept = m_kept * (1 - c.one_minus_beta_1), v_kept * (1 - c.one_minus_beta_2)
         s = tf.ones_like(v_kept) if self.amsgrad else tf.sqrt(v_kept)
@@ -52,7 +51,7 @@ class AdamIdle(Idle):
             sums = [tf.where(age + 1 < HORIZON, each, tf.zeros_like(each)) for each in sums]
         return [decay(w_kept), m_kept, v_kept, 0 * epsilon + c.epsilon, age + 1, *sums]
 
-    def factors(self, history: Sequence[Tensor]) -> Factors:
+    def factors(self, history: History) -> Factors:
         w_kept, m_kept, v_kept, epsilon, _, total, first, second, third = history
         mean, second, third = (tf.math.divide_no_nan(x, total) for x in (first, second, third))
         variance = second - mean * mean
@@ -78,16 +77,13 @@ class AdamIdle(Idle):
             return None
         if beta_1 is None or beta_2 is None:
             return "its accuracy cannot be checked unless `beta_1` and `beta_2` are plain numbers"
-        error = self._error(beta_1, beta_2) if beta_2 else np.inf
+        error = self.worst_error(beta_1, beta_2**self.beta_2_power) if beta_2 else np.inf
         if error <= TOLERANCE:
             return None
         return (
             f"at beta_1={beta_1} and beta_2={beta_2} its closed form is off by up to {error:.0e} "
             f"of a row's idle movement, and the limit is {TOLERANCE:.0e}"
         )
-
-    def _error(self, beta_1: float, beta_2: float) -> float:
-        return self.worst_error(beta_1, beta_2)
 
     @staticmethod
     @functools.cache

@@ -34,9 +34,8 @@ class Adamax(Rule):
 
 
 class AdamaxIdle(AdamIdle):
+    beta_2_power = 2
+
     def __init__(self) -> None:
         super().__init__(amsgrad=False)
         self.roles = {"m": "m", "v": "squared_norm"}
-
-    def _error(self, beta_1: float, beta_2: float) -> float:
-        return self.worst_error(beta_1, beta_2**2)

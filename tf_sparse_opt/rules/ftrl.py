@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.rules.base import Hyper, Rule, Slot
-from tf_sparse_opt.rules.idle import Factors, Idle
+from tf_sparse_opt.rules.idle import Decay, Factors, History, Idle
 
 
 class Ftrl(Rule):
@@ -54,13 +54,11 @@ class FtrlIdle(Idle):
     #: What is kept of w; then the last step's inverse rate, ridge and l1.
     start = (1.0, 0.0, 1.0, 0.0)
 
-    def advance(
-        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
-    ) -> Sequence[Tensor]:
+    def advance(self, history: History, c: Any, decay: Decay, l2: float) -> History:
         zeros = tf.zeros_like(history[0])
         return [zeros + number for number in (0.0, c.inverse_rate, c.ridge, c.l1)]
 
-    def factors(self, history: Sequence[Tensor]) -> Factors:
+    def factors(self, history: History) -> Factors:
         kept, inverse_rate, ridge, l1 = history
         return Factors(kept, 1 - kept, inverse_rate, 0.0, inverse_rate, ridge, threshold=l1)
 

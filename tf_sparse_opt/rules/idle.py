@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -20,6 +20,11 @@ from tf_sparse_opt.core.types import Number, Tensor
 ROLES = ("m", "v", "row_v", "u", "mean")
 #: The roles that the weights depend on.
 MOVING_ROLES = ROLES[:3]
+
+#: The entries of an idle history (see `Idle`). Each tensor may hold that entry of many histories.
+History: TypeAlias = Sequence[Tensor]
+#: Applies one step's decoupled weight decay.
+Decay: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class Factors(NamedTuple):
@@ -81,15 +86,13 @@ class Idle(abc.ABC):
     is_exact = True
 
     @abc.abstractmethod
-    def advance(
-        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
-    ) -> Sequence[Tensor]:
+    def advance(self, history: History, c: Any, decay: Decay, l2: float) -> History:
         """The history after one more idle step. `decay` applies decoupled weight decay."""
 
     @abc.abstractmethod
-    def factors(self, history: Sequence[Tensor]) -> Factors: ...
+    def factors(self, history: History) -> Factors: ...
 
-    def rounded_factors(self, history: Sequence[Tensor], dtype: tf.DType) -> Tensor:
+    def rounded_factors(self, history: History, dtype: tf.DType) -> Tensor:
         """A row of factors for each history, in the dtype of the arithmetic.
 
         Momentum dies out once what is left of it is below that dtype's precision, also beside what
@@ -120,13 +123,11 @@ class Shrinking(Idle):
     def __init__(self, takes_l2: bool = False) -> None:
         self.takes_l2 = takes_l2
 
-    def advance(
-        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
-    ) -> Sequence[Tensor]:
+    def advance(self, history: History, c: Any, decay: Decay, l2: float) -> History:
         (kept,) = history
         return [decay(kept) - c.rate * l2 * kept if l2 else decay(kept)]
 
-    def factors(self, history: Sequence[Tensor]) -> Factors:
+    def factors(self, history: History) -> Factors:
         return Factors(w_kept=history[0])
 
 
@@ -143,12 +144,10 @@ class Coasting(Idle):
     ) -> None:
         self.kernel, self.update, self.roles, self.takes_l2 = kernel, update, {"m": slot}, takes_l2
 
-    def advance(
-        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
-    ) -> Sequence[Tensor]:
+    def advance(self, history: History, c: Any, decay: Decay, l2: float) -> History:
         starts = history[:2], history[2:]
         return [x for w, m in starts for x in self.update(c, decay(w), l2 * w, m)]
 
-    def factors(self, history: Sequence[Tensor]) -> Factors:
+    def factors(self, history: History) -> Factors:
         w_from_w, m_from_w, w_from_m, m_from_m = history
         return Factors(w_from_w, near_weight=-w_from_m, m_kept=m_from_m, m_from_w=m_from_w)

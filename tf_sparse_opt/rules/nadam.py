@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Number, Tensor
-from tf_sparse_opt.rules.adam import averaged
+from tf_sparse_opt.rules.adam import updated_moments
 from tf_sparse_opt.rules.base import Hyper, Rule, Slot
 
 #: After so many steps, the product of the warm-up's factors has settled, or is as good as zero.
-_WARM_UP = 1000
+_WARM_UP_STEPS = 1000
 
 
 class Nadam(Rule):
@@ -37,9 +37,10 @@ class Nadam(Rule):
 
     def coefficients(self, h: Hyper, step: Tensor) -> Coefficients:
         beta_1, beta_2 = h["beta_1"], h["beta_2"]
-        now, following = (beta_1 * self._warmth(t) for t in (step, step + 1))
-        products = tf.constant(np.cumprod(self._warmth(np.arange(1.0, _WARM_UP + 1))), tf.float64)
-        place = tf.cast(tf.minimum(step, _WARM_UP), tf.int64) - 1
+        now, following = (beta_1 * self._warm_up(t) for t in (step, step + 1))
+        factors = self._warm_up(np.arange(1.0, _WARM_UP_STEPS + 1))
+        products = tf.constant(np.cumprod(factors), tf.float64)
+        place = tf.cast(tf.minimum(step, _WARM_UP_STEPS), tf.int64) - 1
         product = beta_1**step * tf.gather(products, place)
         root = tf.sqrt(1 - beta_2**step)
         rate, epsilon = h["learning_rate"] * root, h["epsilon"] * root
@@ -47,11 +48,11 @@ class Nadam(Rule):
         return self.Coefficients(rate, 1 - beta_1, 1 - beta_2, epsilon, *shares)
 
     def update(self, c: Coefficients, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
-        m, v = averaged(c, g, *slots)
+        m, v = updated_moments(c, g, *slots)
         return w - c.rate * (c.m_share * m + c.g_share * g) / (tf.sqrt(v) + c.epsilon), m, v
 
     def fading(self, c: Coefficients) -> dict[str, Number]:
         return {"m": 1 - c.one_minus_beta_1, "v": 1 - c.one_minus_beta_2}
 
-    def _warmth(self, step: Tensor) -> Tensor:
+    def _warm_up(self, step: Tensor) -> Tensor:
         return 1 - self._base**step / 2

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -10,7 +9,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.rules.adagrad import damped_root, place_epsilon
 from tf_sparse_opt.rules.base import Hyper, Rule, Slot
-from tf_sparse_opt.rules.idle import Factors, Idle
+from tf_sparse_opt.rules.idle import Decay, Factors, History, Idle
 
 
 class RmsProp(Rule):
@@ -33,9 +32,8 @@ class RmsProp(Rule):
 
     def coefficients(self, h: Hyper, step: Tensor) -> Coefficients:
         epsilons = place_epsilon(h["epsilon"], self.epsilon_inside)
-        return self.Coefficients(
-            h["learning_rate"], h["rho"], 1 - h["rho"], h["momentum"], *epsilons
-        )
+        rho = h["rho"]
+        return self.Coefficients(h["learning_rate"], rho, 1 - rho, h["momentum"], *epsilons)
 
     def update(self, c: Coefficients, w: Tensor, g: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         new = list(slots)
@@ -63,13 +61,11 @@ class RmsPropIdle(Idle):
         roles = {"rms": "u", "variance": "u", "momentum": "m", "mg": "mean"}
         self.roles = {roles[name]: name for name in rule.slot_names("element")}
 
-    def advance(
-        self, history: Sequence[Tensor], c: Any, decay: Callable[[Tensor], Tensor], l2: float
-    ) -> Sequence[Tensor]:
+    def advance(self, history: History, c: Any, decay: Decay, l2: float) -> History:
         w_kept, travel, m_kept, v_kept = history
         m_kept *= c.momentum
         return [decay(w_kept), decay(travel) + m_kept, m_kept, c.rho * v_kept]
 
-    def factors(self, history: Sequence[Tensor]) -> Factors:
+    def factors(self, history: History) -> Factors:
         w_kept, travel, m_kept, u_kept = history
         return Factors(w_kept, travel, m_kept=m_kept, u_kept=u_kept, u_from_mean=1 - u_kept)

@@ -61,9 +61,9 @@ class FusedGradient(UnsummedGradient):
     def with_idle_rows(self, parameter: Parameter) -> FusedGradient:
         if self.region is WHOLE:
             return self
-        swept = copy.copy(self)
-        swept.layout, swept.region = f"all_{self.layout}", WHOLE
-        return swept
+        whole = copy.copy(self)
+        whole.layout, whole.region = f"all_{self.layout}", WHOLE
+        return whole
 
     def update(self, rule: Rule, job: Job) -> None:
         update(rule, [(self, job)])
@@ -104,14 +104,14 @@ def group(given: Sequence[Ungrouped]) -> list[FusedGradient]:
 
 def _group_sparse(pairs: Sequence[tuple[FusedGradient, Ungrouped]]) -> None:
     indices, bags, axes, in_order = [], [], [], []
-    for gradient, (raw, parameter, sweeps) in pairs:
+    for gradient, (raw, parameter, includes_idle_rows) in pairs:
         spread = spread_of(raw)
         # The few rows of bags are widened once, and not once for each of their ids.
         rows = None if spread is None else tf.cast(spread.rows, parameter.compute_dtype)
         gradient.values = raw.values if rows is None else rows
         indices.append(raw.indices if spread is None else tf.cast(raw.indices, tf.int64))
         axes.append(raw.axis)
-        in_order.append(int(sweeps or raw.axis == 1))
+        in_order.append(int(includes_idle_rows or raw.axis == 1))
         if spread is not None:
             gradient.is_bagged = True
             bags.append(spread.picks)

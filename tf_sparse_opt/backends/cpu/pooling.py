@@ -43,13 +43,13 @@ def _listed(tensor: Tensor | None) -> list[Tensor]:
 
 
 @tf.RegisterGradient("TsoPool")
-def _gradient(op: Any, gradient: Tensor) -> list[Any]:
+def _gradient(op: tf.Operation, gradient: Tensor) -> list[Any]:
     # A tape places these ops where it is itself, also if only the table is on the host.
     with tf.device(HOST) if "GPU" in gradient.device else contextlib.nullcontext():
-        return _of_inputs(op, gradient)
+        return _input_gradients(op, gradient)
 
 
-def _of_inputs(op: Any, gradient: Tensor) -> list[Any]:
+def _input_gradients(op: tf.Operation, gradient: Tensor) -> list[Any]:
     inputs, lists = iter(op.inputs), ("Tsplits", "Tweights")
     handles, ids = [next(inputs) for _ in range(op.get_attr("N"))], next(inputs)
     splits, weights = ([next(inputs) for _ in op.get_attr(name)] for name in lists)

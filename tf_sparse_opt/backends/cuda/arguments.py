@@ -85,9 +85,8 @@ class Layout:
         places = {role: self.slots.index(role) if role in self.slots else -1 for role in ROLES}
         roles = ", ".join(map(str, (places | {"row_v": self.has_row_v - 1}).values()))
         stored = launch.TYPES[self.dtype].cpp
-        return (
-            f"Table<{self.team}, {stored}, {len(self.slots)}, Roles<{roles}>, {stamps.histories()}>"
-        )
+        histories = stamps.histories()
+        return f"Table<{self.team}, {stored}, {len(self.slots)}, Roles<{roles}>, {histories}>"
 
     def blocks(self, tasks: int | None) -> int:
         """For a team to each task."""
@@ -106,8 +105,8 @@ class Layout:
         return values
 
 
-def factors_of(pending: Snapshot) -> dict[str, Tensor]:
-    return {FACTORS: tf.ensure_shape(pending.factors, [stamps.histories(), len(Factors._fields)])}
+def factors_of(snapshot: Snapshot) -> dict[str, Tensor]:
+    return {FACTORS: tf.ensure_shape(snapshot.factors, [stamps.histories(), len(Factors._fields)])}
 
 
 def numbers(

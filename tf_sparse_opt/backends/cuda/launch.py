@@ -22,19 +22,19 @@ THREADS = 256
 MOST_BLOCKS = 4096
 
 
-class Type(NamedTuple):
+class TypeNames(NamedTuple):
     cpp: str
     mlir: str
 
 
 TYPES = {
-    tf.float16: Type("Float16", "f16"),
-    tf.bfloat16: Type("BFloat16", "bf16"),
-    tf.float32: Type("float", "f32"),
-    tf.float64: Type("double", "f64"),
-    tf.int32: Type("int32_t", "i32"),
-    tf.int64: Type("int64_t", "i64"),
-    tf.uint32: Type("uint32_t", "ui32"),
+    tf.float16: TypeNames("Float16", "f16"),
+    tf.bfloat16: TypeNames("BFloat16", "bf16"),
+    tf.float32: TypeNames("float", "f32"),
+    tf.float64: TypeNames("double", "f64"),
+    tf.int32: TypeNames("int32_t", "i32"),
+    tf.int64: TypeNames("int64_t", "i64"),
+    tf.uint32: TypeNames("uint32_t", "ui32"),
 }
 
 _SOURCE = """\

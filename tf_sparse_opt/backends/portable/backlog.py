@@ -12,7 +12,7 @@ from tf_sparse_opt.backends.protocol import Job
 from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.scalars import identities, integer
 from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.rules.idle import Factors, Idle
+from tf_sparse_opt.rules.idle import Factors
 from tf_sparse_opt.storage.regions import Region, both_gates, gated
 from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tf_compat import tf_private
@@ -37,7 +37,7 @@ def plan_sweep(pending: Pending, gate: Gate) -> Sweep:
         return first, _due_stamps(epoch, factors, is_exact), stamps.of_epoch(epoch)
 
     inputs = pending.read_header(), integer([rows, share]), _read_factors(pending.epoch_factors)
-    first, due, history = _shared(("sweep", is_exact, inputs[-1].dtype), plan, *inputs)
+    first, due, history = _call_shared(("sweep", is_exact, inputs[-1].dtype), plan, *inputs)
     ids = first + tf.range(share, dtype=tf.int64)
     places = tf.cast(Region(0, ids).read(pending.stamps) * 2, tf.int64)
     return Sweep(ids, both_gates(tf.gather(due, places), gate), history)
@@ -69,7 +69,8 @@ def advance(pending: Pending, job: Job) -> None:
         begin = tf.stack([stamps.of_step(steps), stamps.of_step(steps + 1), of_epoch])
         places = tf.range(stamps.histories(), dtype=tf.int64)
         begins = tf.reduce_any(tf.equal(places, begin[:, None]), axis=0)
-        histories = gated(gate, tf.where(begins, start_of(idle), tf.stack(new)), old)
+        blank = tf.constant([[number] for number in idle.start], tf.float64)
+        histories = gated(gate, tf.where(begins, blank, tf.stack(new)), old)
         factors = idle.rounded_factors(tf.unstack(histories), epoch_factors.dtype)
         epoch_factors = tf.where(both_gates(gate, ends_epoch), factors, epoch_factors)
         entries = tf.range(HEADER_SIZE)
@@ -81,15 +82,10 @@ def advance(pending: Pending, job: Job) -> None:
     old.set_shape([len(idle.start), stamps.histories()])
     inputs = pending.read_header(), old, _read_factors(pending.epoch_factors)
     numbers = identities([*job.coefficients, transform.decay, transform.l2, job.calls, gate])
-    new = _shared((idle, inputs[-1].dtype, numbers), advanced, *inputs)
+    new = _call_shared((idle, inputs[-1].dtype, numbers), advanced, *inputs)
     changed = pending.histories, pending.factors, pending.epoch_factors, pending.header
     for variable, value in zip(changed, new, strict=True):
         assign(variable, value)
-
-
-def start_of(idle: Idle) -> Tensor:
-    """The history of no steps, as a column."""
-    return tf.constant([[number] for number in idle.start], tf.float64)
 
 
 def _read_factors(variable: tf.Variable) -> Tensor:
@@ -98,7 +94,7 @@ def _read_factors(variable: tf.Variable) -> Tensor:
     return factors
 
 
-def _shared(key: Hashable, function: Callable[..., Any], *tensors: Tensor) -> Any:
+def _call_shared(key: Hashable, function: Callable[..., Any], *tensors: Tensor) -> Any:
     """Calls a pure function, which is traced once for all tables of a step."""
     if tf.executing_eagerly():
         return function(*tensors)

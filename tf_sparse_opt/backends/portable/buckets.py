@@ -7,7 +7,6 @@ It is 0 if it is free. A key may lie in either of two buckets, and is put into t
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 
@@ -24,7 +23,7 @@ TAG_FACTOR = 0x9E3779B97F4A7C15
 class Buckets:
     """A place is an entry's offset in the flattened variable."""
 
-    variable: Any
+    variable: tf.Variable
     #: The highest value that an entry may hold.
     most: int
 

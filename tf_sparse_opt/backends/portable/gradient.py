@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.pending import STEPS, Pending
+from tf_sparse_opt.backends.pending import STEPS
 from tf_sparse_opt.backends.portable import idle, summation
 from tf_sparse_opt.backends.protocol import Gradient, Job
 from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.scalars import cast_fields, integer
 from tf_sparse_opt.core.slices import RawGradient, Slices, swap_axis
 from tf_sparse_opt.core.transform import Transform
-from tf_sparse_opt.core.types import Gate, Tensor
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import precision, variables
 from tf_sparse_opt.storage.gradient_shapes import check_shape
@@ -24,18 +24,7 @@ from tf_sparse_opt.storage.regions import WHOLE, Region, Write, along, gated, st
 from tf_sparse_opt.tf_compat import ordering, tf_private
 
 #: The elements in a part of a table, which stay in the cache.
-_CHUNK = 1 << 16
-
-
-class _Numbers(NamedTuple):
-    """The arguments of `update`, in the dtype of the arithmetic."""
-
-    rule: Rule
-    coefficients: Any
-    transform: Transform
-    gate: Gate
-    rounding_key: Tensor | None
-    pending: Pending | None
+_CHUNK_ELEMENTS = 1 << 16
 
 
 class PortableGradient(Gradient):
@@ -57,7 +46,7 @@ class PortableGradient(Gradient):
         if self.region.axis is None:
             return self
         if self.region.axis == 0 and tf_private.in_xla():
-            return _Swept(self, parameter)
+            return _WithIdleRows(self, parameter)
         return PortableGradient(WHOLE, self.dense(parameter))
 
     def dense(self, parameter: Parameter) -> Tensor:
@@ -82,33 +71,32 @@ class PortableGradient(Gradient):
             history = stamps.of_step(pending.read_header()[STEPS] + 1)
             idle.catch_up(pending, self.region.ids, history, job.gate, may_rest=False)
             pending = None
-        numbers = (
-            cast_fields(x, parameter.compute_dtype) for x in (job.coefficients, job.transform)
-        )
-        (c, transform), key = numbers, precision.rounding_key(parameter, job.calls)
-        self._apply(parameter, _Numbers(rule, c, transform, job.gate, key, pending))
+        coefficients = cast_fields(job.coefficients, parameter.compute_dtype)
+        transform = cast_fields(job.transform, parameter.compute_dtype)
+        job = job._replace(coefficients=coefficients, transform=transform, pending=pending)
+        self._apply(rule, job, precision.rounding_key(parameter, job.calls))
 
-    def _apply(self, parameter: Parameter, numbers: _Numbers) -> None:
-        size = _rows_at_once(parameter) if self.region is WHOLE else None
+    def _apply(self, rule: Rule, job: Job, rounding_key: Tensor | None) -> None:
+        size = _rows_at_once(job.parameter) if self.region is WHOLE else None
         if size is None:
-            store(self._writes(parameter, numbers))
+            store(self._writes(rule, job, rounding_key))
             return
 
         def visit(start: Tensor) -> list[Tensor]:
             ids = start + tf.range(size, dtype=tf.int64)
-            store(self._part(Region(0, ids))._writes(parameter, numbers))
+            store(self._part(Region(0, ids))._writes(rule, job, rounding_key))
             return [start + size]
 
-        first = ordering.after_reads([parameter.variable], integer(0))
-        ordering.write_only_after(tf.while_loop(lambda at: at < parameter.rows, visit, [first]))
+        first = ordering.after_reads([job.parameter.variable], integer(0))
+        ordering.write_only_after(tf.while_loop(lambda at: at < job.parameter.rows, visit, [first]))
 
     def _part(self, rows: Region) -> PortableGradient:
         """Some rows of a gradient of the whole variable."""
         return PortableGradient(rows, tf.gather(self.values, rows.ids))
 
-    def _writes(self, parameter: Parameter, numbers: _Numbers) -> list[Write]:
+    def _writes(self, rule: Rule, job: Job, rounding_key: Tensor | None) -> list[Write]:
         """Reads each variable once, and writes nothing yet."""
-        rule, c, transform, gate, key, pending = numbers
+        parameter, c, gate = job.parameter, job.coefficients, job.gate
         region, rows, state = self.region, self.region.of_axis(0), parameter.state
         elements, per_row = rule.slot_names("element"), rule.slot_names("row")
         old_w = precision.load(parameter, region)
@@ -116,17 +104,18 @@ class PortableGradient(Gradient):
         old |= {name: along(rows.read(state[name]), 0, len(parameter.shape)) for name in per_row}
         w, slots = old_w, old
         writes: list[Write] = []
-        if pending is not None:
-            w, slots, writes = idle.within_update(pending, region, w, slots, gate)
+        if job.pending is not None:
+            w, slots, writes = idle.within_update(job.pending, region, w, slots, gate)
 
-        g = transform.gradient(self.values, w)
+        g = job.transform.gradient(self.values, w)
         for name in per_row:
             c, new = rule.begin_rows(c, self._mean_squares(g, parameter), slots[name])
             writes.append(Write(rows, state[name], tf.reshape(gated(gate, new, old[name]), [-1])))
-        w, *new_slots = rule.update(c, transform.weight(w), g, *(slots[name] for name in elements))
+        w = job.transform.weight(w)
+        w, *new_slots = rule.update(c, w, g, *(slots[name] for name in elements))
         for name, new in zip(elements, new_slots, strict=True):
             writes.append(Write(region, state[name], gated(gate, new, old[name])))
-        return writes + precision.writes(parameter, region, w, old_w, gate, key)
+        return writes + precision.writes(parameter, region, w, old_w, gate, rounding_key)
 
     def _mean_squares(self, g: Tensor, parameter: Parameter) -> Tensor:
         squares = tf.square(self.region.once(g) if self.region.axis == 1 else g)
@@ -146,12 +135,12 @@ class Waiting(PortableGradient):
     def _part(self, rows: Region) -> PortableGradient:
         return Waiting(rows, self._holder)
 
-    def _writes(self, parameter: Parameter, numbers: _Numbers) -> list[Write]:
-        left = gated(numbers.gate, tf.zeros_like(self.values), self.values)
-        return [*super()._writes(parameter, numbers), Write(self.region, self._holder, left)]
+    def _writes(self, rule: Rule, job: Job, rounding_key: Tensor | None) -> list[Write]:
+        left = gated(job.gate, tf.zeros_like(self.values), self.values)
+        return [*super()._writes(rule, job, rounding_key), Write(self.region, self._holder, left)]
 
 
-class _Swept(PortableGradient):
+class _WithIdleRows(PortableGradient):
     """Some rows, and zeros for all others, which XLA never stores.
 
     Every row takes an idle step in place. Then the rows that have a gradient are written over.
@@ -169,15 +158,13 @@ class _Swept(PortableGradient):
         if not transform.l2:
             return total
         as_if_idle = self._part(self._rows.region)
-        others = super().square_sum(parameter, transform) - as_if_idle.square_sum(
-            parameter, transform
-        )
-        return total + tf.nn.relu(others)
+        all_idle = super().square_sum(parameter, transform)
+        return total + tf.nn.relu(all_idle - as_if_idle.square_sum(parameter, transform))
 
-    def _apply(self, parameter: Parameter, numbers: _Numbers) -> None:
-        of_rows = self._rows._writes(parameter, numbers)
+    def _apply(self, rule: Rule, job: Job, rounding_key: Tensor | None) -> None:
+        of_rows = self._rows._writes(rule, job, rounding_key)
         ordering.write_only_after([write.values for write in of_rows])
-        super()._apply(parameter, numbers)
+        super()._apply(rule, job, rounding_key)
         store(of_rows)
 
     def _part(self, rows: Region) -> PortableGradient:
@@ -193,5 +180,5 @@ def _rows_at_once(parameter: Parameter) -> int | None:
     """
     if not tf_private.in_xla() or variables.is_on_gpu(parameter.variable):
         return None
-    size = -(-_CHUNK // max(math.prod(parameter.shape[1:]), 1))
+    size = -(-_CHUNK_ELEMENTS // max(math.prod(parameter.shape[1:]), 1))
     return size if parameter.sparse_access and size < parameter.rows else None

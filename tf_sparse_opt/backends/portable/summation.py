@@ -17,7 +17,7 @@ from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.tf_compat import tf_private
 
 #: The most entries in a piece of a sum.
-_CHUNK = 256
+_STRETCH = 256
 
 
 def needs_static_shapes(parameter: Parameter) -> bool:
@@ -53,10 +53,10 @@ def sum_groups(values: Tensor, groups: Tensor, count: Tensor, parameter: Paramet
     if tf_private.in_xla() or not variables.is_on_gpu(parameter.variable):
         return tf.math.unsorted_segment_sum(values, groups, count)
     groups, order = _sorted(tf.cast(groups, tf.int64), tf.int32.max)
-    return _sum_runs(values, order, groups, count)[:-1]
+    return _sum_sorted_groups(values, order, groups, count)[:-1]
 
 
-def _sum_runs(values: Tensor, order: Tensor, groups: Tensor, count: Tensor) -> Tensor:
+def _sum_sorted_groups(values: Tensor, order: Tensor, groups: Tensor, count: Tensor) -> Tensor:
     """The sums of `values[order]` by rising groups, which a GPU forms without atomics.
 
     It refuses to have nothing to do, so there is one more group, of a row of zeros. And it adds a
@@ -67,13 +67,13 @@ def _sum_runs(values: Tensor, order: Tensor, groups: Tensor, count: Tensor) -> T
     order = tf.concat([tf.cast(order, tf.int64), [tf.size(order, tf.int64)]], 0)
     groups = tf.concat([groups, [tf.cast(count, tf.int64)]], 0)
     # A piece is a group's entries within one chunk. Its number is the sum of theirs.
-    pieces = groups + tf.range(tf.size(groups, tf.int64)) // _CHUNK
-    firsts = pieces[_CHUNK::_CHUNK]
+    pieces = groups + tf.range(tf.size(groups, tf.int64)) // _STRETCH
+    firsts = pieces[_STRETCH::_STRETCH]
     total = count + 1 + tf.size(firsts)
     sums = tf.sparse.segment_sum(values, order, pieces, num_segments=total)
     numbers = tf.range(tf.cast(total, tf.int64))
-    owners = numbers - tf.searchsorted(firsts, numbers, side="right", out_type=tf.int64)
-    return tf.sparse.segment_sum(sums, numbers, owners, num_segments=count + 1)
+    group_of_piece = numbers - tf.searchsorted(firsts, numbers, side="right", out_type=tf.int64)
+    return tf.sparse.segment_sum(sums, numbers, group_of_piece, num_segments=count + 1)
 
 
 def _sorted(ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -101,6 +101,6 @@ def _sum_for_each(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gives every duplicate the sum, so that their writes agree."""
     firsts = tf.searchsorted(ids, ids, out_type=tf.int64)
-    sums = _sum_runs(values, order, firsts, tf.size(ids))
+    sums = _sum_sorted_groups(values, order, firsts, tf.size(ids))
     is_first = tf.equal(firsts, tf.range(tf.size(ids, tf.int64)))
     return ids, is_first & (ids < integer(size)), tf.gather(sums, firsts)

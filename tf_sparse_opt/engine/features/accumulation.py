@@ -36,7 +36,7 @@ class Accumulation(Feature):
 
     def collect(self, update: Update) -> None:
         parameter, gradient, backend = update.parameter, update.gradient, update.backend
-        waiting, sweeps = RowSet(parameter, WAITING), update.sweeps
+        waiting, every_row = RowSet(parameter, WAITING), update.includes_idle_rows
         if gradient is not None:
             _add(parameter, gradient, update.context.unscale, update.gate)
             waiting.add(gradient.region, update.gate)
@@ -44,14 +44,14 @@ class Accumulation(Feature):
         if gradient is None:  # What earlier calls left is still applied.
             gate = both_gates(gate, nonempty)
 
-        in_one_part = sweeps or (update.axis == 1 and update.context.rule.slot_names("row"))
+        in_one_part = every_row or (update.axis == 1 and update.context.rule.slot_names("row"))
         # A static list of all rows would be as long as the table. The sums are zero elsewhere.
-        axis = None if sweeps and tf_private.in_xla() else update.axis
+        axis = None if every_row and tf_private.in_xla() else update.axis
         over_regions = waiting.visitor(axis, gate, None if in_one_part else chunk_size(gradient))
 
         def part_at(region: Region) -> Gradient:
-            part = backend.waiting(SUM, parameter, region, sweeps)
-            part = part.with_idle_rows(parameter) if sweeps else part
+            part = backend.waiting(SUM, parameter, region, every_row)
+            part = part.with_idle_rows(parameter) if every_row else part
             self._to_clear = None if part.clears_itself else region
             return part
 

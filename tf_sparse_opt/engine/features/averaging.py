@@ -35,17 +35,13 @@ class Averaging(Feature):
         if options.ema_momentum is None or parameter.overwrite:
             return []
         sizes = parameter.shape if len(parameter.shape) == 2 else (parameter.rows,)
-        stamps = zip(STAMPS, sizes, strict=False)
-        return [
-            StateSpec(AVERAGE, parameter.shape, parameter.compute_dtype, is_average=True),
-            *(
-                StateSpec(
-                    name, (size,), tf.int64, by_rows=name == STAMPS[0], scattered_integers=True
-                )
-                for name, size in stamps
-            ),
-            *(RowSet.state(parameter, CHANGED) if options.ema_overwrite_frequency else []),
-        ]
+        specs = [StateSpec(AVERAGE, parameter.shape, parameter.compute_dtype, is_average=True)]
+        for name, size in zip(STAMPS, sizes, strict=False):
+            by_rows = name == STAMPS[0]
+            specs.append(
+                StateSpec(name, (size,), tf.int64, by_rows=by_rows, scattered_integers=True)
+            )
+        return specs + (RowSet.state(parameter, CHANGED) if options.ema_overwrite_frequency else [])
 
     @staticmethod
     def applies(update: Update) -> bool:
@@ -62,7 +58,7 @@ class Averaging(Feature):
         parameter, context, options = update.parameter, update.context, update.context.options
         if options.ema_momentum is None or not options.ema_overwrite_frequency:
             return
-        due = tf.equal((context.updates + 1) % options.ema_overwrite_frequency, 0)
+        due = tf.equal((context.rule_applications + 1) % options.ema_overwrite_frequency, 0)
         gate, changed = both_gates(update.gate, due), RowSet(parameter, CHANGED)
 
         def overwrite(region: Region) -> float:
@@ -114,7 +110,7 @@ def catch_up(
     shares, old = [], []
     for axis, name in enumerate(name for name in STAMPS if name in parameter.state):
         old.append(integer_state.read(parameter.state[name], region.of_axis(axis)))
-        share = tf.cast(_share_kept(old[axis], options, calls), parameter.compute_dtype)
+        share = tf.cast(_fraction_kept(old[axis], options, calls), parameter.compute_dtype)
         shares.append(along(share, axis, len(parameter.shape)))
     backend.average(parameter, parameter.state[AVERAGE], region, shares, gate, overwrite)
     axis = region.axis or 0
@@ -123,7 +119,7 @@ def catch_up(
     integer_state.write(stamps, region.of_axis(axis), gated(gate, new, old[axis]))
 
 
-def _share_kept(stamps: Tensor, options: Options, calls: Tensor) -> Tensor:
+def _fraction_kept(stamps: Tensor, options: Options, calls: Tensor) -> Tensor:
     momentum = tf.constant(options.ema_momentum, tf.float64)
     share = momentum ** tf.cast(tf.maximum(calls - stamps, 0), tf.float64)
     # As in Keras, the average is the weight itself until the first update is done.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -39,7 +38,7 @@ class Constraint(Feature):
         self._mixes = _mixes_slices(update)
         if update.context.due is not None and update.gradient is not None:
             # Keras constrains between updates as well.
-            region = WHOLE if self._mixes or update.sweeps else update.gradient.region
+            region = WHOLE if self._mixes or update.includes_idle_rows else update.gradient.region
             between = both_gates(update.gate, tf.logical_not(update.context.due))
             update.before_write(region, between)
             _apply(update.parameter, region, between)
@@ -92,7 +91,7 @@ def _apply(parameter: Parameter, region: Region, gate: Gate) -> None:
 def _mixes_slices(update: Update) -> bool:
     """Whether the constraint needs the whole variable although the step does not. Warns once."""
     p, axis = update.parameter, update.axis
-    if p.constraint is None or axis is None or update.sweeps:
+    if p.constraint is None or axis is None or update.includes_idle_rows:
         return False
     constraint = p.constraint
 
@@ -134,7 +133,7 @@ def acts_on_slices(
     return graph.outputs[0].op in derived
 
 
-def _keeps_slices_apart(op: Any, derived: set[Any], axis: int, rank: int) -> bool:
+def _keeps_slices_apart(op: tf.Operation, derived: set[tf.Operation], axis: int, rank: int) -> bool:
     if op.type in _REDUCTIONS:
         axes = tf.get_static_value(op.inputs[1])
         return axes is not None and op.get_attr("keep_dims") and axis not in axes.reshape(-1) % rank

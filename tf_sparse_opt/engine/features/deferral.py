@@ -27,11 +27,9 @@ class Flushing(Feature):
 
     @staticmethod
     def applies(update: Update) -> bool:
-        options = update.context.options
-        writes = (
-            update.gradient or update.context.due is not None or options.ema_overwrite_frequency
-        )
-        return bool(writes) and update.parameter.idle_rows != "defer"
+        may_apply_rule = update.gradient is not None or update.context.due is not None
+        may_write = may_apply_rule or bool(update.context.options.ema_overwrite_frequency)
+        return may_write and update.parameter.idle_rows != "defer"
 
     def collect(self, update: Update) -> None:
         if pending := Table.of(update.parameter.variable).pending:
