@@ -1,7 +1,8 @@
 """The gradient of a pooled lookup's table, with no tensor that has a row for each id.
 
-It is an ordinary `tf.IndexedSlices`, whose values are gathered from the gradient of the bags.
-`spread_of` finds what they are gathered from, and TensorFlow then prunes the gather.
+The gradient is an ordinary `tf.IndexedSlices`, whose values are gathered from the gradient of the
+bags. `spread_of` finds the inputs of that gather, so that a back end can use them directly.
+TensorFlow then prunes the gather.
 """
 
 from __future__ import annotations
@@ -17,18 +18,22 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 def dense_shape(shape: Sequence[int]) -> Tensor:
-    """As TensorFlow's own, or the gradient of a `tf.cond` would find its branches to differ."""
+    """Returns the `dense_shape` of a table's `tf.IndexedSlices`, in the dtype that TensorFlow uses.
+
+    With another dtype, the gradient of a `tf.cond` would find that its branches differ.
+    """
     return tf.constant(shape, tf.int32 if shape[0] <= tf.int32.max else tf.int64)
 
 
 def as_slices(spread: Spread, ids: Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
+    """Returns the gradient that has the rows of `spread` at `ids`, for a table of this shape."""
     if tf.executing_eagerly() and not tf_private.under_tape():
         return SpreadSlices(spread, ids, dense_shape(shape))
     return tf.IndexedSlices(spread.values, ids, dense_shape(shape))
 
 
 def stored_values(gradient: RawGradient) -> Tensor:
-    """The tensor that holds a gradient's numbers: for pooled ids, a row for each bag."""
+    """Returns the tensor that holds a gradient's numbers. For a pooled one it has a row per bag."""
     if not isinstance(gradient, Slices):
         return gradient
     spread = spread_of(gradient)
@@ -36,13 +41,14 @@ def stored_values(gradient: RawGradient) -> Tensor:
 
 
 def spread_of(slices: Slices) -> Spread | None:
-    """What the values are picked from, if any of them come straight from a pooled lookup."""
+    """Returns the slices' values as a `Spread`; None unless some come straight from pooling."""
     if isinstance(slices, PooledSlices):
         return slices.spread
     return _recognised(slices.values) if slices.axis == 0 else None
 
 
 def _recognised(values: Tensor) -> Spread | None:
+    """Recovers a `Spread` from the ops that made `values`; None if pooling did not make them."""
     if not tf.is_symbolic_tensor(values):
         return None
     kind, inputs = values.op.type, values.op.inputs
@@ -66,6 +72,7 @@ def _picking_each_row(values: Tensor) -> Spread:
 
 
 def _joined(parts: list[Spread]) -> Spread:
+    """Returns one `Spread` whose values are those of the parts, end to end."""
     picks, offset = [], tf.zeros([], tf.int32)
     for part in parts:
         picks.append(part.picks + offset)

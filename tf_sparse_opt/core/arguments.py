@@ -9,12 +9,17 @@ import numpy as np
 
 
 def check_flag(name: str, value: Any) -> bool:
+    """Returns the argument `name` as a bool. Raises `ValueError` unless it is a bool, 0 or 1."""
     if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
         raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
     return bool(value)
 
 
 def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+    """Returns the argument `name` as an int. Raises `ValueError` unless it is one within bounds.
+
+    Both bounds are inclusive, and a bool does not count as an integer.
+    """
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not is_integer or not least <= value <= most:
         raise ValueError(
@@ -24,4 +29,5 @@ def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> i
 
 
 def check_kept(max_to_keep: Any) -> int | None:
+    """Returns `max_to_keep`. Raises `ValueError` unless it is None or a positive integer."""
     return None if max_to_keep is None else check_integer("max_to_keep", max_to_keep, 1, 2**63 - 1)

@@ -10,36 +10,44 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import Tensor
 
 #: The names of the ops that pick the rows of a `Spread`, and that multiply them by their scales.
+#: backends/pooled_gradients.py recognises a pooled gradient in a graph by these names.
 PICKED, SCALED = "tso_picks", "tso_scaled_picks"
 
 
 @dataclass(frozen=True, eq=False)
 class Bags:
-    #: Of int64. A bag is the last axis or, with `splits`, a range of this vector.
+    """The input of a pooled lookup: a batch of bags of ids."""
+
+    #: The ids, as int64. Without `splits`, each bag lies along the last axis.
     ids: Tensor
+    #: For ragged bags: `ids` is a vector, and bag `i` is `ids[splits[i]:splits[i + 1]]`.
     splits: Tensor | None
-    #: Of the shape of `ids`, in the dtype of the arithmetic.
+    #: A weight for each id, with the shape of `ids` and the table's compute dtype; or None.
     weights: Tensor | None
     #: Whether id 0 is left out.
     mask_zero: bool
 
     def bag_of(self, places: Tensor) -> Tensor:
-        """With `splits`: the bag of the ids at these int64 places."""
+        """For ragged bags: returns the number of the bag at each int64 position in `ids`."""
         return tf.searchsorted(self.splits, places, side="right") - 1
 
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """Many rows that are picked from a few, as in the gradient of pooled ids."""
+    """Many rows that are given as picks from a few: `rows[picks] * scales[:, None]`.
+
+    The gradient of a pooled lookup has this form, since each id gets the gradient of its bag.
+    """
 
     rows: Tensor
-    #: An int32 vector.
+    #: An int32 vector of indices into `rows`.
     picks: Tensor
     #: A factor for each pick, or None.
     scales: Tensor | None
 
     @functools.cached_property
     def values(self) -> Tensor:
+        """The rows in full, one for each pick."""
         picked = tf.gather(self.rows, self.picks, name=PICKED)
         if self.scales is None:
             return picked
@@ -47,7 +55,10 @@ class Spread:
 
 
 class SpreadSlices(tf.IndexedSlices):
-    """Eager slices whose values are formed only if someone asks. In a graph, pruning does that."""
+    """Eager `tf.IndexedSlices` whose values are computed from a `Spread` only if they are read.
+
+    A graph needs no such class, since TensorFlow prunes the values if nothing uses them.
+    """
 
     def __init__(self, spread: Spread, indices: Tensor, dense_shape: Tensor) -> None:
         self.spread, self._indices, self._dense_shape = spread, indices, dense_shape

@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 
 
 def uninterrupted(action: Callable[[], _Result]) -> _Result:
-    """Calls `action`. A `KeyboardInterrupt` is raised before it has begun, or after it has ended.
+    """Calls `action` and returns its result. Ctrl-C takes effect only before or after the call.
 
     Python interrupts only its main thread, so the action runs in another while the caller waits.
     There it is eager, and outside the caller's device scope, strategy scope and gradient tapes.

@@ -1,4 +1,4 @@
-"""The values that arguments may take, and the errors for those that they may not."""
+"""The ranges of numeric arguments, and the error for a value that is out of range."""
 
 from __future__ import annotations
 
@@ -13,13 +13,17 @@ import tensorflow as tf
 
 @dataclass(frozen=True)
 class Range:
-    """The values that an argument may take."""
+    """The numbers that an argument may take: a description for errors, and a test."""
 
     description: str
     holds: Callable[[float], bool]
 
     def check(self, name: str, value: Any, *, may_vary: bool = False) -> Any:
-        """Returns a number as a float. With `may_vary`, tensors and callables pass as they are."""
+        """Returns the argument `name` as a float, or raises `ValueError` if it is out of range.
+
+        With `may_vary`, a tensor, variable or callable is returned as it is, and is checked only if
+        it is a tensor whose value is known.
+        """
         number = value
         if may_vary and (callable(value) or tf.is_tensor(value)):
             number = tf.get_static_value(value) if isinstance(value, tf.Tensor) else None

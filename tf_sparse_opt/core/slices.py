@@ -16,12 +16,13 @@ class ColumnSlices(tf.experimental.ExtensionType):
     """The gradient of some columns of a matrix: what `tf.IndexedSlices` is for rows.
 
     TensorFlow's gradient of `tf.gather(w, ids, axis=1)` is as large as `w`. Instead, differentiate
-    with respect to the gathered columns, and give the optimizer this. All works as for rows, except
-    that idle columns are never deferred. `RowwiseAdagrad` does not suit it: its accumulators
-    average over idle columns too, so its steps grow with the root of their number.
+    with respect to the gathered columns, and give the optimizer a `ColumnSlices`. Optimizers treat
+    columns as they do rows, except that they never defer the steps of idle columns. Avoid
+    `RowwiseAdagrad`: its accumulators average over idle columns too, so its steps grow with the
+    square root of the number of columns.
 
     Args:
-        values: Of shape `[rows, len(indices)]`.
+        values: The gradient of the gathered columns, of shape `[rows, len(indices)]`.
         indices: The columns, as an int32 or int64 vector. Repeated columns are summed.
 
     Example:
@@ -53,19 +54,19 @@ class ColumnSlices(tf.experimental.ExtensionType):
 
 @dataclass(frozen=True, eq=False)
 class Slices:
-    """A sparse gradient along either axis, with duplicates not yet summed."""
+    """A sparse gradient of rows (`axis` 0) or columns (1), whose duplicates are not yet summed."""
 
     values: Tensor
     indices: Tensor
     axis: int
 
     def as_rows(self) -> Tensor:
-        """The values with the sparse axis first."""
+        """Returns the values with one row for each index, transposing them if they are columns."""
         return swap_axis(self.values, self.axis)
 
 
 class PooledSlices(Slices):
-    """Slices of rows whose values need never be formed."""
+    """The gradient of a pooled lookup: slices of rows whose `values` are computed only if read."""
 
     def __init__(self, spread: Spread, indices: Tensor) -> None:
         vars(self).update(spread=spread, indices=indices, axis=0)
@@ -74,15 +75,16 @@ class PooledSlices(Slices):
     values = property(lambda self: self.spread.values)
 
 
+#: A gradient as the engine receives it: sparse with its duplicates, or dense.
 RawGradient: TypeAlias = Slices | Tensor
 
 
 def swap_axis(values: Tensor, axis: int) -> Tensor:
-    """Exchanges the sparse axis and the first."""
+    """Transposes the values of columns (`axis` 1) into rows or back. Axis 0 changes nothing."""
     return tf.transpose(values) if axis else values
 
 
-def map_values(function: Callable[[Tensor], Tensor], gradient: Any) -> Any:
+def map_values(function: Callable[..., Tensor], gradient: Any) -> Any:
     """Applies `function` to the values of a user's gradient, keeping it sparse if it is."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)

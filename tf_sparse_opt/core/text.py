@@ -1,4 +1,4 @@
-"""Tables of text, for what `audit` and `convert` tell their user."""
+"""Laying out plain text in columns, for the reports of `audit`, `convert` and `warm_start`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 
 def as_table(headings: Sequence[str], rows: Iterable[Sequence[str]], width: int) -> str:
-    """Cells wrap at `width`, between words."""
+    """Returns the rows as aligned columns under the headings. Cells wrap at `width` characters."""
 
     def lines(cell: str) -> list[str]:
         return textwrap.wrap(cell, width, break_long_words=False, break_on_hyphens=False)

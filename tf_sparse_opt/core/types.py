@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-#: The device whose memory is that of the machine itself.
+#: TensorFlow's name for the host: the CPU, with the machine's main memory.
 HOST = "/device:CPU:0"
 
 Tensor: TypeAlias = tf.Tensor

@@ -1,7 +1,12 @@
-"""What a step does with the idle rows of each variable.
+"""Choosing what a step does with the idle rows of each variable.
 
-The modes are those of `idle_rows`, and two more. Under "project" idle rows stand still, but get
-the variable's constraint once. Under "fade" their slots decay and their weights stay.
+The choice is one of five modes. The first three are also values of the optimizer's `idle_rows`.
+
+- "skip": idle rows and their slots stay as they are.
+- "update": every idle row takes an idle step at once, in a pass over the table.
+- "defer": the idle steps are noted, and a row gets them when it is next needed.
+- "project": as "skip", but idle rows get the variable's constraint once.
+- "fade": the slots of idle rows decay, and their weights stay.
 """
 
 from __future__ import annotations
@@ -21,10 +26,10 @@ from tf_sparse_opt.tables.optimizer_state import cost_warning
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
 
-#: Up to this size, a pass over a table costs less than deferring: see benchmarks/lookups.py.
+#: Up to this many elements, a pass over a table is cheaper than deferring (benchmarks/lookups.py).
 SMALL = 1 << 18
 
-#: The causes of a pass over a table, each with its remedy.
+#: Values of `Choice.cause`: why a step passes over a whole table, and the remedy.
 STOCK_LOOKUP = (
     "this package does not see every read of it. For a stock Embedding call `tso.convert(model)`. "
     "Otherwise use a `keras.Variable`, read it with `tso.gather` before any `tf.function` uses it "
@@ -46,8 +51,11 @@ _KERAS_2 = "Keras 2's class moves them on every step, and only Keras 3 can defer
 
 
 class Choice(NamedTuple):
+    """The mode that a variable's idle rows get in a step, and the cause if that is costly."""
+
     mode: str
-    #: Why the step visits every row, and a remedy; empty if it does not, or if that is no concern.
+    #: Why the step must visit every row, and the remedy. It is empty if the step is flat, or if the
+    #: cost deserves no warning, as when the table is small or the user asked for "update".
     cause: str = ""
 
 
@@ -56,7 +64,7 @@ def is_small(shape: tuple[int, ...]) -> bool:
 
 
 def no_closed_form(rule: Rule, options: Options) -> str | None:
-    """Why an optimizer cannot defer any table, if so."""
+    """Returns why an optimizer with this rule and options cannot defer; None if it can."""
     idle = rule.idle()
     if idle is None or options.fixed is None:
         return "its idle steps have no closed form"
@@ -68,7 +76,10 @@ def no_closed_form(rule: Rule, options: Options) -> str | None:
 
 
 def choose(parameter: Parameter, rule: Rule, options: Options, axis: int | None) -> Choice:
-    """The cheapest mode with the results asked for. `axis` is the gradient's; None if dense."""
+    """Returns the cheapest mode that gives the results which `options.idle_rows` asks for.
+
+    `axis` is 0 for a gradient of rows, 1 for a gradient of columns, and None for a dense one.
+    """
     asked, table = options.idle_rows, Table.of(parameter.variable)
     if asked in ("skip", "update"):
         return Choice(asked)
@@ -102,6 +113,7 @@ def choose(parameter: Parameter, rule: Rule, options: Options, axis: int | None)
 
 
 def _leaves_idle_rows_alone(parameter: Parameter, rule: Rule, options: Options) -> bool:
+    """Whether an idle step is known to change neither weights nor slots, constraints aside."""
     if options.fixed is None or not isinstance(rule.idle(), Shrinking):
         return False
     decays = parameter.decays and options.fixed["weight_decay"] != 0
@@ -109,7 +121,10 @@ def _leaves_idle_rows_alone(parameter: Parameter, rule: Rule, options: Options) 
 
 
 def _why_reads_may_be_stale(table: Table, asked: str) -> str | None:
-    """Why some read of the table might miss its pending steps, if so."""
+    """Returns why a read of the table might miss pending steps; None if no read would.
+
+    `asked` is the optimizer's `idle_rows`.
+    """
     if table.state.has_stock_traces:
         return (
             "it was converted without the fused kernels, which stop earlier traces from reading "
@@ -125,7 +140,11 @@ def _why_reads_may_be_stale(table: Table, asked: str) -> str | None:
 def prepare(
     parameter: Parameter, raw: RawGradient | None, context: Context, slots: DeferredSlots | None
 ) -> list[Parameter]:
-    """The parameter's copies as this step treats them."""
+    """Chooses the mode for idle rows, and returns the parameter's copies with that mode set.
+
+    It warns if the step must pass over a large table. `raw` is the gradient, or None without one.
+    `slots` are the optimizer's slots that deferring moves to the backlog, if it may defer.
+    """
     axis = raw.axis if isinstance(raw, Slices) else 0 if raw is None else None
     mode, cause = choose(parameter, context.rule, context.options, axis)
     if cause and raw is not None:

@@ -14,12 +14,20 @@ from tf_sparse_opt.tf_compat import call_hooks
 
 FLOOR, CEILING = 1.0, 2.0**32
 
-#: How many skips in a row at the floor bring a warning.
+#: After this many consecutive skipped steps with the scale at `FLOOR`, the user is warned.
 _STUCK_AFTER = 50
 
 
 class DynamicScale:
-    """The variables of a loss scale, and how they change. It is the hook of a step as well."""
+    """The variables of a dynamic loss scale, and how a step changes them.
+
+    It is also a call hook of a traced step, which warns if every step is being skipped.
+
+    Args:
+        good_steps: The steps since the scale last grew or a step was skipped.
+        skipped_steps: All steps that were skipped.
+        skips_at_floor: The consecutive steps that were skipped with the scale at `FLOOR`.
+    """
 
     def __init__(
         self,
@@ -33,6 +41,7 @@ class DynamicScale:
         self._calls, self._warned = itertools.count(), False
 
     def adjust(self, finite: Tensor, growth_steps: int) -> None:
+        """Halves the scale unless `finite`, and doubles it after `growth_steps` finite steps."""
         scale, good = read(self.scale), tf.cast(finite, tf.int64)
         streak = (read(self.good_steps) + 1) * good
         grow = streak >= growth_steps
@@ -43,17 +52,20 @@ class DynamicScale:
         increment(self.skipped_steps, 1 - good)
         stuck = tf.cast(scale <= FLOOR, tf.int64) * (1 - good)
         assign(self.skips_at_floor, (read(self.skips_at_floor) + 1) * stuck)
-        # This arranges for the warning, without a device having to wait for the host each step.
+        # The host checks only now and then, so that it need not wait for the device in each step.
         self.run() if tf.executing_eagerly() else self.nest()
 
     def nest(self) -> None:
+        """Makes this a call hook of the functions that are being traced."""
         call_hooks.before_each_call(self, self)
 
     def run(self) -> None:
+        """Checks for endless skipping, on one call in every `LOOK_EVERY`."""
         if next(self._calls) % LOOK_EVERY == 0:
             self.warn_if_stuck()
 
     def warn_if_stuck(self) -> None:
+        """Warns, once for each streak, if many steps were skipped with the scale at its floor."""
         skips = int(read(self.skips_at_floor))
         if skips >= _STUCK_AFTER and not self._warned:
             warnings.warn(

@@ -20,12 +20,17 @@ from tf_sparse_opt.storage.variables import on_device_of
 
 
 class Measured(NamedTuple):
+    """The results of measuring one variable's gradient."""
+
+    #: How to unscale and clip the gradient, and the `l2` to add.
     transform: Transform
-    #: For rules that need the norm: its square, and whether the gradient has any entry.
+    #: The squared norm of the transformed gradient, and whether the gradient has any entry. It is
+    #: None unless the rule has a per-variable slot, as NovoGrad does.
     norm: tuple[Tensor, Gate] | None
 
 
 def all_finite(gradients: Sequence[tuple[Parameter, Gradient]]) -> Tensor:
+    """Returns a bool scalar: whether all gradients are finite, also in other workers' shards."""
     verdicts = []
     for parameter, gradient in gradients:
         with on_device_of(parameter.variable):
@@ -35,12 +40,12 @@ def all_finite(gradients: Sequence[tuple[Parameter, Gradient]]) -> Tensor:
 
 
 def _workers_of_shards(parameters: Iterable[Parameter]) -> Workers:
-    """Those that have other shards of any of these."""
+    """Returns the cluster's workers if any parameter is sharded over several; else this one."""
     return next((p.workers for p in parameters if p.workers.are_several), Workers())
 
 
 def measure(context: Context, updates: Sequence[Update]) -> list[Measured]:
-    """For each update, how its gradient is unscaled and clipped. Shards share one norm."""
+    """Works out how each update's gradient is unscaled and clipped. Shards share one norm."""
     options = context.options
     scale = context.unscale if options.accumulation_steps == 1 else 1 / options.accumulation_steps
     unclipped = Transform(scale, options.clipvalue or math.inf)
@@ -68,10 +73,13 @@ def measure(context: Context, updates: Sequence[Update]) -> list[Measured]:
 
 
 def _clip_factor(square_sum: Tensor, limit: float) -> Tensor:
+    """Returns the factor that brings a norm down to `limit`, given the norm's square."""
     return limit / tf.maximum(tf.sqrt(square_sum), limit)
 
 
 def _square_sum(updates: Sequence[Update], transform: Transform) -> Tensor:
+    """Returns the squared norm of all the transformed gradients together, over all workers."""
+
     def of(parameter: Parameter, source: Source) -> Tensor:
         with on_device_of(parameter.variable):
             return source.over_parts(lambda part: part.square_sum(parameter, transform))
@@ -84,6 +92,7 @@ def _square_sum(updates: Sequence[Update], transform: Transform) -> Tensor:
 
 
 def _is_nonempty(updates: Sequence[Update]) -> Gate:
+    """Returns whether any shard of one variable has an entry in its gradient; None for always."""
     gates = [update.source.is_nonempty() for update in updates if update.source]
     if any(gate is None for gate in gates):
         return None

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Options:
-    #: As the user gave it, or a mode of engine/idle_rows.py that stands for the class's "auto".
+    """The keywords of an optimizer that are no part of its rule, as the engine needs them."""
+
+    #: The user's `idle_rows`, or the mode of engine/idle_rows.py that "auto" means for the class.
     idle_rows: str = "skip"
-    #: The rule's arguments and `weight_decay`, with None for each that may change within a trace.
-    #: None for Keras 2, which cannot defer.
+    #: The values of the rule's hyper-parameters and of `weight_decay`, by name. A value is None if
+    #: it may change from step to step. The whole mapping is None for Keras 2, which cannot defer.
     fixed: Mapping[str, float | None] | None = None
     fused: bool | None = None
     l2: float = 0.0
@@ -19,8 +21,8 @@ class Options:
     clipvalue: float | None = None
     clipnorm: float | None = None
     global_clipnorm: float | None = None
-    #: How many calls make one update.
+    #: How many steps add up their gradients for one application of the rule.
     accumulation_steps: int = 1
-    #: None without a moving average.
+    #: The momentum of the weights' moving average; None without `use_ema`.
     ema_momentum: float | None = None
     ema_overwrite_frequency: int | None = None

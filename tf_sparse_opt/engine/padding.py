@@ -1,4 +1,8 @@
-"""Taking out of a gradient the rows of zeros that control flow has put in, so they stay idle."""
+"""Removing from a gradient the rows of zeros that control flow has added, so that they stay idle.
+
+When a table is looked up inside a `tf.cond` or a loop, TensorFlow pads the gradient with zeros for
+every row of the table. Left in, that padding would make every row count as touched.
+"""
 
 from __future__ import annotations
 
@@ -29,9 +33,10 @@ _DENSE_WARNING = (
 def remove(
     parameter: Parameter, gradient: RawGradient | None, context: Context | None = None
 ) -> RawGradient | None:
-    """The gradient without its padding, of which it warns once. Any other comes back as it is.
+    """Returns the gradient without its padding, or unchanged if it has none.
 
-    `context` is None for an external optimizer.
+    It warns of padding once for each table. `context` is None when an external optimizer, such as a
+    stock one, will apply the gradient.
     """
     if gradient is None or parameter.overwrite or not all(parameter.shape or [0]):
         return gradient
@@ -49,7 +54,10 @@ def remove(
 
 
 def _would_be_flat(parameter: Parameter, context: Context) -> bool:
-    """Whether padding is all that makes a step costly. It then changes no result."""
+    """Whether the step of a large table would be flat if its gradient had no padding.
+
+    For an optimizer that does not skip idle rows, removing the padding changes only the cost.
+    """
     if idle_rows.is_small(parameter.shape):
         return False
     mode = idle_rows.choose(parameter.shards()[0], context.rule, context.options, 0).mode
@@ -57,26 +65,35 @@ def _would_be_flat(parameter: Parameter, context: Context) -> bool:
 
 
 def _from_dense(parameter: Parameter, gradient: Tensor, may_be_padded: bool) -> RawGradient:
+    """Returns a dense gradient as slices of its non-zero rows, if the graph shows it is padded.
+
+    With `may_be_padded`, a gradient that the graph does not explain brings a warning.
+    """
     found = origin.of_dense(gradient, parameter.shape)
     if found is Origin.PADDED:
         _warn(parameter, _COST_WARNING)
         values = tf.ensure_shape(gradient, parameter.shape)
         everything = Slices(values, tf.range(parameter.rows, dtype=tf.int64), 0)
         return _drop_padding(everything, _is_zero(values, parameter))
-    # A hidden gradient may be dense by right, as with tied weights, so it is left as it is.
+    # A gradient from outside the graph may be truly dense, as with tied weights, so it is kept.
     if found is Origin.HIDDEN and may_be_padded and _needs_warning(gradient, parameter):
         _warn(parameter, _DENSE_WARNING)
     return gradient
 
 
 def _needs_warning(gradient: Tensor, parameter: Parameter) -> bool:
-    """Whether there may be a row of zeros, of which the user has yet to hear."""
+    """Whether the gradient may have a row of zeros, and the user has not been warned yet."""
     if Table.of(parameter.variable).has_warned(__name__):
         return False
     return not tf.executing_eagerly() or bool(tf.reduce_any(_is_zero(gradient, parameter)))
 
 
 def _from_slices(parameter: Parameter, slices: Slices, may_be_padded: bool) -> Slices:
+    """Returns slices of rows without their padding.
+
+    `may_be_padded` says that the table was looked up inside control flow. Then slices that were
+    computed outside the graph are searched for padding too.
+    """
     found = origin.of_indices(slices.indices, parameter.shape)
     length = slices.indices.shape.num_elements()
     too_few = length is not None and length < parameter.rows
@@ -86,7 +103,7 @@ def _from_slices(parameter: Parameter, slices: Slices, may_be_padded: bool) -> S
     if found is Origin.PADDED:
         padding = _in_full_range(ids, parameter.rows) & zero
         _warn(parameter, _COST_WARNING)
-    else:  # Only a whole table of zeros is sure not to be a dense gradient by right.
+    else:  # The origin is unknown, so only a whole table of zeros is sure to be padding.
         padding = _in_full_range(tf.where(zero, ids, -tf.ones_like(ids)), parameter.rows)
         if tf.executing_eagerly() and tf.reduce_any(padding):
             _warn(parameter, _COST_WARNING)
@@ -99,10 +116,10 @@ def _is_zero(values: Tensor, parameter: Parameter) -> Tensor:
 
 
 def _in_full_range(ids: Tensor, rows: int) -> Tensor:
-    """Which entries belong to a run of all ids from 0 to `rows - 1`."""
+    """Returns a mask of the entries that lie in a sequence 0, 1, ..., `rows - 1` within `ids`."""
     places = tf.cumsum(tf.ones_like(ids), exclusive=True)
     starts, last = places - ids, tf.size(ids, tf.int64) - 1
-    # Along a run, `starts` is the place of its first entry. So it does not change within one.
+    # Within such a sequence `starts` is constant: it is the position of the sequence's first entry.
     previous = tf.gather(starts, tf.maximum(places - 1, 0))
     changes = tf.cumsum(tf.cast(tf.not_equal(starts, previous), tf.int64))
     inside = (ids >= 0) & (ids < rows) & (starts >= 0) & (starts + (rows - 1) <= last)
@@ -111,6 +128,7 @@ def _in_full_range(ids: Tensor, rows: int) -> Tensor:
 
 
 def _drop_padding(slices: Slices, padding: Tensor) -> Slices:
+    """Removes the entries for which `padding` is true or, under XLA, masks their ids."""
     if tf_private.in_xla():  # Shapes must be static.
         ids = tf.where(padding, tf.constant(MASKED, tf.int64), slices.indices)
         return Slices(slices.values, ids, 0)

@@ -1,4 +1,4 @@
-"""Keras's `overwrite_with_gradient`: variables that take their gradient as value, by no rule."""
+"""Keras's `overwrite_with_gradient`: variables that are set to their gradient, with no rule."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 def replace_value(parameter: Parameter, raw: RawGradient, due: Gate, gate: Gate) -> None:
-    """With accumulation, the value becomes the largest gradient once the update is `due`."""
+    """Sets the variable to the gradient `raw`, if `gate` allows.
+
+    With accumulation, as in Keras, it keeps the element-wise maximum of the gradients, and sets the
+    variable to that when the accumulation is `due`.
+    """
     gradient = PortableGradient.of(raw, parameter, tf_private.in_xla())
     value = gradient.dense(parameter)
     if due is not None:

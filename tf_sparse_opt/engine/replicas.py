@@ -15,7 +15,8 @@ from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tf_compat import tf_private
 
-#: A total gradient: if dense, for each copy of its variable or one for all. None without one.
+#: One variable's gradient, summed over all replicas; None if it has no gradient. The sequence holds
+#: one gradient for all local copies of the variable or, if it is dense, perhaps one for each.
 Total: TypeAlias = Sequence[RawGradient] | None
 
 #: The index of a row that is sent only so that a message is not empty.
@@ -24,6 +25,7 @@ _Result = TypeVar("_Result")
 
 
 def are_several() -> bool:
+    """Whether the current strategy has more than one replica."""
     return bool(tf.distribute.get_strategy().num_replicas_in_sync > 1)
 
 
@@ -35,7 +37,8 @@ def run_once(
 ) -> _Result:
     """Calls `step` once for all local replicas, with the gradients summed over every replica.
 
-    If they are `summed` already, the first replica's serve all copies, which so stay identical.
+    `summed` says that the caller has summed them already. Then the first replica's gradients are
+    used for all copies of a variable, which keeps the copies identical.
     """
     strategy, context = tf.distribute.get_strategy(), tf.distribute.get_replica_context()
     if context is None:
@@ -92,6 +95,10 @@ def _bits_as(slices: tf.IndexedSlices, dtype: tf.DType) -> tf.IndexedSlices:
 
 
 def _outgoing(gradient: RawGradient, parameter: Parameter, fill: bool) -> Tensor | tf.IndexedSlices:
+    """Returns one replica's gradient in a form that the strategy can sum or gather.
+
+    Columns are transposed into rows. With `fill`, empty slices get one row with the id `_FILLER`.
+    """
     # A tensor of its own for each replica: the strategy refuses to sum one that they all share.
     if not isinstance(gradient, Slices):
         return tf.identity(tf.cast(gradient, parameter.compute_dtype))
@@ -105,7 +112,8 @@ def _outgoing(gradient: RawGradient, parameter: Parameter, fill: bool) -> Tensor
 
 
 def _incoming(parts: Sequence[tf.IndexedSlices], axis: int, filled: bool) -> Slices:
-    # Alone, `tf.concat` is an identity, behind which a pooled gradient would not be recognised.
+    """Joins slices from `_outgoing` into one gradient along `axis`. `filled` drops filler rows."""
+    # `tf.concat` of one tensor makes an identity op, which would hide a pooled gradient's origin.
     values = tf.concat([part.values for part in parts], 0) if parts[1:] else parts[0].values
     indices = tf.concat([part.indices for part in parts], 0)
     if filled:

@@ -23,7 +23,11 @@ from tf_sparse_opt.storage.shards import route, shards_of, spans_workers, worker
 def partition(
     parameters: Sequence[Parameter], gradients: Sequence[RawGradient | None]
 ) -> tuple[list[Parameter], list[RawGradient | None]]:
-    """Each of this worker's shards with its gradient. Other variables come back as they are."""
+    """Returns the parameters and gradients, with each sharded table split into its local shards.
+
+    Entries of a gradient whose rows lie on other workers are sent there, and those for this
+    worker's rows are received. Variables that are not sharded are returned unchanged.
+    """
     pairs = enumerate(zip(parameters, gradients, strict=True))
     sharded = {i: _checked(p, g) for i, (p, g) in pairs if g is not None and shards_of(p.variable)}
     leaving = [i for i in sharded if spans_workers(parameters[i].variable)]
@@ -37,7 +41,11 @@ def partition(
 
 
 def _checked(p: Parameter, gradient: RawGradient) -> RawGradient:
-    """Slices get int64 ids. Those that go to other workers have their range checked there."""
+    """Checks the gradient of a sharded table, and returns it with int64 ids if it is sparse.
+
+    If the table spans workers, a dense gradient becomes slices, and the range of the ids is left
+    for `_to_workers` to check.
+    """
     if isinstance(gradient, Slices) and gradient.axis == 1:
         raise ValueError(
             f"Variable '{p.name}' is sharded by rows, and cannot take `ColumnSlices`. Use "
@@ -61,7 +69,10 @@ def _checked(p: Parameter, gradient: RawGradient) -> RawGradient:
 
 
 def _to_workers(pairs: Sequence[tuple[Parameter, Slices]]) -> list[Slices]:
-    """The gradients of this worker's shares, from all workers. All tables go in one exchange."""
+    """Sends gradients to the workers that hold their rows, in one exchange for all the tables.
+
+    Returns, for each table, what all workers have sent for this worker's share.
+    """
     workers = workers_of(pairs[0][0].variable)
     parcels = [_packed(parameter, slices, workers.count) for parameter, slices in pairs]
 
@@ -83,7 +94,10 @@ def _to_workers(pairs: Sequence[tuple[Parameter, Slices]]) -> list[Slices]:
 
 
 def _packed(parameter: Parameter, slices: Slices, workers: int) -> list[Parcel]:
-    """Rows, and then their ids: a row for each distinct id, or for each run of a bag's ids."""
+    """Returns the parcels that carry one table's gradient: first its rows, and then their ids.
+
+    There is a row for each distinct id or, in a pooled gradient, for each segment.
+    """
     if isinstance(slices, PooledSlices):
         spread = slices.spread
         entries = Entries(slices.indices, spread.picks, spread.scales)
@@ -98,6 +112,7 @@ def _packed(parameter: Parameter, slices: Slices, workers: int) -> list[Parcel]:
 
 
 def _unpacked(parcels: Sequence[Parcel], is_pooled: bool) -> Slices:
+    """Rebuilds a gradient from received parcels, which `_packed` made."""
     if not is_pooled:
         return Slices(parcels[0].values, parcels[1].values, 0)
     entries, _ = from_segments(parcels[1:])
@@ -107,7 +122,7 @@ def _unpacked(parcels: Sequence[Parcel], is_pooled: bool) -> Slices:
 def _to_shards(
     parameter: Parameter, gradient: RawGradient | None
 ) -> list[tuple[Parameter, RawGradient | None]]:
-    """The gradient is that of this worker's share."""
+    """Splits the gradient of this worker's share, and pairs each local shard with its part."""
     parts = parameter.shards()
     if gradient is None or len(parts) == 1:
         return [(part, gradient) for part in parts]
@@ -118,6 +133,7 @@ def _to_shards(
 
 
 def _entries_at(slices: Slices, places: Tensor, ids: Tensor) -> Slices:
+    """Returns the entries of `slices` at the positions `places`, with `ids` as their new ids."""
     if not isinstance(slices, PooledSlices):
         return Slices(tf.gather(slices.values, places), ids, 0)
     spread = slices.spread

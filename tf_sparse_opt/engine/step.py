@@ -1,7 +1,8 @@
-"""One step, from top to bottom.
+"""One step of an optimizer, from top to bottom.
 
-Partition, sum over replicas, find duplicates, check, collect, measure, write, count.
-Nothing is written until every gradient has passed its checks.
+The step partitions the gradients of sharded tables, sums over replicas, finds duplicate ids and
+checks the gradients. Only when all have passed does engine/writing.py change any variable. Last,
+the step is counted and the loss scale adjusted.
 """
 
 from __future__ import annotations
@@ -41,34 +42,39 @@ from tf_sparse_opt.tf_compat.rewrites import as_written
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """All that a front end hands to the engine, in one go."""
+    """Everything that a front end hands to the engine for one step."""
 
     context: Context
     parameters: Sequence[Parameter]
-    #: This replica's gradients; None where there is none.
+    #: This replica's gradient for each parameter; None where there is none.
     gradients: Sequence[RawGradient | None]
-    #: Whether they are summed over the replicas already.
+    #: Whether the gradients are summed over the replicas already.
     summed: bool = False
     #: Whether a gradient that is not finite makes the step change nothing.
     guard: bool = False
-    #: The variables that count the steps taken, and those that count skipped steps too.
+    #: Variables to increment if the step is taken, and not skipped.
     counters: Sequence[tf.Variable] = ()
+    #: Variables to increment whether the step is taken or skipped.
     call_counters: Sequence[tf.Variable] = ()
     #: The loss scale to adjust afterwards, and its `dynamic_growth_steps`.
     scale: tuple[DynamicScale, int] | None = None
-    #: For each variable or shard, the slots that move if its steps are deferred. Keras 2 has none.
+    #: For each variable or shard, the slots that move to its backlog if its steps are deferred. The
+    #: sequence is empty for Keras 2.
     deferred_slots: Sequence[DeferredSlots | None] = ()
-    #: The optimizer's state for each keyed table, and whether that has a gradient.
+    #: For each keyed table: the optimizer's state for it, and whether the table has a gradient.
     keyed: Sequence[tuple[OptimizerState, bool]] = ()
-    #: Other optimizers' parts of the same step. All share this one's sum, checks and gate, and
-    #: what they ask of `summed`, `guard`, the counters and `scale` must be asked here.
+    #: Other optimizers' parts of the same step, as in a `SplitOptimizer`. All parts are summed,
+    #: checked and gated together. Their own `summed`, `guard`, counters and `scale` are ignored, so
+    #: those must be set on this step.
     others: Sequence[Step | ExternalPart] = ()
 
 
 class Grouped(NamedTuple):
-    """A part of a step that has written nothing yet: what is to be checked, and how it goes on."""
+    """One optimizer's part of a step, after duplicates are found and before anything is written."""
 
+    #: The gradients that must be checked.
     gradients: Sequence[tuple[Parameter, Gradient]]
+    #: Applies them, given the step's gate.
     write: Callable[[Gate], None]
 
 
@@ -77,11 +83,12 @@ class ExternalPart(NamedTuple):
 
     parameters: Sequence[Parameter]
     gradients: Sequence[RawGradient | None]
+    #: Takes each parameter's gradient, summed over replicas, and prepares it for the checks.
     group: Callable[[Sequence[Total]], Grouped]
 
 
 def state(parameter: Parameter, rule: Rule, options: Options) -> list[StateSpec]:
-    """All that the optimizer must keep for a variable: the rule's slots, then the options' own."""
+    """Lists the optimizer state of one variable: the rule's slots, then what the options keep."""
     shapes = {"element": parameter.shape, "row": (parameter.rows,), "variable": ()}
     dtype = parameter.compute_dtype
     slots = [
@@ -149,7 +156,7 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
 
 
 def _at_static_length(gradient: RawGradient) -> RawGradient:
-    """Under XLA: slices whose number depends on values get masked indices up to its bound."""
+    """For XLA: pads slices whose number depends on values up to its bound, with masked ids."""
     if not isinstance(gradient, Slices) or gradient.indices.shape.is_fully_defined():
         return gradient
     ids = tf.cast(gradient.indices, tf.int64)
@@ -161,7 +168,11 @@ def _at_static_length(gradient: RawGradient) -> RawGradient:
 def _gate(
     step: Step, totals: Sequence[Total], present: Sequence[tuple[Parameter, Gradient]]
 ) -> Gate:
-    """Whether the step is taken. Under XLA, which cannot raise, a bad index skips it."""
+    """Returns whether the step is to be taken; None if nothing can make it skip.
+
+    With `step.guard`, a gradient that is not finite skips the step. Under XLA, which cannot raise,
+    so does an id that is out of range, and that id is recorded for the host to report.
+    """
     verdicts, guard = [], step.guard
     if tf_private.in_xla():
         parameters = (p for part in (step, *step.others) for p in part.parameters)
@@ -175,12 +186,14 @@ def _gate(
                 verdicts.append(tf.equal(bad_id, integer(MASKED)))
                 unchecked.discard(Table.of(parameter.variable))
         bad_ids.share(parameter.variable for parameter, _ in present)
-        guard |= bool(unchecked and present)  # Their bad ids show only as NaN.
+        # For a table that was looked up but has no slices here, a bad id shows only as NaN.
+        guard |= bool(unchecked and present)
     verdicts += [norms.all_finite(present)] if guard else []
     return ordering.in_one_kernel(functools.reduce(tf.logical_and, verdicts)) if verdicts else None
 
 
 def _group(step: Step, totals: Sequence[Total]) -> Grouped:
+    """Chooses each variable's back end and mode for idle rows, and finds its duplicate ids."""
     context = step.context
     for state, has_gradient in step.keyed:
         assert state.table.keys is not None
@@ -190,7 +203,7 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
     firsts, by_copy = [], []
     for place, (parameter, total) in enumerate(zip(step.parameters, totals, strict=True)):
         parameter = _noting_access(parameter, total)
-        # `fused=True` is not held against a variable that this step leaves alone.
+        # `fused=True` must not raise for a variable that has no gradient in this step.
         fused = context.options.fused if total or not context.options.fused else None
         backend = choose(parameter.variable, parameter.name, context.rule, fused)
         raw = total[0] if total else None
@@ -203,14 +216,14 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
     _find_duplicates(firsts)
 
     def write(gate: Gate) -> None:
-        for state, _ in step.keyed:  # Their keys were admitted, whatever the gate.
+        for state, _ in step.keyed:  # The lookup has admitted keys even if the step is skipped.
             assert state.table.keys is not None
             state.table.keys.end_step(state)
         measured: dict[int, norms.Measured] = {}
         for device in range(max(map(len, by_copy), default=0)):
             updates, regrouped = {}, []
             for place, (first, each, total) in enumerate(zip(firsts, by_copy, totals, strict=True)):
-                if device >= len(each):  # It has one copy, which is done with the first device's.
+                if device >= len(each):  # A variable with one copy was written with device 0.
                     continue
                 updates[place] = replace(first, parameter=each[device], gate=gate)
                 # Duplicates are summed on one device, so that replicas get the very same sums.
@@ -225,12 +238,17 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
 
 
 def _noting_access(parameter: Parameter, total: Total) -> Parameter:
+    """Tells the table whether the gradient is sparse, and returns the parameter with the result.
+
+    Once anything has used a table by rows, its parameter has `sparse_access`.
+    """
     table = Table.of(parameter.variable)
     table.note_use(by_rows=bool(total and isinstance(total[0], Slices)))
     return replace(parameter, sparse_access=table.state.by_rows)
 
 
 def _find_duplicates(updates: Sequence[Update]) -> None:
+    """Sets `gradient` on each update that has a raw gradient, by calling its back end."""
     for batch in batches(update for update in updates if update.raw is not None):
         with on_device_of(batch[0].parameter.variable):
             given = [Ungrouped(u.raw, u.parameter, u.includes_idle_rows) for u in batch]

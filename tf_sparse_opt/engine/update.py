@@ -1,4 +1,4 @@
-"""One variable's share of a step on one device, and the hooks through which options join in."""
+"""One variable's part of a step on one device, and the hooks through which options join in."""
 
 from __future__ import annotations
 
@@ -19,56 +19,64 @@ from tf_sparse_opt.tf_compat import tf_private
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """The gradient that reaches the rule.
+    """The gradient that reaches the rule: that of this step, or an accumulated one.
 
-    It comes in parts. There is one, except for an accumulated gradient under XLA, which is cut
-    into chunks of a static size.
+    The gradient comes in one part, except that under XLA an accumulated one is cut into chunks of a
+    static size.
     """
 
-    #: Sums a function over the parts. For one part, it returns whatever the function does.
+    #: Calls a function on each part, and sums the results. With one part, the result is returned as
+    #: it is, so it need not be a number.
     over_parts: Callable[[Callable[[Gradient], Any]], Any]
-    #: Whether it had any entry before idle rows were added.
+    #: Returns whether the gradient had any entry, not counting zeros that were added for idle rows.
     is_nonempty: Callable[[], Gate]
-    #: Whether it is applied.
+    #: Whether the rule is applied in this step.
     gate: Gate
 
 
 @dataclass(eq=False)
 class Update:
+    """The work of one step on one copy of a variable. Its fields are filled in as the step goes."""
+
     context: Context
     parameter: Parameter
     backend: Backend
-    #: The gradient of this call, as it came and with its duplicates found; None without one.
+    #: This step's gradient as it was given; None if there is none.
     raw: RawGradient | None
+    #: The same gradient, after the back end has found its duplicates.
     gradient: Gradient | None = None
-    #: Whether this call counts.
+    #: Whether the step is taken, and not skipped.
     gate: Gate = None
+    #: An instance of each feature that applies to this update.
     features: list[Feature] = field(default_factory=list)
-    #: None if the rule has nothing to do.
+    #: The gradient that reaches the rule; None if the rule has nothing to do.
     source: Source | None = None
-    #: If the step defers, the steps that its rows must get first.
+    #: If the step defers: the table's pending steps, which touched rows must get before the rule.
     pending: Pending | None = None
 
     @property
     def includes_idle_rows(self) -> bool:
-        """Whether each step visits the idle rows too."""
+        """Whether the rule is applied to every row, with a zero gradient for the idle ones."""
         return self.parameter.idle_rows == "update"
 
     @property
     def axis(self) -> int | None:
-        """The axis along which this step visits the variable; None for all of it at once."""
+        """0 if this step writes the variable by rows, 1 if by columns, and None if as a whole."""
         if self.gradient is not None:
             return self.gradient.region.axis
         return 0 if self.parameter.shape else None
 
     def before_write(self, region: Region, gate: Gate) -> None:
-        """Whoever is about to change weights says so here."""
+        """Tells each feature that the weights of a region are about to change."""
         for feature in self.features:
             feature.before_write(self, region, gate)
 
 
 def batches(updates: Iterable[Update]) -> Iterable[list[Update]]:
-    """The updates, by back end and device. Under XLA, where each has its own loop, one by one."""
+    """Groups the updates that one call of a back end can serve: those of one back end and device.
+
+    Under XLA each update is alone in its batch, since it may need its own loop over chunks.
+    """
     by_key: dict[Hashable, list[Update]] = {}
     is_alone = tf_private.in_xla()
     for update in updates:
@@ -82,28 +90,28 @@ class Feature:
 
     @staticmethod
     def state(parameter: Parameter, options: Options) -> list[StateSpec]:
-        """The variables that the optimizer must keep for it."""
+        """Lists the optimizer state that the option needs for this parameter."""
         return []
 
     @staticmethod
     def applies(update: Update) -> bool:
-        """Whether this update gets an instance, and so calls of the hooks below."""
+        """Whether the option acts on this update. Only then are the hooks below called."""
         return False
 
     def collect(self, update: Update) -> None:
-        """All checks have passed, and no norm is taken yet. It may replace `update.source`."""
+        """Called after the checks and before norms are measured. It may replace `update.source`."""
 
     def begin(self, update: Update, gate: Gate) -> None:
-        """The rule is about to be applied."""
+        """Called once before the rule is applied."""
 
     def before_write(self, update: Update, region: Region, gate: Gate) -> None:
-        """The weights of a region are about to change."""
+        """Called before the weights of a region change, by the rule or by another feature."""
 
     def after_write(self, update: Update, region: Region, gate: Gate) -> None:
-        """The rule has changed them."""
+        """Called after the rule has changed the weights of a region."""
 
     def end(self, update: Update, job: Job) -> None:
-        """The rule has been applied to every part."""
+        """Called once after the rule has been applied to every part of the gradient."""
 
     def close(self, update: Update) -> None:
-        """Every variable has been updated. Also called where the rule had nothing to do."""
+        """Called after all variables are updated, even if the rule was not applied to this one."""

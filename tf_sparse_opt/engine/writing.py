@@ -21,6 +21,13 @@ from tf_sparse_opt.storage.variables import assign, on_device_of, read
 def on_device(
     context: Context, updates: Mapping[int, Update], measured: dict[int, norms.Measured]
 ) -> dict[int, norms.Measured]:
+    """Applies a step to one device's copies of the variables, and returns the measured norms.
+
+    Args:
+        updates: The updates, by the position of their parameter in the step.
+        measured: Empty for the first device, which measures the gradients. Every other device is
+            given the first one's result, so that all copies are clipped alike.
+    """
     for update in updates.values():
         with on_device_of(update.parameter.variable):
             _collect(update)
@@ -41,7 +48,7 @@ def on_device(
 
 
 def _collect(update: Update) -> None:
-    """Finds the update's features, and the gradient that is to reach the rule."""
+    """Sets the update's `features`, and its `source`: the gradient that is to reach the rule."""
     parameter, gradient, due = update.parameter, update.gradient, update.context.due
     if parameter.overwrite:
         if update.raw is not None:
@@ -56,7 +63,11 @@ def _collect(update: Update) -> None:
 
 
 def _begin(update: Update, measured: norms.Measured, begun: dict[Hashable, Any]) -> Job:
-    """`begun` has the coefficients of each variable so far, whose shards share them."""
+    """Updates per-variable slots, calls each `Feature.begin`, and returns the back end's job.
+
+    `begun` caches the coefficients of the variables whose per-variable slots are updated already.
+    The shards of a table share those slots, which must be updated only once.
+    """
     assert update.source is not None
     context, parameter, gate = update.context, update.parameter, update.source.gate
     coefficients, decay = context.coefficients(parameter.decays)
@@ -74,6 +85,8 @@ def _begin(update: Update, measured: norms.Measured, begun: dict[Hashable, Any])
 
 
 def _write(batch: Sequence[Update], jobs: Sequence[Job]) -> None:
+    """Has the back end apply the rule to a batch of updates, between the features' hooks."""
+
     def write_parts(parts: Sequence[Gradient]) -> float:
         for update, part, job in zip(batch, parts, jobs, strict=True):
             update.before_write(part.region, job.gate)

@@ -12,10 +12,14 @@ from tf_sparse_opt.rules.idle import Decay, Factors, History, Idle
 
 
 class Adadelta(Rule):
+    """Scales the gradient by the ratio of the root mean squares of recent moves and gradients."""
+
     kernel = "adadelta"
     slots = (Slot("accum_grad"), Slot("accum_var"))
 
     class Coefficients(NamedTuple):
+        """The scalars of a step. `rho` is the decay of both moving averages."""
+
         rate: Number
         rho: Number
         one_minus_rho: Number
@@ -35,7 +39,7 @@ class Adadelta(Rule):
 
 
 class AdadeltaIdle(Idle):
-    """Both slots only fade."""
+    """Adadelta's idle steps: both slots decay by `rho`, and only weight decay moves the weight."""
 
     kernel = "adadelta"
     roles = {"u": "accum_grad", "mean": "accum_var"}  # noqa: RUF012

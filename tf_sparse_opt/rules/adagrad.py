@@ -12,18 +12,28 @@ from tf_sparse_opt.rules.idle import Idle, Shrinking
 
 
 def place_epsilon(epsilon: Number, inside: bool) -> tuple[Number, Number]:
-    """Epsilon as the pair of terms under the square root and after it."""
+    """Returns the terms to add under a square root and after it. One is epsilon, the other 0."""
     return (epsilon, 0.0) if inside else (0.0, epsilon)
 
 
 def damped_root(x: Tensor, c: Any, inside: bool) -> Tensor:
+    """Returns `sqrt(x + epsilon)` if `inside`, else `sqrt(x) + epsilon`. See `place_epsilon`."""
     return tf.sqrt(x + c.inner_epsilon) if inside else tf.sqrt(x) + c.outer_epsilon
 
 
 class Adagrad(Rule):
+    """Divides the gradient by the square root of the sum of all its squares so far.
+
+    Args:
+        initial: The value at which that sum starts.
+        epsilon_inside: Whether epsilon is added under the square root, or else after it.
+    """
+
     kernel = "adagrad"
 
     class Coefficients(NamedTuple):
+        """The scalars of a step. The two epsilons come from `place_epsilon`."""
+
         rate: Number
         inner_epsilon: Number
         outer_epsilon: Number

@@ -12,11 +12,19 @@ from tf_sparse_opt.rules.base import Hyper, Rule, Slot
 
 
 def updated_moments(c: Any, g: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the moving averages of the gradient and of its square, after taking in `g`."""
     return m + c.one_minus_beta_1 * (g - m), v + c.one_minus_beta_2 * (tf.square(g) - v)
 
 
 class Adam(Rule):
+    """Divides the moving average of the gradient by the root of that of its square.
+
+    With `amsgrad`, the divisor uses the largest value that the second average has had.
+    """
+
     class Coefficients(NamedTuple):
+        """The scalars of a step. `rate` is the learning rate times the bias correction."""
+
         rate: Number
         one_minus_beta_1: Number
         one_minus_beta_2: Number

@@ -24,12 +24,17 @@ from tf_sparse_opt.rules.idle import Decay, Factors, History, Idle
 
 #: The largest relative error of the idle movement that is accepted.
 TOLERANCE = 1e-4
-#: No moving row is ever as far behind as this: two epochs of core/stamps.py.
+#: The sweep keeps every row that is not at rest fewer steps behind than this: two sweep epochs.
 HORIZON = 1024
 
 
 class AdamIdle(Idle):
-    #: What is kept of w, m and v; epsilon; the steps; then the moments 0 to 3 of 1 - s.
+    """The idle steps of Adam, and of the rules whose slots decay as Adam's do.
+
+    `v_role` is "v" if the second moment has a number for each element, and "row_v" for each row.
+    """
+
+    #: The fractions kept of w, m and v; epsilon; the number of steps; and moments 0 to 3 of 1 - s.
     start = (1.0, 1.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0)
     #: An idle step multiplies v by `beta_2` to this power.
     beta_2_power = 1
@@ -56,7 +61,7 @@ class AdamIdle(Idle):
         mean, second, third = (tf.math.divide_no_nan(x, total) for x in (first, second, third))
         variance = second - mean * mean
         skew = third - mean * (3 * variance + mean * mean)
-        variance += 1e-12  # Above rounding noise, for runs of one step or none.
+        variance += 1e-12  # Keeps it above rounding noise in a history of one step or none.
         middle = skew / (2 * variance)
         reach = tf.sqrt(middle * middle + variance)
         near, far = 1 - mean - middle + reach, 1 - mean - middle - reach
@@ -88,7 +93,11 @@ class AdamIdle(Idle):
     @staticmethod
     @functools.cache
     def worst_error(beta_1: float, beta_2: float) -> float:
-        """The largest relative error at a steady rate, over every gap and every size of v."""
+        """Returns the closed form's largest relative error in a weight's idle movement.
+
+        The maximum is over every number of steps below `HORIZON` and a wide range of v, at a
+        constant learning rate.
+        """
         k = np.arange(1.0, HORIZON)[:, None]
         s, root = beta_2 ** (k / 2), np.logspace(-3, 9, 49)  # In units of epsilon.
         with np.errstate(all="ignore"), tf.init_scope():

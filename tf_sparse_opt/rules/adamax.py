@@ -1,6 +1,7 @@
 """Adamax (Kingma and Ba, 2015).
 
-The slot is the square of the norm. Idle steps are then those of Adam with the square of `beta_2`.
+The second slot holds the square of the infinity norm, and not the norm itself. That makes the idle
+steps the same as Adam's with `beta_2` squared.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from tf_sparse_opt.rules.base import Hyper, Rule, Slot
 
 
 class Adamax(Rule):
+    """Divides the moving average of the gradient by a decaying maximum of its magnitude."""
+
     kernel = "adamax"
     slots = (Slot("m"), Slot("squared_norm"))
 
@@ -34,6 +37,8 @@ class Adamax(Rule):
 
 
 class AdamaxIdle(AdamIdle):
+    """Adamax's idle steps, which are Adam's with `beta_2` squared."""
+
     beta_2_power = 2
 
     def __init__(self) -> None:

@@ -13,7 +13,17 @@ from tf_sparse_opt.rules.idle import Decay, Factors, History, Idle
 
 
 class Ftrl(Rule):
+    """Computes each weight anew from a sum of its gradients and a sum of their squares.
+
+    Args:
+        initial: The value at which the sum of squares starts.
+        square_root: Whether `learning_rate_power` is -0.5, so that a square root can replace a
+            power.
+    """
+
     class Coefficients(NamedTuple):
+        """The scalars of a step. `ridge` joins the L2 strength and `beta` in one term."""
+
         inverse_rate: Number
         power: Number
         l1: Number
@@ -47,11 +57,11 @@ class Ftrl(Rule):
 
 
 class FtrlIdle(Idle):
-    """An idle step computes the weight from the slots, which stay. So only the last counts."""
+    """FTRL's idle steps. Each computes the weight from unchanged slots, so only the last counts."""
 
     kernel = "ftrl"
     roles = {"m": "linear", "v": "accumulator"}  # noqa: RUF012
-    #: What is kept of w; then the last step's inverse rate, ridge and l1.
+    #: The fraction of the weight that is kept; then the last step's inverse rate, ridge and l1.
     start = (1.0, 0.0, 1.0, 0.0)
 
     def advance(self, history: History, c: Any, decay: Decay, l2: float) -> History:

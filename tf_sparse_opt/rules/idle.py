@@ -15,8 +15,9 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.types import Number, Tensor
 
-#: The parts that a rule's slots can play: `m` moves the weight; the root of `v` damps that, or of
-#: `row_v`, which has one number for each row; `u` and `mean` only fade.
+#: The roles that a rule's slots can have in the closed form. `m` is a momentum, which moves the
+#: weight. The square root of `v` divides that movement, as does that of `row_v`, which has one
+#: number for each row. `u` and `mean` only decay, and do not affect the weight.
 ROLES = ("m", "v", "row_v", "u", "mean")
 #: The roles that the weights depend on.
 MOVING_ROLES = ROLES[:3]
@@ -28,7 +29,20 @@ Decay: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class Factors(NamedTuple):
-    """What a run of idle steps does; by default, nothing. The twin of kernels/math/idle_rules.h."""
+    """The effect of some consecutive idle steps on a row. The defaults change nothing.
+
+    With `root = sqrt(v)`, the weight and the slots (by their `ROLES`) become:
+
+        pull = near_weight / (near * root + epsilon) + far_weight / (far * root + epsilon)
+        w = w_kept * w - pull * m
+        m = m_kept * m + m_from_w * w
+        v = v_kept * v
+        u = u_kept * (u + u_from_mean * mean**2)
+        mean = u_kept * mean
+
+    The right-hand sides use the old values. Without a `v` or `row_v`, `pull` is `near_weight`.
+    The fields must match those in kernels/math/idle_rules.h, in order.
+    """
 
     w_kept: Number = 1.0
     near_weight: Number = 0.0
@@ -41,11 +55,11 @@ class Factors(NamedTuple):
     v_kept: Number = 1.0
     u_kept: Number = 1.0
     u_from_mean: Number = 0.0
-    #: With a `v`, only what `m` has beyond this moves the weight.
+    #: With a `v`, only the magnitude of `m` beyond this moves the weight. It is FTRL's L1 term.
     threshold: Number = 0.0
 
     def weights(self, w: Tensor, slots: Mapping[str, Tensor]) -> Tensor:
-        """The weights afterwards. A role that is absent from `slots` counts as zeros."""
+        """Returns the weights after the idle steps. A role absent from `slots` counts as zeros."""
         if "m" not in slots:
             return self.w_kept * w
         m, pull = slots["m"], self.near_weight
@@ -57,7 +71,7 @@ class Factors(NamedTuple):
         return self.w_kept * w - m * pull
 
     def slot(self, role: str, w: Tensor, slots: Mapping[str, Tensor]) -> Tensor:
-        """The slot in that role afterwards."""
+        """Returns the slot in `role` after the idle steps, given the old weights and slots."""
         old = slots[role]
         if role == "m":
             return self.m_kept * old + self.m_from_w * w
@@ -67,36 +81,37 @@ class Factors(NamedTuple):
 
 
 class Idle(abc.ABC):
-    """What idle steps do under one rule.
+    """The closed form of one rule's idle steps.
 
-    A *history* is a few float64 numbers that sum up a run of idle steps, whatever their learning
-    rates. A table keeps one for each step at which a row may have stopped. From it come the
-    factors.
+    An idle history is a few float64 numbers that sum up all idle steps since some moment, whatever
+    their learning rates. `advance` adds one step to a history, and `factors` turns it into the
+    `Factors` that catch up a row. A table keeps many histories: see core/stamps.py.
     """
 
-    #: The name of its twin in kernels/math/histories.h.
+    #: The name of the same closed form in kernels/math/histories.h.
     kernel: str
     #: The names of the slots that idle steps read or change, by role.
     roles: Mapping[str, str] = {}
-    #: The history of no steps.
+    #: The entries of a history that has no steps yet.
     start: tuple[float, ...]
     #: Whether the form still holds when `l2 * w` stands in for the zero gradient.
     takes_l2 = False
-    #: Whether the form holds for a moving row over any number of steps.
+    #: Whether the form is exact, over any number of steps, for a row that is not at rest.
     is_exact = True
 
     @abc.abstractmethod
     def advance(self, history: History, c: Any, decay: Decay, l2: float) -> History:
-        """The history after one more idle step. `decay` applies decoupled weight decay."""
+        """Returns the history after one more idle step, whose coefficients are `c`."""
 
     @abc.abstractmethod
-    def factors(self, history: History) -> Factors: ...
+    def factors(self, history: History) -> Factors:
+        """Returns the factors that apply all the steps of the history at once."""
 
     def rounded_factors(self, history: History, dtype: tf.DType) -> Tensor:
-        """A row of factors for each history, in the dtype of the arithmetic.
+        """Returns a matrix in `dtype` that has one row of factors for each history.
 
-        Momentum dies out once what is left of it is below that dtype's precision, also beside what
-        is left of the root of `v`. So rows come to rest, and no slot sinks to subnormal numbers.
+        `m_kept` becomes zero once it is below the dtype's precision, relative to the square root of
+        `v_kept`. So rows come to rest, and no slot sinks to subnormal numbers.
         """
         ones = tf.ones_like(history[0])
         factors = Factors(*(x * ones if isinstance(x, float) else x for x in self.factors(history)))
@@ -106,18 +121,22 @@ class Idle(abc.ABC):
         return tf.cast(tf.stack(factors, axis=1), dtype)
 
     def terms(self, fixed: Mapping[str, float | None]) -> Hashable:
-        """The hyper-parameters that must be the same for all steps of one history."""
+        """Returns the values of the hyper-parameters that all steps of one history must share."""
         return ()
 
     def objection(self, fixed: Mapping[str, float | None]) -> str | None:
-        """Why the form does not hold for these hyper-parameters (None where not fixed), if so."""
+        """Returns why the form does not hold for these hyper-parameters; None if it holds.
+
+        In `fixed`, a hyper-parameter that may change from step to step is None.
+        """
         return None
 
 
 class Shrinking(Idle):
-    """Only weight decay acts, and under plain gradient descent `l2`."""
+    """Idle steps that only scale the weight: by weight decay and, for plain SGD, by `l2`."""
 
     kernel = "shrinking"
+    #: The fraction of the weight that is kept.
     start = (1.0,)
 
     def __init__(self, takes_l2: bool = False) -> None:
@@ -132,9 +151,10 @@ class Shrinking(Idle):
 
 
 class Coasting(Idle):
-    """An idle step is linear in the weight and one slot.
+    """Idle steps that are linear in the weight and one momentum slot.
 
-    So the history is what the rule itself makes of the two starts (1, 0) and (0, 1).
+    Such steps are a 2 x 2 matrix. The history holds its columns, which are what the rule's own
+    `update` makes of the pairs (weight, momentum) = (1, 0) and (0, 1).
     """
 
     start = (1.0, 0.0, 0.0, 1.0)

@@ -15,10 +15,14 @@ from tf_sparse_opt.rules.base import Hyper, Rule, Slot
 
 
 class Lion(Rule):
+    """Moves each weight a fixed distance, against the sign of a mix of momentum and gradient."""
+
     kernel = "lion"
     slots = (Slot("momentum"),)
 
     class Coefficients(NamedTuple):
+        """The scalars of a step. `beta_1` mixes the direction, and `beta_2` the momentum."""
+
         rate: Number
         beta_1: Number
         one_minus_beta_1: Number

@@ -1,7 +1,7 @@
 """Nadam (Dozat, 2016).
 
-It cannot defer. Its bias correction changes what epsilon weighs from step to step, and early in a
-run that puts Adam's closed form off by 4e-3 at the default betas.
+It cannot defer. Its bias correction rescales epsilon in every step, and early in training that
+makes Adam's closed form of idle steps wrong by 4e-3 at the default betas.
 """
 
 from __future__ import annotations
@@ -20,10 +20,14 @@ _WARM_UP_STEPS = 1000
 
 
 class Nadam(Rule):
+    """Adam with Nesterov momentum, which warms up from about half of `beta_1`."""
+
     kernel = "nadam"
     slots = (Slot("m"), Slot("v"))
 
     class Coefficients(NamedTuple):
+        """The scalars of a step. `m_share` and `g_share` weigh the momentum and the gradient."""
+
         rate: Number
         one_minus_beta_1: Number
         one_minus_beta_2: Number
@@ -55,4 +59,5 @@ class Nadam(Rule):
         return {"m": 1 - c.one_minus_beta_1, "v": 1 - c.one_minus_beta_2}
 
     def _warm_up(self, step: Tensor) -> Tensor:
+        """Returns the fraction of `beta_1` that is the momentum at `step`."""
         return 1 - self._base**step / 2

@@ -12,10 +12,18 @@ from tf_sparse_opt.rules.idle import Coasting, Idle
 
 
 class NovoGrad(Rule):
+    """Momentum on a gradient that is divided by a moving average of the whole variable's norm.
+
+    The coefficients depend on that norm. So `coefficients` only passes on the hyper-parameters, and
+    `begin_variable` computes the coefficients from them.
+    """
+
     kernel = "novograd"
     owns_weight_decay = True
 
     class Coefficients(NamedTuple):
+        """The factors by which the gradient, the weight and the old momentum enter the momentum."""
+
         gradient_rate: Number
         decay_rate: Number
         beta_1: Number
@@ -42,5 +50,5 @@ class NovoGrad(Rule):
         return w + m, m
 
     def idle(self) -> Idle:
-        # With `l2`, the norm needs every row.
+        # With `l2`, every row adds to the gradient's norm, so no step could leave rows out.
         return Coasting(self.kernel, self.update, "m", takes_l2=False)

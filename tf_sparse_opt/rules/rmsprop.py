@@ -13,7 +13,17 @@ from tf_sparse_opt.rules.idle import Decay, Factors, History, Idle
 
 
 class RmsProp(Rule):
+    """Divides the gradient by the square root of a moving average of its square.
+
+    Args:
+        momentum: Whether the moves go through a momentum slot.
+        centered: Whether the gradient's variance takes the place of its mean square.
+        epsilon_inside: Whether epsilon is added under the square root, or else after it.
+    """
+
     class Coefficients(NamedTuple):
+        """The scalars of a step. The two epsilons come from `place_epsilon`."""
+
         rate: Number
         rho: Number
         one_minus_rho: Number
@@ -54,7 +64,11 @@ class RmsProp(Rule):
 
 
 class RmsPropIdle(Idle):
+    """RMSprop's idle steps: the slots decay, and momentum, if there is any, moves the weight."""
+
     kernel = "rmsprop"
+    #: The fraction kept of the weight; how far a momentum of 1 has moved it; and the fractions kept
+    #: of the momentum and of the averages.
     start = (1.0, 0.0, 1.0, 1.0)
 
     def __init__(self, rule: RmsProp) -> None:

@@ -12,9 +12,13 @@ from tf_sparse_opt.rules.idle import Idle, Shrinking
 
 
 class RowwiseAdagrad(Rule):
+    """Adagrad whose accumulator sums the mean square of each row's gradient, from `initial`."""
+
     kernel = "rowwise_adagrad"
 
     class Coefficients(NamedTuple):
+        """The scalars of a step. `begin_rows` replaces `rate` by a rate for each row."""
+
         rate: Number
         epsilon: Number
 

@@ -11,6 +11,8 @@ from tf_sparse_opt.rules.base import Slot
 
 
 class RowwiseAdam(Adam):
+    """Adam whose second moment averages the mean square of each row's gradient."""
+
     def __init__(self) -> None:
         self.kernel, self.slots = "rowwise_adam", (Slot("m"), Slot("v", per="row"))
 

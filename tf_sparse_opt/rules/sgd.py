@@ -10,9 +10,13 @@ from tf_sparse_opt.rules.idle import Coasting, Idle, Shrinking
 
 
 class Sgd(Rule):
+    """Plain gradient descent, which has no slots."""
+
     kernel = "sgd"
 
     class Coefficients(NamedTuple):
+        """The learning rate of a step."""
+
         rate: Number
 
     def coefficients(self, h: Hyper, step: Tensor) -> Coefficients:
@@ -26,10 +30,14 @@ class Sgd(Rule):
 
 
 class Momentum(Rule):
+    """Gradient descent with classical or Nesterov momentum."""
+
     kernel: str
     slots = (Slot("momentum"),)
 
     class Coefficients(NamedTuple):
+        """The learning rate of a step, and the fraction of the momentum that it keeps."""
+
         rate: Number
         momentum: Number
 

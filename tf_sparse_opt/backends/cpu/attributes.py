@@ -12,6 +12,7 @@ from tf_sparse_opt.storage.parameter import Parameter
 
 
 def of_one(parameter: Parameter) -> dict[str, Any]:
+    """Returns the attributes that describe the variable of an op that serves only one."""
     return {
         "variable_name": parameter.name,
         "variable_shape": parameter.shape,
@@ -20,6 +21,7 @@ def of_one(parameter: Parameter) -> dict[str, Any]:
 
 
 def of_many(parameters: Sequence[Parameter]) -> dict[str, Any]:
+    """Returns the attributes that describe the variables of an op that serves many."""
     shapes = [parameter.shape for parameter in parameters]
     return {
         "names": [parameter.name for parameter in parameters],
@@ -30,7 +32,11 @@ def of_many(parameters: Sequence[Parameter]) -> dict[str, Any]:
 
 
 def table_handles(table: Parameter, pending: Pending | None, roles: Sequence[str]) -> list[Tensor]:
-    """Those of its pending steps, with the slots in these roles, and then its own."""
+    """Returns the resource handles that an op needs to read or catch up a table's rows.
+
+    With `pending`, the backlog's header, stamps and factors come first, and then its slots in
+    `roles`. The table's own handle comes last.
+    """
     if pending is None:
         return [table.variable.handle]
     slots = (pending.slots[role] for role in roles)

@@ -1,4 +1,4 @@
-"""Gradients in the hands of the C++ ops, each of which serves many variables at once."""
+"""Grouping, measuring and applying gradients with C++ ops that each serve many variables."""
 
 from __future__ import annotations
 
@@ -33,17 +33,24 @@ _ROLE_LETTERS = dict(zip(ROLES, "mvrun", strict=True))
 
 
 class FusedGradient(UnsummedGradient):
-    """It is dense until it is given its groups."""
+    """One variable's gradient, in the form that the C++ ops take.
 
+    A new instance is dense. `group` and `waiting_in` set the attributes of a sparse one.
+    """
+
+    #: The layout is "dense", "rows" or "columns", or with idle ones "all_rows" or "all_columns".
     layout, region = "dense", WHOLE
-    #: The ids, starts and order of kernels/tf/group_op.cc.
+    #: The outputs of `TsoGroup`: the distinct ids, where the entries of each start, and their
+    #: order.
     groups: Sequence[Tensor] = ()
-    #: The state that holds the gradient in place of `values`, if any.
+    #: The name of the state variable that holds the gradient in place of `values`, if there is one.
     source: tuple[str, ...] = ()
-    #: Whether `values` has a row for each bag, and then perhaps a list of one factor for each id.
+    #: Whether the gradient is pooled, so that `values` has a row for each bag and not for each id.
     is_bagged = False
+    #: Empty, or for weighted bags one tensor that has a factor for each id.
     scales: Sequence[Tensor] = ()
-    #: Gives the plain square sum, from one op for all the gradients that were grouped together.
+    #: Returns the squared norm before any transform. One op measures all that were grouped
+    #: together.
     measure_with_others: Callable[[], Tensor] | None = None
 
     def __init__(self, values: Tensor) -> None:
@@ -51,7 +58,10 @@ class FusedGradient(UnsummedGradient):
 
     @classmethod
     def waiting_in(cls, name: str, parameter: Parameter, region: Region) -> FusedGradient:
-        """Distinct rows of a state variable, read where they lie. `update` zeroes them."""
+        """Returns the gradient that lies in distinct rows of the state variable `name`.
+
+        The kernel reads those rows in place, and `update` zeroes them.
+        """
         gradient, count = cls(tf.zeros([0], parameter.compute_dtype)), tf.size(region.ids)
         gradient.source, gradient.layout, gradient.region = (name,), "rows", region
         gradient.groups = [region.ids, tf.range(count + 1), tf.range(count)]
@@ -69,7 +79,7 @@ class FusedGradient(UnsummedGradient):
         update(rule, [(self, job)])
 
     def is_gathered(self, parameter: Parameter) -> bool:
-        """Whether its variables are to be in TensorFlow's mode for sparse access."""
+        """Whether the op must put the variables into TensorFlow's mode for sparse access."""
         return parameter.sparse_access or self.layout != "dense"
 
     def _measure(self, parameter: Parameter, transform: Transform) -> Tensor:
@@ -83,6 +93,7 @@ class FusedGradient(UnsummedGradient):
 
 
 def group(given: Sequence[Ungrouped]) -> list[FusedGradient]:
+    """Checks the gradients of some variables, and finds the duplicates of all in one op."""
     gradients, sparse = [], []
     for each in given:
         is_sparse = isinstance(each.raw, Slices)
@@ -94,7 +105,8 @@ def group(given: Sequence[Ungrouped]) -> list[FusedGradient]:
     if sparse:
         _group_sparse(sparse)
 
-    # Copies, or the gradients would be in a cycle, and their memory would wait for the collector.
+    # The closure gets copies. With the gradients themselves it would form a reference cycle, and
+    # their memory would be held until the garbage collector runs.
     measured = list(map(copy.copy, gradients)), [each.parameter for each in given]
     sums = functools.cache(lambda: _square_sums(*measured, Transform(), []))
     for place, gradient in enumerate(gradients):
@@ -103,10 +115,11 @@ def group(given: Sequence[Ungrouped]) -> list[FusedGradient]:
 
 
 def _group_sparse(pairs: Sequence[tuple[FusedGradient, Ungrouped]]) -> None:
+    """Calls `TsoGroup` on the raw slices, and fills in each `FusedGradient` with the results."""
     indices, bags, axes, in_order = [], [], [], []
     for gradient, (raw, parameter, includes_idle_rows) in pairs:
         spread = spread_of(raw)
-        # The few rows of bags are widened once, and not once for each of their ids.
+        # Casting the bags' rows here converts each once, and not once for each of its ids.
         rows = None if spread is None else tf.cast(spread.rows, parameter.compute_dtype)
         gradient.values = raw.values if rows is None else rows
         indices.append(raw.indices if spread is None else tf.cast(raw.indices, tf.int64))
@@ -138,7 +151,7 @@ def _group_sparse(pairs: Sequence[tuple[FusedGradient, Ungrouped]]) -> None:
 
 
 def update(rule: Rule, jobs: Iterable[tuple[FusedGradient, Job]]) -> None:
-    """One op serves all the jobs that have the same gate and mode of access."""
+    """Applies the rule, with one op for all jobs that share a gate, step count and access mode."""
     batches: dict[Hashable, list[tuple[FusedGradient, Job]]] = {}
     for gradient, job in jobs:
         key = id(job.gate), id(job.calls), gradient.is_gathered(job.parameter)
@@ -148,6 +161,7 @@ def update(rule: Rule, jobs: Iterable[tuple[FusedGradient, Job]]) -> None:
 
 
 def _apply(rule: Rule, gradients: Sequence[FusedGradient], jobs: Sequence[Job]) -> None:
+    """Calls `TsoApply`. kernels/tf/step_inputs.h gives the order of its inputs."""
     slots = [*rule.slot_names("element"), *rule.slot_names("row")]
     handles, packed, numbers = [], {}, []
     deferral: dict[str, Any] = {}
@@ -187,6 +201,10 @@ def _square_sums(
     transform: Transform,
     handles: Sequence[Tensor],
 ) -> Sequence[Tensor]:
+    """Calls `TsoMeasure`, and returns each gradient's squared norm after `transform`.
+
+    `handles` is empty unless the op must read variables, for `l2` or an accumulated gradient.
+    """
     inputs = _inputs(gradients, [_pack(transform)] * len(gradients))
     totals: Sequence[Tensor] = kernels.ops().tso_measure(
         handles, *inputs, **_attributes(gradients, parameters)
@@ -197,7 +215,7 @@ def _square_sums(
 
 
 def _inputs(gradients: Sequence[FusedGradient], numbers: list[Tensor]) -> list[list[Tensor]]:
-    """Those of kernels/tf/step_inputs.h that follow the handles."""
+    """Returns the inputs of `TsoApply` and `TsoMeasure` that follow the handles."""
     groups = ([g.groups[place] for g in gradients if g.groups] for place in range(3))
     scales = [scales for gradient in gradients for scales in gradient.scales]
     return [[gradient.values for gradient in gradients], numbers, *groups, scales]
@@ -206,6 +224,7 @@ def _inputs(gradients: Sequence[FusedGradient], numbers: list[Tensor]) -> list[l
 def _attributes(
     gradients: Sequence[FusedGradient], parameters: Sequence[Parameter]
 ) -> dict[str, Any]:
+    """Returns the attributes that `TsoApply` and `TsoMeasure` have in common."""
     return {
         **attributes.of_many(parameters),
         **_about_bags(gradients),
@@ -224,11 +243,13 @@ def _about_bags(gradients: Sequence[FusedGradient]) -> dict[str, list[int]]:
 
 
 def _handles(parameter: Parameter, slots: Sequence[str]) -> list[Tensor]:
+    """Returns the handles of the named state, of the master weights if any, and of the variable."""
     names = [*slots, *[precision.MASTER] * (precision.MASTER in parameter.state)]
     return [parameter.state[name].handle for name in names] + [parameter.variable.handle]
 
 
 def _pack(transform: Transform, coefficients: Iterable[Number] = ()) -> Tensor:
+    """Returns the transform's fields and then the coefficients, as one float64 vector."""
     # `enable_check_numerics` would raise on an infinity. The kernels read this as no limit.
     finite = transform._replace(limit=min(transform.limit, sys.float_info.max))
     numbers = [*finite, *coefficients]

@@ -19,6 +19,7 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
+    """Returns the weighted sum of each bag's caught-up rows. See `Backend.pool`."""
     table.note_access()
     sums = kernels.ops().tso_pool(
         attributes.table_handles(table, pending, MOVING_ROLES),
@@ -44,12 +45,14 @@ def _listed(tensor: Tensor | None) -> list[Tensor]:
 
 @tf.RegisterGradient("TsoPool")
 def _gradient(op: tf.Operation, gradient: Tensor) -> list[Any]:
-    # A tape places these ops where it is itself, also if only the table is on the host.
+    # A tape on a GPU would put these ops there, even though the table and the kernels are on the
+    # host.
     with tf.device(HOST) if "GPU" in gradient.device else contextlib.nullcontext():
         return _input_gradients(op, gradient)
 
 
 def _input_gradients(op: tf.Operation, gradient: Tensor) -> list[Any]:
+    """Returns a gradient for each input of `TsoPool`. Only the table and the weights get one."""
     inputs, lists = iter(op.inputs), ("Tsplits", "Tweights")
     handles, ids = [next(inputs) for _ in range(op.get_attr("N"))], next(inputs)
     splits, weights = ([next(inputs) for _ in op.get_attr(name)] for name in lists)
@@ -58,7 +61,8 @@ def _input_gradients(op: tf.Operation, gradient: Tensor) -> list[Any]:
 
     kept, bags, places = _entries(ids, splits, mask_zero, with_places=bool(weights))
     if tf.is_symbolic_tensor(gradient) and gradient.op.type == "Cast":
-        narrow = gradient.op.inputs[0]  # A 16-bit layer's gradient need not go there and back.
+        # A 16-bit layer's gradient need not be cast to float32 and back.
+        narrow = gradient.op.inputs[0]
         gradient = narrow if narrow.dtype == dtype and not weights else gradient
     rows, scales = gradient, None
     if gradient.shape.rank != 2:
@@ -83,7 +87,10 @@ def _input_gradients(op: tf.Operation, gradient: Tensor) -> list[Any]:
 def _entries(
     ids: Tensor, splits: list[Tensor], mask_zero: bool, with_places: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The ids that are not masked, the bag of each, and with a mask their places."""
+    """Returns the ids that are not masked, the bag of each, and their positions among all ids.
+
+    The positions are meaningful only with both `mask_zero` and `with_places`.
+    """
     count = ids.shape.num_elements()
     if count and not (mask_zero or splits or tf.executing_eagerly()):  # The bags are a constant.
         key = __name__, count, ids.shape[-1]

@@ -1,4 +1,4 @@
-"""Running the kernels outside XLA too, and on tensors whose length varies."""
+"""Running the CUDA kernels outside XLA's compiled steps too, and on tensors of varying length."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ _LENGTHS = [1 << bits for bits in range(6, 31)]
 
 
 def under_xla(function: Callable[..., Any], fixed: Hashable, tensors: Mapping[str, Tensor]) -> Any:
-    """`function(fixed, tensors)`, compiled on its own unless it is part of a compiled step."""
+    """Returns `function(fixed, tensors)`, run under XLA, which alone can launch the kernels.
+
+    Unless the caller is being compiled already, the function is compiled on its own. `fixed` holds
+    its Python arguments, and is part of the key under which its trace is cached.
+    """
     if tf_private.in_xla():
         return function(fixed, dict(tensors))
     specs = tuple((name, _spec(tensor)) for name, tensor in tensors.items())
@@ -26,10 +30,11 @@ def under_xla(function: Callable[..., Any], fixed: Hashable, tensors: Mapping[st
 
 
 def padded(tensor: Tensor, fill: int | None = None) -> Tensor:
-    """The tensor with rows of `fill` added, up to a length that XLA can compile for.
+    """Returns the tensor with rows of `fill` added, up to a length that XLA can compile for.
 
-    Outside XLA that is a power of two, so that few lengths are ever compiled. Under it, a length
-    that depends on values becomes its bound. Without `fill`, the added rows may hold anything.
+    Outside XLA that is a power of two, so that few lengths are ever compiled. Under XLA, a length
+    that depends on values is padded to its bound. A traced tensor of static length is returned as
+    it is. Without `fill`, the added rows may hold anything.
     """
     if tensor.shape[0] is not None and not tf.executing_eagerly():
         return tensor
@@ -46,7 +51,7 @@ def padded(tensor: Tensor, fill: int | None = None) -> Tensor:
 
 
 def _spec(tensor: Tensor) -> tf.TensorSpec:
-    """Eager calls share one trace for all lengths."""
+    """Returns the spec to trace for. An eager tensor's length is left open, to share one trace."""
     is_open = tf.executing_eagerly() and tensor.shape.rank
     return tf.TensorSpec([None, *tensor.shape[1:]] if is_open else tensor.shape, tensor.dtype)
 
@@ -55,6 +60,8 @@ def _spec(tensor: Tensor) -> tf.TensorSpec:
 def _traced(
     function: Callable[..., Any], fixed: Hashable, specs: tuple[tuple[str, tf.TensorSpec], ...]
 ) -> Any:
+    """Returns the concrete function, compiled by XLA, that `under_xla` calls for these specs."""
+
     def tso_kernels(*tensors: Tensor) -> Any:
         return function(fixed, {name: x for (name, _), x in zip(specs, tensors, strict=True)})
 

@@ -1,4 +1,8 @@
-"""A gradient of rows in the hands of the CUDA kernels. See kernels/cuda/runs.h."""
+"""Sorting, measuring and applying a gradient of rows with the CUDA kernels.
+
+The kernels take the gradient as a `Runs`, of kernels/cuda/runs.h: its entries sorted by id, and
+partial sums over *spans* of entries that all have one id.
+"""
 
 from __future__ import annotations
 
@@ -26,9 +30,9 @@ from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.tf_compat import ordering, tf_private, xla_ops
 
-#: The entries in a short span, and the short spans in a long one.
+#: The number of entries in a short span, and of short spans in a long one.
 FAN = 32
-#: The entries in which a team looks for the beginnings of runs.
+#: The number of sorted entries in a task. A team of threads sums each id that begins in its task.
 TASK = 4
 #: The fields of `Runs`.
 _KEYS, _PICKS, _VALUES, _SCALES, _SPANS, _SIZES = (
@@ -37,6 +41,8 @@ _KEYS, _PICKS, _VALUES, _SCALES, _SPANS, _SIZES = (
 
 
 class CudaGradient(UnsummedGradient):
+    """A gradient of rows that is sorted by id on the GPU. The kernels sum duplicates as they go."""
+
     def __init__(self, slices: Slices, parameter: Parameter) -> None:
         self._slices, layout, spread = slices, Layout.of(parameter), spread_of(slices)
         self.values = slices.values if spread is None else spread.rows
@@ -102,6 +108,7 @@ class CudaGradient(UnsummedGradient):
 
 
 def _weights_of(parameter: Parameter) -> dict[str, tf.Variable]:
+    """Returns the variable, and its master weights if it has any, by the kernel's field names."""
     variables = {arguments.WEIGHTS: parameter.variable}
     if precision.MASTER in parameter.state:
         variables[arguments.MASTER] = parameter.state[precision.MASTER]
@@ -110,17 +117,19 @@ def _weights_of(parameter: Parameter) -> dict[str, tf.Variable]:
 
 @functools.cache
 def _functors() -> dict[str | None, str]:
-    """The C++ type for each `Rule.kernel`."""
+    """Returns the C++ type for each `Rule.kernel`, read from the list in kernels/math/rules.h."""
     source = (nvrtc.SOURCES / "math/rules.h").read_text()
     return dict(re.findall(r'visit\("(\w+)", (.+)\(\)\);', source))
 
 
 def _tasks(runs: dict[str, Tensor]) -> int | None:
+    """Returns the number of tasks that cover the entries; None if their number is not static."""
     entries = runs[_KEYS].shape[0]
     return entries and -(-entries // TASK)
 
 
 def _runs_type(layout: Layout, runs: dict[str, Tensor]) -> str:
+    """Returns the C++ type of `Runs` for these arguments."""
     value = launch.TYPES[runs[_VALUES].dtype].cpp
     return f"Runs<{layout.team}, {value}, {FAN}, {TASK}>"
 
@@ -128,7 +137,11 @@ def _runs_type(layout: Layout, runs: dict[str, Tensor]) -> str:
 def _grouped(
     layout: Layout, entries: dict[str, Tensor]
 ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-    """The fields of `Runs`, but for the values; the sorted ids; and which of them begin a run."""
+    """Under XLA: sorts the entries by id, and sums their spans.
+
+    Returns the fields of `Runs` other than the values and sizes; the sorted ids; and a mask of the
+    first entry of each id that is in range.
+    """
     ids, values, scales = entries["ids"], entries[_VALUES], entries.get(_SCALES)
     count = length(ids)
     places = tf.range(tf.cast(count, tf.int32))
@@ -153,6 +166,7 @@ def _grouped(
 
 
 def _square_sum(layout: Layout, tensors: dict[str, Tensor]) -> Tensor:
+    """Under XLA: launches `Measure`, and returns the squared norm of the summed gradient."""
     count = length(tensors[_KEYS])
     inputs = tensors | layout.read(tensors) | {_SIZES: sizes(count, layout.rows)}
     kernel = f"Measure<{_runs_type(layout, inputs)}, {layout.table}>"

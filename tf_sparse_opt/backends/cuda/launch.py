@@ -16,13 +16,17 @@ from tf_sparse_opt.backends.cuda import nvrtc
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tf_compat import xla_ops
 
+#: The target of the custom call with which XLA launches PTX.
 TARGET = "__gpu$xla.gpu.ptx"
+#: The number of threads in a block.
 THREADS = 256
-#: Enough to fill any GPU several times over. Each block takes more work until there is none.
+#: Enough blocks to fill any GPU several times over. Each block loops until no work is left.
 MOST_BLOCKS = 4096
 
 
 class TypeNames(NamedTuple):
+    """The names of one dtype in C++ and in MLIR."""
+
     cpp: str
     mlir: str
 
@@ -51,13 +55,17 @@ extern "C" __global__ void __launch_bounds__({threads}, 1) {name}({parameters}) 
 
 
 def blocks_for(count: int | None, per_block: int) -> int:
+    """Returns the number of blocks for `count` items, up to `MOST_BLOCKS`; that many for None."""
     return MOST_BLOCKS if count is None else min(max(-(-count // per_block), 1), MOST_BLOCKS)
 
 
 def compute(
     kernel: str, blocks: int, inputs: Mapping[str, Tensor], field: str, like: Tensor
 ) -> Tensor:
-    """What the kernel writes to `field`, which has the shape and dtype of `like`."""
+    """Launches a kernel, and returns what it writes to `field`, shaped and typed as `like`.
+
+    `kernel` is a C++ type, and `inputs` are its other arguments, by the names of their fields.
+    """
     operands, lines, attributes = list(inputs.values()), [], []
     names, types = [f"%{i}" for i in range(len(operands))], list(map(_type, operands))
     if like.shape[0] is None:  # XLA fills in the size when it compiles the step.
@@ -80,7 +88,10 @@ def compute(
 def update(
     kernel: str, blocks: int, inputs: Mapping[str, Tensor], changed: Mapping[str, Tensor]
 ) -> list[Tensor]:
-    """The new values of `changed`, in the same memory unless the old ones are still needed."""
+    """Launches a kernel that changes the tensors in `changed`, and returns their new values.
+
+    XLA reuses their memory, unless the old values are still needed.
+    """
     results = list(changed.values())
     operands = [*results, *inputs.values()]
     names, types = [f"%{i}" for i in range(len(operands))], list(map(_type, operands))
@@ -89,7 +100,8 @@ def update(
         f"operand_index = {i}, operand_tuple_indices = []>"
         for i in range(len(results))
     )
-    # The kernel gets each changed buffer twice, and uses it as the result.
+    # XLA passes each changed buffer twice, as an operand and as a result. The kernel uses the
+    # latter.
     arguments = [*((None, old) for old in results), *inputs.items(), *changed.items()]
     attributes = _attributes(kernel, blocks, arguments, types, results)
     attributes.append(f"output_operand_aliases = [{', '.join(aliases)}]")
@@ -103,6 +115,11 @@ def _attributes(
     operand_types: Sequence[str],
     results: Sequence[Tensor],
 ) -> list[str]:
+    """Compiles the kernel, and returns the MLIR attributes of the custom call that launches it.
+
+    `arguments` are the buffers in XLA's order, each with its field, or None if the kernel ignores
+    it.
+    """
     name, ptx = _compiled(kernel, [(field, tensor.dtype) for field, tensor in arguments])
     escaped = re.sub(r'["\\\n\t]', lambda match: f"\\{ord(match[0]):02X}", ptx)
     sizes = {"grid_x": blocks, "block_x": THREADS, "shared_mem_bytes": 0}
@@ -118,7 +135,7 @@ def _attributes(
 
 
 def _compiled(kernel: str, arguments: Sequence[tuple[str | None, tf.DType]]) -> tuple[str, str]:
-    """The name of the kernel's entry point, and its PTX."""
+    """Returns the name of the kernel's entry point, and its PTX."""
     digest = hashlib.sha256(repr((kernel, arguments)).encode()).hexdigest()[:8]
     name = f"tso_{kernel.partition('<')[0]}_{digest}"
     parameters = (f"{TYPES[t].cpp}* __restrict__ p{i}" for i, (_, t) in enumerate(arguments))
@@ -141,6 +158,13 @@ def _call(
     attributes: Sequence[str],
     results: Sequence[Tensor],
 ) -> list[Tensor]:
+    """Builds a StableHLO module around one custom call, and calls the module on `inputs`.
+
+    Args:
+        lines: MLIR statements that come before the custom call.
+        operands: The MLIR names of the custom call's operands.
+        results: Tensors that have the shapes and dtypes of the results.
+    """
     parameters = ", ".join(f"%{i}: {_type(x)}" for i, x in enumerate(inputs))
     names = ", ".join(f"%result{i}" for i in range(len(results)))
     types, is_open = ", ".join(map(_type, results)), "?" in parameters
@@ -157,10 +181,12 @@ def _call(
 
 
 def _type(tensor: Tensor) -> str:
+    """Returns the tensor's MLIR type, such as `tensor<?x32xf32>`."""
     sizes = "".join(f"{'?' if size is None else size}x" for size in tensor.shape)
     return f"tensor<{sizes}{TYPES[tensor.dtype].mlir}>"
 
 
 def _row_major(tensor_type: str) -> str:
+    """Returns the MLIR layout that makes a tensor of this MLIR type row-major."""
     rank = tensor_type.count("x")
     return f"dense<{list(reversed(range(rank))) or ''}> : tensor<{rank}xindex>"

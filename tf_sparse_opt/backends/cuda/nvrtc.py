@@ -20,7 +20,7 @@ _STANDARD_HEADERS = ("algorithm", "cmath", "cstdint", "cstring", "type_traits")
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """That of the wheel, else that of the system; None without either."""
+    """Loads NVRTC from NVIDIA's wheel, or else from the system. Returns None if that fails."""
     in_wheels = (Path(folder, "nvidia/cuda_nvrtc/lib", _LIBRARY) for folder in sys.path)
     try:
         return ctypes.CDLL(str(next(filter(Path.exists, in_wheels), _LIBRARY)))
@@ -30,6 +30,7 @@ def library() -> ctypes.CDLL | None:
 
 @functools.cache
 def compile_to_ptx(source: str) -> str:
+    """Compiles CUDA source, which may include the package's headers. Raises if it has errors."""
     nvrtc, program, headers = library(), ctypes.c_void_p(), _headers()
     assert nvrtc is not None
 
@@ -47,13 +48,14 @@ def compile_to_ptx(source: str) -> str:
     try:
         if nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), _strings(*_OPTIONS)):
             raise RuntimeError(f"NVRTC could not compile a kernel: {output('ProgramLog')}")
-        # A driver refuses PTX from a newer NVRTC by this number alone. CUDA 12.0 reads 8.0.
+        # A driver refuses PTX whose version is newer than its own. CUDA 12.0 accepts version 8.0.
         return re.sub(r"^\.version \S+", ".version 8.0", output("PTX"), count=1, flags=re.M)
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
 def _headers() -> dict[str, str]:
+    """Returns each header's text by its include path, with stand-ins for the standard headers."""
     files = [*SOURCES.glob("math/*.h"), *SOURCES.glob("cuda/*.h")]
     own = {file.relative_to(SOURCES.parents[1]).as_posix(): file.read_text() for file in files}
     stand_in = '#include "tf_sparse_opt/kernels/cuda/nvrtc_std.h"'

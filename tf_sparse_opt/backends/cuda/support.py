@@ -16,7 +16,7 @@ _FIRST = (2, 22)
 
 
 def absence(device: str) -> str | None:
-    """Why they cannot, with the remedy; None if they can."""
+    """Returns why the CUDA kernels cannot run on the device; None if they can."""
     if tuple(map(int, tf.__version__.split(".")[:2])) < _FIRST:
         return f"The CUDA kernels need TensorFlow {_FIRST[0]}.{_FIRST[1]}, not {tf.__version__}."
     if nvrtc.library() is None:
@@ -26,7 +26,10 @@ def absence(device: str) -> str | None:
 
 @functools.cache
 def trial(device: str) -> str | None:
-    """Pools two rows there. An old GPU or driver fails at this, and not in a user's step."""
+    """Tries a tiny pooled lookup on the device. Returns what went wrong, or None.
+
+    An old GPU or driver then fails here, and not in a user's step.
+    """
     with tf.init_scope(), tf.device(device), tf_private.unrecorded():
         table = Parameter("trial", tf_views.unmirrored(tf.eye(4), "trial", False))
         bags = Bags(tf.constant([[1, 3]], tf.int64), None, None, False)

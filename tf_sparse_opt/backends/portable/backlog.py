@@ -1,4 +1,7 @@
-"""What a deferring step does beyond its own rows, in stock ops. See core/stamps.py."""
+"""What a deferring step does besides updating its touched rows, in stock ops.
+
+It sweeps some rows, and adds itself to every idle history. See core/stamps.py.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,17 @@ from tf_sparse_opt.tf_compat import tf_private
 
 
 class Sweep(NamedTuple):
-    """One step's share of the rows. Those that are due get the epoch's factors and history."""
+    """The rows that one step's sweep visits, and what it does with them."""
 
     ids: Tensor
+    #: For each of the ids, whether the row is to be caught up to the start of the sweep epoch.
     is_due: Tensor
+    #: The index of the idle history that those rows then get.
     history: Tensor
 
 
 def plan_sweep(pending: Pending, gate: Gate) -> Sweep:
+    """Returns the rows that this step sweeps. None of them is due if `gate` is false."""
     assert pending.idle is not None
     rows, is_exact = pending.table.rows, pending.idle.is_exact
     share = -(-rows // stamps.EPOCH)
@@ -44,20 +50,24 @@ def plan_sweep(pending: Pending, gate: Gate) -> Sweep:
 
 
 def _due_stamps(epoch: Tensor, epoch_factors: Tensor, is_exact: bool) -> Tensor:
-    """For each history, whether its moving rows are due in this epoch, and then those at rest."""
+    """Returns a mask of the stamps whose rows the sweep catches up in this sweep epoch.
+
+    The mask is indexed by twice the stamp. So each history has two entries: one for its rows that
+    are still moving, and one for its rows at rest.
+    """
     places = tf.range(stamps.histories(), dtype=tf.int64)
     is_recent = (places > 0) & (places <= stamps.recent())
     of_last_epoch = (places - 1 - (epoch - 1) * stamps.EPOCH) % stamps.recent() < stamps.EPOCH
     expires = tf.where(is_recent, of_last_epoch, tf.equal(places, stamps.of_epoch(epoch + 1)))
     moves_on = ~is_recent & tf.not_equal(places, stamps.of_epoch(epoch))
-    if is_exact:  # Then a moving row is rewritten only to be marked as at rest.
+    if is_exact:  # Then a moving row needs rewriting only once its momentum has died out.
         factors = Factors(*tf.unstack(epoch_factors, axis=1))
         moves_on &= tf.equal(factors.m_kept, 0) & tf.equal(factors.m_from_w, 0)
     return tf.reshape(tf.stack([expires | moves_on, expires], axis=1), [-1]) & (epoch > 0)
 
 
 def advance(pending: Pending, job: Job) -> None:
-    """Adds the job's step to every history, and counts it."""
+    """Adds the job's step to every idle history, and updates the factors and the header."""
     assert pending.idle is not None
     idle, transform, gate = pending.idle, job.transform, job.gate
 
@@ -95,7 +105,7 @@ def _read_factors(variable: tf.Variable) -> Tensor:
 
 
 def _call_shared(key: Hashable, function: Callable[..., Any], *tensors: Tensor) -> Any:
-    """Calls a pure function, which is traced once for all tables of a step."""
+    """Calls a pure function on the tensors. In a graph, calls with the same `key` share a trace."""
     if tf.executing_eagerly():
         return function(*tensors)
     traced = tf_private.once_per_graph(

@@ -1,7 +1,7 @@
-"""A hash table in an int32 variable, in stock ops. The twin of kernels/cpu/buckets.h.
+"""A hash table in an int32 variable, in stock ops. It must agree with kernels/cpu/buckets.h.
 
-An entry has a value in its low bits, and in the others a tag: some more bits of its key's hash.
-It is 0 if it is free. A key may lie in either of two buckets, and is put into the emptier.
+An entry has a value in its low bits, and in the others a tag: some more bits of its key's hash. A
+free entry is 0. A key may lie in either of two buckets, and is put into the emptier.
 """
 
 from __future__ import annotations
@@ -21,14 +21,21 @@ TAG_FACTOR = 0x9E3779B97F4A7C15
 
 @dataclass(frozen=True, eq=False)
 class Buckets:
-    """A place is an entry's offset in the flattened variable."""
+    """A hash table from hashes to positive values, in a variable with a row for each bucket.
+
+    An entry's *place* is its offset in the flattened variable.
+    """
 
     variable: tf.Variable
     #: The highest value that an entry may hold.
     most: int
 
     def matches(self, hashes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each entry that has the tag of one of the hashes: which, its place and its value."""
+        """Finds the entries, in each hash's two buckets, that have its tag.
+
+        Returns three vectors with an element for each match: the position of the hash in `hashes`,
+        the entry's place, and its value. Tags can collide, so a hash may have several matches.
+        """
         buckets, entries = self._probe(hashes)
         values = tf.bitwise.bitwise_xor(entries, self._tags(hashes)[:, None])
         which, slots = tf.unstack(tf.where((values > 0) & (values <= self.most)), 2, axis=1)
@@ -36,7 +43,7 @@ class Buckets:
         return which, _places(tf.gather(buckets, which), slots), tf.cast(found, tf.int64)
 
     def write(self, places: Tensor, hashes: Tensor, values: Tensor) -> None:
-        """A value of 0 frees the entry."""
+        """Stores each value, with its hash's tag, at its place. A value of 0 frees the entry."""
         values = tf.cast(values, tf.int32)
         self._store(places, (self._tags(hashes) + values) * tf.sign(values))
 
@@ -47,10 +54,12 @@ class Buckets:
         self._store(places, tf.zeros_like(places, tf.int32))
 
     def insert(self, hashes: Tensor, values: Tensor, step: Tensor | None = None) -> Tensor:
-        """Returns the positions of the hashes whose buckets were both full.
+        """Inserts a value for each hash. Returns the positions of those whose buckets were full.
 
-        With `step` there are none: they take the place of an entry that this number helps to pick.
-        In each round all that wait pick a place, and the first that picked it gets it.
+        With `step`, no hash is refused: it overwrites an entry that the hash and `step` pick.
+
+        The insertion goes in rounds. Every waiting hash picks a place, and where several pick the
+        same one, the first gets it and the others wait for the next round.
         """
 
         def one_round(waiting: Tensor, refused: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,13 +85,14 @@ class Buckets:
         )[1]
 
     def _probe(self, hashes: Tensor) -> tuple[Tensor, Tensor]:
-        """The two buckets of each hash, and their entries side by side."""
+        """Returns the two buckets of each hash, and their entries side by side."""
         half = self.variable.shape[0] // 2
         words = tf.stack([hashing.top_bits(hashes, 31), hashing.low_bits(hashes, 31)], 1)
         buckets = tf.bitwise.right_shift(words * integer(half), integer(31)) + integer([0, half])
         return buckets, tf.reshape(tf.gather(self.variable, buckets), [-1, 2 * BUCKET])
 
     def _tags(self, hashes: Tensor) -> Tensor:
+        """Returns each hash's tag, as an entry whose bits for the value are zero."""
         word = tf.cast(hashing.top_bits(hashing.times(hashes, TAG_FACTOR), 31), tf.int32)
         return word - hashing.low_bits(word, self.most.bit_length())
 
@@ -92,4 +102,5 @@ class Buckets:
 
 
 def _places(buckets: Tensor, slots: Tensor) -> Tensor:
+    """Returns the places of entries, given pairs of buckets and positions within each pair."""
     return tf.where(slots < BUCKET, buckets[:, 0], buckets[:, 1] - 1) * BUCKET + slots

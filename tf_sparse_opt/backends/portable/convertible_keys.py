@@ -1,7 +1,9 @@
-"""Finding keys with the ops that both ONNX Runtime and TFLite have. The twin of `PortableKeys.ids`.
+"""`PortableKeys.ids` again, with only the ops that both ONNX Runtime and TFLite have.
 
 They have neither bitwise ops nor a division for int64. So a number is taken apart into its bits by
 multiplications that overflow. That is many times slower, and TensorFlow itself does not run it.
+
+The private functions keep the numbers for a batch of keys in a column, of shape `[keys, 1]`.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ _POWERS = (np.uint64(1) << np.arange(64, dtype=np.uint64)).view(np.int64).tolist
 
 
 def read_ids(weights: KeyWeights, policy: Policy, keys: Tensor) -> Tensor:
-    """`PortableKeys.ids`, in a form that can be converted if the function may be exported."""
+    """Returns `PortableKeys.ids`, in a convertible form too if the function may be exported."""
     stamps = [] if policy.max_idle_steps is None else [weights.stamps]
     return converters.with_convertible_form(
         f"tso_key_ids_{weights.capacity}_{policy.max_idle_steps}_{policy.mask_key}",
@@ -34,7 +36,7 @@ def read_ids(weights: KeyWeights, policy: Policy, keys: Tensor) -> Tensor:
 
 
 def convertible_ids(weights: KeyWeights, policy: Policy, keys: Tensor) -> Tensor:
-    """The row that each key of an int64 vector reads."""
+    """Returns the id of the row that each key of an int64 vector reads."""
     header, keys = tf.convert_to_tensor(weights.header), tf.expand_dims(keys, 1)
     step, salt = (tf.gather(header, [Header._fields.index(name)]) for name in ("step", "salt"))
     rows = _rows(weights, keys, _hashes(keys, salt))
@@ -48,7 +50,7 @@ def convertible_ids(weights: KeyWeights, policy: Policy, keys: Tensor) -> Tensor
 
 
 def _hashes(keys: Tensor, salt: Tensor) -> Tensor:
-    """`Header.hashes`. Here and below, the numbers for the keys are a column."""
+    """Computes `Header.hashes` without bitwise ops."""
 
     def folded(x: Tensor, count: int) -> Tensor:
         return _xor(_bits(x), _bits(x, 64 - count))
@@ -60,7 +62,7 @@ def _hashes(keys: Tensor, salt: Tensor) -> Tensor:
 
 
 def _rows(weights: KeyWeights, keys: Tensor, hashes: Tensor) -> Tensor:
-    """The int32 rows that the index has for the keys, or 0. `Buckets` describes the index."""
+    """Returns each key's int32 row in the index, or 0 if it has none. See `Buckets`."""
     half, most = weights.buckets.shape[0] // 2, weights.capacity + layout.FIRST - 1
     words = _field(hashes, 33), _field(hashes, 0, 31)
     first, second = (_field(word * integer(half), 31) for word in words)
@@ -74,7 +76,7 @@ def _rows(weights: KeyWeights, keys: Tensor, hashes: Tensor) -> Tensor:
 
 
 def _bits(x: Tensor, start: int = 0, stop: int = 64) -> Tensor:
-    """For each number, 64 booleans: its bits from `start` up to `stop`, and then False.
+    """Returns 64 booleans for each number: its bits from `start` up to `stop`, and then False.
 
     Each factor moves one bit into the place of the sign.
     """
@@ -82,16 +84,19 @@ def _bits(x: Tensor, start: int = 0, stop: int = 64) -> Tensor:
 
 
 def _field(x: Tensor, start: int, stop: int = 64) -> Tensor:
-    """The number that those bits form. There may be at most 53 of them."""
+    """Returns the number formed by the bits from `start` up to `stop`: at most 53 of them."""
     return _sum(_bits(x, start, stop), _POWERS)
 
 
 def _xor(first: Tensor, second: Tensor) -> Tensor:
-    """The number that has the bits in which two results of `_bits` differ."""
+    """Returns the XOR of two numbers, each given as a result of `_bits`."""
     bits, zeros = tf.not_equal(first, second), [0] * 32
     return _sum(bits, _POWERS[:32] + zeros) + _sum(bits, zeros + _POWERS[32:])
 
 
 def _sum(bits: Tensor, values: list[int]) -> Tensor:
-    """ONNX Runtime adds int64 numbers as float64, so it rounds a sum of more than 53 bits."""
+    """Sums the `values` whose bit is set.
+
+    The sum must span at most 53 bits, since ONNX Runtime adds int64 numbers as float64.
+    """
     return tf.reduce_sum(tf.cast(bits, tf.int64) * integer(values), 1, keepdims=True)

@@ -1,4 +1,4 @@
-"""A gradient whose sums are stored: an update is gather, rule, scatter."""
+"""Gradients of the portable back end, which gathers rows, applies the rule and scatters them."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE, Region, Write, along, gated, store
 from tf_sparse_opt.tf_compat import ordering, tf_private
 
-#: The elements in a part of a table, which stay in the cache.
+#: About how many elements a chunk of a table has: few enough to stay in the CPU's cache.
 _CHUNK_ELEMENTS = 1 << 16
 
 
 class PortableGradient(Gradient):
+    """A gradient whose duplicates are summed already: `values` covers exactly its `region`."""
+
     def __init__(self, region: Region, values: Tensor, checks: Sequence[Any] = ()) -> None:
         self.region, self.values, self.checks = region, values, list(checks)
         if region.ids is not None:
@@ -35,6 +37,7 @@ class PortableGradient(Gradient):
 
     @classmethod
     def of(cls, raw: RawGradient, parameter: Parameter, static: bool) -> PortableGradient:
+        """Checks a raw gradient and sums its duplicates. `static` keeps the shapes static."""
         if isinstance(raw, Slices):
             return cls(*summation.sum_duplicates(raw, parameter, static))
         checks = check_shape(raw, parameter)
@@ -50,6 +53,7 @@ class PortableGradient(Gradient):
         return PortableGradient(WHOLE, self.dense(parameter))
 
     def dense(self, parameter: Parameter) -> Tensor:
+        """Returns the gradient as a tensor with the shape of the variable."""
         axis = self.region.axis
         if axis is None:
             return self.values
@@ -77,6 +81,7 @@ class PortableGradient(Gradient):
         self._apply(rule, job, precision.rounding_key(parameter, job.calls))
 
     def _apply(self, rule: Rule, job: Job, rounding_key: Tensor | None) -> None:
+        """Carries out `update`, in chunks if need be, once the job's scalars have been cast."""
         size = _rows_at_once(job.parameter) if self.region is WHOLE else None
         if size is None:
             store(self._writes(rule, job, rounding_key))
@@ -91,11 +96,11 @@ class PortableGradient(Gradient):
         ordering.write_only_after(tf.while_loop(lambda at: at < job.parameter.rows, visit, [first]))
 
     def _part(self, rows: Region) -> PortableGradient:
-        """Some rows of a gradient of the whole variable."""
+        """Returns some rows of this gradient, which must cover the whole variable."""
         return PortableGradient(rows, tf.gather(self.values, rows.ids))
 
     def _writes(self, rule: Rule, job: Job, rounding_key: Tensor | None) -> list[Write]:
-        """Reads each variable once, and writes nothing yet."""
+        """Computes the new weights, slots and stamps, and returns them without writing them."""
         parameter, c, gate = job.parameter, job.coefficients, job.gate
         region, rows, state = self.region, self.region.of_axis(0), parameter.state
         elements, per_row = rule.slot_names("element"), rule.slot_names("row")
@@ -118,13 +123,14 @@ class PortableGradient(Gradient):
         return writes + precision.writes(parameter, region, w, old_w, gate, rounding_key)
 
     def _mean_squares(self, g: Tensor, parameter: Parameter) -> Tensor:
+        """Returns the mean square of each row of `g`, with idle columns counted as zeros."""
         squares = tf.square(self.region.once(g) if self.region.axis == 1 else g)
         total = tf.reduce_sum(squares, list(range(1, len(parameter.shape))), keepdims=True)
         return total / max(math.prod(parameter.shape[1:]), 1)
 
 
 class Waiting(PortableGradient):
-    """A gradient that lies in a state variable."""
+    """An accumulated gradient, read from the state variable `holder`. `update` zeroes it there."""
 
     clears_itself = True
 
@@ -141,9 +147,10 @@ class Waiting(PortableGradient):
 
 
 class _WithIdleRows(PortableGradient):
-    """Some rows, and zeros for all others, which XLA never stores.
+    """For XLA: a gradient of some rows, extended to the whole table by zeros that are never stored.
 
-    Every row takes an idle step in place. Then the rows that have a gradient are written over.
+    Every row takes an idle step in place. Then the touched rows are overwritten with their results,
+    which were computed beforehand.
     """
 
     def __init__(self, rows: PortableGradient, parameter: Parameter) -> None:
@@ -173,10 +180,11 @@ class _WithIdleRows(PortableGradient):
 
 
 def _rows_at_once(parameter: Parameter) -> int | None:
-    """How many rows a pass over a whole table takes at a time; None for all.
+    """Returns how many rows a pass over a whole table takes at a time; None for all at once.
 
     For a GPU, XLA makes one kernel that updates the weights and the slots in place. For a CPU it
-    makes one for each, and so would copy those that another still reads.
+    makes a kernel for each variable, and so would copy any variable that another kernel still
+    reads. Small chunks keep such copies small.
     """
     if not tf_private.in_xla() or variables.is_on_gpu(parameter.variable):
         return None

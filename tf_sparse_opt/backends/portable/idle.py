@@ -1,4 +1,4 @@
-"""The closed form of idle steps on some rows, in stock ops."""
+"""Catching up rows in stock ops: applying the closed form of idle steps (see rules/idle.py)."""
 
 from __future__ import annotations
 
@@ -27,15 +27,19 @@ def catch_up(
     at_epoch: bool = False,
     may_rest: bool = True,
 ) -> None:
-    """Applies to distinct rows the factors that their stamps pick, and gives them that history.
+    """Applies the pending steps of distinct rows to their weights and slots, and restamps them.
 
-    `gate` may have an entry for each row. Unless `may_rest`, no row is marked as at rest.
+    Args:
+        history: The index of the idle history that the rows get.
+        gate: Whether to write: one bool, one for each row, or None for always.
+        at_epoch: Whether to catch up only to the start of the sweep epoch, and not to now.
+        may_rest: Whether the stamp of a row whose momentum is zero says that it is at rest.
     """
     if not tf.executing_eagerly():
         with as_written(not tf_private.in_xla()):  # Every copy must get the same bits.
             _catch_up(pending.snapshot(at_epoch), ids, history, gate, may_rest)
         return
-    # Several eager ops could be interrupted between a row and its stamp.
+    # One traced function does it all, or Ctrl-C could come between writing a row and its stamp.
     if (key := (at_epoch, may_rest)) not in pending.traces:
         any_owner = replace(pending, idle=None)
 
@@ -67,13 +71,16 @@ def _catch_up(snapshot: Snapshot, ids: Tensor, history: Tensor, gate: Gate, may_
 
 
 def rest_marks(m: Tensor) -> Tensor:
-    """What the stamps of these rows have beyond their history."""
+    """Returns what to add to each row's stamp: `AT_REST` if its momentum `m` is zero, else 0."""
     is_at_rest = tf.reduce_all(tf.equal(m, 0), list(range(1, m.shape.rank)))
     return tf.cast(is_at_rest, tf.float32) * AT_REST
 
 
 def mark_rest(snapshot: Snapshot, ids: Tensor, may_rest: bool = True) -> None:
-    """Marks distinct rows as at rest or not, by their `m` as it is stored."""
+    """Records in the stamps of distinct rows whether they are at rest, by their stored momentum.
+
+    With `may_rest=False`, it records that none of them is at rest.
+    """
     stamps, slots = _gathered(snapshot, ids, ["m"] * may_rest)
     marks = rest_marks(slots["m"]) if may_rest else 0
     _region(snapshot, "stamps", ids).write(snapshot.stamps, tf.floor(stamps) + marks)
@@ -82,7 +89,11 @@ def mark_rest(snapshot: Snapshot, ids: Tensor, may_rest: bool = True) -> None:
 def within_update(
     pending: Pending, rows: Region, w: Tensor, slots: Mapping[str, Tensor], gate: Gate
 ) -> tuple[Tensor, dict[str, Tensor], list[Write]]:
-    """Rows and their slots, by name, as `catch_up` would make them; and the write of the stamps."""
+    """Catches up rows for a step that is about to update them, and writes nothing.
+
+    Returns the caught-up weights, the caught-up slots by name, and the write that gives the rows
+    the stamp of this step.
+    """
     assert pending.idle is not None
     snapshot, roles = pending.snapshot(), pending.idle.roles
     stamps, _ = _gathered(snapshot, rows.ids, ())
@@ -95,17 +106,19 @@ def within_update(
 
 
 def caught_up(snapshot: Snapshot, ids: Tensor, stored: Tensor) -> Tensor:
-    """What `catch_up` would make of the rows `stored` at `ids`, which have any shape.
+    """Returns the rows `stored`, which were read at `ids`, with their pending steps applied.
 
-    It writes nothing, and passes a gradient on to `stored` as if those were up to date.
+    `ids` may have any shape. Nothing is written, and a gradient passes on to `stored` as if those
+    rows were up to date.
     """
     any_steps = tf.minimum(snapshot.steps, 1)
     if _may_branch(snapshot, stored):
         rows = _in_branch(snapshot, ids, converters.without_bfloat16(stored), any_steps)
         return tf.cast(rows, stored.dtype)
-    # While nothing is pending, the first row of each variable serves as well as any.
+    # While nothing is pending, reading row 0 for every id gives the same result, and is cheaper.
     change = _correction(snapshot, stored, *_gathered(snapshot, ids * any_steps, MOVING_ROLES))
-    if tf_private.in_xla():  # It compiles for the shapes of now, and so drops a blank backlog.
+    if tf_private.in_xla():
+        # XLA compiles for the variables' current shapes, so for a blank backlog it drops all this.
         rows = tf.raw_ops.VariableShape(input=snapshot.stamps.handle, out_type=tf.int64)[0]
         change = tf.where(
             tf.equal(rows, integer(snapshot.table.rows)), change, tf.zeros_like(change)
@@ -114,7 +127,10 @@ def caught_up(snapshot: Snapshot, ids: Tensor, stored: Tensor) -> Tensor:
 
 
 def _may_branch(snapshot: Snapshot, stored: Tensor) -> bool:
-    """In training, a branch would make a GPU wait for the host on every step."""
+    """Whether a lookup can use a `tf.cond` to skip the catching up while nothing is pending.
+
+    In training on a GPU it must not, since a branch makes the GPU wait for the host in every step.
+    """
     if tf.executing_eagerly() or tf_private.in_xla() or tf_private.in_vectorized_map():
         return False
     trains_on_gpu = tf_private.under_tape() and variables.is_on_gpu(snapshot.table.variable)
@@ -122,14 +138,18 @@ def _may_branch(snapshot: Snapshot, stored: Tensor) -> bool:
 
 
 def _in_branch(snapshot: Snapshot, ids: Tensor, stored: Tensor, any_steps: Tensor) -> Tensor:
-    """While nothing is pending, no slot is read and the rows pass as they are."""
-    with tf.control_dependencies([stored]):  # On one thread, or they would hold up the gather.
+    """Computes `caught_up` with a `tf.cond`, which reads no slot while nothing is pending.
+
+    `any_steps` is 1 if steps are pending, and otherwise 0.
+    """
+    # These small ops wait for the gather of `stored`. Run beside it, they would hold it up.
+    with tf.control_dependencies([stored]):
         size = tf.size(tf.identity(ids), tf.int64)
     count, row_shape = size * any_steps, snapshot.table.shape[1:]
     # Outside the branch, since TFLite cannot convert a gather from a variable inside one.
     stamps, slots = _gathered(snapshot, tf.reshape(ids, [-1])[:count], MOVING_ROLES)
-    # A read runs beside its variable, whatever device is asked for. TensorFlow cannot place a
-    # branch that takes it directly under the scope of another.
+    # A read is placed on its variable's device, whatever device is asked for. TensorFlow cannot
+    # place a branch on another device if it takes such a read directly, so identities come between.
     reads = stored, stamps, slots, snapshot.factors
     stored, stamps, slots, factors = tf.nest.map_structure(tf.identity, reads)
     snapshot = replace(snapshot, factors=factors)
@@ -159,28 +179,34 @@ def _in_branch(snapshot: Snapshot, ids: Tensor, stored: Tensor, any_steps: Tenso
 def _correction(
     snapshot: Snapshot, stored: Tensor, stamps: Tensor, slots: Mapping[str, Tensor]
 ) -> Tensor:
+    """Returns what the pending steps add to the stored rows, in the compute dtype."""
     w = tf.cast(tf.stop_gradient(stored), snapshot.table.compute_dtype)
     factors, slots = _broadcast(snapshot, stamps, slots)
     return factors.weights(w, slots) - w
 
 
 def _corrected(stored: Tensor, change: Tensor) -> Tensor:
+    """Returns `stored + change` in the dtype of `stored`, with no gradient for `change`."""
     return tf.cast(tf.cast(stored, change.dtype) + tf.stop_gradient(change), stored.dtype)
 
 
 def caught_up_slot(snapshot: Snapshot, ids: Tensor, role: str) -> Tensor:
-    """What `catch_up` would make of a slot's rows. Writes nothing."""
+    """Returns rows of the slot in `role` with their pending steps applied. It writes nothing."""
     factors, slots = _broadcast(snapshot, *_gathered(snapshot, ids, ROLES))
     w = precision.load(snapshot.table, Region(0, ids))
     return _as_stored(role, factors.slot(role, w, slots), ids)
 
 
 def _as_stored(role: str, rows: Tensor, ids: Tensor) -> Tensor:
+    """Undoes `_broadcast` for a per-row slot, which is stored as a vector."""
     return tf.reshape(rows, tf.shape(ids)) if role == "row_v" else rows
 
 
 def _region(snapshot: Snapshot, name: str, ids: Tensor) -> Region:
-    """Of a variable that is not in use, its one row stands in for each of the ids."""
+    """Returns the region at `ids` of the stamps, or of the slot in the role `name`.
+
+    A variable that is not in use has only one row, so then every id becomes 0.
+    """
     in_use = snapshot.in_use[name]
     return Region(0, ids if in_use is True else ids * in_use)
 
@@ -188,7 +214,7 @@ def _region(snapshot: Snapshot, name: str, ids: Tensor) -> Region:
 def _gathered(
     snapshot: Snapshot, ids: Tensor, roles: Iterable[str]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The stamps of some rows, and their slots as they are stored."""
+    """Returns the stamps of some rows, and their stored slots in those `roles` that may be used."""
     used = (role for role in roles if snapshot.in_use[role] is not False)
     slots = {role: _region(snapshot, role, ids).read(snapshot.slots[role]) for role in used}
     return _region(snapshot, "stamps", ids).read(snapshot.stamps), slots
@@ -197,7 +223,7 @@ def _gathered(
 def _broadcast(
     snapshot: Snapshot, stamps: Tensor, slots: Mapping[str, Tensor]
 ) -> tuple[Factors, dict[str, Tensor]]:
-    """The rows' factors and slots, shaped to go with their weights."""
+    """Returns each row's factors and its slots, shaped to broadcast against the weights."""
     rank = len(snapshot.table.shape)
     picked = tf.gather(snapshot.factors, tf.cast(stamps, tf.int64))
     columns = tf.split(picked, len(Factors._fields), -1)
@@ -208,7 +234,10 @@ def _broadcast(
 
 
 def _across_row(numbers: Tensor, rank: int) -> Tensor:
-    """Not by slicing or unstacking, whose ONNX forms need ranks that a branch does not know."""
+    """Appends `rank - 1` axes of size 1.
+
+    It avoids slicing and unstacking, whose ONNX forms need ranks that are unknown inside a branch.
+    """
     for _ in range(rank - 1):
         numbers = tf.expand_dims(numbers, -1)
     return numbers

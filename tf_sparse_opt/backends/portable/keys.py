@@ -1,4 +1,4 @@
-"""Finding, counting and admitting keys in stock ops. The twin of kernels/cpu/key_map.cc."""
+"""Finding, counting and admitting keys in stock ops. It must agree with kernels/cpu/key_map.cc."""
 
 from __future__ import annotations
 
@@ -17,16 +17,21 @@ from tf_sparse_opt.storage.regions import Region
 
 
 class _Counted(NamedTuple):
+    """The counts of sightings of some distinct keys that have no row."""
+
     #: For each key: its hash, its sightings so far, and whether it has a counter.
     hashes: Tensor
     totals: Tensor
     has_count: Tensor
-    #: The places of those counters.
+    #: For the keys that have a counter, its place in `Buckets`.
     places: Tensor
 
 
 class PortableKeys:
-    """A map as its header now stands. Keys and rows are int64 vectors; row 0 stands for none."""
+    """The operations on a key map, whose header is read once and never written.
+
+    Keys and rows are int64 vectors. Row 0, the padding row, stands for "no row".
+    """
 
     def __init__(self, weights: KeyWeights, policy: Policy, header: Header | None = None) -> None:
         self.weights, self.policy = weights, policy
@@ -34,14 +39,15 @@ class PortableKeys:
         self._index = Buckets(weights.buckets, weights.capacity + FIRST - 1)
 
     def ids(self, keys: Tensor) -> Tensor:
-        """The row that each key reads. It writes nothing."""
+        """Returns the row that each key reads, which may be the unknown row. It writes nothing."""
         return self._ids(keys, self.live_rows(keys))
 
     def live_rows(self, keys: Tensor) -> Tensor:
+        """Returns each key's own row, or 0 if it has none or has expired."""
         return self._if_live(self._rows(keys))
 
     def admit(self, keys: Tensor, exempt: Tensor, width: int) -> Admission:
-        """See `Backend.admit`."""
+        """Records a batch's sightings, and gives rows to the keys that are due: `Backend.admit`."""
         distinct, group, sightings = tf.unique_with_counts(keys, tf.int64)
         rows = self._rows(distinct)
         live, is_key = self._if_live(rows), self._is_key(distinct)
@@ -74,10 +80,11 @@ class PortableKeys:
         return Admission(ids, new_keys, new_rows, old_keys, old_stamps, drawn, unknown, turned_away)
 
     def choose(self, count: Tensor, thorough: bool = False) -> Tensor:
-        """Up to so many rows for new keys: those never used, then a sample's of the least worth.
+        """Returns up to `count` rows for new keys. It writes nothing.
 
-        If the sample has too few that may be taken, a table that evicts looks at all of its rows,
-        as any does if `thorough`.
+        Rows that were never used come first, and then those of a random sample that have the lowest
+        `Policy.worth`. If the sample has too few rows that may be taken, and the policy evicts or
+        `thorough` is set, all rows are searched.
         """
         used = self.header.used
         unused = tf.minimum(count, integer(self.weights.capacity) - used)
@@ -93,9 +100,11 @@ class PortableKeys:
         return tf.concat([FIRST + used + tf.range(unused), tf.gather(rows, tf.sort(least))], 0)
 
     def replace(self, rows: Tensor, keys: Tensor, expired: Tensor | None = None) -> Tensor:
-        """Gives stamped rows to keys that have no live one. `expired` are the rows that they had.
+        """Gives rows, which the caller has stamped, to keys that have no live row.
 
-        Returns the positions of the keys for which the index had no room. Their rows stay vacant.
+        `expired` holds each key's expired row or 0, and is looked up if it is not given. Returns
+        the positions of the keys for which the index had no room. Their rows are left without a
+        key.
         """
         hashes = self.header.hashes(keys)
         self._index.remove(hashes, self._rows(keys) if expired is None else expired)
@@ -106,7 +115,7 @@ class PortableKeys:
         return refused
 
     def remove(self, keys: Tensor) -> Tensor:
-        """Forgets distinct keys and their counts. Returns their rows, which it marks."""
+        """Forgets distinct keys and their counts. Returns the rows that they had, now marked."""
         rows, hashes = self._rows(keys), self.header.hashes(keys)
         self._index.remove(hashes, rows)
         self.forget_counts(keys)
@@ -114,6 +123,7 @@ class PortableKeys:
         return rows
 
     def forget_counts(self, keys: Tensor) -> None:
+        """Frees the counters in which these keys' sightings were counted towards `min_count`."""
         if self.policy.min_count > 1:
             hashes = self.header.hashes(keys)
             which, places, _ = self._counters.matches(hashes)
@@ -124,23 +134,26 @@ class PortableKeys:
         return Buckets(self.weights.counters, self.policy.min_count - 1)
 
     def _clear(self, rows: Tensor) -> None:
+        """Leaves the rows marked and without a key. It does not change the index."""
         Region(0, rows).write(self.weights.keys, tf.zeros_like(rows))
         Region(0, rows).write(self.weights.stamps, tf.zeros_like(rows) + layout.MARK)
 
     def _rows(self, keys: Tensor) -> Tensor:
-        """The rows that the index has for the keys, expired or not."""
+        """Returns each key's row in the index, whether expired or not; 0 if it has none."""
         which, _, rows = self._index.matches(self.header.hashes(keys))
         is_own = tf.equal(tf.gather(self.weights.keys, rows), tf.gather(keys, which))
         found = tf.math.unsorted_segment_max(rows * tf.cast(is_own, tf.int64), which, tf.size(keys))
         return tf.maximum(found, 0)
 
     def _if_live(self, rows: Tensor) -> Tensor:
+        """Returns the rows, with 0 in place of each whose key has expired."""
         if self.policy.max_idle_steps is None:
             return rows
         is_live = self.policy.is_live(tf.gather(self.weights.stamps, rows), self.header.step)
         return rows * tf.cast(is_live, tf.int64)
 
     def _is_key(self, keys: Tensor) -> Tensor:
+        """Returns a mask of the keys that are not `mask_key`."""
         mask = self.policy.mask_key
         return tf.ones_like(keys, tf.bool) if mask is None else tf.not_equal(keys, integer(mask))
 
@@ -148,12 +161,13 @@ class PortableKeys:
         return tf.maximum(live_rows, layout.UNKNOWN) * tf.cast(self._is_key(keys), tf.int64)
 
     def _stamp(self, rows: Tensor, stamps: Tensor, sightings: Tensor) -> None:
+        """Writes `stamps` to the rows, with the current step and, under "lfu", more sightings."""
         if self.policy.evict == "lfu":
             stamps = layout.with_more_sightings(stamps, sightings)
         Region(0, rows).write(self.weights.stamps, layout.with_step(stamps, self.header.step))
 
     def _count(self, keys: Tensor, sightings: Tensor) -> _Counted:
-        """Adds the earlier sightings of distinct keys to these."""
+        """Adds the stored counts of distinct keys to their new `sightings`. It writes nothing."""
         hashes, size = self.header.hashes(keys), tf.size(keys)
         which, places, counts = self._counters.matches(hashes)
         first = tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, size)
@@ -174,7 +188,11 @@ class PortableKeys:
         self._counters.insert(hashes[is_new], kept[is_new], self.header.step)
 
     def _sample(self, wanted: Tensor) -> Tensor:
-        """A block from each of some equal stretches of the used rows, which count from 0 here."""
+        """Returns a random sample of the used rows, counted from `FIRST`, to evict `wanted` from.
+
+        The used rows are cut into equal stretches, and the sample has a block of rows from each. If
+        it would hold more than half of the used rows, it holds them all.
+        """
         header, used = self.header, self.header.used
         blocks = tf.maximum(wanted, layout.FEWEST_BLOCKS) * tf.sign(wanted)
         is_all = tf.cast(2 * BLOCK * blocks > used, tf.int64)
@@ -189,7 +207,7 @@ class PortableKeys:
         return tf.concat([tf.range(used * is_all), tf.reshape(sample, [-1])], 0)
 
     def _candidates(self, sample: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows of a sample that may be taken, and their worth."""
+        """Returns the rows of a sample that a new key may take, and their `Policy.worth`."""
         rows, step = sample + FIRST, self.header.step
         stamps = tf.gather(self.weights.stamps, rows)
         worth = self.policy.worth(stamps, step)
@@ -198,7 +216,10 @@ class PortableKeys:
 
 
 def draws(header: Header, keys: Tensor, width: int) -> Tensor:
-    """See `Admission.draws`."""
+    """Returns `width` pseudo-random float32 numbers between 0 and 1 for each key.
+
+    They depend only on the key and the salt, and give the key's row its initial values.
+    """
     hashes = header.hashes(keys)[:, None]
     start = tf.cast(hashing.low_bits(hashes, 32), tf.uint32)
     stride = tf.cast(tf.bitwise.bitwise_or(hashing.top_bits(hashes, 32), 1), tf.uint32)
@@ -207,12 +228,15 @@ def draws(header: Header, keys: Tensor, width: int) -> Tensor:
 
 
 def unknown_draws(header: Header, width: int) -> Tensor:
-    """The draws for the unknown row: those of a key that the salt picks at random."""
+    """Returns the `draws` for the unknown row, by using a hash of the salt as its key."""
     return draws(header, hashing.mix64(header.salt[None]), width)
 
 
 def positions(keys: Tensor, among: Tensor) -> Tensor:
-    """For each key, its position among some distinct keys, or -1. If there are none, it is free."""
+    """Returns each key's position in the distinct keys `among`, or -1 if it is not there.
+
+    If `among` is empty, no key is searched for.
+    """
     count = tf.size(among)
     asked = keys[: tf.size(keys) * tf.sign(count)]
     found = tf.unique(tf.concat([among, asked], 0)).idx[count:]

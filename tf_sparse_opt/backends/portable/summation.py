@@ -16,19 +16,26 @@ from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.tf_compat import tf_private
 
-#: The most entries in a piece of a sum.
+#: On a GPU, a sum is first formed in pieces of at most this many entries.
 _STRETCH = 256
 
 
 def needs_static_shapes(parameter: Parameter) -> bool:
-    """XLA is faster with them, and a GPU would have to tell the host how many ids are distinct."""
+    """Whether the shapes of a step must not depend on how many ids are distinct.
+
+    XLA is faster with static shapes, and a GPU would have to report that number to the host.
+    """
     return tf_private.in_xla() or variables.is_on_gpu(parameter.variable)
 
 
 def sum_duplicates(
     slices: Slices, parameter: Parameter, static: bool
 ) -> tuple[Region, Tensor, list[Any]]:
-    """The region, its summed values in the dtype of the arithmetic, and the checks."""
+    """Sums the entries of a sparse gradient that have the same index.
+
+    Returns the touched region, its sums in the compute dtype, and the ops that check the gradient.
+    With `static`, the region keeps as many entries as the slices have, and some are spare.
+    """
     axis, size = slices.axis, parameter.shape[slices.axis]
     checks = check_shape(slices.values, parameter, slices)
     with tf.control_dependencies(checks):
@@ -57,16 +64,18 @@ def sum_groups(values: Tensor, groups: Tensor, count: Tensor, parameter: Paramet
 
 
 def _sum_sorted_groups(values: Tensor, order: Tensor, groups: Tensor, count: Tensor) -> Tensor:
-    """The sums of `values[order]` by rising groups, which a GPU forms without atomics.
+    """Sums `values[order]` by the sorted `groups`, in a way that needs no atomics on a GPU.
 
-    It refuses to have nothing to do, so there is one more group, of a row of zeros. And it adds a
-    group's entries one after another, so a long group is first summed in pieces.
+    The result has `count + 1` rows. The last is zeros, and exists because TensorFlow's GPU kernel
+    refuses an empty input. That kernel adds a group's entries one after another, so a long group is
+    first summed in pieces.
     """
     zeros = tf.zeros(tf.concat([[1], tf.shape(values)[1:]], 0), values.dtype)
     values = tf.concat([values, zeros], 0)
     order = tf.concat([tf.cast(order, tf.int64), [tf.size(order, tf.int64)]], 0)
     groups = tf.concat([groups, [tf.cast(count, tf.int64)]], 0)
-    # A piece is a group's entries within one chunk. Its number is the sum of theirs.
+    # A piece is a group's entries within one stretch of `_STRETCH` entries. Its number is that of
+    # the group plus that of the stretch.
     pieces = groups + tf.range(tf.size(groups, tf.int64)) // _STRETCH
     firsts = pieces[_STRETCH::_STRETCH]
     total = count + 1 + tf.size(firsts)
@@ -77,7 +86,7 @@ def _sum_sorted_groups(values: Tensor, order: Tensor, groups: Tensor, count: Ten
 
 
 def _sorted(ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The ids in rising order, with `size` for those out of range; and where each came from."""
+    """Returns the sorted ids, with `size` for those out of range, and the old position of each."""
     end, narrowest = integer(size), tf.uint32 if size <= tf.uint32.max else tf.int64
     keys = tf.cast(tf.where(in_range(ids, size), end - ids, integer(0)), narrowest)
     keys, order = tf.math.top_k(keys, tf.size(ids))
@@ -87,7 +96,10 @@ def _sorted(ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
 def _sum_compactly(
     ids: Tensor, order: Tensor, values: Tensor, size: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For XLA. The distinct ids come first, and the rest lie beyond the end and touch no row."""
+    """Sums the duplicates of sorted ids under XLA. Returns ids, a mask of the real ones, and sums.
+
+    The distinct ids come first. The spare entries get the id `size`, and so touch no row.
+    """
     count = tf.size(ids)
     previous = tf.concat([ids[:1], ids[:-1]], 0)
     groups = tf.cumsum(tf.cast(tf.not_equal(ids, previous), tf.int32))
@@ -99,7 +111,10 @@ def _sum_compactly(
 def _sum_for_each(
     ids: Tensor, order: Tensor, values: Tensor, size: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Gives every duplicate the sum, so that their writes agree."""
+    """Sums the duplicates of sorted ids on a GPU. Returns ids, a mask of each id's first, and sums.
+
+    Duplicates stay, and each gets the whole sum, so that their writes agree.
+    """
     firsts = tf.searchsorted(ids, ids, out_type=tf.int64)
     sums = _sum_sorted_groups(values, order, firsts, tf.size(ids))
     is_first = tf.equal(firsts, tf.range(tf.size(ids, tf.int64)))

@@ -1,4 +1,4 @@
-"""`gradient_accumulation_steps`: sums of gradients that wait, and the set of rows that have one."""
+"""`gradient_accumulation_steps`: summing several steps' gradients before the rule is applied."""
 
 from __future__ import annotations
 
@@ -19,10 +19,13 @@ from tf_sparse_opt.tables.row_set import RowSet, chunk_size
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
 
+#: Names in the optimizer state: the sum of the gradients, and the set of rows that are in it.
 SUM, WAITING = "gradient_accumulator", "accumulated"
 
 
 class Accumulation(Feature):
+    """Adds each gradient to a sum and, when the sum is due, hands its touched rows to the rule."""
+
     @staticmethod
     def state(parameter: Parameter, options: Options) -> list[StateSpec]:
         if options.accumulation_steps == 1:
@@ -41,7 +44,7 @@ class Accumulation(Feature):
             _add(parameter, gradient, update.context.unscale, update.gate)
             waiting.add(gradient.region, update.gate)
         gate, nonempty = both_gates(update.gate, update.context.due), waiting.is_nonempty()
-        if gradient is None:  # What earlier calls left is still applied.
+        if gradient is None:  # What earlier steps have accumulated is still applied.
             gate = both_gates(gate, nonempty)
 
         in_one_part = every_row or (update.axis == 1 and update.context.rule.slot_names("row"))
@@ -71,7 +74,11 @@ class Accumulation(Feature):
 
 
 def start_from(parameter: Parameter, total: Tensor, is_waiting: bool) -> None:
-    """Takes over a sum of gradients. Its rows of zeros count as untouched."""
+    """Sets the accumulated gradient to `total`, which comes from a stock optimizer's state.
+
+    If `is_waiting` is false, no accumulation is under way, and the sum becomes zero. In a layer's
+    table, the rows of `total` that are all zeros count as idle.
+    """
     parameter.state[SUM].assign(total if is_waiting else tf.zeros_like(total))
     if not is_waiting:
         return
@@ -84,6 +91,7 @@ def start_from(parameter: Parameter, total: Tensor, is_waiting: bool) -> None:
 
 
 def _add(parameter: Parameter, gradient: Gradient, scale: Number, gate: Gate) -> None:
+    """Adds `scale` times the gradient to the parameter's accumulated sum."""
     total = parameter.state[SUM]
     Table.of(total).note_use(by_rows=gradient.region.axis is not None)
     # Adding a gradient is a step of gradient descent at a rate of -1.
@@ -92,7 +100,10 @@ def _add(parameter: Parameter, gradient: Gradient, scale: Number, gate: Gate) ->
 
 
 def _clear(parameter: Parameter, region: Region, gate: Gate) -> None:
-    """Zeroes the sums of a region from `RowSet.visitor`, which is empty when gated off."""
+    """Zeroes the sums of a region from `RowSet.visitor`.
+
+    Only the whole variable needs the gate: other regions are empty if the gate is false.
+    """
     total = parameter.state[SUM]
     if region.axis is None:
         region.write(total, gated(gate, tf.zeros([], total.dtype), region.read(total)))

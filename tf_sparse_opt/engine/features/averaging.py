@@ -1,7 +1,7 @@
-"""`use_ema`: a moving average that is caught up only when a row is about to change.
+"""`use_ema`: a moving average of the weights, caught up only when a row is about to change.
 
-While a row stands still, n steps of its average are one step with the momentum to the power n.
-So each row, and each column of a matrix, has a stamp: the number of steps that it has taken in.
+While a row stands still, n steps of its average are one step with the momentum to the power n. So
+each row, and each column of a matrix, has a stamp: the number of steps that its average includes.
 """
 
 from __future__ import annotations
@@ -25,11 +25,14 @@ from tf_sparse_opt.tf_compat import ordering
 
 AVERAGE = "average"
 STAMPS = ("average_row_stamps", "average_column_stamps")
-#: The rows that changed since the weights were last overwritten. The rest equal their average.
+#: The name of the set of rows that have changed since the weights were last overwritten with their
+#: average. All other rows still equal their average.
 CHANGED = "unaveraged"
 
 
 class Averaging(Feature):
+    """Catches up the average of rows before they change, and periodically overwrites weights."""
+
     @staticmethod
     def state(parameter: Parameter, options: Options) -> list[StateSpec]:
         if options.ema_momentum is None or parameter.overwrite:
@@ -54,7 +57,7 @@ class Averaging(Feature):
             RowSet(update.parameter, CHANGED).add(region, gate)
 
     def close(self, update: Update) -> None:
-        """`ema_overwrite_frequency`: when it is due, rows that changed go back to their average."""
+        """Every `ema_overwrite_frequency` steps, sets the changed rows to their average."""
         parameter, context, options = update.parameter, update.context, update.context.options
         if options.ema_momentum is None or not options.ema_overwrite_frequency:
             return
@@ -70,7 +73,7 @@ class Averaging(Feature):
 
 
 def start_from(parameter: Parameter, average: Tensor, calls: int) -> None:
-    """Takes over an average that is up to date after so many steps."""
+    """Sets the moving average to `average`, which is up to date after `calls` steps."""
     parameter.state[AVERAGE].assign(average)
     for stamps in (parameter.state[name] for name in STAMPS if name in parameter.state):
         stamps.assign(tf.fill(stamps.shape, integer(calls)))
@@ -80,7 +83,7 @@ def start_from(parameter: Parameter, average: Tensor, calls: int) -> None:
 
 
 def finish(parameter: Parameter, context: Context, overwrite: bool) -> None:
-    """Brings every copy's average up to date and, with `overwrite`, into the weights."""
+    """Brings each copy's whole average up to date. `overwrite` also assigns it to the weights."""
     if (keys := Table.of(parameter.variable).keys) is not None:
         # A key that has had no step yet still has the average of its row's earlier key.
         marked = keys.marked_rows()
@@ -103,9 +106,9 @@ def catch_up(
     gate: Gate = None,
     overwrite: bool = False,
 ) -> None:
-    """Takes the first `calls` steps into the region's average.
+    """Brings a region of the moving average up to date with the first `calls` steps.
 
-    With `overwrite`, the weights then become that average.
+    With `overwrite`, the region's weights are then set to that average.
     """
     shares, old = [], []
     for axis, name in enumerate(name for name in STAMPS if name in parameter.state):
@@ -120,8 +123,9 @@ def catch_up(
 
 
 def _fraction_kept(stamps: Tensor, options: Options, calls: Tensor) -> Tensor:
+    """For each stamp, returns the fraction of the stored average that is left by step `calls`."""
     momentum = tf.constant(options.ema_momentum, tf.float64)
     share = momentum ** tf.cast(tf.maximum(calls - stamps, 0), tf.float64)
-    # As in Keras, the average is the weight itself until the first update is done.
+    # As in Keras, the average is the weight itself until the rule has first been applied.
     unstarted = (stamps < options.accumulation_steps) & (stamps < tf.maximum(calls, 1))
     return tf.where(unstarted, tf.zeros_like(share), share)

@@ -24,11 +24,14 @@ _ELEMENTWISE = frozenset(
     Sigmoid Sign Softplus Sqrt Square SquaredDifference StopGradient Sub Tanh ZerosLike""".split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset({"All", "Any", "EuclideanNorm", "Max", "Mean", "Min", "Prod", "Sum"})
-#: The relative change that is no more than a projection's rounding and its epsilon.
+#: A constraint that changes a weight by no more than this fraction has only rounded it, or added
+#: its epsilon.
 _ROUNDING = {tf.float16: 2**-9, tf.bfloat16: 2**-6, tf.float32: 1e-5, tf.float64: 1e-5}
 
 
 class Constraint(Feature):
+    """Applies a variable's constraint after the rule has changed its weights."""
+
     @staticmethod
     def applies(update: Update) -> bool:
         has_work = update.gradient is not None or update.context.due is not None
@@ -37,7 +40,7 @@ class Constraint(Feature):
     def collect(self, update: Update) -> None:
         self._mixes = _mixes_slices(update)
         if update.context.due is not None and update.gradient is not None:
-            # Keras constrains between updates as well.
+            # Keras also constrains in the steps that only accumulate.
             region = WHOLE if self._mixes or update.includes_idle_rows else update.gradient.region
             between = both_gates(update.gate, tf.logical_not(update.context.due))
             update.before_write(region, between)
@@ -61,7 +64,11 @@ class Constraint(Feature):
 
 
 def _project_idle_rows(update: Update) -> None:
-    """Keras constrains every row on each step, which matters only after an outside write."""
+    """Applies the constraint to every row, unless all rows are known to satisfy it already.
+
+    Keras constrains every row in each step. A projection changes an idle row only the first time,
+    or after a write from outside the optimizer, so one pass at those times gives the same result.
+    """
     parameter, pending = update.parameter, Table.of(update.parameter.variable).pending
     assert pending is not None and parameter.constraint is not None
     constraint, done = parameter.constraint, pending.backlogs[parameter.copy].projection
@@ -71,7 +78,8 @@ def _project_idle_rows(update: Update) -> None:
     def project(region: Region) -> float:
         rows = region.read(parameter.variable)
         new = tf.cast(constraint(rows), parameter.dtype)
-        # A row that satisfies it keeps its bits, so that a resumed run equals an unbroken one.
+        # A row that satisfies the constraint keeps its bits, so that a resumed run equals an
+        # unbroken one.
         is_same = abs(new - rows) <= _ROUNDING[parameter.dtype] * abs(rows)
         region.write(parameter.variable, tf.where(is_same, rows, new))
         return 0.0
@@ -89,7 +97,10 @@ def _apply(parameter: Parameter, region: Region, gate: Gate) -> None:
 
 
 def _mixes_slices(update: Update) -> bool:
-    """Whether the constraint needs the whole variable although the step does not. Warns once."""
+    """Whether the constraint needs the whole variable, though the step writes only some of it.
+
+    If so, it warns once.
+    """
     p, axis = update.parameter, update.axis
     if p.constraint is None or axis is None or update.includes_idle_rows:
         return False
@@ -113,17 +124,17 @@ def _mixes_slices(update: Update) -> bool:
 def acts_on_slices(
     constraint: Callable[[Tensor], Tensor], shape: tuple[int, ...], dtype: tf.DType, axis: int
 ) -> bool:
-    """Whether the constraint treats each index of `axis` alike and on its own.
+    """Whether the constraint treats each row (`axis` 0) or column (1) alike and on its own.
 
-    The answer comes from the ops that it traces to, so it holds for users' own functions too. An
-    op that is not known to keep slices apart counts as mixing them.
+    The answer comes from the ops that the constraint traces to, so it holds for users' own
+    functions too. An op that is not known to keep slices apart counts as mixing them.
     """
     spec = tf.TensorSpec([None if i == axis else size for i, size in enumerate(shape)], dtype)
     try:
         with tf.init_scope():
             graph = tf.function(lambda w: constraint(w)).get_concrete_function(spec).graph
     except (TypeError, ValueError):
-        return False  # It needs the full shape, or values.
+        return False  # The constraint needs the full shape, or eager values.
     derived = {graph.inputs[0].op}
     for op in graph.get_operations():
         if any(tensor.op in derived for tensor in op.inputs):
@@ -134,6 +145,10 @@ def acts_on_slices(
 
 
 def _keeps_slices_apart(op: tf.Operation, derived: set[tf.Operation], axis: int, rank: int) -> bool:
+    """Whether each slice of an op's result along `axis` depends on only that slice of the weights.
+
+    `derived` holds the earlier ops whose results depend on the weights.
+    """
     if op.type in _REDUCTIONS:
         axes = tf.get_static_value(op.inputs[1])
         return axes is not None and op.get_attr("keep_dims") and axis not in axes.reshape(-1) % rank
@@ -142,7 +157,7 @@ def _keeps_slices_apart(op: tf.Operation, derived: set[tf.Operation], axis: int,
     if op.type == "Softmax":
         return axis != rank - 1
     constants = [tensor.shape for tensor in op.inputs if tensor.op not in derived]
-    if op.type == "Select":  # It broadcasts by rules of its own.
+    if op.type == "Select":  # This op broadcasts by rules of its own.
         return not constants
     return op.type in _ELEMENTWISE and all(
         shape.rank is not None and (shape.rank < rank - axis or shape[axis - rank] == 1)

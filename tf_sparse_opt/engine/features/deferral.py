@@ -1,4 +1,4 @@
-"""Deferred steps: rows are caught up before they change, and the others have one more pending."""
+"""What a step does about pending steps: it either adds one to them, or flushes them first."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from tf_sparse_opt.tables.table import Table
 
 
 class Deferral(Feature):
+    """Has touched rows caught up before the rule, and notes one more pending step for the rest."""
+
     @staticmethod
     def applies(update: Update) -> bool:
         return update.parameter.idle_rows == "defer"
@@ -23,7 +25,7 @@ class Deferral(Feature):
 
 
 class Flushing(Feature):
-    """A step that is not deferred first applies the table's pending steps, whoever the owner is."""
+    """Before a step that does not defer, applies the steps that any optimizer has left pending."""
 
     @staticmethod
     def applies(update: Update) -> bool:

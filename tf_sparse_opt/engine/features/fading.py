@@ -11,7 +11,10 @@ from tf_sparse_opt.storage.regions import WHOLE, gated
 
 
 class Fading(Feature):
-    """Every row fades. The rule is about to fade the gradient's rows, so for them it is undone."""
+    """Decays the slots of idle rows.
+
+    It decays every row, and then undoes that for the touched rows, which the rule itself decays.
+    """
 
     @staticmethod
     def applies(update: Update) -> bool:

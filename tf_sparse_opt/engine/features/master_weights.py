@@ -11,6 +11,8 @@ from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 
 
 class MasterWeights(Feature):
+    """Declares the float32 copy as optimizer state. The option needs no hook in the step."""
+
     @staticmethod
     def state(parameter: Parameter, options: Options) -> list[StateSpec]:
         needed = options.master_weights and parameter.is_16_bit
