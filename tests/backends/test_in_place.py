@@ -82,7 +82,7 @@ def test_the_check_sees_a_copy():
 @pytest.mark.parametrize("options", [{"l2": 0.25}, OPTIONS["together"]], ids=["l2", "together"])
 def test_a_pass_over_the_table_in_parts(monkeypatch, name, options):
     """Eleven rows in parts of four, with sparse gradients and a dense one."""
-    monkeypatch.setattr(gradient, "_CHUNK", 12)
+    monkeypatch.setattr(gradient, "_CHUNK_ELEMENTS", 12)
     rng = np.random.default_rng(0)
     steps = [[harness.random_sparse(rng, (11, 3))] for _ in range(3)] + [[rng.normal(size=(11, 3))]]
     weights = [rng.normal(size=(11, 3))]
