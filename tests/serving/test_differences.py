@@ -79,7 +79,7 @@ def test_the_decay_of_a_small_table_is_one_factor_while_its_roundings_allow(tmp_
 
 def test_the_factors_of_a_table_that_is_read_whole_leave_no_growing_error():
     source = tf.Variable(np.random.default_rng(0).uniform(1, 2, (ROWS, WIDTH)).astype("f4"))
-    (weight := Decaying(source)).fill(source)
+    (weight := Decaying(source)).fill()
     apply = tf.function(lambda entries: weight.update(entries) and None, autograph=False)
     no_rows = {"ids": tf.zeros([0], tf.int64), "values": tf.zeros([0, WIDTH])}
     for count in range(1, 301):
@@ -138,7 +138,8 @@ def test_two_publishers_may_take_turns_with_other_weights(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "owner, name", [(Changes, "forget"), (mirror._Table, "apply"), (mirror._Table, "change_of")]
+    "owner, name",
+    [(Changes, "forget"), (mirror._ServedRows, "apply"), (mirror._ServedRows, "change_of")],
 )
 def test_an_interrupted_publish_loses_no_row_and_applies_no_factor_twice(
     tmp_path, monkeypatch, owner, name

@@ -111,8 +111,8 @@ def test_an_update_with_any_wrong_shape_changes_nothing(due):
 
 
 def test_an_export_takes_the_place_of_an_update_that_is_too_large_to_send(tmp_path, monkeypatch):
-    assert publishing.MOST_BYTES == 10**9
-    monkeypatch.setattr(publishing, "MOST_BYTES", 12_000)
+    assert publishing.MAX_UPDATE_BYTES == 10**9
+    monkeypatch.setattr(publishing, "MAX_UPDATE_BYTES", 12_000)
     model, paths = make(), []
     publishers = [
         tso.Publisher(model, tmp_path / str(x), update_signature=x) for x in (True, False)

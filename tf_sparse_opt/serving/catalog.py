@@ -33,7 +33,7 @@ _GRAPH = tf.saved_model.SAVED_MODEL_FILENAME_PB
 _UPDATE, _EXPORT = ".npz", ""
 
 
-class Chain(NamedTuple):
+class ExportChain(NamedTuple):
     """The newest export, and all updates that follow it."""
 
     export: str
@@ -43,14 +43,14 @@ class Chain(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, directory: Any) -> None:
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
         self._folder = Folder(directory, counts_folders=True)
         #: The highest number that this object has used or seen, which outlasts an emptied folder.
         self._highest = 0
         #: The bytes of the newest chain's updates, by their paths. A store is asked only once.
         self._sizes: dict[str, int] = {}
 
-    def chain(self, digest: str) -> Chain | None:
+    def chain(self, digest: str) -> ExportChain | None:
         """What an update can follow, if the export has that digest and outweighs its updates."""
         entries = self._folder.entries()
         exports = [number for number, suffix in entries if suffix == _EXPORT]
@@ -68,7 +68,7 @@ class Catalog:
         if sum(self._sizes.values()) > sum(manifest["sizes"].values()):
             return None
         version = Version(uuid.UUID(manifest["export"]), manifest["number"], manifest["id"])
-        chain = Chain(export, version, list(self._sizes.items()))
+        chain = ExportChain(export, version, list(self._sizes.items()))
         return chain if version.number == exports[-1] else None
 
     def next_number(self, parent: int | None = None) -> int:
@@ -81,17 +81,13 @@ class Catalog:
     @contextlib.contextmanager
     def adding_export(self, version: Version, digest: str) -> Iterator[str]:
         """Gives the path to which the block writes a SavedModel."""
-        with self._adding(version.number, _EXPORT) as draft:
+        with self.adding(version.number, _EXPORT) as draft:
             yield draft
             sizes = {name: size_of(gfile.join(draft, name)) for name in files_in(draft)}
             manifest = version._asdict() | {"format": FORMAT, "digest": digest, "sizes": sizes}
             gfile.makedirs(gfile.join(draft, _NOTES))
             with gfile.GFile(gfile.join(draft, _MANIFEST), "w") as file:
                 file.write(json.dumps(manifest, default=str))
-
-    def adding_update(self, version: Version) -> contextlib.AbstractContextManager[str]:
-        """Gives the path to which the block writes an update."""
-        return self._adding(version.number, _UPDATE)
 
     def prune(self, max_to_keep: int | None) -> None:
         """Deletes all but the newest whole exports and their updates, and any without a graph."""
@@ -106,8 +102,8 @@ class Catalog:
                 _delete_if_published(path)
 
     @contextlib.contextmanager
-    def _adding(self, number: int, suffix: str) -> Iterator[str]:
-        with self._folder.creating(self._folder.entry(number, suffix), _order) as draft:
+    def adding(self, number: int, suffix: str = _UPDATE) -> Iterator[str]:
+        with self._folder.creating(self._folder.entry(number, suffix), _publishing_order) as draft:
             yield draft
             entries = self._folder.entries()
             if self._highest_number(entries) >= number:
@@ -160,7 +156,7 @@ def _is_whole(export: str) -> bool:
     return gfile.exists(gfile.join(export, _GRAPH)) and server.takes_updates(export)
 
 
-def _order(file: str) -> int:
+def _publishing_order(file: str) -> int:
     """The files of an export appear in this order, and are deleted in the reverse.
 
     The notes show whose export it is. The graph comes last, since TensorFlow Serving takes one
@@ -179,6 +175,6 @@ def _delete_if_published(path: str) -> None:
     elif not os.path.islink(path) and (
         gfile.exists(gfile.join(path, _NOTES)) or server.takes_updates(path)
     ):
-        for name in sorted(files_in(path), key=_order, reverse=True):
+        for name in sorted(files_in(path), key=_publishing_order, reverse=True):
             gfile.remove(gfile.join(path, name))
         gfile.rmtree(path)

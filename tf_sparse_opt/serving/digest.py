@@ -50,12 +50,12 @@ def of_structure(structure: Any) -> bytes:
     return of_facts(repr(structure))
 
 
-def of_capture(tensor: Tensor, owner: Any) -> bytes:
-    """The digest of what a captured tensor holds. `owner` has it as its handle, or is None."""
-    if isinstance(owner, tf.Variable):
-        return of_capture(tf.convert_to_tensor(owner), None)
-    if hasattr(owner, "key_dtype") and hasattr(owner, "value_dtype"):
-        return of_facts(owner.key_dtype.name, owner.value_dtype.name, checksum(owner))
+def of_capture(tensor: Tensor, resource: Any) -> bytes:
+    """The digest of what a captured tensor holds. `resource` has it as its handle, or is None."""
+    if isinstance(resource, tf.Variable):
+        return of_capture(tf.convert_to_tensor(resource), None)
+    if hasattr(resource, "key_dtype") and hasattr(resource, "value_dtype"):
+        return of_facts(resource.key_dtype.name, resource.value_dtype.name, checksum(resource))
     if tensor.dtype in (tf.resource, tf.variant):
         # Its content cannot be read, so it equals only itself. A copy of it has another `id`.
         return of_facts(vars(tensor).setdefault("_tso_identity", uuid.uuid4().bytes), id(tensor))

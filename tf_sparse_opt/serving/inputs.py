@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_sparse_opt.state.description import Name
 
 #: What Keras calls an input that has no name, in a new model and in one that was loaded.
-_AUTOMATIC = ("keras_tensor", "input_layer")
+_AUTOMATIC_NAMES = ("keras_tensor", "input_layer")
 
 
 class Inputs:
@@ -26,13 +26,13 @@ class Inputs:
         #: For each input, its name. It is empty if only Keras has named the input.
         self.given_names: list[str] = []
         self._parts: list[tf.TensorSpec] = []
-        self._needs_wrapper, self._taken, specs = False, set[str](), []
+        self._needs_wrapper, self._taken_names, specs = False, set[str](), []
         for path, each in keras.tree.flatten_with_path(signature):
             name = getattr(each, "name", None) or ""
-            given = "" if Name.of(name, _AUTOMATIC).stem else name
+            given = "" if Name.of(name, _AUTOMATIC_NAMES).stem else name
             if isinstance(each, keras.KerasTensor):
                 given = given or "_".join(key for key in path if isinstance(key, str))
-                each = self._add(_spec_of(each), given or name)
+                each = self._name_parts(_spec_of(each), given or name)
             self.given_names.append(given)
             specs.append(each)
         self.specs = list(keras.tree.pack_sequence_as(signature, specs))
@@ -49,7 +49,7 @@ class Inputs:
 
         return tf.function(serve_parts, input_signature=self._parts, autograph=False)
 
-    def _add(self, spec: tf.TypeSpec, name: str) -> tf.TypeSpec:
+    def _name_parts(self, spec: tf.TypeSpec, name: str) -> tf.TypeSpec:
         """Names the dense parts of an input, and returns its spec."""
         suffixes = [""]
         if isinstance(spec, tf.SparseTensorSpec):
@@ -57,9 +57,8 @@ class Inputs:
         elif isinstance(spec, tf.RaggedTensorSpec):
             inner = (f"_row_splits_{level}" for level in range(1, spec.ragged_rank))
             suffixes = ["_values", "_row_splits", *inner]
-        for part, suffix in zip(
-            tf.nest.flatten(spec, expand_composites=True), suffixes, strict=True
-        ):
+        parts = tf.nest.flatten(spec, expand_composites=True)
+        for part, suffix in zip(parts, suffixes, strict=True):
             self._parts.append(tf.TensorSpec.from_spec(part, self._free_name(name + suffix)))
         if isinstance(spec, tf.TensorSpec):
             return self._parts[-1]
@@ -70,13 +69,13 @@ class Inputs:
         """A name that an op can have, and that TensorFlow tells from those of the other inputs."""
         name = stem = re.sub(r"[^\w.-]", "_", wanted, flags=re.ASCII).lstrip("_-") or "input"
         number = 0
-        while (key := re.sub(r"\W", "_", name.lower())) in self._taken:
+        while (key := re.sub(r"\W", "_", name.lower())) in self._taken_names:
             name = f"{stem}_{(number := number + 1)}"
-        self._taken.add(key)
+        self._taken_names.add(key)
         return name
 
 
-def _spec_of(tensor: Any) -> tf.TypeSpec:
+def _spec_of(tensor: keras.KerasTensor) -> tf.TypeSpec:
     """The spec of a symbolic input, for batches of any size."""
     shape = [None, *tensor.shape[1:]]
     if tensor.ragged:

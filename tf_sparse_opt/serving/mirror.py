@@ -16,67 +16,69 @@ from typing import IO, Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import Array, Tensor
 from tf_sparse_opt.files import npz
 from tf_sparse_opt.serving import server, updates
-from tf_sparse_opt.serving.catalog import Chain
+from tf_sparse_opt.serving.catalog import ExportChain
 from tf_sparse_opt.serving.weights import FACTOR, Plain
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.tables.changes import Change
 from tf_sparse_opt.tables.table import Table
 
 #: The factor since the export starts again at 1 before it is further from 1 than this.
-_MOST_FACTOR = 1e12
+_MAX_FACTOR = 1e12
 #: A row that the factor takes to within this many roundings of each element counts as unchanged.
 #: Each flush and each restore rounds a row under weight decay anew, and those errors add up.
 _ROUNDINGS = 8
 #: Where momentum has nearly cancelled an element, its error is that of the row's larger ones. So it
 #: may be off by one rounding of the largest, if that is no more than this many of its own.
-_MOST_ROUNDINGS = 1024
+_MAX_ROUNDINGS = 1024
 #: The number of rows from which an unknown factor is taken.
-_SAMPLE = 512
+_SAMPLE_ROWS = 512
 
 
 class Mirror:
     """It holds those of the weights that are sent by rows. They are given by their places."""
 
-    def __init__(self, chain: Chain, weights: Mapping[int, Plain]) -> None:
-        self._first = self.version = chain.version
+    def __init__(self, chain: ExportChain, weights: Mapping[int, Plain]) -> None:
+        self._export_version = self.version = chain.version
         self._applied: list[tuple[str, int]] = []
         #: The entries of an update that it does not apply, but that a server must be able to read.
-        self._whole = updates.specs_of({i: w for i, w in weights.items() if not w.has_ids})
+        self._small_specs = updates.specs_of({i: w for i, w in weights.items() if not w.has_ids})
         file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, file.close)
         self._tables = {
-            place: _Table(weight, server.stored_arrays(chain.export, place, weight), file)
+            place: _ServedRows(weight, server.stored_arrays(chain.export, place, weight), file)
             for place, weight in weights.items()
             if weight.has_ids
         }
 
-    def is_start_of(self, chain: Chain) -> bool:
-        return self._first == chain.version and self._applied == chain.updates[: len(self._applied)]
+    def is_start_of(self, chain: ExportChain) -> bool:
+        return (
+            self._export_version == chain.version
+            and self._applied == chain.updates[: len(self._applied)]
+        )
 
-    def catch_up(self, chain: Chain) -> None:
+    def apply_updates(self, chain: ExportChain) -> None:
         """Applies the updates that it lacks. Raises `DamageError` if a server could not."""
         for path, size in chain.updates[len(self._applied) :]:
             with contextlib.closing(npz.Reader(path)) as file, file.noting_damage():
                 version, parent = updates.versions_of(file)
                 if parent != self.version:
                     raise ValueError(f"it follows {parent.number}, not {self.version.number}")
-                file.check(self._whole)
+                file.check(self._small_specs)
                 for place, table in self._tables.items():
                     table.apply(file, place)
             self.version, self._applied = version, [*self._applied, (path, size)]
 
-    def change_of(self, place: int, source: tf.Variable, known: Change) -> Change:
-        """The rows to send of one weight, with its factor since the export.
+    def changes(self, weights: Mapping[int, Plain], known: dict[int, Change]) -> dict[int, Change]:
+        changes = dict.fromkeys(weights, Change())
+        for place, table in self._tables.items():
+            changes[place] = table.change_of(weights[place].live, known.get(place, Change()))
+        return changes
 
-        `known` is what may have happened to `source` since `self.version`.
-        """
-        return self._tables[place].change_of(source, known) if place in self._tables else Change()
 
-
-class _Table:
+class _ServedRows:
     """One weight. It keeps each row as a server read it when the row was last sent."""
 
     def __init__(self, weight: Plain, arrays: Mapping[str, Tensor], file: IO[bytes]) -> None:
@@ -109,26 +111,26 @@ class _Table:
             values = _flat(weight.decode(arrays, tf.constant(self._factor, tf.float64)))
             stored[ids[part]], self._is_used[ids[part]] = values, values.any(1)
 
-    def change_of(self, source: tf.Variable, known: Change) -> Change:
+    def change_of(self, variable: tf.Variable, known: Change) -> Change:
         factor = expected = self._factor * known.factor
         # A better factor would have to fit more rows than those that are known to fit this one.
         is_settled = known.ids is not None and 2 * len(known.ids) <= np.count_nonzero(self._is_used)
-        wants_bits = any(part.state.updates_idle_rows for part in Table.of(source).parts())
-        if self._decays and not is_settled and not wants_bits:
-            factor = self._best_factor(source, factor)
-        if not 1 / _MOST_FACTOR <= abs(factor) <= _MOST_FACTOR:
+        is_exact = any(part.state.updates_idle_rows for part in Table.of(variable).parts())
+        if self._decays and not is_settled and not is_exact:
+            factor = self._best_factor(variable, factor)
+        if not 1 / _MAX_FACTOR <= abs(factor) <= _MAX_FACTOR:
             factor = 1.0
         suspects = known.ids if factor == expected else None
         ids = np.arange(self.weight.shape[0]) if suspects is None else suspects
-        ids = ids[self._differ(ids, Change(suspects).values(source), factor)]
+        ids = ids[self._must_send(ids, Change(suspects).values(variable), factor)]
         return Change(ids, factor) if len(ids) < self.weight.shape[0] else Change()
 
-    def _best_factor(self, source: tf.Variable, expected: float) -> float:
+    def _best_factor(self, variable: tf.Variable, expected: float) -> float:
         """The factor that fits the most rows of a sample."""
         used = np.flatnonzero(self._is_used)
-        if not len(ids := used[:: 1 + len(used) // _SAMPLE]):
+        if not len(ids := used[:: 1 + len(used) // _SAMPLE_ROWS]):
             return expected
-        live = list(Change(ids).values(source))
+        live = list(Change(ids).values(variable))
         new = np.concatenate([_flat(self.weight.rounded(x)) for x in live], dtype=np.float64)
         old = self._stored()[ids].astype(np.float64)
         with np.errstate(all="ignore"):
@@ -137,9 +139,9 @@ class _Table:
         ends = np.searchsorted(factors, near, "right")
         first = np.argmax(ends - np.arange(len(factors)))
         commonest = float(factors[(first + ends[first] - 1) // 2])
-        return min(expected, commonest, key=lambda factor: self._differ(ids, live, factor).sum())
+        return min(expected, commonest, key=lambda factor: self._must_send(ids, live, factor).sum())
 
-    def _differ(self, ids: Any, live: Iterable[Tensor], factor: float) -> Any:
+    def _must_send(self, ids: Array, live: Iterable[Tensor], factor: float) -> Array:
         """For each of some rows, whether it must be sent. `live` gives their values in parts."""
         stored, differs = self._stored(), np.empty(len(ids), bool)
         for part, values in zip(rows.parts((len(ids), *self.weight.shape[1:])), live, strict=True):
@@ -152,29 +154,29 @@ class _Table:
             differs[part] = ~is_same
         return differs
 
-    def _stored(self) -> Any:
+    def _stored(self) -> Array:
         """It is mapped anew for each use, so that its pages never count as the trainer's memory."""
         shape = self.weight.shape[0], math.prod(self.weight.shape[1:])
         dtype = self.weight.dtype.as_numpy_dtype
         return np.asarray(np.memmap(self._file, dtype, "r+", self._offset, shape))
 
 
-def _are_close(old: Any, new: Any, wide: np.finfo[Any]) -> Any:
+def _are_close(old: Array, new: Array, wide: np.finfo[Any]) -> Array:
     """For each row, whether only rounding in the type `wide` sets its two forms apart."""
     new = new.astype(wide.dtype, copy=False)
     sizes, roundings = abs(new), abs(old - new) / wide.eps
     is_close = (roundings <= _ROUNDINGS * sizes).all(1)
     roundings, sizes = roundings[~is_close], sizes[~is_close]
-    most = np.clip(sizes.max(1, keepdims=True), _ROUNDINGS * sizes, _MOST_ROUNDINGS * sizes)
+    most = np.clip(sizes.max(1, keepdims=True), _ROUNDINGS * sizes, _MAX_ROUNDINGS * sizes)
     is_close[~is_close] = (roundings <= most).all(1)
     return is_close
 
 
-def _flat(values: Tensor) -> Any:
+def _flat(values: Tensor) -> Array:
     return np.asarray(values).reshape(len(values), -1)
 
 
-def _append(file: IO[bytes], values: Any) -> None:
+def _append(file: IO[bytes], values: Array) -> None:
     try:
         file.write(values.tobytes())
         file.flush()

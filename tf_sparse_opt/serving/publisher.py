@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -14,23 +15,19 @@ from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.files.npz import DamageError
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.tasks import require_trainer
-from tf_sparse_opt.keras3.variables import (
-    require_built_model,
-    require_model,
-    table_of,
-    variables_of,
-)
+from tf_sparse_opt.keras3.variables import require_built_model, require_model, variables_of
 from tf_sparse_opt.serving import server, updates
-from tf_sparse_opt.serving.catalog import Catalog, Chain
+from tf_sparse_opt.serving.catalog import Catalog, ExportChain
 from tf_sparse_opt.serving.mirror import Mirror
 from tf_sparse_opt.serving.tracing import Inference
-from tf_sparse_opt.serving.updates import Part, Version
+from tf_sparse_opt.serving.updates import Version
 from tf_sparse_opt.serving.weights import Decaying, Plain, Scaled
 from tf_sparse_opt.storage.shards import spans_workers
 from tf_sparse_opt.tables.changes import Change, Changes, is_tracked, not_finite_message
+from tf_sparse_opt.tables.table import Table
 
 #: The most bytes of an update that goes to a signature. No request can have more than 2 GB.
-MOST_BYTES = 10**9
+MAX_UPDATE_BYTES = 10**9
 
 
 class Publisher:
@@ -83,8 +80,8 @@ class Publisher:
 
     def __init__(
         self,
-        model: Any,
-        directory: Any,
+        model: keras.Model,
+        directory: str | os.PathLike[str],
         quantize: str | None = None,
         update_signature: bool = False,
         *,
@@ -135,124 +132,113 @@ class Publisher:
         require_trainer(self._model, "publish")
         if not tf.executing_eagerly():
             raise RuntimeError("`publish` cannot be called inside `tf.function`.")
-        for variable in variables_of(self._model):
-            if spans_workers(keras_private.tf_variable(variable)):
-                raise ValueError(
-                    f"Variable '{variable.path}' is sharded over workers, and a server needs all "
-                    "of it. Publish from a process of its own, which builds the model without the "
-                    "strategy and restores the run's saves with a `CheckpointManager`."
-                )
-        with tf.device(HOST):
-            weights = self._served_weights()
-        inference = self._inference(weights)
-        variables = variables_of(self._model)
-        sources = [keras_private.tf_variable(variables[place]) for place in inference.weights]
+        inference = self._trace()
         digest = f"{inference.digest().hex()}-{self._update_signature:d}"
-        changes, found = self._find_changes(sources)
+        tracker, found = self._find_changes(inference.weights)
         with tf.device(HOST):
             chain = None if full else self._catalog.chain(digest)
-            version = self._update(chain, inference, sources, found) if chain else None
+            version = self._update(chain, inference.weights, found) if chain else None
         is_export = version is None
-        version = version or self._export(inference, sources, digest)
-        changes.forget()
+        version = version or self._export(inference, digest)
+        tracker.forget()
         self._since = version  # If this is not reached, the next update compares every row.
         if is_export:
             self._catalog.prune(self._max_to_keep)
         return self._catalog.path_of(version.number, is_export)
 
-    def _served_weights(self) -> dict[int, Plain]:
-        variables, weights = variables_of(self._model), dict[int, Plain]()
-        if self._quantizes:
-            _check_quantizable(self._model)
-        for place, variable in enumerate(variables):
-            table, source = table_of(variable), keras_private.tf_variable(variable)
-            is_quantized = self._quantizes and _is_table(variable)
-            may_decay = is_tracked(source) and bool(table.pending_steps())
-            if is_quantized or may_decay:
-                weights[place] = Scaled(source, is_quantized)
-            elif source.dtype != tf.string:  # An update cannot hold strings.
-                weights[place] = Plain(source)
-        return weights
-
-    def _inference(self, weights: dict[int, Plain]) -> Inference:
+    def _trace(self) -> Inference:
+        weights = _served_weights(self._model, self._quantizes)
         signature = keras_private.export_signature(self._model, self._signature)
         inference = Inference(self._model, signature, weights)
-        whole = [
-            place
+        read_whole = {
+            place: Decaying(weight.live)
             for place, weight in weights.items()
             if isinstance(weight, Scaled) and weight.is_read_whole
             if not weight.is_quantized and weight.dtype.size > 2
-        ]
-        with tf.device(HOST):
-            for place in whole:
-                weights[place] = Decaying(weights[place].stand_in)
-        return Inference(self._model, signature, weights) if whole else inference
+        }
+        return Inference(self._model, signature, weights | read_whole) if read_whole else inference
 
-    def _find_changes(self, sources: list[Any]) -> tuple[Changes, list[Change]]:
-        """Raises if one of the sources is not finite."""
-        if self._changes is not None and self._changes.follows(sources):
-            found = self._changes.find()
+    def _find_changes(self, weights: dict[int, Plain]) -> tuple[Changes, dict[int, Change]]:
+        variables = [weight.live for weight in weights.values()]
+        if self._changes is not None and self._changes.follows(variables):
+            found = dict(zip(weights, self._changes.find(), strict=True))
         else:
             self._changes = self._since = None  # Frees the old checksums first.
-            self._changes, found = Changes(sources), [Change()] * len(sources)
+            self._changes, found = Changes(variables), {}
         if bad := self._changes.not_finite():
             paths = {id(keras_private.tf_variable(v)): v.path for v in variables_of(self._model)}
             raise ValueError(not_finite_message(paths[id(bad[0])], "published"))
         return self._changes, found
 
-    def _export(self, inference: Inference, sources: list[Any], digest: str) -> Version:
+    def _export(self, inference: Inference, digest: str) -> Version:
         version, self._mirror = Version.new(uuid.uuid4(), self._catalog.next_number()), None
         try:
             with tf.device(HOST):
-                for weight, source in zip(inference.weights.values(), sources, strict=True):
-                    weight.fill(source)
+                for weight in inference.weights.values():
+                    weight.fill()
             with self._catalog.adding_export(version, digest) as draft:
                 server.save(inference, version, draft, self._update_signature)
         finally:
             for weight in inference.weights.values():
-                weight.empty()
+                weight.free()
         return version
 
     def _update(
-        self, chain: Chain, inference: Inference, sources: list[Any], found: list[Change]
+        self, chain: ExportChain, weights: dict[int, Plain], found: dict[int, Change]
     ) -> Version | None:
-        """It writes nothing and returns None if an export is needed."""
         try:
             if self._mirror is None or not self._mirror.is_start_of(chain):
-                self._mirror = None  # Deletes the old file first.
-                self._mirror = Mirror(chain, inference.weights)
-            self._mirror.catch_up(chain)
+                self._mirror = None  # Deletes the old temporary file first.
+                self._mirror = Mirror(chain, weights)
+            self._mirror.apply_updates(chain)
         except (DamageError, tf.errors.DataLossError, tf.errors.NotFoundError):
             return None
-        parent, parts = self._mirror.version, []
-        for (place, weight), source, known in zip(
-            inference.weights.items(), sources, found, strict=True
-        ):
-            known = known if parent == self._since else Change()
-            parts.append(Part(place, weight, source, self._mirror.change_of(place, source, known)))
-        if self._update_signature and updates.size_of(parts) > MOST_BYTES:
+        parent = self._mirror.version
+        changes = self._mirror.changes(weights, found if parent == self._since else {})
+        if self._update_signature and updates.size_of(weights, changes) > MAX_UPDATE_BYTES:
             return None
         version = Version.new(parent.export, self._catalog.next_number(parent.number))
-        with self._catalog.adding_update(version) as draft:
-            updates.write(draft, version, parent, parts)
+        with self._catalog.adding(version.number) as draft:
+            updates.write(draft, version, parent, weights, changes)
         return version
 
 
-def _is_table(variable: Any) -> bool:
+def _served_weights(model: keras.Model, quantizes: bool) -> dict[int, Plain]:
+    weights: dict[int, Plain] = {}
+    for place, variable in enumerate(variables_of(model)):
+        live = keras_private.tf_variable(variable)
+        if spans_workers(live):
+            raise ValueError(
+                f"Variable '{variable.path}' is sharded over workers, and a server needs all of "
+                "it. Publish from a process of its own, which builds the model without the "
+                "strategy and restores the run's saves with a `CheckpointManager`."
+            )
+        is_quantized = quantizes and _is_quantizable(variable)
+        may_decay = is_tracked(live) and bool(Table.of(live).pending_steps())
+        if is_quantized or may_decay:
+            weights[place] = Scaled(live, is_quantized)
+        elif live.dtype != tf.string:  # An update cannot hold strings.
+            weights[place] = Plain(live)
+    if quantizes:
+        _check_quantizable(model)
+    return weights
+
+
+def _is_quantizable(variable: keras.Variable) -> bool:
     is_matrix = len(variable.shape) == 2 and tf.as_dtype(variable.dtype).is_floating
-    return is_matrix and table_of(variable).state.owned_by_layer
+    return is_matrix and Table.of(keras_private.tf_variable(variable)).state.owned_by_layer
 
 
-def _check_quantizable(model: Any) -> None:
+def _check_quantizable(model: keras.Model) -> None:
     for layer in keras_private.all_layers(model):
         table = keras_private.embedding_table(layer)
-        is_stock = isinstance(layer, keras.layers.Embedding) and not _is_table(table)
+        is_stock = isinstance(layer, keras.layers.Embedding) and not _is_quantizable(table)
         if is_stock and tf.as_dtype(table.dtype).is_floating:
             raise ValueError(
                 f"`quantize` cannot serve layer '{layer.name}', a stock Embedding. Call "
                 "`tso.convert(model)` first."
             )
-    if not any(map(_is_table, model.weights)):
+    if not any(map(_is_quantizable, model.weights)):
         raise ValueError(
             "`quantize` is for the tables of this package's layers; the model has none."
         )

@@ -24,6 +24,7 @@ from tf_sparse_opt.tf_compat import tf_views
 #: The prefix of a SavedModel's checkpoint, and what ends the name of a variable in it.
 _CHECKPOINT, _VALUE = "variables/variables", "/.ATTRIBUTES/VARIABLE_VALUE"
 _BEHIND = "Apply the updates after that in order, or load the newest export if one is gone."
+_REPLACED = "is not the one that was applied. Load the newest export."
 
 
 class _Mutex(tf.saved_model.experimental.TrackableResource):
@@ -60,23 +61,19 @@ class _RestoreCheck(tf.lookup.experimental.MutableHashTable):
         return tf.constant(1)
 
 
-def save(inference: Inference, version: Version, path: str, public: bool) -> None:
+def save(inference: Inference, version: Version, path: str, update_signature: bool) -> None:
     """The weights must be filled. With `public`, `update` and `last_update` are signatures too."""
     root = tf.__internal__.tracking.AutoTrackable()
     root.weights = {
         entry_name(place, name): variable
         for place, weight in inference.weights.items()
-        for name, variable in (weight.arrays | weight.scalars).items()
+        for name, variable in weight.variables().items()
     }
-    # The number of the last update that has begun, and the number and id of the last to have ended.
-    root.begun, root.number, root.id = (
-        tf_views.unmirrored(tf.constant(value, tf.int64), name, trainable=False)
-        for name, value in (
-            ("begun", version.number),
-            ("number", version.number),
-            ("id", version.id),
-        )
-    )
+    # `begun` is the number of the last update that has begun to write. `number` and `id` are the
+    # version of the last update that has ended.
+    root.begun = tf_views.unmirrored(np.int64(version.number), "begun", trainable=False)
+    root.number = tf_views.unmirrored(np.int64(version.number), "number", trainable=False)
+    root.id = tf_views.unmirrored(np.int64(version.id), "id", trainable=False)
     root.resources, root.check = inference.resources, _RestoreCheck()
     root.mutex = _Mutex(f"tso_update_{version.export.hex}")
     answer = tf.function(inference.__call__, autograph=False)
@@ -107,11 +104,10 @@ def save(inference: Inference, version: Version, path: str, public: bool) -> Non
     vars(update)["__signature__"] = inspect.Signature(list(arguments))
     root.update = _function(update, [tf.TensorSpec(None, x.dtype, n) for n, x in specs.items()])
     root.last_update = _function(last_update, [tf.TensorSpec(None, tf.int64, "unused")])
-    root.serve = _function(serve, inference.signature)
-    signatures = dict.fromkeys(
-        ["serve", "serving_default"], inference.inputs.as_signature(root.serve)
-    )
-    if public:
+    root.serve = _function(serve, inference.inputs.specs)
+    serving_default = inference.inputs.as_signature(root.serve)
+    signatures = {"serve": serving_default, "serving_default": serving_default}
+    if update_signature:
         signatures |= {"update": root.update, "last_update": root.last_update}
     tf.saved_model.save(root, path, signatures)
 
@@ -150,23 +146,16 @@ def _apply(root: Any, inference: Inference, first: Version, entries: dict[str, T
             tf.reshape(entries[name], spec.shape) for name, spec in HEADER.items()
         )
     held = read(root.number)
-    is_own = tf.reduce_all(tf.equal(export, np.frombuffer(first.export.bytes, np.uint8)))
+    is_for_export = tf.reduce_all(tf.equal(export, np.frombuffer(first.export.bytes, np.uint8)))
+    is_next = tf.equal(parent, held)
+    # The id is already the new one if an earlier call was cut short just before its end.
+    has_parent_id = tf.reduce_any(tf.equal([parent_id, id], read(root.id)))
+    fits = tf.reduce_all([number > held, *(weight.fits(own) for weight, own in parts)])
     for holds, message in (
-        (is_own, ["This update is for another export. Load the newest export."]),
-        (
-            tf.equal(parent, held),
-            ["Update", number, "follows", parent, "but the model is at", held, _BEHIND],
-        ),
-        (
-            # The id is already the new one if an earlier call was cut short just before its end.
-            tf.reduce_any(tf.equal([parent_id, id], read(root.id))),
-            [
-                "The folder's update",
-                held,
-                "is not the one that was applied. Load the newest export.",
-            ],
-        ),
-        (tf.reduce_all([number > held, *(weight.fits(own) for weight, own in parts)]), misfit),
+        (is_for_export, ["This update is for another export. Load the newest export."]),
+        (is_next, ["Update", number, "follows", parent, "but the model is at", held, _BEHIND]),
+        (has_parent_id, ["The folder's update", held, _REPLACED]),
+        (fits, misfit),
     ):
         with tf.control_dependencies([last]):
             last = tf.raw_ops.Assert(condition=holds, data=message)
@@ -177,7 +166,7 @@ def _apply(root: Any, inference: Inference, first: Version, entries: dict[str, T
     return _after([last], lambda: tf.identity(number))
 
 
-def _function(function: Callable[..., Any], signature: Any) -> Any:
+def _function(function: Callable[..., Any], signature: list[Any]) -> Any:
     return tf.function(function, input_signature=signature, autograph=False)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
@@ -23,26 +24,27 @@ class Inference:
     model's variables, by its position. One without a form is exported as a vocabulary is.
     """
 
-    def __init__(self, model: Any, signature: Sequence[Any], weights: Mapping[int, Plain]) -> None:
+    def __init__(
+        self, model: keras.Model, signature: Sequence[Any], weights: Mapping[int, Plain]
+    ) -> None:
         self._model, self.inputs = model, Inputs(signature)
-        self.signature = self.inputs.specs
         variables = variables_of(model)
         self._stand_ins = [(variables[place], weight.stand_in) for place, weight in weights.items()]
-        function = tf.function(self.__call__, input_signature=self.signature, autograph=False)
+        function = tf.function(self.__call__, input_signature=self.inputs.specs, autograph=False)
         self._traced = function.get_concrete_function()
         captured = set(map(id, self._traced.captured_inputs))
         #: The weights that it reads, by their position.
         self.weights = {
             place: weight
             for place, weight in weights.items()
-            if any(id(variable.handle) in captured for variable in weight.variables())
+            if any(id(variable.handle) in captured for variable in weight.variables().values())
         }
-        ours = {id(v) for each in weights.values() for v in (each.stand_in, *each.variables())}
+        served = {id(v) for w in weights.values() for v in (w.stand_in, *w.variables().values())}
         others = (v for v in self._traced.variables if isinstance(v, tf.Variable))
         #: Vocabularies, and the variables that it reads with no stand-in.
         self.resources = [
             *(each for each in resources_of(model) if id(each.resource_handle) in captured),
-            *(variable for variable in others if id(variable) not in ours),
+            *(variable for variable in others if id(variable) not in served),
         ]
 
     def __call__(self, *inputs: Any) -> Any:
@@ -57,23 +59,23 @@ class Inference:
         places = {
             id(variable.handle): (place, number, str(variable.shape))
             for place, weight in self.weights.items()
-            for number, variable in enumerate(weight.variables())
+            for number, variable in enumerate(weight.variables().values())
         }
-        owners = {id(handle): each for each in self.resources for handle in _handles(each)}
+        resources = {id(handle): each for each in self.resources for handle in _handles(each)}
         outputs = tf.nest.map_structure(
             lambda x: x if x is None else tf.type_spec_from_value(x),
             self._traced.graph.structured_outputs,
         )
         return digest.of_facts(
             self.inputs.given_names,
-            digest.of_structure([self.signature, outputs]),
+            digest.of_structure([self.inputs.specs, outputs]),
             digest.of_function(self._traced),
             [
                 (place, type(w).__name__, digest.of_structure(w.specs()))
                 for place, w in self.weights.items()
             ],
             [
-                places.get(id(tensor)) or digest.of_capture(tensor, owners.get(id(tensor)))
+                places.get(id(tensor)) or digest.of_capture(tensor, resources.get(id(tensor)))
                 for tensor in self._traced.captured_inputs
             ],
         )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Array, Number, Tensor
 from tf_sparse_opt.files.npz import stored_dtype
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.parameter import COMPUTE_DTYPES
@@ -22,23 +23,26 @@ FACTOR = "factor"
 class Plain:
     """A weight that is stored as it is. Its variables have memory only while they are saved."""
 
-    def __init__(self, source: tf.Variable) -> None:
-        self.shape, self.dtype = tuple(source.shape), source.dtype
-        self.has_ids = is_tracked(source)
+    def __init__(self, live: tf.Variable) -> None:
+        #: The variable of the live model whose values are served.
+        self.live = live
+        self.shape, self.dtype = tuple(live.shape), live.dtype
+        #: Whether an update sends some rows with their ids. Otherwise it sends the whole weight.
+        self.has_ids = is_tracked(live)
         #: The variables that have an entry for each row, and those that have none.
         self.arrays = {"values": _blank(self.shape, self.dtype)}
         self.scalars: dict[str, tf.Variable] = {}
-        #: What the model reads in the place of `source`.
+        #: What the model reads in the place of `live`.
         self.stand_in = self.arrays["values"]
 
-    def variables(self) -> list[tf.Variable]:
-        return [*self.arrays.values(), *self.scalars.values()]
+    def variables(self) -> dict[str, tf.Variable]:
+        return self.arrays | self.scalars
 
     def encode(self, values: Tensor, factor: float) -> dict[str, Tensor]:
         """The entries of `arrays` for some rows."""
         return {"values": values}
 
-    def decode(self, arrays: Mapping[str, Tensor], factor: Any) -> Tensor:
+    def decode(self, arrays: Mapping[str, Tensor], factor: Number) -> Tensor:
         """The rows that a server reads from some entries of `arrays`."""
         return arrays["values"]
 
@@ -46,33 +50,38 @@ class Plain:
         """What a server would read for some rows that it has just been sent."""
         return values
 
-    def encoded(self, name: str, source: Any, change: Change, factor: float) -> Iterator[Tensor]:
-        return (self.encode(values, factor)[name] for values in change.values(source))
+    def chunks(self, name: str, change: Change) -> Iterable[Tensor | Array]:
+        if name == "ids":
+            return [np.arange(self.shape[0], dtype=np.int64) if change.ids is None else change.ids]
+        if name == FACTOR:
+            return [np.array(change.factor, np.float64)]
+        return (self.encode(values, change.factor)[name] for values in change.values(self.live))
 
-    def fill(self, source: tf.Variable) -> None:
+    def fill(self) -> None:
         for variable in self.scalars.values():
             assign(variable, tf.ones([], variable.dtype))
         for name, variable in self.arrays.items():
-            parts = self.encoded(name, source, Change(), 1.0)
+            chunks = self.chunks(name, Change())
             if not self.has_ids:
-                assign(variable, next(parts))
+                assign(variable, next(iter(chunks)))
                 continue
             assign(variable, tf.zeros(variable.shape, variable.dtype))
-            for (_, ids), values in zip(rows.in_parts(self.shape), parts, strict=True):
+            for (_, ids), values in zip(rows.in_parts(self.shape), chunks, strict=True):
                 rows.write(variable, ids, values)
             tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
 
-    def empty(self) -> None:
-        for variable in self.variables():
+    def free(self) -> None:
+        for variable in self.variables().values():
             tf.raw_ops.DestroyResourceOp(resource=variable.handle)
 
-    def specs(self) -> dict[str, tf.TensorSpec]:
+    def specs(self, change: Change | None = None) -> dict[str, tf.TensorSpec]:
         """Its entries in an update. A length of None is the number of ids."""
+        count = change.shape(self.live)[0] if change is not None and self.has_ids else None
         specs = {name: tf.TensorSpec([], v.dtype) for name, v in self.scalars.items()}
         for name, variable in self.arrays.items():
-            shape = [None, *variable.shape[1:]] if self.has_ids else variable.shape
+            shape = [count, *variable.shape[1:]] if self.has_ids else variable.shape
             specs[name] = tf.TensorSpec(shape, _sent_dtype(variable.dtype))
-        return specs | ({"ids": tf.TensorSpec([None], tf.int64)} if self.has_ids else {})
+        return specs | ({"ids": tf.TensorSpec([count], tf.int64)} if self.has_ids else {})
 
     def fits(self, entries: Mapping[str, Tensor]) -> Tensor:
         """Whether `update` can write all of them, which may have any shape."""
@@ -93,7 +102,7 @@ class Plain:
         then take the checks of `fits` for true.
         """
         writes = []
-        for name, variable in (self.arrays | self.scalars).items():
+        for name, variable in self.variables().items():
             values, handle = entries[name], variable.handle
             if values.dtype != variable.dtype:
                 values = tf.bitcast(values, variable.dtype)
@@ -112,8 +121,8 @@ class Plain:
 class Scaled(Plain):
     """A table whose rows are `values * scales * factor`, so that weight decay writes no row."""
 
-    def __init__(self, source: tf.Variable, is_quantized: bool) -> None:
-        super().__init__(source)
+    def __init__(self, live: tf.Variable, is_quantized: bool) -> None:
+        super().__init__(live)
         self.is_quantized, self._wide = is_quantized, COMPUTE_DTYPES[self.dtype]
         self.arrays = {
             "values": _blank(self.shape, tf.int8 if is_quantized else self.dtype),
@@ -132,7 +141,7 @@ class Scaled(Plain):
             values = tf.cast(tf.round(tf.math.divide_no_nan(values, scales)), tf.int8)
         return {"values": values, "scales": scales / factor}
 
-    def decode(self, arrays: Mapping[str, Tensor], factor: Any) -> Tensor:
+    def decode(self, arrays: Mapping[str, Tensor], factor: Number) -> Tensor:
         scales = arrays["scales"] * tf.cast(factor, self._wide)
         return tf.cast(tf.cast(arrays["values"], self._wide) * scales, self.dtype)
 
@@ -152,8 +161,8 @@ class Scaled(Plain):
 class Decaying(Plain):
     """A table that each request reads whole. An update applies its factor, once for all of them."""
 
-    def __init__(self, source: tf.Variable) -> None:
-        super().__init__(source)
+    def __init__(self, live: tf.Variable) -> None:
+        super().__init__(live)
         self.scalars = {FACTOR: _blank((), tf.float64)}
 
     def update(self, entries: Mapping[str, Tensor]) -> list[tf.Operation]:
@@ -178,4 +187,5 @@ def _sent_dtype(dtype: tf.DType) -> tf.DType:
 
 
 def _blank(shape: tuple[int, ...], dtype: tf.DType) -> tf.Variable:
-    return tf_views.without_value(shape, dtype, "weight", trainable=False)
+    with tf.device(HOST):
+        return tf_views.without_value(shape, dtype, "weight", trainable=False)

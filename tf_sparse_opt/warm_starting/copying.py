@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import HOST, Tensor
+from tf_sparse_opt.core.types import HOST, Array
 from tf_sparse_opt.state.description import Entry
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.shards import read_common
@@ -23,9 +21,9 @@ class RowMap:
 
     count: int
     #: Their ids in the source, in rising order. None if they are the source's first rows.
-    kept: Any = None
+    kept: Array | None = None
 
-    def find(self, ids: Any) -> tuple[Any, Any]:
+    def find(self, ids: Array) -> tuple[Array, Array]:
         """For an array of the source's ids: whether each is taken, and the new ids of those."""
         if self.kept is None:
             return ids < self.count, ids[ids < self.count]
@@ -39,7 +37,13 @@ def with_rows_of(own: Entry, saved: Entry) -> Entry:
     return saved._replace(shape=(*own.shape[:1], *saved.shape[1:])) if saved.shape else saved
 
 
-def copy(source: Source, saved: Entry, target: tf.Variable, row_map: RowMap | None = None) -> None:
+def copy(
+    source: Source,
+    saved: Entry,
+    target: tf.Variable,
+    row_map: RowMap | None = None,
+    rest: float | tf.Variable | None = None,
+) -> None:
     if row_map is None and not is_tracked(target):
         target.assign(source.read(saved))
         return
@@ -50,6 +54,8 @@ def copy(source: Source, saved: Entry, target: tf.Variable, row_map: RowMap | No
                 values = values if is_taken.all() else tf.gather(values, np.flatnonzero(is_taken))
             if len(ids):
                 rows.write(target, tf.constant(ids, tf.int64), values)
+    if row_map is not None and rest is not None:
+        fill(target, rest, row_map.count)
 
 
 def fill(target: tf.Variable, value: float | tf.Variable, first: int = 0) -> None:
@@ -60,14 +66,10 @@ def fill(target: tf.Variable, value: float | tf.Variable, first: int = 0) -> Non
         target.assign(tf.cast(number, target.dtype))
         return
     with tf.device(HOST):
-        for ids in _ids_from(first, tuple(target.shape)):
+        for chunk in rows.parts((target.shape[0] - first, *target.shape[1:])):
+            ids = tf.constant(np.arange(first + chunk.start, first + chunk.stop), tf.int64)
             if is_number:
                 values = tf.fill([len(ids), *target.shape[1:]], tf.constant(value, target.dtype))
             else:
                 values = rows.to_host(read_common(value, ids))
             rows.write(target, ids, values)
-
-
-def _ids_from(first: int, shape: tuple[int, ...]) -> Iterator[Tensor]:
-    for part in rows.parts((shape[0] - first, *shape[1:])):
-        yield tf.constant(np.arange(first + part.start, first + part.stop), tf.int64)

@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-import shutil
 import struct
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import tensorflow as tf
@@ -36,8 +34,7 @@ _SIGNS_OF_DAMAGE = (
 )
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """What one layer or optimizer has saved."""
 
     #: The name that it had. None if the file does not tell.
@@ -46,10 +43,8 @@ class Group:
     arrays: dict[str, h5py.Dataset]
 
 
-@dataclass(frozen=True)
-class Archive:
+class Archive(NamedTuple):
     path: str
-    keras_version: str
     config: dict[str, Any]
     #: By the path on which Keras reached each layer or optimizer. The model's own is "".
     groups: dict[str, Group]
@@ -72,7 +67,7 @@ def opened(path: str) -> Iterator[Archive]:
             version = json.loads(members.read("metadata.json"))["keras_version"]
             config = json.loads(members.read("config.json"))
             members.extractall(folder, [x for x in members.namelist() if x.startswith("assets/")])
-            weights = stack.enter_context(_checked_weights(members, file))
+            weights = stack.enter_context(_open_weights(members, file, folder))
         except _SIGNS_OF_DAMAGE as error:
             raise ValueError(
                 f"'{path}' is damaged, was cut short, or is no `.keras` file ({error}). Use "
@@ -84,31 +79,26 @@ def opened(path: str) -> Iterator[Archive]:
                 "Load it in Keras 2, and copy its weights with `get_weights` and `set_weights`."
             )
         groups = _groups(stack.enter_context(h5py.File(weights, "r")))
-        yield Archive(path, version, config, groups, f"{folder}/assets")
+        yield Archive(path, config, groups, f"{folder}/assets")
 
 
-@contextlib.contextmanager
-def _checked_weights(members: zipfile.ZipFile, file: Any) -> Iterator[Any]:
-    """HDF5 needs to seek, so a compressed member is unpacked into a temporary file."""
+def _open_weights(members: zipfile.ZipFile, file: tf.io.gfile.GFile, folder: str) -> io.IOBase:
     info = members.getinfo(_WEIGHTS)
-    with members.open(info) as member:  # It compares the CRC when it has been read to its end.
-        if info.compress_type != zipfile.ZIP_STORED:
-            with tempfile.TemporaryFile() as unpacked:
-                shutil.copyfileobj(member, unpacked, PART)
-                yield unpacked
-            return
-        while member.read(PART):
+    if info.compress_type != zipfile.ZIP_STORED:
+        return open(members.extract(info, folder), "rb")
+    with members.open(info) as member:
+        while member.read(PART):  # `zipfile` compares the CRC when it reaches the member's end.
             pass
     file.seek(info.header_offset)
     header = struct.Struct("<26xHH")  # It ends with the lengths of the two fields that follow it.
     start = info.header_offset + header.size + sum(header.unpack(file.read(header.size)))
-    yield _Window(file, start, info.file_size)
+    return _Window(file, start, info.file_size)
 
 
 class _Window(io.RawIOBase):
     """A stretch of a file. The seeks of `zipfile` itself read all that lies between."""
 
-    def __init__(self, file: Any, start: int, size: int) -> None:
+    def __init__(self, file: tf.io.gfile.GFile, start: int, size: int) -> None:
         self._file, self._start, self._size, self._position = file, start, size, 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
@@ -126,15 +116,15 @@ class _Window(io.RawIOBase):
 def _groups(weights: h5py.File) -> dict[str, Group]:
     groups = {}
 
-    def visit(path: str, item: Any) -> None:
-        owner, _, last = path.rpartition("/")
+    def visit(path: str, item: h5py.HLObject) -> None:
+        parent, _, last = path.rpartition("/")
         if last == "vars" and isinstance(item, h5py.Group):
             # The entries of a `SplitOptimizer`'s parts have prefixes.
             for prefix in {key[: key.rfind("_") + 1] for key in item}:
                 Store(item, prefix).check_whole()
             keys = [key for key in item if item.get(key, getclass=True) is not h5py.Group]
             arrays = {key: keras_private.h5_dataset(item, key) for key in keys}
-            groups[owner] = Group(item.attrs.get("name"), arrays)
+            groups[parent] = Group(item.attrs.get("name"), arrays)
 
     weights.visititems(visit)
     return groups

@@ -15,10 +15,11 @@ from dataclasses import replace
 from typing import Any
 
 import h5py
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import HOST, Tensor
+from tf_sparse_opt.core.types import HOST, Array, Tensor
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import variables_of
 from tf_sparse_opt.keras3.weight_files import Store
@@ -28,14 +29,7 @@ from tf_sparse_opt.optimizers.layout import Layout
 from tf_sparse_opt.optimizers.row_access import all_optimizers, inner_optimizers
 from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
 from tf_sparse_opt.state import models
-from tf_sparse_opt.state.description import (
-    Description,
-    Entry,
-    Layer,
-    Name,
-    Optimizer,
-    without_number,
-)
+from tf_sparse_opt.state.description import Description, Entry, Layer, Name, Optimizer
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.tf_compat.hollow_variables import hollow
 from tf_sparse_opt.warm_starting import keras_archive, keras_groups, skeletons
@@ -44,7 +38,7 @@ from tf_sparse_opt.warm_starting.source import Source
 
 
 @contextlib.contextmanager
-def opened(path: str, model: Any) -> Iterator[Source]:
+def opened(path: str, model: keras.Model) -> Iterator[Source]:
     """Raises `ValueError` if the file is damaged. `model` lends its classes, and is not changed."""
     with keras_archive.opened(path) as archive:
         source = skeletons.in_isolation(lambda: _KerasFile(archive, model), model)
@@ -58,8 +52,8 @@ def opened(path: str, model: Any) -> Iterator[Source]:
         yield source
 
 
-class _KerasFile:
-    def __init__(self, archive: Archive, target: Any) -> None:
+class _KerasFile(Source):
+    def __init__(self, archive: Archive, target: keras.Model) -> None:
         self._archive = archive
         #: The array of each entry, by its place.
         self._arrays: dict[int, h5py.Dataset] = {}
@@ -67,28 +61,23 @@ class _KerasFile:
         self._places: dict[int, int] = {}
         self.why_no_optimizer = ""
         model = skeletons.model_of(archive, target)
-        self.description = self._described_model(model)
+        self.description = self._describe_model(model)
         try:
-            optimizers = self._described_optimizer(model)
+            self.description = replace(self.description, optimizers=self._optimizers(model))
         except Exception as error:  # It runs the user's own classes, which may raise anything.
             self.why_no_optimizer = str(error).partition("\n")[0].rstrip(".")
-        else:
-            self.description = replace(self.description, optimizers=optimizers)
 
-    def read(self, entry: Entry) -> Any:
-        return self._read(entry, ())
-
-    def rows(self, entry: Entry) -> Iterator[tuple[Any, Tensor]]:
-        for part in rows.parts(entry.shape):
-            with tf.device(HOST):
-                values = tf.convert_to_tensor(self._read(entry, part))
-            yield np.arange(part.start, part.stop, dtype=np.int64), values
-
-    def _read(self, entry: Entry, part: Any) -> Any:
-        values = np.asarray(self._arrays[entry.place][part])
+    def read(self, entry: Entry, chunk: slice | tuple[()] = ()) -> Array:
+        values = np.asarray(self._arrays[entry.place][chunk])
         return values.view(tf.as_dtype(entry.dtype).as_numpy_dtype)
 
-    def _described_model(self, model: Any) -> Description:
+    def rows(self, entry: Entry) -> Iterator[tuple[Array, Tensor]]:
+        for chunk in rows.parts(entry.shape):
+            with tf.device(HOST):
+                values = tf.convert_to_tensor(self.read(entry, chunk))
+            yield np.arange(chunk.start, chunk.stop, dtype=np.int64), values
+
+    def _describe_model(self, model: keras.Model) -> Description:
         groups = self._archive.groups
         layers, variables = keras_groups.of_layers(model, groups), variables_of(model)
         self._places = {id(variable): place for place, variable in enumerate(variables)}
@@ -103,17 +92,15 @@ class _KerasFile:
         paths = {id(layer): names for layer, names in models.paths_of(model)}
         saved = {paths[key]: record for key, record in records.items() if key in paths}
         for each in skeleton.layers:
-            found = [_as_saved(e, self._arrays[e.place]) for e in each.variables if self._has(e)]
+            # The file may lack some variables. Keras does not save a seed generator, for one.
+            in_file = (entry for entry in each.variables if entry.place in self._arrays)
+            found = [_as_saved(entry, self._arrays[entry.place]) for entry in in_file]
             if found or (not each.variables and each.path in saved):
                 layer = replace(each, variables=tuple(found))
                 described.append(_as_recorded(layer, saved.get(each.path)))
         real = {k: layer for k, layer in layers.items() if not isinstance(layer, skeletons.StandIn)}
         known = {path: paths.get(id(layer), ()) for path, layer in real.items()}
         return replace(skeleton, layers=(*described, *self._unknown_layers(known)))
-
-    def _has(self, entry: Entry) -> bool:
-        """Keras does not save the state of a seed generator, for one."""
-        return entry.place in self._arrays
 
     def _unknown_layers(self, known: dict[str, tuple[Name, ...]]) -> Iterator[Layer]:
         """The saved layers whose arrays have no roles. They fit nothing, but can be reported."""
@@ -130,18 +117,17 @@ class _KerasFile:
                 self._arrays[entry.place] = array
                 entries[path].append(_as_saved(entry, array))
         for path, variables in entries.items():
-            text = groups[path].name or path
-            name = Name.of(text, [without_number(path.rpartition("/")[2])])
+            name = keras_groups.saved_name(path, groups[path])
             names = known.get(path, (*known[keras_groups.parent_of(path, known)], name))
             yield Layer(names, tuple(variables))
 
-    def _described_optimizer(self, model: Any) -> tuple[Optimizer, ...]:
+    def _optimizers(self, model: keras.Model) -> tuple[Optimizer, ...]:
         """Raises if the saved state is not what the skeleton's optimizer would have saved."""
         if not (self._archive.config.get("compile_config") or {}).get("optimizer"):
             return ()
         optimizer = skeletons.optimizer_of(self._archive)
-        stores = _stores(optimizer, self._archive.groups)
-        if not any(_holds_state(part, store) for part, store in stores):
+        stores = _saved_arrays(optimizer, self._archive.groups)
+        if not any(_holds_state(part, store) for part, store in stores.items()):
             return ()
         weights = model.trainable_variables
         for weight in weights:
@@ -150,7 +136,7 @@ class _KerasFile:
             if array.shape != tuple(weight.shape):
                 keras_private.replace_value(weight, hollow(array.shape, weight.dtype))
         optimizer.build(weights)
-        for part, store in stores:
+        for part, store in stores.items():
             variables = keras_private.own_variables(part)
             arrays = _state_of(part, store)
             for variable, array in zip(variables, arrays, strict=True):
@@ -172,14 +158,14 @@ def _as_recorded(layer: Layer, record: dict[str, Any] | None) -> Layer:
     return replace(layer, variables=tuple(entries), meaning=record["meaning"])
 
 
-def _load_assets(layer: Any, group: Group, folder: str) -> None:
+def _load_assets(layer: keras.Layer, group: Group, folder: str) -> None:
     if hasattr(layer, "load_assets") and os.path.isdir(folder):
         if not keras_private.layer_variables(layer):  # A vocabulary may need its TF-IDF weights.
             layer.load_own_variables({key: array[()] for key, array in group.arrays.items()})
         layer.load_assets(folder)
 
 
-def _keys_of_variables(layer: Any, group: Group) -> dict[int, str]:
+def _keys_of_variables(layer: keras.Layer, group: Group) -> dict[int, str]:
     """The key of each saved variable of a layer, by its `id`. Empty if the group has others."""
     own, written = keras_private.layer_variables(layer), dict[str, Any]()
     if getattr(layer, "lora_enabled", False):  # Saving would compute the whole merged kernel.
@@ -191,41 +177,39 @@ def _keys_of_variables(layer: Any, group: Group) -> dict[int, str]:
     return keys if numbers[0] == numbers[1] and set(keys.values()) <= group.arrays.keys() else {}
 
 
-def _stores(optimizer: Any, groups: dict[str, Group]) -> list[tuple[Any, dict[str, Any]]]:
+def _saved_arrays(
+    optimizer: keras.Optimizer, groups: dict[str, Group]
+) -> dict[keras.Optimizer, dict[str, h5py.Dataset]]:
     """Each of `all_optimizers`, with the arrays that it has saved."""
     stores = {}
     for path, part in keras_groups.walk(optimizer, "optimizer", groups).items():
-        stores[id(part)] = arrays = groups[path].arrays if path in groups else {}
+        stores[part] = arrays = groups[path].arrays if path in groups else {}
         if isinstance(part, SplitOptimizer):
             for prefix, each in (("own_", part), ("tables_", part.tables), ("dense_", part.dense)):
                 keys = (key for key in arrays if key.startswith(prefix))
-                stores[id(each)] = {key.removeprefix(prefix): arrays[key] for key in keys}
-    return [(part, stores[id(part)]) for part in all_optimizers(optimizer)]
+                stores[each] = {key.removeprefix(prefix): arrays[key] for key in keys}
+    return {part: stores[part] for part in all_optimizers(optimizer)}
 
 
-def _holds_state(part: Any, store: dict[str, Any]) -> bool:
+def _holds_state(part: keras.Optimizer, store: dict[str, h5py.Dataset]) -> bool:
     """Whether the saved optimizer had been built, or had taken a step. `part` is not built."""
     if "0" not in store or inner_optimizers(part):
         return False
     return str(len(keras_private.own_variables(part))) in store or bool(store["0"][()])
 
 
-def _state_of(part: Any, store: dict[str, Any]) -> list[h5py.Dataset]:
+def _state_of(part: keras.Optimizer, store: dict[str, h5py.Dataset]) -> list[h5py.Dataset]:
     """The array of each variable of a built optimizer."""
     variables = keras_private.own_variables(part)
     arrays = [store[str(i)] for i in range(sum(map(str.isdigit, store)))]
     if inner_optimizers(part):  # Keras's wrappers repeat the variables of those within them.
         arrays = arrays[: len(variables)]
-    layouts = [Layout(), Layout()]
+    fits = [array.shape for array in arrays] == [tuple(variable.shape) for variable in variables]
     if isinstance(part, SparseOptimizer):
-        layouts = [Layout.of(store), part._layout()]
-    saved, own = layouts
-    knows_owners = any(owner is not None for owner in saved.owners)
-    if (
-        saved.stock
-        or list(saved.roles) != list(own.roles)
-        or (knows_owners and list(saved.owners) != list(own.owners))
-        or [array.shape for array in arrays] != [tuple(variable.shape) for variable in variables]
-    ):
+        saved, own = Layout.of(store), part._layout()
+        fits &= not saved.stock and list(saved.roles) == list(own.roles)
+        if any(owner is not None for owner in saved.owners):  # Format 1 does not record them.
+            fits &= list(saved.owners) == list(own.owners)
+    if not fits:
         raise ValueError(f"that of '{part.name}' does not fit the model's trainable variables")
     return arrays

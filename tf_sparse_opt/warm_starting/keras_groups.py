@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import keras
@@ -17,7 +17,9 @@ _SAVED = (keras.Layer, keras.Optimizer)
 _CONTAINERS = (list, dict, tuple, set)
 
 
-def walk(root: Any, path: str, groups: Mapping[str, Group]) -> dict[str, Any]:
+def walk(
+    root: keras.Layer | keras.Optimizer, path: str, groups: Mapping[str, Group]
+) -> dict[str, Any]:
     """The root and the layers and optimizers within it, by the paths that Keras would save."""
     found, seen = {}, set()
 
@@ -44,7 +46,7 @@ def walk(root: Any, path: str, groups: Mapping[str, Group]) -> dict[str, Any]:
     return found
 
 
-def of_layers(model: Any, groups: Mapping[str, Group]) -> dict[str, Any]:
+def of_layers(model: keras.Model, groups: Mapping[str, Group]) -> dict[str, keras.Layer]:
     """The layers that the file has, by the path of their group.
 
     The code of a subclassed model may have changed since the save, and Keras's paths go by
@@ -70,14 +72,19 @@ def of_layers(model: Any, groups: Mapping[str, Group]) -> dict[str, Any]:
     return found
 
 
-def parent_of(path: str, paths: Mapping[str, Any]) -> str:
+def parent_of(path: str, paths: Collection[str]) -> str:
     """The longest of `paths` that leads to `path`."""
     while (path := path.rpartition("/")[0]) and path not in paths:
         pass
     return path
 
 
-def _count_alike(path: str, paths: Mapping[str, Any]) -> int:
+def saved_name(path: str, group: Group) -> Name:
+    """Returns the name of the layer that was saved as `group`, or its path if it has no name."""
+    return Name.of(group.name or path, [without_number(path.rpartition("/")[2])])
+
+
+def _count_alike(path: str, paths: Collection[str]) -> int:
     """How many layers of one class the list has. An attribute is alone under its name."""
     if path.rpartition("/")[0] in paths:
         return 1
@@ -88,6 +95,6 @@ def _has_name(group: Group, name: Name) -> bool:
     """Keras numbers the layers of a subclassed model anew each time that it is made."""
     if group.name is None:
         return bool(name.stem)
-    return (
-        Name.of(group.name, [name.stem]).stem == name.stem if name.stem else group.name == name.text
-    )
+    if name.stem:
+        return Name.of(group.name, [name.stem]).stem == name.stem
+    return group.name == name.text

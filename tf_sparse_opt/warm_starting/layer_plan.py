@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_sparse_opt.checkpointing.run import Run
 from tf_sparse_opt.core import keys as key_layout
 from tf_sparse_opt.core.keys import FIRST, KeyWeights
-from tf_sparse_opt.core.types import HOST
+from tf_sparse_opt.core.types import HOST, Array
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.state import fitting, matching, models
 from tf_sparse_opt.state.description import Description, Entry, Layer
@@ -25,12 +25,12 @@ from tf_sparse_opt.tables.keys.key_map import KeyMap
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.warm_starting import copying
 from tf_sparse_opt.warm_starting.copying import RowMap, with_rows_of
-from tf_sparse_opt.warm_starting.opening import Opened
+from tf_sparse_opt.warm_starting.source import Source
 from tf_sparse_opt.warm_starting.vocabularies import Vocabularies
 
 
-class Take(NamedTuple):
-    """One variable of the model, and the source's variable that it takes."""
+class Pair(NamedTuple):
+    """One variable of the model, and the source's variable that it pairs."""
 
     saved: Entry
     own: Entry
@@ -41,41 +41,41 @@ class Take(NamedTuple):
 
 
 @dataclass
-class Load:
+class LayerLoad:
     """How one layer is loaded."""
 
     saved: Layer
-    takes: list[Take]
+    pairs: list[Pair]
     #: The values of the variables that are no copies of saved ones, by their places.
-    values: dict[int, Any] = field(default_factory=dict)
-    #: For a table of another size, how much of the source it takes.
+    values: dict[int, Array | tf.Variable] = field(default_factory=dict)
+    #: For a table of another size, how much of the source it pairs.
     remark: str = ""
-    #: Whether it is a table that only its position tells from other saved ones.
-    is_by_position: bool = False
 
 
 class LayerPlan:
     """Making one changes nothing."""
 
-    def __init__(self, run: Run, opened: Opened, rename: Mapping[str, str]) -> None:
-        self._run, self._opened, self._variables = run, opened, run.variables()
-        self.saved, self.own = opened.source.description, run.describe(opened.save_format)
+    def __init__(self, run: Run, source: Source, rename: Mapping[str, str]) -> None:
+        self._run, self._source, self._variables = run, source, run.variables()
+        self.saved, self.own = source.description, run.describe(source.save_format)
         self._vocabularies = Vocabularies(run.model)
         self._owners = {
             id(keras_private.tf_variable(variable)): layer
             for layer in reversed(keras_private.all_layers(run.model))
             for variable in keras_private.layer_variables(layer)
         }
-        self.loads: dict[Layer, Load] = {}
+        self.loads: dict[Layer, LayerLoad] = {}
         #: For each layer of the model that has weights and is not loaded, the reason.
-        self.reasons: dict[Layer, str] = {}
+        self.fresh: dict[Layer, str] = {}
         #: The tables that stay fresh only because it is not certain which saved layer they are.
         self.in_doubt: list[Layer] = []
         self._renamed = _renamed(self.saved, self.own, rename)
         self.matches = matching.match(self.saved, self.own, rename) | self._shared_layers()
-        by_position = set(filter(self._is_by_position, self.matches))
-        if opened.save_format == 1:  # It records no inputs, and the model is known to have changed.
-            self.matches = {new: old for new, old in self.matches.items() if new not in by_position}
+        #: The tables that were matched with one of several saved tables by their position alone.
+        self.by_position = set(filter(self._is_by_position, self.matches))
+        if source.save_format == 1:
+            # This format records no inputs, and positions are unsafe in a model that has changed.
+            self.matches = {k: old for k, old in self.matches.items() if k not in self.by_position}
         left = [x for x in self.saved.layers if x.has_weights and x not in self.matches.values()]
         for layer in self.own.layers:
             if layer in self.matches:
@@ -84,11 +84,15 @@ class LayerPlan:
                 outcome = matching.why_unmatched(layer, self.own, self.saved, left)
                 if layer.is_table and matching.candidates(layer, left):
                     self.in_doubt.append(layer)
-            if isinstance(outcome, Load):
-                outcome.is_by_position = layer in by_position
+            if isinstance(outcome, LayerLoad):
                 self.loads[layer] = outcome
             elif layer.has_weights:
-                self.reasons[layer] = outcome
+                self.fresh[layer] = outcome
+        used = {load.saved for load in self.loads.values()}
+        #: The source's layers that have weights and are not loaded into any layer.
+        self.unused = [x for x in self.saved.layers if x.has_weights and x not in used]
+        #: The variables of all loaded layers, each with the source's variable that it takes.
+        self.pairs = [pair for load in self.loads.values() for pair in load.pairs]
 
     def _is_by_position(self, own: Layer) -> bool:
         if not own.is_table or own in self._renamed or self._is_shared(own):
@@ -100,34 +104,27 @@ class LayerPlan:
         )
         return sum(each[1:] == shape[1:] for each in alike) > 1 and not is_only_of_its_shape
 
-    def takes(self) -> list[Take]:
-        return [take for load in self.loads.values() for take in load.takes]
-
     def write(self) -> None:
-        """`OptimizerPlan` then gives each of these weights the source's state, or fresh state."""
-        written = (self._variables[take.own.place] for take in self.takes() if not take.is_shared)
+        written = (self._variables[pair.own.place] for pair in self.pairs if not pair.is_shared)
         with key_editing.restoring(written, with_state=True):
-            self._write()
-
-    def _write(self) -> None:
-        for take in self.takes():
-            variable = self._variables[take.own.place]
-            table = Table.of(variable)
-            for pending in table.pending_steps():
-                pending.set_owner(None)
-            if not take.is_shared:
-                copying.copy(self._opened.source, take.saved, variable, take.row_map)
-            if take.row_map and table.keys:  # A row without a key is zero.
-                copying.fill(variable, 0, take.row_map.count)
-        with tf.device(HOST):
-            for load in self.loads.values():
-                for place, value in load.values.items():
-                    self._variables[place].assign(value)
-        self._run.after_restore()
+            for pair in self.pairs:
+                variable = self._variables[pair.own.place]
+                table = Table.of(variable)
+                for pending in table.pending_steps():
+                    pending.set_owner(None)
+                if not pair.is_shared:
+                    copying.copy(self._source, pair.saved, variable, pair.row_map)
+                if pair.row_map and table.keys:  # A row without a key must be zero.
+                    copying.fill(variable, 0, pair.row_map.count)
+            with tf.device(HOST):
+                for load in self.loads.values():
+                    for place, value in load.values.items():
+                        self._variables[place].assign(value)
+            self._run.after_restore()
 
     def _in_source(self, own: Entry) -> Entry | None:
         """The variable's entry in a live source, if that has the very same variable."""
-        return self._opened.live.get(id(self._variables[own.place]))
+        return self._source.live_entries.get(id(self._variables[own.place]))
 
     def _is_shared(self, layer: Layer) -> bool:
         return bool(layer.variables) and all(map(self._in_source, layer.variables))
@@ -138,18 +135,18 @@ class LayerPlan:
         firsts = {x: self._in_source(x.variables[0]) for x in self.own.layers if self._is_shared(x)}
         return {layer: owners[entry] for layer, entry in firsts.items() if entry in owners}
 
-    def _load_or_reason(self, saved: Layer, own: Layer) -> Load | str:
-        shared = [Take(x, e, is_shared=True) for e in own.variables if (x := self._in_source(e))]
+    def _load_or_reason(self, saved: Layer, own: Layer) -> LayerLoad | str:
+        shared = [Pair(x, e, is_shared=True) for e in own.variables if (x := self._in_source(e))]
         if self._is_shared(own):
-            return Load(saved, shared)
+            return LayerLoad(saved, shared)
         table = next((entry for entry in own.variables if self._is_table(entry)), None)
-        key_map: Any = table and Table.of(self._variables[table.place]).keys
-        resizable = {e.role: e for e in own.variables if e is table or self._is_in(key_map, e)}
+        key_map = Table.of(self._variables[table.place]).keys if table else None
+        resizable = {e.role: e for e in own.variables if e is table or self._grows(e, key_map)}
         resized = tuple(
             with_rows_of(resizable[e.role], e) if e.role in resizable else e
             for e in saved.variables
         )
-        expected = replace(self._vocabularies.grown(saved, own), variables=resized)
+        expected = replace(self._vocabularies.with_grown(saved, own), variables=resized)
         if own in self._renamed and self._has_unknown_encoders(saved, own):
             expected = replace(expected, encodings={})
         # LoRA's factors add nothing while the second is zero, so a layer can start without them.
@@ -158,13 +155,13 @@ class LayerPlan:
         if reason := fitting.misfit(expected, replace(own, variables=needed)):
             return reason
         as_saved = {entry.place: entry for entry in saved.variables}
-        pairs = fitting.paired(resized, own.variables)
-        takes = {new: Take(as_saved[old.place], new) for old, new in pairs}
-        load = Load(saved, [])
-        cleared = [e for e in own.variables if e.if_absent == "clear" and e not in takes]
+        fitted = fitting.paired(resized, own.variables)
+        pairs = {new: Pair(as_saved[old.place], new) for old, new in fitted}
+        load = LayerLoad(saved, [])
+        cleared = [e for e in own.variables if e.if_absent == "clear" and e not in pairs]
         cleared += [entry for entry in lora if entry.role.endswith("_b")]
         load.values = {entry.place: np.zeros(entry.shape, entry.dtype) for entry in cleared}
-        if table and (size := takes[table].saved.shape[0]) != table.shape[0]:
+        if table and (size := pairs[table].saved.shape[0]) != table.shape[0]:
             row_map = RowMap(min(size, table.shape[0]))
             load.remark = f"it has {table.shape[0]} rows, and the source {size}"
             if key_map:
@@ -172,9 +169,9 @@ class LayerPlan:
                     row_map = self._fit_keys(key_map, own, load)
                 except key_editing.NoRoomError:
                     return "it has `evict=None`, and the source has more keys than its capacity"
-            takes[table] = takes[table]._replace(row_map=row_map)
-        takes |= {take.own: take for take in shared}
-        load.takes = [take for take in takes.values() if take.own.place not in load.values]
+            pairs[table] = pairs[table]._replace(row_map=row_map)
+        pairs |= {pair.own: pair for pair in shared}
+        load.pairs = [pair for pair in pairs.values() if pair.own.place not in load.values]
         return load
 
     def _is_table(self, entry: Entry) -> bool:
@@ -184,20 +181,18 @@ class LayerPlan:
             return keras_private.tf_variable(keras_private.embedding_table(layer)) is variable
         return Table.of(variable).state.owned_by_layer
 
-    def _is_in(self, key_map: KeyMap | None, entry: Entry) -> bool:
-        """Whether it is a variable of the map that has to be saved, and grows with the capacity."""
+    def _grows(self, entry: Entry, key_map: KeyMap | None) -> bool:
         weights = key_map.weights if key_map else None
         sized = (weights.keys, weights.stamps, weights.buckets) if weights else ()
         return any(self._variables[entry.place] is variable for variable in sized)
 
-    def _fit_keys(self, key_map: KeyMap, own: Layer, load: Load) -> RowMap:
-        """Gives `load` the values of the source's map at this capacity."""
+    def _fit_keys(self, key_map: KeyMap, own: Layer, load: LayerLoad) -> RowMap:
         entries = {id(self._variables[entry.place]): entry for entry in own.variables}
         ours = KeyWeights._make(entries[id(variable)] for variable in key_map.weights)
         by_role = {entry.role: entry for entry in load.saved.variables}
         theirs = KeyWeights._make(by_role.get(entry.role) for entry in ours)
         shape = key_layout.shapes(theirs.keys.shape[0] - FIRST, key_map.policy.min_count).counters
-        read, counters = self._opened.source.read, np.zeros(ours.counters.shape, np.int32)
+        read, counters = self._source.read, np.zeros(ours.counters.shape, np.int32)
         if theirs.counters and theirs.counters.shape == shape:
             counters = read(theirs.counters)
         with tf.device(HOST):

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 import numpy as np
@@ -18,32 +15,17 @@ from tf_sparse_opt.checkpointing.chains import Chain
 from tf_sparse_opt.checkpointing.lineage import Lineage
 from tf_sparse_opt.checkpointing.manager import CheckpointManager
 from tf_sparse_opt.checkpointing.run import Run
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import Array, Tensor
 from tf_sparse_opt.optimizers.row_access import build_if_loaded
-from tf_sparse_opt.state.description import Description, Entry
+from tf_sparse_opt.state.description import Entry
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.shards import read_common
-from tf_sparse_opt.tables.changes import SMALL
 from tf_sparse_opt.warm_starting import keras_files
 from tf_sparse_opt.warm_starting.source import Source
 
 
-@dataclass(frozen=True)
-class Opened:
-    source: Source
-    #: The save, if the source is a run's folder.
-    chain: Chain | None = None
-    #: If the source is a live model: the entry of each of its TensorFlow variables, by its `id`.
-    live: dict[int, Entry] = field(default_factory=dict)
-    lineage: Lineage | None = None
-
-    @property
-    def save_format(self) -> int | None:
-        return None if self.chain is None else self.chain.saves[-1].manifest["format"]
-
-
 @contextlib.contextmanager
-def opened(given: Any, save: int | str | None, run: Run) -> Iterator[Opened]:
+def opened(given: object, save: int | str | None, run: Run) -> Iterator[Source]:
     """Raises if there is no such source, or if it is damaged. `run` is the one to be started."""
     given = given.directory if isinstance(given, CheckpointManager) else given
     if not isinstance(given, str | os.PathLike | keras.Model):
@@ -59,12 +41,12 @@ def opened(given: Any, save: int | str | None, run: Run) -> Iterator[Opened]:
         )
     with contextlib.ExitStack() as stack:
         if path is None:
-            yield _of_model(given)
+            yield _LiveModel(given)
         elif path.endswith(".keras"):
             found: list[Source] = []
             file = keras_files.opened(path, run.model)
             run.workers.together("open the file", lambda: found.append(stack.enter_context(file)))
-            yield Opened(found[0])
+            yield found[0]
         else:
             _require_folder(path)
             folder = catalog.folder_of_saves(path)
@@ -73,7 +55,7 @@ def opened(given: Any, save: int | str | None, run: Run) -> Iterator[Opened]:
                     f"There is no save in '{folder.path}' to start from. Give the folder that a "
                     "`CheckpointManager` or an `IncrementalCheckpoint` has saved to."
                 )
-            yield Opened(_Save(chain, run.saved(chain.saves[-1].manifest)), chain)
+            yield _Save(chain, run)
 
 
 def _require_folder(path: str) -> None:
@@ -89,44 +71,49 @@ def _require_folder(path: str) -> None:
         )
 
 
-def _of_model(model: Any) -> Opened:
-    if not model.built:
-        raise ValueError(f"The source, model '{model.name}', is not built, so it has no weights.")
-    Lineage.require_whole(model)
-    run = Run(model, None, "warm_start")
-    if run.optimizer is not None:
-        build_if_loaded(run.optimizer, model.trainable_variables)
-    source = _LiveModel(run.describe(), run.variables())
-    live = {id(source.variables[entry.place]): entry for entry in source.description.entries()}
-    return Opened(source, live=live, lineage=Lineage.of(model))
+class _LiveModel(Source):
+    """A model in this process, with its compiled optimizer, as the source of a warm start."""
 
+    def __init__(self, model: keras.Model) -> None:
+        if not model.built:
+            raise ValueError(
+                f"The source, model '{model.name}', is not built, so it has no weights."
+            )
+        Lineage.require_whole(model)
+        run = Run(model, None, "warm_start")
+        if run.optimizer is not None:
+            build_if_loaded(run.optimizer, model.trainable_variables)
+        self.description = run.describe()
+        self._variables = run.variables()
+        self.lineage = Lineage.of(model)
+        self.live_entries = {id(self._variables[e.place]): e for e in self.description.entries()}
 
-@dataclass
-class _LiveModel:
-    description: Description
-    variables: list[tf.Variable]
+    def read(self, entry: Entry) -> Array:
+        return tf.convert_to_tensor(self._variables[entry.place]).numpy()
 
-    def read(self, entry: Entry) -> Any:
-        return tf.convert_to_tensor(self.variables[entry.place]).numpy()
-
-    def rows(self, entry: Entry) -> Iterator[tuple[Any, Tensor]]:
+    def rows(self, entry: Entry) -> Iterator[tuple[Array, Tensor]]:
         for _, ids in rows.in_parts(entry.shape):
-            yield ids.numpy(), rows.to_host(read_common(self.variables[entry.place], ids))
+            yield ids.numpy(), rows.to_host(read_common(self._variables[entry.place], ids))
 
 
-@dataclass
-class _Save:
+class _Save(Source):
+    """One save in a run's folder, with the saves that it builds on, as a source."""
+
     chain: Chain
-    description: Description
 
-    def read(self, entry: Entry) -> Any:
-        dtype, is_in_main_file = tf.as_dtype(entry.dtype), self.chain.saves[-1].changes[entry.place]
-        if is_in_main_file and math.prod(entry.shape) < SMALL:
+    def __init__(self, chain: Chain, run: Run) -> None:
+        self.chain = chain
+        self.description = run.saved(chain.saves[-1].manifest)
+        self.save_format = chain.saves[-1].manifest["format"]
+
+    def read(self, entry: Entry) -> Array:
+        dtype = tf.as_dtype(entry.dtype)
+        if not entry.shape:  # A scalar has no rows.
             return saves.read(self.chain.saves, entry.place, dtype)
         whole = np.empty(entry.shape, dtype.as_numpy_dtype)
         for ids, values in self.rows(entry):
             whole[ids] = values.numpy()
         return whole
 
-    def rows(self, entry: Entry) -> Iterator[tuple[Any, Tensor]]:
+    def rows(self, entry: Entry) -> Iterator[tuple[Array, Tensor]]:
         return saves.rows_of(self.chain.saves, entry.place, tf.as_dtype(entry.dtype))

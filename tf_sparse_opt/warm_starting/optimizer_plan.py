@@ -1,11 +1,11 @@
-"""Which of the source's slots and counters a warm start takes."""
+"""Which of the source's slots and counters a warm start pairs."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 
@@ -25,10 +25,10 @@ from tf_sparse_opt.state import fitting
 from tf_sparse_opt.state.description import CALLS, RATE, Entry, Optimizer
 from tf_sparse_opt.tables.optimizer_state import OptimizerState
 from tf_sparse_opt.warm_starting import copying, slots
-from tf_sparse_opt.warm_starting.layer_plan import Take
-from tf_sparse_opt.warm_starting.opening import Opened
+from tf_sparse_opt.warm_starting.layer_plan import Pair
+from tf_sparse_opt.warm_starting.source import Source
 
-_NONE_SAVED = "the source has none for it"
+_NO_STATE = "the source has none for it"
 
 
 class _Clock(NamedTuple):
@@ -39,36 +39,36 @@ class _Clock(NamedTuple):
 
 
 class OptimizerPlan:
-    """Making one changes no value. It builds the optimizer if there may be state to take."""
+    """Making one changes no value. It builds the optimizer if there may be state to pair."""
 
-    def __init__(self, run: Run, opened: Opened, takes: Sequence[Take]) -> None:
-        self._source, self._saved = opened.source, opened.source.description.optimizers
-        self._takes = {take.own.place: take for take in takes}
+    def __init__(self, run: Run, source: Source, pairs: Sequence[Pair]) -> None:
+        self._source, self._saved = source, source.description.optimizers
+        self._pairs = {pair.own.place: pair for pair in pairs}
         #: For each loaded weight that does not get all of the source's state: what it lacks.
         self.remarks: dict[int, str] = {}
-        #: For each weight that takes state, the saved slots by their roles.
+        #: For each weight that pairs state, the saved slots by their roles.
         self._slots: dict[int, dict[str, Entry]] = {}
         #: The counters to copy, by their places; and the step counts to set, by their optimizers.
         self._counters: dict[int, Entry] = {}
-        self._calls: dict[Any, int] = {}
+        self._calls: dict[keras.Optimizer, int] = {}
         self._build(run)
         self._weights, self._variables = run.keras_variables(), run.variables()
-        self._parts = dict(
-            zip(all_optimizers(run.optimizer), run.describe().optimizers, strict=False)
-        )
+        described = run.describe().optimizers
+        #: The model's optimizer and all that it wraps, outermost first, with their descriptions.
+        self._parts = dict(zip(all_optimizers(run.optimizer), described, strict=False))
         for part, own in self._parts.items():
             if not inner_optimizers(part):
                 counter = keras_private.tf_variable(keras_private.call_counter(part))
-                self._plan(part, own, is_shared=id(counter) in opened.live)
+                self._plan(part, own, is_shared=id(counter) in source.live_entries)
         for part, own in reversed(self._parts.items()):
             if any(inner in self._calls for inner in inner_optimizers(part)):
                 self._plan_wrapper(part, own)
 
     def _build(self, run: Run) -> None:
-        """An optimizer that has none of the source's rules stays unbuilt, and so takes nothing."""
+        """An optimizer that has none of the source's rules stays unbuilt, and so pairs nothing."""
         optimizer, rules = run.optimizer, []
-        takes = (take for take in self._takes.values() if take.own.trainable)
-        trainers = {take.own.place: self._trainer_of(take.saved) for take in takes}
+        pairs = (pair for pair in self._pairs.values() if pair.own.trainable)
+        trainers = {pair.own.place: self._trainer_of(pair.saved) for pair in pairs}
         if optimizer is not None:
             build_if_loaded(optimizer, run.model.trainable_variables)
             rules = list(map(rule_of, single_optimizers(optimizer)))
@@ -78,10 +78,8 @@ class OptimizerPlan:
                 return
         own = " and ".join(rules) or "none"
         for place, saved in trainers.items():
-            if saved is None:
-                self._decline(place, _NONE_SAVED)
-            else:
-                self._decline(place, f"the source has {saved.rule}, and the model has {own}")
+            reason = f"the source has {saved.rule}, and the model has {own}" if saved else _NO_STATE
+            self._decline(place, reason)
 
     def _trainer_of(self, weight: Entry) -> Optimizer | None:
         """The innermost optimizer of the source that has trained the weight."""
@@ -95,16 +93,16 @@ class OptimizerPlan:
     def _decline(self, place: int, reason: str) -> None:
         self.remarks[place] = f"its optimizer state was not taken: {reason}"
 
-    def _plan(self, part: Any, own: Optimizer, is_shared: bool) -> None:
+    def _plan(self, part: keras.Optimizer, own: Optimizer, is_shared: bool) -> None:
         """For one optimizer that wraps no other. If it `is_shared`, it is the source's too."""
         trainers: dict[int, Optimizer] = {}
         for place in own.slots:
-            take = self._takes.get(place)
-            if take is None or (take.is_shared and is_shared):
+            pair = self._pairs.get(place)
+            if pair is None or (pair.is_shared and is_shared):
                 continue
-            if (saved := self._trainer_of(take.saved)) is None:
-                self._decline(place, _NONE_SAVED)
-            elif reason := self._misfit(saved, own, take):
+            if (saved := self._trainer_of(pair.saved)) is None:
+                self._decline(place, _NO_STATE)
+            elif reason := self._misfit(saved, own, pair):
                 self._decline(place, reason)
             else:
                 trainers[place] = saved
@@ -112,34 +110,34 @@ class OptimizerPlan:
             return
         steps = part.gradient_accumulation_steps or 1
         clock = _Clock(int(keras_private.call_counter(part).numpy()), steps)
-        renewed = {p for p, take in self._takes.items() if p in trainers or not take.is_shared}
+        renewed = {p for p, pair in self._pairs.items() if p in trainers or not pair.is_shared}
         keeps_count = clock.calls > 0 and not own.slots.keys() <= renewed
         if not keeps_count:
-            largest = trainers[max(trainers, key=lambda p: math.prod(self._takes[p].own.shape))]
-            clock = self._take_counters(part, own, largest)
+            largest = trainers[max(trainers, key=lambda p: math.prod(self._pairs[p].own.shape))]
+            calls, saved_steps = self._clock_of(largest, steps)
+            # With other accumulation, the count of the calls that changed weights stays the same.
+            self._calls[part] = calls if saved_steps == steps else calls // saved_steps * steps
+            clock = _Clock(self._calls[part], steps)
+            self._pair_counters(largest, own)
         for place, saved in trainers.items():
-            theirs = _by_role(saved.slots.get(self._takes[place].saved.place, ()))
+            theirs = _by_role(saved.slots.get(self._pairs[place].saved.place, ()))
             roles = theirs.keys() & _by_role(own.slots[place]).keys()
             if self._clock_of(saved, steps) != clock:
                 lacks = ["the step count stays, since other layers have trained"] * keeps_count
                 lacks += ["its moving average starts anew"] * (AVERAGE in roles)
                 lacks += ["accumulated gradients were not taken"] * (SUM in theirs)
-                self.remarks[place], roles = "; ".join(lacks), roles - slots.OF_THE_STEP
+                self.remarks[place], roles = "; ".join(lacks), roles - slots.STEP_BOUND_ROLES
             self._slots[place] = {role: theirs[role] for role in roles}
 
-    def _misfit(self, saved: Optimizer, own: Optimizer, take: Take) -> str:
+    def _misfit(self, saved: Optimizer, own: Optimizer, pair: Pair) -> str:
         """Why the state that the rule keeps for one weight does not fit."""
-        if saved.rule == own.rule and _is_positional(own):
-            weights = {each.saved.place: place for place, each in self._takes.items()}
+        # Keras's Adafactor has state that names no weight. That is taken whole or not at all.
+        if saved.rule == own.rule and any(entry.shape for entry in own.counters):
+            weights = {each.saved.place: place for place, each in self._pairs.items()}
             return fitting.misfit(fitting.renumbered(saved, weights), own)
-        theirs, ours = (
-            tuple(
-                entry for entry in each.slots.get(place, ()) if entry.role not in slots.OF_OPTIONS
-            )
-            for each, place in ((saved, take.saved.place), (own, take.own.place))
-        )
-        if take.row_map:
-            theirs = tuple(copying.with_rows_of(take.own, entry) for entry in theirs)
+        theirs, ours = _slots_of_rule(saved, pair.saved), _slots_of_rule(own, pair.own)
+        if pair.row_map:
+            theirs = tuple(copying.with_rows_of(pair.own, entry) for entry in theirs)
         return fitting.misfit(
             replace(saved, counters=(), slots={0: theirs}),
             replace(own, counters=(), slots={0: ours}),
@@ -151,19 +149,11 @@ class OptimizerPlan:
         steps = saved.accumulation_steps or (own_steps if accumulates else 1)
         return _Clock(int(self._source.read(_by_role(saved.counters)[CALLS])), steps)
 
-    def _take_counters(self, part: Any, own: Optimizer, saved: Optimizer) -> _Clock:
-        """The count of updates stays the same, whatever the two sides accumulate."""
-        steps = part.gradient_accumulation_steps or 1
-        calls, saved_steps = self._clock_of(saved, steps)
-        self._calls[part] = calls if saved_steps == steps else calls // saved_steps * steps
-        self._pair_counters(saved, own)
-        return _Clock(self._calls[part], steps)
-
     def _pair_counters(self, saved: Optimizer, own: Optimizer) -> None:
         pairs = fitting.paired(saved.counters, own.counters)
         self._counters |= {new.place: old for old, new in pairs if new.role not in (CALLS, RATE)}
 
-    def _plan_wrapper(self, part: Any, own: Optimizer) -> None:
+    def _plan_wrapper(self, part: keras.Optimizer, own: Optimizer) -> None:
         """An optimizer within it has taken a step count. A loss scaler has no count of its own."""
         if not isinstance(part, keras.optimizers.LossScaleOptimizer):
             inner = inner_optimizers(part)
@@ -182,24 +172,24 @@ class OptimizerPlan:
             elif not inner_optimizers(part):
                 self._write_stock(part, own)
         # Any other optimizer that was built for a loaded weight gets fresh state for it too.
-        for place, take in self._takes.items():
+        for place, pair in self._pairs.items():
             for state in OptimizerState.all_of(self._variables[place]):
                 if state in taking:
-                    slots.write_ours(state, self._source, self._slots[place], take.row_map)
-                elif not take.is_shared:
-                    slots.write_ours(state, self._source, {}, None)
+                    slots.write_sparse(state, self._source, self._slots[place], pair.row_map)
+                elif not pair.is_shared:
+                    slots.write_sparse(state, self._source, {}, None)
         for place, saved in self._counters.items():
             copying.copy(self._source, saved, self._variables[place])
         for part, calls in reversed(self._calls.items()):
             keras_private.call_counter(part).assign(calls)
 
-    def _write_stock(self, part: Any, own: Optimizer) -> None:
+    def _write_stock(self, part: keras.Optimizer, own: Optimizer) -> None:
         for place, entries in own.slots.items():
-            take, taken = self._takes.get(place), self._slots.get(place)
+            pair, taken = self._pairs.get(place), self._slots.get(place)
             # With a step count that is not zero, an average no longer starts by itself.
-            if taken is not None or (take and not take.is_shared) or part in self._calls:
+            if taken is not None or (pair and not pair.is_shared) or part in self._calls:
                 own_slots = {entry.role: self._variables[entry.place] for entry in entries}
-                weight, row_map = self._weights[place], take.row_map if take else None
+                weight, row_map = self._weights[place], pair.row_map if pair else None
                 slots.write_stock(part, weight, own_slots, self._source, taken or {}, row_map)
 
 
@@ -207,6 +197,6 @@ def _by_role(entries: Sequence[Entry]) -> dict[str, Entry]:
     return {entry.role: entry for entry in entries}
 
 
-def _is_positional(optimizer: Optimizer) -> bool:
-    """Whether it has state, as Keras's Adafactor does, that does not tell its weight."""
-    return any(entry.shape for entry in optimizer.counters)
+def _slots_of_rule(optimizer: Optimizer, weight: Entry) -> tuple[Entry, ...]:
+    entries = optimizer.slots.get(weight.place, ())
+    return tuple(entry for entry in entries if entry.role not in slots.OPTION_ROLES)

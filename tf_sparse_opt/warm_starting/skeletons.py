@@ -25,7 +25,7 @@ from tf_sparse_opt.warm_starting.keras_archive import Archive
 _Result = TypeVar("_Result")
 
 
-def in_isolation(work: Callable[[], _Result], target: Any) -> _Result:
+def in_isolation(work: Callable[[], _Result], target: keras.Model) -> _Result:
     """Calls `work` where new variables are hollow, and Keras knows the classes of `target`.
 
     Keras keeps its name counters, its seed generator and its safe mode for each thread, as
@@ -48,18 +48,18 @@ def in_isolation(work: Callable[[], _Result], target: Any) -> _Result:
         random.setstate(random_state)  # Each new initializer draws its seed from there.
 
 
-def _custom_objects(target: Any) -> dict[str, Any]:
+def _custom_objects(target: keras.Model) -> dict[str, Any]:
     """The user's own classes and functions in a model: layers, activations and the like."""
     optimizer = getattr(target, "optimizer", None)
-    owners = [*keras_private.all_layers(target), *(all_optimizers(optimizer) if optimizer else ())]
-    held = [*owners, *(value for owner in owners for value in vars(owner).values())]
+    objects = [*keras_private.all_layers(target), *(all_optimizers(optimizer) if optimizer else ())]
+    held = [*objects, *(value for each in objects for value in vars(each).values())]
     found: list[Any] = [x for x in held if inspect.isfunction(x)]
     found += [kind for x in held for kind in type(x).__mro__[::-1] if hasattr(kind, "get_config")]
     own = (x for x in found if not (x.__module__ or "").startswith("keras."))
     return {keras.saving.get_registered_name(x): x for x in own}
 
 
-def model_of(archive: Archive, target: Any) -> Any:
+def model_of(archive: Archive, target: keras.Model) -> keras.Model:
     """A layer of a functional or sequential model that cannot be made gets a stand-in."""
     config = copy.deepcopy(archive.config)
     for each in _dicts_in(config):
@@ -85,7 +85,7 @@ def model_of(archive: Archive, target: Any) -> Any:
     return model
 
 
-def _build_like(layer: Any, twin: Any) -> None:
+def _build_like(layer: keras.Layer, twin: keras.Layer | None) -> None:
     """Builds the layers that wait for a first call, with the shapes of those in the target.
 
     Keras tries that call with floats, and gives up if a layer wants keys or strings. The shapes
@@ -103,7 +103,7 @@ def _build_like(layer: Any, twin: Any) -> None:
             _build_like(*pair)
 
 
-def optimizer_of(archive: Archive) -> Any:
+def optimizer_of(archive: Archive) -> keras.Optimizer:
     """The optimizer of a model that was compiled, not yet built."""
     config = copy.deepcopy(archive.config["compile_config"]["optimizer"])
     for each in _dicts_in(config):  # No schedule has state, and the saved one may be unknown here.
@@ -155,13 +155,13 @@ def _put_stand_ins(model: dict[str, Any]) -> dict[str, Any]:
             # The file's paths have the names of classes in them, so a stand-in keeps that name.
             kind, name = layer["class_name"], layer["config"]["name"]
             classes[key := f"stand-in>{kind}"] = type(kind, (StandIn,), {})
-            outputs = _outputs(name, model["config"], layers[position + 1 :])
+            outputs = _output_specs(name, model["config"], layers[position + 1 :])
             layer.update(module=None, registered_name=key, build_config=None)
             layer["config"] = {"name": name, "outputs": outputs}
     return classes
 
 
-def _outputs(name: str, model: dict[str, Any], later: list[dict[str, Any]]) -> list[list[Any]]:
+def _output_specs(name: str, model: dict[str, Any], later: list[dict[str, Any]]) -> list[list[Any]]:
     """For each call of a layer, the shape and dtype of each output as far as the config tells."""
     if "output_layers" not in model:  # It is sequential.
         shape = (later[0].get("build_config") or {}).get("input_shape") if later else None

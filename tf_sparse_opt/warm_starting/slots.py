@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import keras
 import numpy as np
@@ -23,12 +22,12 @@ from tf_sparse_opt.warm_starting.copying import RowMap
 from tf_sparse_opt.warm_starting.source import Source
 
 #: The roles of the state that is right only at the step count at which it was saved.
-OF_THE_STEP = {AVERAGE, *STAMPS, SUM, *RowSet.names(CHANGED), *RowSet.names(WAITING)}
+STEP_BOUND_ROLES = {AVERAGE, *STAMPS, SUM, *RowSet.names(CHANGED), *RowSet.names(WAITING)}
 #: The roles of the state that an option keeps, and not the rule.
-OF_OPTIONS = {*OF_THE_STEP, MASTER}
+OPTION_ROLES = {*STEP_BOUND_ROLES, MASTER}
 
 
-def write_ours(
+def write_sparse(
     state: OptimizerState, source: Source, taken: Mapping[str, Entry], row_map: RowMap | None
 ) -> None:
     """For an optimizer of this package. `taken` has the saved slots by their roles.
@@ -42,7 +41,7 @@ def write_ours(
         if spec.name not in taken or (row_map and RowSet.has_state(parameter, spec.name)):
             copying.fill(slot, initial)
         else:
-            _take(source, taken[spec.name], slot, initial, rows_taken)
+            copying.copy(source, taken[spec.name], slot, rows_taken, initial)
     for name in (CHANGED, WAITING):
         header, _, members = RowSet.names(name)
         regions = []
@@ -68,21 +67,23 @@ def _regions(source: Source, header: Entry, members: Entry, row_map: RowMap) -> 
 
 
 def write_stock(
-    optimizer: Any,
-    weight: Any,
+    optimizer: keras.Optimizer,
+    weight: keras.Variable,
     slots: Mapping[str, tf.Variable],
     source: Source,
     taken: Mapping[str, Entry],
     row_map: RowMap | None,
 ) -> None:
     """For any other optimizer, whose `slots` for that Keras variable are given by their roles."""
-    variable, has_stepped = keras_private.tf_variable(weight), _has_stepped(optimizer)
+    has_stepped = bool(keras_private.call_counter(optimizer).numpy())
     for role, slot in slots.items():
-        initial: Any = variable if _starts_from_weights(optimizer, role) else None
+        initial = (
+            keras_private.tf_variable(weight) if _starts_from_weights(optimizer, role) else None
+        )
         if initial is None and has_stepped:
             initial = float(getattr(optimizer, f"initial_{role}_value", 0))
         if role in taken:
-            _take(source, taken[role], slot, initial, row_map if slot.shape.rank else None)
+            copying.copy(source, taken[role], slot, row_map if slot.shape.rank else None, initial)
         elif initial is not None:
             copying.fill(slot, initial)
     for each in keras_private.listed_state(optimizer, weight) if has_stepped else ():
@@ -91,19 +92,6 @@ def write_stock(
             copying.fill(slot, 0)
 
 
-def _has_stepped(optimizer: Any) -> bool:
-    return bool(keras_private.call_counter(optimizer).numpy())
-
-
-def _starts_from_weights(optimizer: Any, role: str) -> bool:
+def _starts_from_weights(optimizer: keras.Optimizer, role: str) -> bool:
     is_schedule_free = isinstance(optimizer, getattr(keras.optimizers, "ScheduleFreeAdamW", ()))
     return role == AVERAGE or (is_schedule_free and role == "momentum")
-
-
-def _take(
-    source: Source, saved: Entry, slot: tf.Variable, initial: Any, row_map: RowMap | None
-) -> None:
-    """The rows that the source lacks get `initial`. With None they are fresh already."""
-    copying.copy(source, saved, slot, row_map)
-    if row_map and initial is not None:
-        copying.fill(slot, initial, row_map.count)

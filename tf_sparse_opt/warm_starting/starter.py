@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import keras
 
 from tf_sparse_opt.checkpointing.lineage import Lineage
+from tf_sparse_opt.checkpointing.manager import CheckpointManager
 from tf_sparse_opt.checkpointing.run import Run
 from tf_sparse_opt.state.description import Layer
 from tf_sparse_opt.warm_starting import opening
 from tf_sparse_opt.warm_starting.layer_plan import LayerPlan
 from tf_sparse_opt.warm_starting.optimizer_plan import OptimizerPlan
 from tf_sparse_opt.warm_starting.report import Report
+from tf_sparse_opt.warm_starting.source import Source
 
 
 def warm_start(
-    model: Any,
-    source: Any,
+    model: keras.Model,
+    source: str | os.PathLike[str] | CheckpointManager | keras.Model,
     save: int | str | None = None,
     rename: Mapping[str, str] | None = None,
-    optimizer: Any = None,
+    optimizer: keras.Optimizer | None = None,
 ) -> Report:
     """Gives a model each layer that fits of an earlier one, with its optimizer state.
 
@@ -80,7 +82,7 @@ def warm_start(
     """
     if optimizer is not None and not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(f"`optimizer` must be a Keras 3 optimizer. Received: {optimizer!r}")
-    run, rename = Run(model, optimizer, "warm_start"), _checked(rename)
+    run, rename = Run(model, optimizer, "warm_start"), _checked_rename(rename)
     with opening.opened(source, save, run) as opened:
         layers = LayerPlan(run, opened, rename)
         if not any(layer.has_weights for layer in layers.loads):
@@ -90,17 +92,17 @@ def warm_start(
             )
         for layer in layers.in_doubt:
             warnings.warn(
-                f"A table stays fresh, although the source may have it: {layers.reasons[layer]}. "
+                f"A table stays fresh, although the source may have it: {layers.fresh[layer]}. "
                 "Give your tables names of your own, or pass "
                 f"`rename={{'{layers.own.name_of(layer)}': 'its name in the source'}}`.",
                 stacklevel=2,
             )
-        state = OptimizerPlan(run, opened, layers.takes())
+        state = OptimizerPlan(run, opened, layers.pairs)
         run.workers.together("warm start", lambda: _write(run, layers, state, opened))
     return _report(layers, state.remarks)
 
 
-def _checked(rename: Any) -> Mapping[str, str]:
+def _checked_rename(rename: Mapping[str, str] | None) -> Mapping[str, str]:
     rename = {} if rename is None else rename
     if not isinstance(rename, Mapping) or not all(
         isinstance(name, str) for pair in rename.items() for name in pair
@@ -112,11 +114,11 @@ def _checked(rename: Any) -> Mapping[str, str]:
     return rename
 
 
-def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, opened: opening.Opened) -> None:
-    lineage, chain = Lineage.of(run.model), opened.chain
+def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, source: Source) -> None:
+    lineage, chain = Lineage.of(run.model), source.chain
     loaded, fresh = (
         {entry.place for layer in each if layer.has_weights for entry in layer.variables}
-        for each in (layers.loads, layers.reasons)
+        for each in (layers.loads, layers.fresh)
     )
     # What an interrupted call has left half old and half new stays so, unless it is loaded now.
     spoiled = (lineage.half_written or loaded | fresh) if lineage.is_half_restored else set()
@@ -126,13 +128,12 @@ def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, opened: opening.Op
     state.write()
     if chain is not None and lineage.run_id in (None, chain.record.run_id):
         lineage.descend_from(chain.record, chain.later)
-    elif opened.lineage is not None and lineage.run_id is None:
-        lineage.descend_from_model(opened.lineage)
+    elif source.lineage is not None and lineage.run_id is None:
+        lineage.descend_from_model(source.lineage)
     lineage.rates.settle(run.optimizer)
     lineage.is_restored, lineage.progress = True, None
     lineage.rules_not_taken = [] if run.optimizer else [x.rule for x in layers.saved.optimizers]
-    used = {load.saved for load in layers.loads.values()}
-    if chain and not fresh and all(x in used or not x.has_weights for x in layers.saved.layers):
+    if chain and not fresh and not layers.unused:
         lineage.resume(chain, run.optimizer)  # The program has been restarted after the change.
     lineage.is_half_restored, lineage.half_written = bool(spoiled - loaded), spoiled - loaded
 
@@ -143,20 +144,16 @@ def _report(layers: LayerPlan, remarks: Mapping[int, str]) -> Report:
     def how(layer: Layer) -> str:
         load = layers.loads[layer]
         words = [f"from '{saved.name_of(load.saved)}'"]
-        words += ["only its position tells it from other saved tables"] * load.is_by_position
-        if all(take.is_shared for take in load.takes):
+        if all(pair.is_shared for pair in load.pairs):
             words = ["the source has the very same layer"]
-        words += [load.remark, *(remarks.get(take.own.place, "") for take in load.takes)]
+        elif layer in layers.by_position:
+            words.append("only its position tells it from other saved tables")
+        words += [load.remark, *(remarks.get(pair.own.place, "") for pair in load.pairs)]
         return "; ".join(dict.fromkeys(filter(None, words)))
 
-    used = {load.saved for load in layers.loads.values()}
     why = {old: f"it does not fit '{own.name_of(new)}'" for new, old in layers.matches.items()}
     return Report(
         {own.name_of(layer): how(layer) for layer in layers.loads if layer.has_weights},
-        {own.name_of(layer): reason for layer, reason in layers.reasons.items()},
-        {
-            saved.name_of(layer): why.get(layer, "no layer of the model matches it")
-            for layer in saved.layers
-            if layer.has_weights and layer not in used
-        },
+        {own.name_of(layer): reason for layer, reason in layers.fresh.items()},
+        {saved.name_of(x): why.get(x, "no layer of the model matches it") for x in layers.unused},
     )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+
+import keras
 
 from tf_sparse_opt.keras3.resources import checksums_of_prefixes, lookup_layers
 from tf_sparse_opt.state import models
@@ -13,10 +14,10 @@ from tf_sparse_opt.state.description import Layer
 class Vocabularies:
     """Those of a live model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self._tables = {models.encoding_of(x): x.lookup_table for x in lookup_layers(model)}
 
-    def grown(self, saved: Layer, own: Layer) -> Layer:
+    def with_grown(self, saved: Layer, own: Layer) -> Layer:
         """The saved layer, with the model's vocabulary in place of each that it has grown from."""
         encodings = dict(saved.encodings)
         for name in encodings.keys() & own.encodings.keys():
