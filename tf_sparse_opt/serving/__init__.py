@@ -1,1 +1,1 @@
-"""Exports that take updates while they serve."""
+"""`Publisher`, which writes exports of a model and the updates that a running server applies."""

@@ -11,20 +11,22 @@ import tensorflow as tf
 
 from tf_sparse_opt.state.description import Name
 
-#: What Keras calls an input that has no name, in a new model and in one that was loaded.
+#: The names that Keras gives to unnamed inputs, in a new model and in one that was loaded.
 _AUTOMATIC_NAMES = ("keras_tensor", "input_layer")
 
 
 class Inputs:
-    """`signature` holds specs, which stay as they are, or the symbolic inputs of a Keras model.
+    """The inputs of a served model, as specs that a serving signature can use.
 
-    A symbolic input is called by the name that its user gave it, or else by its keys in a dict, or
-    else by the name that Keras gave it.
+    `signature` is a nest of specs, which are kept as they are, or of the symbolic inputs of a Keras
+    model. A symbolic input becomes a spec with the name that its user gave it, or else its keys in
+    a dict, or else the name that Keras gave it.
     """
 
     def __init__(self, signature: Sequence[Any]) -> None:
-        #: For each input, its name. It is empty if only Keras has named the input.
+        #: For each input, the name that comes from the user. It is empty if only Keras named it.
         self.given_names: list[str] = []
+        #: The named specs of the dense tensors of which the symbolic inputs consist.
         self._parts: list[tf.TensorSpec] = []
         self._needs_wrapper, self._taken_names, specs = False, set[str](), []
         for path, each in keras.tree.flatten_with_path(signature):
@@ -38,7 +40,11 @@ class Inputs:
         self.specs = list(keras.tree.pack_sequence_as(signature, specs))
 
     def as_signature(self, serve: Any) -> Any:
-        """`serve`, as a function of named dense tensors, which is all that a signature takes."""
+        """Returns the function `serve` in a form that can be a serving signature.
+
+        A signature takes only named dense tensors. So for ragged or sparse inputs, `serve` is
+        wrapped in a function that puts them together from their dense parts.
+        """
         if not self._needs_wrapper:
             return serve
         specs = keras.tree.flatten(self.specs)
@@ -50,7 +56,7 @@ class Inputs:
         return tf.function(serve_parts, input_signature=self._parts, autograph=False)
 
     def _name_parts(self, spec: tf.TypeSpec, name: str) -> tf.TypeSpec:
-        """Names the dense parts of an input, and returns its spec."""
+        """Adds the dense parts of one input to `_parts`, and returns the spec to trace with."""
         suffixes = [""]
         if isinstance(spec, tf.SparseTensorSpec):
             suffixes = ["_indices", "_values", "_dense_shape"]
@@ -62,11 +68,14 @@ class Inputs:
             self._parts.append(tf.TensorSpec.from_spec(part, self._free_name(name + suffix)))
         if isinstance(spec, tf.TensorSpec):
             return self._parts[-1]
-        self._needs_wrapper = True  # Its spec has no place for a name.
+        self._needs_wrapper = True  # A ragged or sparse spec cannot hold a name.
         return spec
 
     def _free_name(self, wanted: str) -> str:
-        """A name that an op can have, and that TensorFlow tells from those of the other inputs."""
+        """Returns a valid op name, close to `wanted`, that no earlier input has.
+
+        TensorFlow ignores case and punctuation when it compares the names of a signature's inputs.
+        """
         name = stem = re.sub(r"[^\w.-]", "_", wanted, flags=re.ASCII).lstrip("_-") or "input"
         number = 0
         while (key := re.sub(r"\W", "_", name.lower())) in self._taken_names:
@@ -76,7 +85,7 @@ class Inputs:
 
 
 def _spec_of(tensor: keras.KerasTensor) -> tf.TypeSpec:
-    """The spec of a symbolic input, for batches of any size."""
+    """Returns the spec of a symbolic input, for batches of any size."""
     shape = [None, *tensor.shape[1:]]
     if tensor.ragged:
         last_unknown = max(axis for axis, size in enumerate(shape) if size is None)

@@ -1,4 +1,4 @@
-"""`Publisher`: an export, and then updates for it."""
+"""`Publisher`, which decides between an export and an update, and writes it."""
 
 from __future__ import annotations
 
@@ -26,27 +26,29 @@ from tf_sparse_opt.storage.shards import spans_workers
 from tf_sparse_opt.tables.changes import Change, Changes, is_tracked, not_finite_message
 from tf_sparse_opt.tables.table import Table
 
-#: The most bytes of an update that goes to a signature. No request can have more than 2 GB.
+#: The largest update that is written for a serving signature. A request cannot exceed 2 GB.
 MAX_UPDATE_BYTES = 10**9
 
 
 class Publisher:
     """Exports a model once, and then writes small updates that a running server applies.
 
-    The server needs only TensorFlow and NumPy. A publisher goes on from the entries that its folder
-    already has, so a job that runs once a day also sends updates.
+    The server needs only TensorFlow and NumPy. A new publisher continues from the exports and
+    updates that its folder already has, so a job that runs once a day also sends updates.
 
     An export has three functions. `serve` answers requests, `update` takes the arrays of an update
-    by their names, and `last_update` gives the number of the last entry that it has applied.
+    by their names, and `last_update` gives the number of the last update that was applied, or else
+    the number of the export.
 
-    In the signature `serving_default`, a `keras.Input` has its name, or else its key in a dict, as
-    far as TensorFlow allows its characters. A ragged one comes as `NAME_values` and
-    `NAME_row_splits`, and a sparse one as `NAME_indices`, `NAME_values` and `NAME_dense_shape`.
+    In the signature `serving_default`, each input has the name of its `keras.Input`, or else its
+    key in a dict. Characters that TensorFlow does not allow become underscores. A ragged input
+    comes as `NAME_values` and `NAME_row_splits`, and a sparse one as `NAME_indices`, `NAME_values`
+    and `NAME_dense_shape`.
 
-    TensorFlow Serving loads the exports and ignores the updates. For those, pass
-    `update_signature=True`, and do this for each replica, again and again:
+    TensorFlow Serving loads the exports and ignores the updates. To send it updates, pass
+    `update_signature=True`, and repeat the following for each server:
 
-    - Call the signature `last_update`, with 0 for its one input. A replica that has restarted gives
+    - Call the signature `last_update`, with 0 for its one input. A server that has restarted gives
       the number of its export.
     - Send the updates that follow that number to the signature `update`, in order. By REST, the
       body has `"signature_name": "update"`, and `"inputs"` has `tolist()` of each array.
@@ -56,8 +58,9 @@ class Publisher:
 
     Args:
         model: A built Keras 3 model, such as one tower of the model that you train.
-        directory: A folder of its own, anywhere that `tf.io.gfile` reaches.
-        quantize: `"int8"` stores and sends the rows of this package's tables in 8 bits.
+        directory: A folder for this model alone, anywhere that `tf.io.gfile` reaches.
+        quantize: `"int8"` stores and sends the rows of this package's tables in 8 bits. None
+            keeps their dtype.
         update_signature: Makes `update` and `last_update` serving signatures, which any client
             could call.
         input_signature: As in `model.export`. A subclassed model needs it unless its inputs are
@@ -97,26 +100,29 @@ class Publisher:
         self._catalog, self._max_to_keep = Catalog(directory), check_kept(max_to_keep)
         self._quantizes, self._update_signature = quantize is not None, update_signature
         self._mirror: Mirror | None = None
-        #: What has happened to the weights since the version `_since` was published from them.
+        #: Tracks which rows of the live weights have changed since the version `_since` was
+        #: published.
         self._changes: Changes | None = None
         self._since: Version | None = None
 
     def publish(self, full: bool = False) -> str:
-        """Writes an update for the folder's newest entry, and returns the path of its `.npz`.
+        """Writes an update, or an export if one is needed, and returns its path.
 
-        The update holds the rows that differ from those that servers have, and small weights whole.
-        To find the rows, the publisher keeps a copy of the served tables in a temporary file.
+        An update is an `.npz` file that follows the folder's newest export or update. It holds the
+        rows that differ from those that servers have, and the whole of each small weight.
+        To find those rows, the publisher keeps the served tables in a temporary file.
 
-        Weight decay that is deferred shrinks all untouched rows alike, and is sent as one factor.
-        Where steps cannot defer it, or a table has 16 bits, each row is rounded in its own way and
-        comes to differ. By default that includes tables of up to 262,144 elements, unless the
+        Weight decay that is deferred shrinks all idle rows alike, and is sent as one factor. If
+        steps do not defer it, or a table has a 16-bit dtype, each row is rounded in its own way and
+        soon has to be sent. Steps do not defer tables of up to 262,144 elements, unless the
         optimizer has `idle_rows="defer"`.
 
         It writes an export, which is a SavedModel, in these cases:
 
-        - The folder has no export, or a file of the newest or of its updates is gone or cut short.
-          A new publisher also checks the checksums of their tables.
-        - More than weights has changed, such as the size of a table, a vocabulary or a layer.
+        - The folder has no export, or the newest export or one of its updates is missing a file or
+          is cut short. A new publisher also verifies the checksums of the tables in those files.
+        - Something other than the values of weights has changed, such as the size of a table, a
+          vocabulary or a layer.
         - A weight has changed that no update can reach, because it holds strings or is read within
           a `tf.function` of the model's own.
         - The updates since the newest export have more bytes than that export.
@@ -147,6 +153,12 @@ class Publisher:
         return self._catalog.path_of(version.number, is_export)
 
     def _trace(self) -> Inference:
+        """Traces the model on the served forms of its weights.
+
+        Only a trace shows which tables the model reads whole. A `Scaled` one would be decoded for
+        each request, so it becomes `Decaying` and the model is traced again. Quantized and 16-bit
+        tables stay `Scaled`, since they are too coarse to be multiplied by each update's factor.
+        """
         weights = _served_weights(self._model, self._quantizes)
         signature = keras_private.export_signature(self._model, self._signature)
         inference = Inference(self._model, signature, weights)
@@ -159,6 +171,10 @@ class Publisher:
         return Inference(self._model, signature, weights | read_whole) if read_whole else inference
 
     def _find_changes(self, weights: dict[int, Plain]) -> tuple[Changes, dict[int, Change]]:
+        """Returns the tracker of changed rows, and each weight's change since the last `publish`.
+
+        No changes are returned if tracking only starts now. Raises if a weight is not finite.
+        """
         variables = [weight.live for weight in weights.values()]
         if self._changes is not None and self._changes.follows(variables):
             found = dict(zip(weights, self._changes.find(), strict=True))
@@ -171,6 +187,7 @@ class Publisher:
         return self._changes, found
 
     def _export(self, inference: Inference, digest: str) -> Version:
+        """Writes an export with the current weights, and returns its version."""
         version, self._mirror = Version.new(uuid.uuid4(), self._catalog.next_number()), None
         try:
             with tf.device(HOST):
@@ -186,6 +203,10 @@ class Publisher:
     def _update(
         self, chain: ExportChain, weights: dict[int, Plain], found: dict[int, Change]
     ) -> Version | None:
+        """Adds an update to the chain, and returns its version. `found` is from `_find_changes`.
+
+        It writes nothing and returns None if the chain is damaged or the update would be too large.
+        """
         try:
             if self._mirror is None or not self._mirror.is_start_of(chain):
                 self._mirror = None  # Deletes the old temporary file first.
@@ -204,6 +225,7 @@ class Publisher:
 
 
 def _served_weights(model: keras.Model, quantizes: bool) -> dict[int, Plain]:
+    """Chooses the served form of each of the model's variables, by its position."""
     weights: dict[int, Plain] = {}
     for place, variable in enumerate(variables_of(model)):
         live = keras_private.tf_variable(variable)
@@ -225,11 +247,13 @@ def _served_weights(model: keras.Model, quantizes: bool) -> dict[int, Plain]:
 
 
 def _is_quantizable(variable: keras.Variable) -> bool:
+    """Returns whether a variable is a float matrix, and the table of one of our layers."""
     is_matrix = len(variable.shape) == 2 and tf.as_dtype(variable.dtype).is_floating
     return is_matrix and Table.of(keras_private.tf_variable(variable)).state.owned_by_layer
 
 
 def _check_quantizable(model: keras.Model) -> None:
+    """Raises if `quantize` would miss a stock `Embedding`, or would find no table at all."""
     for layer in keras_private.all_layers(model):
         table = keras_private.embedding_table(layer)
         is_stock = isinstance(layer, keras.layers.Embedding) and not _is_quantizable(table)

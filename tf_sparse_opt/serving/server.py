@@ -1,8 +1,9 @@
-"""The root of a published SavedModel: `serve`, `update` and `last_update`, in stock ops.
+"""The functions of an export, `serve`, `update` and `last_update`, built from stock ops.
 
-A request takes no lock. It counts the updates that have ended before it, and those that have begun
-by its own end. If the two differ, it may have seen parts of two models, so it runs again, this time
-under the lock that an update holds while it writes.
+A request normally takes no lock. Before it starts, it reads the number of the last update that has
+ended, and afterwards the number of the last update that has begun. If the two differ, it may have
+read a mix of old and new weights. It then runs again, this time under the lock that an update holds
+while it writes.
 """
 
 from __future__ import annotations
@@ -21,13 +22,15 @@ from tf_sparse_opt.serving.weights import Plain, has_shape
 from tf_sparse_opt.storage.variables import read
 from tf_sparse_opt.tf_compat import tf_views
 
-#: The prefix of a SavedModel's checkpoint, and what ends the name of a variable in it.
+#: The path of the checkpoint within a SavedModel, and the suffix of a variable's name in it.
 _CHECKPOINT, _VALUE = "variables/variables", "/.ATTRIBUTES/VARIABLE_VALUE"
 _BEHIND = "Apply the updates after that in order, or load the newest export if one is gone."
 _REPLACED = "is not the one that was applied. Load the newest export."
 
 
 class _Mutex(tf.saved_model.experimental.TrackableResource):
+    """A lock that is saved with the export, and that a graph can take."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name
@@ -36,7 +39,10 @@ class _Mutex(tf.saved_model.experimental.TrackableResource):
         return tf.raw_ops.MutexV2(shared_name=self._name)
 
     def holding(self, action: Callable[[], Any]) -> Any:
-        """What `action` gives. The lock is also released if that fails."""
+        """Runs the ops of `action` under the lock, and returns their result.
+
+        The lock is also released if one of them fails.
+        """
         lock = tf.raw_ops.MutexLock(mutex=self.resource_handle)
         result = _after([lock], action)
         with tf.control_dependencies(_tensors(result)):
@@ -45,10 +51,11 @@ class _Mutex(tf.saved_model.experimental.TrackableResource):
 
 
 class _RestoreCheck(tf.lookup.experimental.MutableHashTable):
-    """Makes loading fail if the checkpoint was not restored, which has this table's one entry.
+    """Makes the loading of an export fail if its checkpoint was not restored.
 
-    TensorFlow Serving skips the restore for a version whose variables are being copied or deleted.
-    A variable would not do, since a loader within a strategy's scope cannot read one.
+    TensorFlow Serving skips the restore for an export whose variables are being copied or deleted.
+    This hash table has one entry in the checkpoint, and its initializer asserts that the entry is
+    there. A variable would not do, since a loader within a strategy's scope cannot read one.
     """
 
     def __init__(self) -> None:
@@ -62,7 +69,10 @@ class _RestoreCheck(tf.lookup.experimental.MutableHashTable):
 
 
 def save(inference: Inference, version: Version, path: str, update_signature: bool) -> None:
-    """The weights must be filled. With `public`, `update` and `last_update` are signatures too."""
+    """Writes an export to `path`. `fill` must have been called on each of `inference.weights`.
+
+    With `update_signature`, `update` and `last_update` become serving signatures too.
+    """
     root = tf.__internal__.tracking.AutoTrackable()
     root.weights = {
         entry_name(place, name): variable
@@ -95,11 +105,15 @@ def save(inference: Inference, version: Version, path: str, update_signature: bo
         return root.mutex.holding(lambda: _apply(root, inference, version, entries))
 
     def last_update(unused: Tensor = zero) -> Tensor:
-        """TensorFlow Serving's REST API cannot call a signature that has no input."""
+        """Returns the number of the last update that was applied, or else that of the export.
+
+        It has an input because TensorFlow Serving's REST API cannot call a signature without one.
+        """
         return read(root.number)
 
-    # Without an `input_signature`, a server would trace it again for each new number of rows. The
-    # signature has no shapes, since TensorFlow Serving checks none, and yet would rely on them.
+    # `update` gets one named argument for each array, and an `input_signature`, without which a
+    # server would trace it again for each new number of rows. The specs have no shapes: TensorFlow
+    # Serving does not check them, and yet would optimize the graph as if they held.
     arguments = (inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in specs)
     vars(update)["__signature__"] = inspect.Signature(list(arguments))
     root.update = _function(update, [tf.TensorSpec(None, x.dtype, n) for n, x in specs.items()])
@@ -113,7 +127,7 @@ def save(inference: Inference, version: Version, path: str, update_signature: bo
 
 
 def stored_arrays(export: str, place: int, weight: Plain) -> dict[str, Tensor]:
-    """The `arrays` of one weight, as an export has them."""
+    """Reads the values of one weight's `arrays` from the checkpoint of an export."""
     names = [f"weights/{entry_name(place, name)}{_VALUE}" for name in weight.arrays]
     values = tf.raw_ops.RestoreV2(
         prefix=tf.io.gfile.join(export, _CHECKPOINT),
@@ -125,7 +139,7 @@ def stored_arrays(export: str, place: int, weight: Plain) -> dict[str, Tensor]:
 
 
 def takes_updates(export: str) -> bool:
-    """Whether a folder is a SavedModel that a `Publisher` of any release has written."""
+    """Returns whether a folder is a SavedModel that a `Publisher` of any release has written."""
     try:
         checkpoint = tf.train.load_checkpoint(tf.io.gfile.join(export, _CHECKPOINT))
     except (tf.errors.NotFoundError, tf.errors.DataLossError):
@@ -134,7 +148,11 @@ def takes_updates(export: str) -> bool:
 
 
 def _apply(root: Any, inference: Inference, first: Version, entries: dict[str, Tensor]) -> Tensor:
-    """Checks all of an update, and only then writes it. Returns its number."""
+    """Builds the ops that check a whole update and only then write it. Returns its number.
+
+    `root` is the saved object, `first` the version of the export, and `entries` the update's
+    arrays.
+    """
     parts = [
         (weight, {name: entries[entry_name(place, name)] for name in weight.specs()})
         for place, weight in inference.weights.items()
@@ -171,6 +189,7 @@ def _function(function: Callable[..., Any], signature: list[Any]) -> Any:
 
 
 def _after(earlier: list[Any], action: Callable[[], Any]) -> Any:
+    """Calls `action`, whose ops will run only after all ops and tensors in `earlier`."""
     with tf.control_dependencies(earlier):
         return action()
 

@@ -1,4 +1,4 @@
-"""A model's inference on a server's weights, and all else that its answers depend on."""
+"""Tracing a model's inference so that it reads a server's weights in place of its own."""
 
 from __future__ import annotations
 
@@ -18,10 +18,13 @@ from tf_sparse_opt.storage.variables import copies
 
 
 class Inference:
-    """A trace of a model.
+    """A trace of a model's forward pass, with everything on which its answers depend.
 
-    `signature` is what `export_signature` gives. `weights` has the served form of each of the
-    model's variables, by its position. One without a form is exported as a vocabulary is.
+    Args:
+        model: The live model.
+        signature: The model's inputs, as `keras_private.export_signature` returns them.
+        weights: The served form of the model's variables, by their positions. A variable that has
+            no served form is exported as it is, and no update can change it.
     """
 
     def __init__(
@@ -33,7 +36,7 @@ class Inference:
         function = tf.function(self.__call__, input_signature=self.inputs.specs, autograph=False)
         self._traced = function.get_concrete_function()
         captured = set(map(id, self._traced.captured_inputs))
-        #: The weights that it reads, by their position.
+        #: The served weights that the trace really reads, by their positions in the model.
         self.weights = {
             place: weight
             for place, weight in weights.items()
@@ -41,20 +44,22 @@ class Inference:
         }
         served = {id(v) for w in weights.values() for v in (w.stand_in, *w.variables().values())}
         others = (v for v in self._traced.variables if isinstance(v, tf.Variable))
-        #: Vocabularies, and the variables that it reads with no stand-in.
+        #: What else the export must hold: vocabularies, and variables that the trace reads
+        #: directly.
         self.resources = [
             *(each for each in resources_of(model) if id(each.resource_handle) in captured),
             *(variable for variable in others if id(variable) not in served),
         ]
 
     def __call__(self, *inputs: Any) -> Any:
+        """Calls the model, with the stand-in of each served weight in place of its variable."""
         with keras_private.standing_in(self._stand_ins):
             return self._model(*inputs)
 
     def digest(self) -> bytes:
-        """It differs if anything but the weights has changed, which no update could carry.
+        """Returns a hash of everything that an update cannot change: all but the weights' values.
 
-        It is equal for the same model in another process, whatever names Keras chose there.
+        The same model has the same digest in another process, whatever names Keras chose there.
         """
         places = {
             id(variable.handle): (place, number, str(variable.shape))
@@ -82,6 +87,7 @@ class Inference:
 
 
 def _handles(resource: Any) -> list[Any]:
+    """Returns the resource handles through which a trace may read a variable or a vocabulary."""
     if isinstance(resource, tf.Variable):
         return [copy.handle for copy in copies(resource)]
     return [resource.resource_handle]

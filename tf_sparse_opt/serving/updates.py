@@ -1,4 +1,8 @@
-"""The file of an update: an `.npz` whose arrays are the arguments of the server's `update`."""
+"""The file of an update: an `.npz` whose arrays are the arguments of the server's `update`.
+
+The functions here take served weights by their *place*, which is a weight's position among the
+model's variables.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +18,24 @@ from tf_sparse_opt.files import npz
 from tf_sparse_opt.serving.weights import Plain
 from tf_sparse_opt.tables.changes import Change
 
-#: The entries of an update that say whose it is, which version it makes, and which it follows.
+#: The arrays with which every update begins: the UUID of its export, the number and id of the
+#: version that it leads to, and the number and id of the version that it follows.
 HEADER = {
     "export": tf.TensorSpec([16], tf.uint8),
     **{name: tf.TensorSpec([], tf.int64) for name in ("number", "id", "parent", "parent_id")},
 }
-#: An upper bound on the bytes that an array takes in a file or a request beside its values.
+#: An upper bound on the bytes that an array adds to a file or a request, apart from its values.
 _OVERHEAD = 400
 
 
 class Version(NamedTuple):
-    """The state of a server once it has loaded an export, or applied an update to it."""
+    """Identifies the weights that a server has after loading an export or applying an update."""
 
     export: uuid.UUID
+    #: The number of the export or update in the published folder.
     number: int
-    #: It tells apart two versions with one number, as in a folder that was restored from a backup.
+    #: A random value that tells apart two versions with the same number, which can occur in a
+    #: folder that was restored from a backup.
     id: int
 
     @classmethod
@@ -37,10 +44,12 @@ class Version(NamedTuple):
 
 
 def entry_name(place: int, name: str) -> str:
+    """Returns the name under which updates and exports hold one array of a weight."""
     return f"{name}_{place}"
 
 
 def size_of(weights: Mapping[int, Plain], changes: Mapping[int, Change]) -> int:
+    """Returns an upper bound on the bytes of the update that sends these changes."""
     specs = list(HEADER.values())
     for place, weight in weights.items():
         specs += weight.specs(changes[place]).values()
@@ -54,6 +63,10 @@ def write(
     weights: Mapping[int, Plain],
     changes: Mapping[int, Change],
 ) -> None:
+    """Writes the update that takes a server from the version `parent` to `version`.
+
+    `changes` has, for each weight, the rows to send and the factor since the export.
+    """
     header = list(version.export.bytes), version.number, version.id, parent.number, parent.id
     with npz.writing(path) as file:
         for (name, spec), value in zip(HEADER.items(), header, strict=True):
@@ -65,14 +78,14 @@ def write(
 
 
 def versions_of(file: npz.Reader) -> tuple[Version, Version]:
-    """The version that an update makes, and the one that it follows."""
+    """Returns the version that an update leads to, and the version that it follows."""
     export, number, id, parent, parent_id = map(file.read, HEADER)
     export = uuid.UUID(bytes=export.tobytes())
     return Version(export, int(number), int(id)), Version(export, int(parent), int(parent_id))
 
 
 def specs_of(weights: Mapping[int, Plain]) -> dict[str, tf.TensorSpec]:
-    """All entries of an update for the weights, which are given by their places."""
+    """Returns the specs of the header and of all other arrays of an update, by name."""
     return HEADER | {
         entry_name(place, name): spec
         for place, weight in weights.items()

@@ -1,4 +1,8 @@
-"""A model's weights as a server stores, reads and updates them."""
+"""How a server stores, reads and updates each weight of a model.
+
+Each class is one *served form* of a weight. The names of the classes are part of an export's
+digest, so renaming one makes every publisher write a new export.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +20,16 @@ from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tables.changes import Change, is_tracked
 from tf_sparse_opt.tf_compat import tf_views
 
-#: The name of the entry of an update that holds the product of all factors since the export.
+#: The name of a table's factor: the product of all its weight decay since the export.
 FACTOR = "factor"
 
 
 class Plain:
-    """A weight that is stored as it is. Its variables have memory only while they are saved."""
+    """A weight that a server stores unchanged. It is also the base of the other served forms.
+
+    The variables that it creates go into the export. They have memory only between `fill` and
+    `free`, so a model can be traced with them without a second set of weights.
+    """
 
     def __init__(self, live: tf.Variable) -> None:
         #: The variable of the live model whose values are served.
@@ -29,28 +37,30 @@ class Plain:
         self.shape, self.dtype = tuple(live.shape), live.dtype
         #: Whether an update sends some rows with their ids. Otherwise it sends the whole weight.
         self.has_ids = is_tracked(live)
-        #: The variables that have an entry for each row, and those that have none.
+        #: The variables that a server stores, by name: `arrays` have an entry for each row of the
+        #: weight, and `scalars` hold one number.
         self.arrays = {"values": _blank(self.shape, self.dtype)}
         self.scalars: dict[str, tf.Variable] = {}
-        #: What the model reads in the place of `live`.
+        #: The variable that the traced model reads in place of `live`.
         self.stand_in = self.arrays["values"]
 
     def variables(self) -> dict[str, tf.Variable]:
         return self.arrays | self.scalars
 
     def encode(self, values: Tensor, factor: float) -> dict[str, Tensor]:
-        """The entries of `arrays` for some rows."""
+        """Returns what each of `arrays` stores for some rows, when the table has this factor."""
         return {"values": values}
 
     def decode(self, arrays: Mapping[str, Tensor], factor: Number) -> Tensor:
-        """The rows that a server reads from some entries of `arrays`."""
+        """Returns the rows that a server computes from some rows of `arrays` and the factor."""
         return arrays["values"]
 
     def rounded(self, values: Tensor) -> Tensor:
-        """What a server would read for some rows that it has just been sent."""
+        """Returns some rows as a server would read them right after they were sent to it."""
         return values
 
     def chunks(self, name: str, change: Change) -> Iterable[Tensor | Array]:
+        """Returns, in chunks, the array `name` of an update that sends the rows of `change`."""
         if name == "ids":
             return [np.arange(self.shape[0], dtype=np.int64) if change.ids is None else change.ids]
         if name == FACTOR:
@@ -58,6 +68,7 @@ class Plain:
         return (self.encode(values, change.factor)[name] for values in change.values(self.live))
 
     def fill(self) -> None:
+        """Gives the served variables memory and the current values of the live weight."""
         for variable in self.scalars.values():
             assign(variable, tf.ones([], variable.dtype))
         for name, variable in self.arrays.items():
@@ -71,11 +82,15 @@ class Plain:
             tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
 
     def free(self) -> None:
+        """Frees the memory of the served variables."""
         for variable in self.variables().values():
             tf.raw_ops.DestroyResourceOp(resource=variable.handle)
 
     def specs(self, change: Change | None = None) -> dict[str, tf.TensorSpec]:
-        """Its entries in an update. A length of None is the number of ids."""
+        """Returns the spec of each array that an update has for this weight, by name.
+
+        Without a `change`, the number of rows that are sent is unknown, and is None in the shapes.
+        """
         count = change.shape(self.live)[0] if change is not None and self.has_ids else None
         specs = {name: tf.TensorSpec([], v.dtype) for name, v in self.scalars.items()}
         for name, variable in self.arrays.items():
@@ -84,7 +99,7 @@ class Plain:
         return specs | ({"ids": tf.TensorSpec([count], tf.int64)} if self.has_ids else {})
 
     def fits(self, entries: Mapping[str, Tensor]) -> Tensor:
-        """Whether `update` can write all of them, which may have any shape."""
+        """Returns whether this weight's arrays in an update have the right shapes and valid ids."""
         ids, fits = entries.get("ids"), []
         for name, spec in self.specs().items():
             shape = [tf.size(ids, tf.int64) if n is None else n for n in spec.shape]
@@ -96,10 +111,10 @@ class Plain:
         return tf.reduce_all(fits)
 
     def update(self, entries: Mapping[str, Tensor]) -> list[tf.Operation]:
-        """Returns its writes. If they are cut short, they can be run again.
+        """Returns ops that write this weight's arrays from an update. They are safe to repeat.
 
-        Every entry is reshaped. Otherwise Grappler would infer its shape from the variable, and
-        then take the checks of `fits` for true.
+        Every array is reshaped first. Otherwise Grappler would infer its shape from the variable,
+        and then assume that the checks of `fits` hold.
         """
         writes = []
         for name, variable in self.variables().items():
@@ -119,7 +134,11 @@ class Plain:
 
 
 class Scaled(Plain):
-    """A table whose rows are `values * scales * factor`, so that weight decay writes no row."""
+    """A table whose rows are `values * scales * factor`, so that weight decay writes no row.
+
+    `scales` has one number for each row, and `factor` one for the table. With `is_quantized`,
+    `values` are int8. The object is also the guard of its `stand_in`, whose reads it decodes.
+    """
 
     def __init__(self, live: tf.Variable, is_quantized: bool) -> None:
         super().__init__(live)
@@ -129,7 +148,7 @@ class Scaled(Plain):
             "scales": _blank((self.shape[0], *[1] * (len(self.shape) - 1)), self._wide),
         }
         self.scalars = {FACTOR: _blank((), tf.float64)}
-        #: Whether a function has been traced that reads all rows at once.
+        #: Whether any trace has read all rows at once, as a matmul with the table does.
         self.is_read_whole = False
         self.stand_in = tf_views.decoding(self.arrays["values"], self.dtype, self)
 
@@ -149,17 +168,23 @@ class Scaled(Plain):
         return self.decode(self.encode(values, 1.0), 1.0) if self.is_quantized else values
 
     def rows(self, stored: Callable[[Tensor], Tensor], ids: Any) -> Tensor:
+        """Carries out a lookup in `stand_in`: returns the decoded rows at `ids`."""
         arrays = {name: variable.sparse_read(ids) for name, variable in self.arrays.items()}
         return self.decode(arrays, read(self.scalars[FACTOR]))
 
     def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
+        """Carries out a read of all of `stand_in`: returns the decoded table."""
         self.is_read_whole = True
         arrays = {name: read(variable) for name, variable in self.arrays.items()}
         return self.decode(arrays, read(self.scalars[FACTOR]))
 
 
 class Decaying(Plain):
-    """A table that each request reads whole. An update applies its factor, once for all of them."""
+    """A table under weight decay that each request reads whole.
+
+    An update multiplies all rows by the change in the factor. That is one pass over the table for
+    each update, where `Scaled` would take one for each request.
+    """
 
     def __init__(self, live: tf.Variable) -> None:
         super().__init__(live)
@@ -169,23 +194,31 @@ class Decaying(Plain):
         held = read(self.scalars[FACTOR])
         ratio = tf.cast(tf.reshape(entries[FACTOR], []) / held, self.dtype)
         values = read(self.stand_in) * ratio
-        # It keeps the factor that it has really applied, or the ratios' roundings would add up.
+        # Store the factor that was really applied, or the ratios' roundings would add up.
         with tf.control_dependencies([self.stand_in.assign(values, read_value=False)]):
             return super().update({**entries, FACTOR: held * tf.cast(ratio, tf.float64)})
 
 
 def has_shape(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
-    """It compares the ranks too, where `tf.equal` of two shapes would broadcast one of them."""
+    """Returns whether the tensor has exactly this shape, as a boolean tensor.
+
+    It compares the ranks too, where `tf.equal` of two shapes would broadcast one of them.
+    """
     wanted = [*shape, -1]
     given = tf.concat([tf.shape(tensor, tf.int64), [-1] * len(wanted)], 0)
     return tf.reduce_all(tf.equal(tf.slice(given, [0], [len(wanted)]), wanted))
 
 
 def _sent_dtype(dtype: tf.DType) -> tf.DType:
-    """TensorFlow Serving reads no other 16-bit type from JSON than int16, so that has the bits."""
+    """Returns the dtype in which an update holds the values of a variable.
+
+    All 16-bit types are sent as their bits in int16, the only 16-bit type that TensorFlow Serving
+    reads from JSON.
+    """
     return tf.int16 if dtype.size == 2 else stored_dtype(dtype)
 
 
 def _blank(shape: tuple[int, ...], dtype: tf.DType) -> tf.Variable:
+    """Returns a variable on the host that has no memory yet."""
     with tf.device(HOST):
         return tf_views.without_value(shape, dtype, "weight", trainable=False)

@@ -1,1 +1,1 @@
-"""`warm_start`: a model takes over, layer by layer, what fits of an earlier one."""
+"""`warm_start`, which loads into a model each layer that fits of an earlier model."""

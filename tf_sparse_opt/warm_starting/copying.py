@@ -1,4 +1,4 @@
-"""Writing a variable a few rows at a time, so that there is never a second copy of it."""
+"""Writing a variable in chunks, so that a whole table is never held in memory twice."""
 
 from __future__ import annotations
 
@@ -17,14 +17,15 @@ from tf_sparse_opt.warm_starting.source import Source
 
 @dataclass(frozen=True, eq=False)
 class RowMap:
-    """Which rows of the source become the first rows of a table of another size."""
+    """Says which rows of the source become the first rows of a table of another size."""
 
+    #: How many rows are taken.
     count: int
-    #: Their ids in the source, in rising order. None if they are the source's first rows.
+    #: The source's ids of those rows, in rising order. None if they are the source's first rows.
     kept: Array | None = None
 
     def find(self, ids: Array) -> tuple[Array, Array]:
-        """For an array of the source's ids: whether each is taken, and the new ids of those."""
+        """Returns a mask of which of the source's `ids` are taken, and the new ids of those."""
         if self.kept is None:
             return ids < self.count, ids[ids < self.count]
         new = np.minimum(np.searchsorted(self.kept, ids), self.count - 1)
@@ -33,7 +34,7 @@ class RowMap:
 
 
 def with_rows_of(own: Entry, saved: Entry) -> Entry:
-    """The saved variable as it would be after a resize."""
+    """Returns the entry `saved` with the number of rows that `own` has. A scalar is unchanged."""
     return saved._replace(shape=(*own.shape[:1], *saved.shape[1:])) if saved.shape else saved
 
 
@@ -44,6 +45,11 @@ def copy(
     row_map: RowMap | None = None,
     rest: float | tf.Variable | None = None,
 ) -> None:
+    """Copies the source's variable `saved` into `target`.
+
+    With a `row_map`, only the rows that it names are copied. The target's remaining rows are then
+    filled from `rest`, as by `fill`, or are left as they are if `rest` is None.
+    """
     if row_map is None and not is_tracked(target):
         target.assign(source.read(saved))
         return
@@ -59,7 +65,7 @@ def copy(
 
 
 def fill(target: tf.Variable, value: float | tf.Variable, first: int = 0) -> None:
-    """Gives the rows from `first` on one number, or the rows of another variable of that shape."""
+    """Sets the rows from `first` on to a number, or to the same rows of another variable."""
     is_number = isinstance(value, int | float)
     if not target.shape.rank:
         number = tf.constant(value, target.dtype) if is_number else tf.convert_to_tensor(value)

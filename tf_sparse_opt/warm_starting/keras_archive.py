@@ -1,4 +1,4 @@
-"""The members of a `.keras` file, checked and open for reading a part at a time."""
+"""Opening a `.keras` file, a ZIP archive, so that its arrays can be read in chunks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tf_sparse_opt.keras3.weight_files import Store
 from tf_sparse_opt.storage.rows import PART
 
 _WEIGHTS = "model.weights.h5"
-#: What damage makes `zipfile` and `json` raise.
+#: The errors that `zipfile`, `json` and `gfile` raise for a damaged file.
 _SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -35,26 +35,29 @@ _SIGNS_OF_DAMAGE = (
 
 
 class Group(NamedTuple):
-    """What one layer or optimizer has saved."""
+    """What one layer or optimizer saved: one `vars` group of the HDF5 file of weights."""
 
-    #: The name that it had. None if the file does not tell.
+    #: The name of the layer or optimizer. None if the file does not record it.
     name: str | None
-    #: Its arrays by their keys, not yet read.
+    #: The saved arrays, not yet read, by their names in the group, such as "0".
     arrays: dict[str, h5py.Dataset]
 
 
 class Archive(NamedTuple):
+    """An open `.keras` file: the model's config, its saved arrays and its assets."""
+
     path: str
     config: dict[str, Any]
-    #: By the path on which Keras reached each layer or optimizer. The model's own is "".
+    #: The group of each layer and optimizer, by the path of attributes on which Keras reached it,
+    #: such as "layers/dense". The model's own path is "".
     groups: dict[str, Group]
-    #: A local folder with the vocabularies and other assets, under the same paths.
+    #: A temporary folder with the vocabularies and other assets, under the same paths as `groups`.
     assets: str
 
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[Archive]:
-    """Raises `ValueError` if any byte of the file is not as it was written."""
+    """Opens a `.keras` file. Raises `ValueError` if it is damaged, or was saved by Keras 2."""
     if not tf.io.gfile.exists(path):
         raise FileNotFoundError(f"There is no file '{path}'.")
     if tf.io.gfile.isdir(path):
@@ -83,6 +86,11 @@ def opened(path: str) -> Iterator[Archive]:
 
 
 def _open_weights(members: zipfile.ZipFile, file: tf.io.gfile.GFile, folder: str) -> io.IOBase:
+    """Verifies the checksum of the archive's HDF5 member, and returns it as a seekable file.
+
+    `members` is the archive in `file`. An uncompressed member is read in place. HDF5 needs to seek,
+    so a compressed one is unpacked into the temporary `folder`.
+    """
     info = members.getinfo(_WEIGHTS)
     if info.compress_type != zipfile.ZIP_STORED:
         return open(members.extract(info, folder), "rb")
@@ -90,13 +98,17 @@ def _open_weights(members: zipfile.ZipFile, file: tf.io.gfile.GFile, folder: str
         while member.read(PART):  # `zipfile` compares the CRC when it reaches the member's end.
             pass
     file.seek(info.header_offset)
-    header = struct.Struct("<26xHH")  # It ends with the lengths of the two fields that follow it.
+    # A member's ZIP header ends with the lengths of the two fields between it and the data.
+    header = struct.Struct("<26xHH")
     start = info.header_offset + header.size + sum(header.unpack(file.read(header.size)))
     return _Window(file, start, info.file_size)
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file. The seeks of `zipfile` itself read all that lies between."""
+    """A read-only file that consists of `size` bytes of another file, from `start` on.
+
+    `zipfile` has such objects too, but each of their seeks reads all the bytes that it passes.
+    """
 
     def __init__(self, file: tf.io.gfile.GFile, start: int, size: int) -> None:
         self._file, self._start, self._size, self._position = file, start, size, 0
@@ -114,6 +126,7 @@ class _Window(io.RawIOBase):
 
 
 def _groups(weights: h5py.File) -> dict[str, Group]:
+    """Returns the file's groups by path. Raises if the saving of one of them was cut short."""
     groups = {}
 
     def visit(path: str, item: h5py.HLObject) -> None:

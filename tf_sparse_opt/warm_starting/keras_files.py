@@ -1,7 +1,8 @@
 """A `.keras` file as the source of a warm start.
 
-The file names its arrays by position. To learn what they are, its config is made into a skeleton,
-which is described like a live model. Shapes, dtypes and values all come from the file.
+The file names its arrays only by position. To learn what they are, the model is rebuilt from its
+config as a *skeleton*, which has no values, and is described like a live model. Shapes, dtypes and
+values all come from the file.
 """
 
 from __future__ import annotations
@@ -39,7 +40,10 @@ from tf_sparse_opt.warm_starting.source import Source
 
 @contextlib.contextmanager
 def opened(path: str, model: keras.Model) -> Iterator[Source]:
-    """Raises `ValueError` if the file is damaged. `model` lends its classes, and is not changed."""
+    """Opens a `.keras` file as a source. Raises `ValueError` if the file is damaged.
+
+    `model` is the model to be loaded. It supplies the user's own classes, and is not changed.
+    """
     with keras_archive.opened(path) as archive:
         source = skeletons.in_isolation(lambda: _KerasFile(archive, model), model)
         if source.why_no_optimizer:
@@ -53,18 +57,21 @@ def opened(path: str, model: keras.Model) -> Iterator[Source]:
 
 
 class _KerasFile(Source):
+    """The source for an open archive. Create it within `skeletons.in_isolation`."""
+
     def __init__(self, archive: Archive, target: keras.Model) -> None:
         self._archive = archive
-        #: The array of each entry, by its place.
+        #: The file's array for each entry of the description, by the entry's place.
         self._arrays: dict[int, h5py.Dataset] = {}
-        #: The place of each variable of the skeleton, by its `id`.
+        #: The place of each variable of the skeleton, by the variable's Python `id`.
         self._places: dict[int, int] = {}
+        #: Why the saved optimizer state cannot be used. Empty if it can, or if there is none.
         self.why_no_optimizer = ""
         model = skeletons.model_of(archive, target)
         self.description = self._describe_model(model)
         try:
             self.description = replace(self.description, optimizers=self._optimizers(model))
-        except Exception as error:  # It runs the user's own classes, which may raise anything.
+        except Exception as error:  # The user's own classes run here, and may raise anything.
             self.why_no_optimizer = str(error).partition("\n")[0].rstrip(".")
 
     def read(self, entry: Entry, chunk: slice | tuple[()] = ()) -> Array:
@@ -78,6 +85,7 @@ class _KerasFile(Source):
             yield np.arange(chunk.start, chunk.stop, dtype=np.int64), values
 
     def _describe_model(self, model: keras.Model) -> Description:
+        """Describes the saved layers by means of the skeleton `model`, and notes their arrays."""
         groups = self._archive.groups
         layers, variables = keras_groups.of_layers(model, groups), variables_of(model)
         self._places = {id(variable): place for place, variable in enumerate(variables)}
@@ -103,7 +111,11 @@ class _KerasFile(Source):
         return replace(skeleton, layers=(*described, *self._unknown_layers(known)))
 
     def _unknown_layers(self, known: dict[str, tuple[Name, ...]]) -> Iterator[Layer]:
-        """The saved layers whose arrays have no roles. They fit nothing, but can be reported."""
+        """Yields the saved layers whose arrays match no variables of the skeleton.
+
+        They fit no layer, but the report lists them. `known` has the names of the skeleton's real
+        layers, by the paths of their groups.
+        """
         groups, taken = self._archive.groups, {array.name for array in self._arrays.values()}
         entries = defaultdict[str, list[Entry]](list)
         for path, group in groups.items():
@@ -122,7 +134,10 @@ class _KerasFile(Source):
             yield Layer(names, tuple(variables))
 
     def _optimizers(self, model: keras.Model) -> tuple[Optimizer, ...]:
-        """Raises if the saved state is not what the skeleton's optimizer would have saved."""
+        """Describes the saved optimizers, and notes their arrays. Returns () if none has state.
+
+        Raises if the saved state is not what the skeleton's optimizer would have saved.
+        """
         if not (self._archive.config.get("compile_config") or {}).get("optimizer"):
             return ()
         optimizer = skeletons.optimizer_of(self._archive)
@@ -145,12 +160,17 @@ class _KerasFile(Source):
 
 
 def _as_saved(entry: Entry, array: h5py.Dataset) -> Entry:
+    """Returns the entry with the shape and the dtype of its array in the file."""
     dtype = "bfloat16" if array.dtype.kind == "V" else array.dtype.name  # HDF5 lacks bfloat16.
     return entry._replace(shape=array.shape, dtype=dtype)
 
 
 def _as_recorded(layer: Layer, record: dict[str, Any] | None) -> Layer:
-    """A keyed layer records its arguments, which the code of a subclassed model may now change."""
+    """Returns a layer's description with the arguments that a keyed layer recorded in the file.
+
+    The skeleton of a subclassed model is built by the current code, which may pass other arguments.
+    `record` is None for any other layer.
+    """
     if record is None:
         return layer
     role = record["counters"]
@@ -159,6 +179,7 @@ def _as_recorded(layer: Layer, record: dict[str, Any] | None) -> Layer:
 
 
 def _load_assets(layer: keras.Layer, group: Group, folder: str) -> None:
+    """Loads a skeleton layer's assets, such as its vocabulary, from `folder` if it has any."""
     if hasattr(layer, "load_assets") and os.path.isdir(folder):
         if not keras_private.layer_variables(layer):  # A vocabulary may need its TF-IDF weights.
             layer.load_own_variables({key: array[()] for key, array in group.arrays.items()})
@@ -166,7 +187,10 @@ def _load_assets(layer: keras.Layer, group: Group, folder: str) -> None:
 
 
 def _keys_of_variables(layer: keras.Layer, group: Group) -> dict[int, str]:
-    """The key of each saved variable of a layer, by its `id`. Empty if the group has others."""
+    """Returns the name in `group` of each saved variable of a layer, by the variable's `id`.
+
+    The result is empty if the group has other arrays than the layer would save.
+    """
     own, written = keras_private.layer_variables(layer), dict[str, Any]()
     if getattr(layer, "lora_enabled", False):  # Saving would compute the whole merged kernel.
         written = {str(i): v for i, v in enumerate(v for v in own if "lora_" not in v.name)}
@@ -180,7 +204,7 @@ def _keys_of_variables(layer: keras.Layer, group: Group) -> dict[int, str]:
 def _saved_arrays(
     optimizer: keras.Optimizer, groups: dict[str, Group]
 ) -> dict[keras.Optimizer, dict[str, h5py.Dataset]]:
-    """Each of `all_optimizers`, with the arrays that it has saved."""
+    """Returns the arrays that the optimizer and each optimizer within it saved, by their names."""
     stores = {}
     for path, part in keras_groups.walk(optimizer, "optimizer", groups).items():
         stores[part] = arrays = groups[path].arrays if path in groups else {}
@@ -192,14 +216,18 @@ def _saved_arrays(
 
 
 def _holds_state(part: keras.Optimizer, store: dict[str, h5py.Dataset]) -> bool:
-    """Whether the saved optimizer had been built, or had taken a step. `part` is not built."""
+    """Returns whether `store` has the arrays of an optimizer that was built or had stepped.
+
+    `part` is its skeleton, not yet built, so any array beyond its variables is a slot. Array "0" is
+    the call count. A wrapper never counts.
+    """
     if "0" not in store or inner_optimizers(part):
         return False
     return str(len(keras_private.own_variables(part))) in store or bool(store["0"][()])
 
 
 def _state_of(part: keras.Optimizer, store: dict[str, h5py.Dataset]) -> list[h5py.Dataset]:
-    """The array of each variable of a built optimizer."""
+    """Returns the saved array for each variable of a built optimizer. Raises unless all fit."""
     variables = keras_private.own_variables(part)
     arrays = [store[str(i)] for i in range(sum(map(str.isdigit, store)))]
     if inner_optimizers(part):  # Keras's wrappers repeat the variables of those within them.

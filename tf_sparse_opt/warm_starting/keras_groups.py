@@ -1,4 +1,8 @@
-"""Which group of a `.keras` file belongs to which layer or optimizer of a skeleton."""
+"""Matching the groups of a `.keras` file with the layers and optimizers of its skeleton.
+
+A *group* holds the arrays that one layer or optimizer saved, under a path such as "layers/dense_1".
+A *skeleton* is the saved model, rebuilt without values: see skeletons.py.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,11 @@ _CONTAINERS = (list, dict, tuple, set)
 def walk(
     root: keras.Layer | keras.Optimizer, path: str, groups: Mapping[str, Group]
 ) -> dict[str, Any]:
-    """The root and the layers and optimizers within it, by the paths that Keras would save."""
+    """Returns `root` and each layer and optimizer in it, by the path that Keras saves it under.
+
+    `path` is the path of `root`. The file's `groups` show whether the release of Keras that wrote
+    it looked into nested containers.
+    """
     found, seen = {}, set()
 
     def visit(value: Any, path: str) -> None:
@@ -47,13 +55,15 @@ def walk(
 
 
 def of_layers(model: keras.Model, groups: Mapping[str, Group]) -> dict[str, keras.Layer]:
-    """The layers that the file has, by the path of their group.
+    """Returns the layers of a skeleton that the file has, by the paths of their groups.
 
     The code of a subclassed model may have changed since the save, and Keras's paths go by
-    position. So a layer that its user named must find that name in its group. One that Keras named
-    must be in a list that has kept its number of such layers.
+    position. So a layer that its user named is matched with the group that records that name. A
+    layer that Keras named is matched by its path, but only if its list still has as many layers of
+    its class.
     """
     walked = {k: v for k, v in walk(model, "", groups).items() if isinstance(v, keras.Layer)}
+    # `moved` maps the path of a layer in the skeleton to the path of its group in the file.
     found, moved = {"": model}, {"": ""}
     for path, layer in list(walked.items())[1:]:
         parent = parent_of(path, walked)
@@ -73,7 +83,7 @@ def of_layers(model: keras.Model, groups: Mapping[str, Group]) -> dict[str, kera
 
 
 def parent_of(path: str, paths: Collection[str]) -> str:
-    """The longest of `paths` that leads to `path`."""
+    """Returns the longest of `paths` that is an ancestor of `path`, or "" if there is none."""
     while (path := path.rpartition("/")[0]) and path not in paths:
         pass
     return path
@@ -85,14 +95,21 @@ def saved_name(path: str, group: Group) -> Name:
 
 
 def _count_alike(path: str, paths: Collection[str]) -> int:
-    """How many layers of one class the list has. An attribute is alone under its name."""
+    """Returns how many layers of the same class are in the list that holds the one at `path`.
+
+    A layer that is held directly in an attribute, and not in a list or a dict, counts as one.
+    """
     if path.rpartition("/")[0] in paths:
         return 1
     return sum(without_number(each) == without_number(path) for each in paths)
 
 
 def _has_name(group: Group, name: Name) -> bool:
-    """Keras numbers the layers of a subclassed model anew each time that it is made."""
+    """Returns whether a group can belong to the layer with this name.
+
+    The number in an automatic name is ignored, since Keras numbers the layers of a subclassed model
+    anew each time that the model is created.
+    """
     if group.name is None:
         return bool(name.stem)
     if name.stem:

@@ -1,4 +1,7 @@
-"""Which layers a warm start loads, and which saved variable goes into which."""
+"""Deciding which layers a warm start loads, and from which saved variables; then loading them.
+
+Throughout, `own` describes a part of the model that is loaded, and `saved` a part of the source.
+"""
 
 from __future__ import annotations
 
@@ -30,46 +33,50 @@ from tf_sparse_opt.warm_starting.vocabularies import Vocabularies
 
 
 class Pair(NamedTuple):
-    """One variable of the model, and the source's variable that it pairs."""
+    """One variable of the model, and the source's variable from which it is loaded."""
 
     saved: Entry
     own: Entry
-    #: None unless it is a table of another size.
+    #: Which rows are taken, if the variable is a table of another size. Otherwise None.
     row_map: RowMap | None = None
-    #: Whether the two are the very same variable, which then is not written.
+    #: Whether a live source has the very same variable as the model, so that nothing is written.
     is_shared: bool = False
 
 
 @dataclass
 class LayerLoad:
-    """How one layer is loaded."""
+    """How one layer of the model is loaded from the source's layer `saved`."""
 
     saved: Layer
     pairs: list[Pair]
-    #: The values of the variables that are no copies of saved ones, by their places.
+    #: New values for the variables that are not copied, by their places: a key map that was rebuilt
+    #: for another capacity, or zeros.
     values: dict[int, Array | tf.Variable] = field(default_factory=dict)
-    #: For a table of another size, how much of the source it pairs.
+    #: For a table of another size, the report's words on how much of the source it takes.
     remark: str = ""
 
 
 class LayerPlan:
-    """Making one changes nothing."""
+    """What a warm start will do with each layer. Nothing changes until `write` is called."""
 
     def __init__(self, run: Run, source: Source, rename: Mapping[str, str]) -> None:
         self._run, self._source, self._variables = run, source, run.variables()
         self.saved, self.own = source.description, run.describe(source.save_format)
         self._vocabularies = Vocabularies(run.model)
+        #: The layer that owns each `tf.Variable` of the model, by the variable's Python `id`.
         self._owners = {
             id(keras_private.tf_variable(variable)): layer
             for layer in reversed(keras_private.all_layers(run.model))
             for variable in keras_private.layer_variables(layer)
         }
+        #: For each layer of the model that is loaded, how.
         self.loads: dict[Layer, LayerLoad] = {}
         #: For each layer of the model that has weights and is not loaded, the reason.
         self.fresh: dict[Layer, str] = {}
-        #: The tables that stay fresh only because it is not certain which saved layer they are.
+        #: The tables that are not loaded only because it is uncertain which saved layer they are.
         self.in_doubt: list[Layer] = []
         self._renamed = _renamed(self.saved, self.own, rename)
+        #: For each layer of the model that has a match, the saved layer, whether or not it fits.
         self.matches = matching.match(self.saved, self.own, rename) | self._shared_layers()
         #: The tables that were matched with one of several saved tables by their position alone.
         self.by_position = set(filter(self._is_by_position, self.matches))
@@ -95,6 +102,11 @@ class LayerPlan:
         self.pairs = [pair for load in self.loads.values() for pair in load.pairs]
 
     def _is_by_position(self, own: Layer) -> bool:
+        """Returns whether only its position tells a matched table from other saved ones.
+
+        That is so if Keras named it and several saved tables have its width, unless its match is
+        the only one that also has its number of rows.
+        """
         if not own.is_table or own in self._renamed or self._is_shared(own):
             return False
         shape = own.variables[0].shape
@@ -105,6 +117,7 @@ class LayerPlan:
         return sum(each[1:] == shape[1:] for each in alike) > 1 and not is_only_of_its_shape
 
     def write(self) -> None:
+        """Writes the weights. `OptimizerPlan.write` must follow, to bring their state in line."""
         written = (self._variables[pair.own.place] for pair in self.pairs if not pair.is_shared)
         with key_editing.restoring(written, with_state=True):
             for pair in self.pairs:
@@ -123,24 +136,27 @@ class LayerPlan:
             self._run.after_restore()
 
     def _in_source(self, own: Entry) -> Entry | None:
-        """The variable's entry in a live source, if that has the very same variable."""
+        """Returns the source's entry for a variable that a live source shares with the model."""
         return self._source.live_entries.get(id(self._variables[own.place]))
 
     def _is_shared(self, layer: Layer) -> bool:
+        """Returns whether a layer has variables, and a live source shares all of them."""
         return bool(layer.variables) and all(map(self._in_source, layer.variables))
 
     def _shared_layers(self) -> dict[Layer, Layer]:
-        """A layer that a live source has too is that one, whatever the names say."""
+        """Matches each layer that a live source shares with itself, whatever the names say."""
         owners = {entry: layer for layer in self.saved.layers for entry in layer.variables}
         firsts = {x: self._in_source(x.variables[0]) for x in self.own.layers if self._is_shared(x)}
         return {layer: owners[entry] for layer, entry in firsts.items() if entry in owners}
 
     def _load_or_reason(self, saved: Layer, own: Layer) -> LayerLoad | str:
+        """Returns how to load the layer `own` from its match, or else why that does not fit."""
         shared = [Pair(x, e, is_shared=True) for e in own.variables if (x := self._in_source(e))]
         if self._is_shared(own):
             return LayerLoad(saved, shared)
         table = next((entry for entry in own.variables if self._is_table(entry)), None)
         key_map = Table.of(self._variables[table.place]).keys if table else None
+        # A table may have another size, so the saved layer is compared as if it had been resized.
         resizable = {e.role: e for e in own.variables if e is table or self._grows(e, key_map)}
         resized = tuple(
             with_rows_of(resizable[e.role], e) if e.role in resizable else e
@@ -175,6 +191,7 @@ class LayerPlan:
         return load
 
     def _is_table(self, entry: Entry) -> bool:
+        """Returns whether a variable is the table of an `Embedding` or of one of our layers."""
         variable = self._variables[entry.place]
         layer = self._owners.get(id(variable))
         if isinstance(layer, keras.layers.Embedding):
@@ -182,11 +199,20 @@ class LayerPlan:
         return Table.of(variable).state.owned_by_layer
 
     def _grows(self, entry: Entry, key_map: KeyMap | None) -> bool:
+        """Returns whether a variable belongs to the key map, and must fit the map's capacity.
+
+        The map's counters also grow with the capacity, but they are cleared if they do not fit.
+        """
         weights = key_map.weights if key_map else None
         sized = (weights.keys, weights.stamps, weights.buckets) if weights else ()
         return any(self._variables[entry.place] is variable for variable in sized)
 
     def _fit_keys(self, key_map: KeyMap, own: Layer, load: LayerLoad) -> RowMap:
+        """Rebuilds the source's key map at the model's capacity, and puts it into `load.values`.
+
+        Returns the rows of the keys that are kept. Raises `NoRoomError` if there are too many keys
+        and the layer evicts none.
+        """
         entries = {id(self._variables[entry.place]): entry for entry in own.variables}
         ours = KeyWeights._make(entries[id(variable)] for variable in key_map.weights)
         by_role = {entry.role: entry for entry in load.saved.variables}
@@ -207,7 +233,10 @@ class LayerPlan:
         return RowMap(len(kept), kept.numpy())
 
     def _has_unknown_encoders(self, saved: Layer, own: Layer) -> bool:
-        """Whether either layer is within a subclassed model, where any encoder may feed it."""
+        """Returns whether it is unknown which encoder, such as a lookup layer, feeds either layer.
+
+        That is the case within a subclassed model, which has no graph of layers.
+        """
         layer = id(self._owners.get(id(self._variables[own.variables[0].place])))
         is_unknown = self._wiring.nearby_encoders[layer] or not self._wiring.feeds[layer].inputs
         return bool(is_unknown) or (saved.is_table and not saved.inputs)
@@ -222,7 +251,7 @@ def _is_lora(entry: Entry) -> bool:
 
 
 def _renamed(saved: Description, own: Description, rename: Mapping[str, str]) -> set[Layer]:
-    """The model's layers with weights that `rename` names. Raises if it names any layer twice."""
+    """Returns the model's layers with weights that `rename` names. Raises for a repeated layer."""
     for description, names, whose in ((saved, rename.values(), "source"), (own, rename, "model")):
         named = Counter(x for n in names for x in matching.named(description, n, f"The {whose}"))
         if twice := [layer for layer, count in named.items() if count > 1]:

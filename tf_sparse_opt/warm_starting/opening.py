@@ -1,4 +1,4 @@
-"""Opening what a warm start is given: a run's folder, a `.keras` file or a live model."""
+"""Opening the source of a warm start: a run's folder, a `.keras` file or a live model."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ from tf_sparse_opt.warm_starting.source import Source
 
 @contextlib.contextmanager
 def opened(given: object, save: int | str | None, run: Run) -> Iterator[Source]:
-    """Raises if there is no such source, or if it is damaged. `run` is the one to be started."""
+    """Opens what the user gave as `source` to `warm_start`. `run` has the model to be loaded.
+
+    Raises if there is no such source, or if it is damaged.
+    """
     given = given.directory if isinstance(given, CheckpointManager) else given
     if not isinstance(given, str | os.PathLike | keras.Model):
         raise TypeError(
@@ -59,6 +62,7 @@ def opened(given: object, save: int | str | None, run: Run) -> Iterator[Source]:
 
 
 def _require_folder(path: str) -> None:
+    """Raises, with the remedy, if the path names a file and not a run's folder."""
     if path.endswith(".h5"):
         raise ValueError(
             f"'{path}' does not tell which layer each of its arrays belongs to. Create the model "

@@ -1,4 +1,8 @@
-"""Which of the source's slots and counters a warm start pairs."""
+"""Deciding which optimizer state a warm start takes from the source; then writing it.
+
+Throughout, `part` is a live optimizer of the model, which may be a wrapper or lie within one. `own`
+is the description of that optimizer, and `saved` the description of one in the source.
+"""
 
 from __future__ import annotations
 
@@ -32,23 +36,28 @@ _NO_STATE = "the source has none for it"
 
 
 class _Clock(NamedTuple):
-    """How often an optimizer has been called, and how many calls make one update."""
+    """How often an optimizer has been called, and over how many calls it accumulates gradients."""
 
     calls: int
     accumulation_steps: int
 
 
 class OptimizerPlan:
-    """Making one changes no value. It builds the optimizer if there may be state to pair."""
+    """Which slots and counters a warm start will copy for the loaded variables in `pairs`.
+
+    No value changes until `write` is called. But the constructor builds the model's optimizer if
+    the source may have state for it.
+    """
 
     def __init__(self, run: Run, source: Source, pairs: Sequence[Pair]) -> None:
         self._source, self._saved = source, source.description.optimizers
         self._pairs = {pair.own.place: pair for pair in pairs}
-        #: For each loaded weight that does not get all of the source's state: what it lacks.
+        #: The report's words on the state that a loaded weight does not get, by its place.
         self.remarks: dict[int, str] = {}
-        #: For each weight that pairs state, the saved slots by their roles.
+        #: For each weight that takes state, by its place: the saved slots to copy, by role.
         self._slots: dict[int, dict[str, Entry]] = {}
-        #: The counters to copy, by their places; and the step counts to set, by their optimizers.
+        #: The saved counters to copy, by their places in the model; and each optimizer's new call
+        #: count.
         self._counters: dict[int, Entry] = {}
         self._calls: dict[keras.Optimizer, int] = {}
         self._build(run)
@@ -65,7 +74,10 @@ class OptimizerPlan:
                 self._plan_wrapper(part, own)
 
     def _build(self, run: Run) -> None:
-        """An optimizer that has none of the source's rules stays unbuilt, and so pairs nothing."""
+        """Builds the model's optimizer if one of its rules trained a loaded weight in the source.
+
+        An optimizer that stays unbuilt takes no state, and each weight gets a remark that says why.
+        """
         optimizer, rules = run.optimizer, []
         pairs = (pair for pair in self._pairs.values() if pair.own.trainable)
         trainers = {pair.own.place: self._trainer_of(pair.saved) for pair in pairs}
@@ -82,7 +94,7 @@ class OptimizerPlan:
             self._decline(place, reason)
 
     def _trainer_of(self, weight: Entry) -> Optimizer | None:
-        """The innermost optimizer of the source that has trained the weight."""
+        """Returns the innermost optimizer of the source that trained a saved weight, or None."""
         found = next((x for x in reversed(self._saved) if weight.place in x.slots), None)
         if found and found.rule.endswith((SCALER, SPLIT)):
             # Format 1 lists a weight that has no slots only under the outermost optimizer.
@@ -91,10 +103,18 @@ class OptimizerPlan:
         return found
 
     def _decline(self, place: int, reason: str) -> None:
+        """Notes for the report why the weight at `place` takes no optimizer state."""
         self.remarks[place] = f"its optimizer state was not taken: {reason}"
 
     def _plan(self, part: keras.Optimizer, own: Optimizer, is_shared: bool) -> None:
-        """For one optimizer that wraps no other. If it `is_shared`, it is the source's too."""
+        """Chooses the slots and the call count for one optimizer that wraps no other.
+
+        `is_shared` says that a live source has the very same optimizer.
+
+        The call count comes from the optimizer that trained the largest weight whose state fits.
+        But an optimizer that has taken steps keeps its count if any of its weights keeps its state.
+        State that is valid only at its saved count is dropped where the counts differ.
+        """
         trainers: dict[int, Optimizer] = {}
         for place in own.slots:
             pair = self._pairs.get(place)
@@ -130,7 +150,7 @@ class OptimizerPlan:
             self._slots[place] = {role: theirs[role] for role in roles}
 
     def _misfit(self, saved: Optimizer, own: Optimizer, pair: Pair) -> str:
-        """Why the state that the rule keeps for one weight does not fit."""
+        """Returns why the rule's saved slots for one weight do not fit, or "" if they do."""
         # Keras's Adafactor has state that names no weight. That is taken whole or not at all.
         if saved.rule == own.rule and any(entry.shape for entry in own.counters):
             weights = {each.saved.place: place for place, each in self._pairs.items()}
@@ -144,17 +164,26 @@ class OptimizerPlan:
         )
 
     def _clock_of(self, saved: Optimizer, own_steps: int) -> _Clock:
-        """Format 1 tells only whether the source accumulated. If so, the steps count as alike."""
+        """Returns the call count and the accumulation steps of an optimizer in the source.
+
+        A save of format 1 tells only whether gradients were accumulated. If they were, the number
+        of steps is assumed to be the model's, `own_steps`.
+        """
         accumulates = any(entry.role == SUM for each in saved.slots.values() for entry in each)
         steps = saved.accumulation_steps or (own_steps if accumulates else 1)
         return _Clock(int(self._source.read(_by_role(saved.counters)[CALLS])), steps)
 
     def _pair_counters(self, saved: Optimizer, own: Optimizer) -> None:
+        """Plans to copy the counters that fit, apart from the call count and the learning rate."""
         pairs = fitting.paired(saved.counters, own.counters)
         self._counters |= {new.place: old for old, new in pairs if new.role not in (CALLS, RATE)}
 
     def _plan_wrapper(self, part: keras.Optimizer, own: Optimizer) -> None:
-        """An optimizer within it has taken a step count. A loss scaler has no count of its own."""
+        """Plans the counters of a wrapper, one of whose inner optimizers takes a call count.
+
+        A loss scaler has no call count of its own, and takes the source's loss scale. Any other
+        wrapper gets the highest count among its inner optimizers.
+        """
         if not isinstance(part, keras.optimizers.LossScaleOptimizer):
             inner = inner_optimizers(part)
             now = (int(keras_private.call_counter(each).numpy()) for each in inner)
@@ -163,7 +192,11 @@ class OptimizerPlan:
             self._pair_counters(scaler, own)
 
     def write(self) -> None:
-        """The weights have been written. Step counts come last, so a second try decides alike."""
+        """Writes the optimizer state. Call it after `LayerPlan.write` has written the weights.
+
+        Call counts are written last, so that a warm start that is interrupted and repeated makes
+        the same plan.
+        """
         taking: dict[OptimizerState, int] = {}
         for part, own in self._parts.items():
             if isinstance(part, SparseOptimizer):
@@ -171,7 +204,7 @@ class OptimizerPlan:
                 taking |= {states[id(self._weights[p])]: p for p in own.slots if p in self._slots}
             elif not inner_optimizers(part):
                 self._write_stock(part, own)
-        # Any other optimizer that was built for a loaded weight gets fresh state for it too.
+        # A loaded weight may have state in further optimizers of this package, which is reset.
         for place, pair in self._pairs.items():
             for state in OptimizerState.all_of(self._variables[place]):
                 if state in taking:
@@ -184,9 +217,11 @@ class OptimizerPlan:
             keras_private.call_counter(part).assign(calls)
 
     def _write_stock(self, part: keras.Optimizer, own: Optimizer) -> None:
+        """Writes the slots of an optimizer from outside this package."""
         for place, entries in own.slots.items():
             pair, taken = self._pairs.get(place), self._slots.get(place)
-            # With a step count that is not zero, an average no longer starts by itself.
+            # A weight that is not loaded is visited too if the call count changes: Keras starts a
+            # moving average from the weights only at a count of zero.
             if taken is not None or (pair and not pair.is_shared) or part in self._calls:
                 own_slots = {entry.role: self._variables[entry.place] for entry in entries}
                 weight, row_map = self._weights[place], pair.row_map if pair else None
@@ -198,5 +233,6 @@ def _by_role(entries: Sequence[Entry]) -> dict[str, Entry]:
 
 
 def _slots_of_rule(optimizer: Optimizer, weight: Entry) -> tuple[Entry, ...]:
+    """Returns the slots that an optimizer's rule keeps for a weight, without those of options."""
     entries = optimizer.slots.get(weight.place, ())
     return tuple(entry for entry in entries if entry.role not in slots.OPTION_ROLES)

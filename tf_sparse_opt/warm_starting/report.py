@@ -1,4 +1,4 @@
-"""What `warm_start` returns."""
+"""The report that `warm_start` returns."""
 
 from __future__ import annotations
 
@@ -8,12 +8,18 @@ from tf_sparse_opt.core.text import as_table
 
 
 class Report:
-    """The names of the layers with weights, by what became of them. `str` gives the reasons."""
+    """What a warm start did with each layer that has weights. Print it to see the reasons.
+
+    Attributes:
+        loaded: The names of the model's layers that took weights from the source.
+        fresh: The names of the model's layers that kept the weights that they had.
+        unused: The names of the source's layers that were not loaded into any layer.
+    """
 
     def __init__(
         self, loaded: Mapping[str, str], fresh: Mapping[str, str], unused: Mapping[str, str]
     ) -> None:
-        """Each argument maps the name of a layer to what there is to say about it."""
+        """Each argument maps the names of layers to the remarks that `str` shows for them."""
         self.loaded, self.fresh, self.unused = list(loaded), list(fresh), list(unused)
         self._remarks = {"loaded": loaded, "fresh": fresh, "unused": unused}
 

@@ -1,4 +1,7 @@
-"""A skeleton: the model or optimizer that a `.keras` file's config describes, without values."""
+"""Building skeletons: the model and the optimizer of a `.keras` file's config, without values.
+
+The *target* is the live model that the warm start loads. It supplies the user's own classes.
+"""
 
 from __future__ import annotations
 
@@ -26,10 +29,11 @@ _Result = TypeVar("_Result")
 
 
 def in_isolation(work: Callable[[], _Result], target: keras.Model) -> _Result:
-    """Calls `work` where new variables are hollow, and Keras knows the classes of `target`.
+    """Calls `work` so that new variables take no memory, and Keras knows the target's classes.
 
-    Keras keeps its name counters, its seed generator and its safe mode for each thread, as
-    TensorFlow does its strategy. So a new thread neither sees nor changes those of the caller.
+    The call runs in a new thread. Keras keeps its name counters, its seed generator and its safe
+    mode for each thread, as TensorFlow does its strategy. So `work` neither sees nor changes those
+    of the caller.
     """
     known = _custom_objects(target) | keras_private.custom_objects_in_scope()
     policy, random_state = keras.config.dtype_policy(), random.getstate()
@@ -45,11 +49,11 @@ def in_isolation(work: Callable[[], _Result], target: keras.Model) -> _Result:
             warnings.simplefilter("ignore")
             return thread.submit(isolated).result()
     finally:
-        random.setstate(random_state)  # Each new initializer draws its seed from there.
+        random.setstate(random_state)  # Each new initializer has drawn a seed from `random`.
 
 
 def _custom_objects(target: keras.Model) -> dict[str, Any]:
-    """The user's own classes and functions in a model: layers, activations and the like."""
+    """Returns the user's own classes and functions in a model, by their registered names."""
     optimizer = getattr(target, "optimizer", None)
     objects = [*keras_private.all_layers(target), *(all_optimizers(optimizer) if optimizer else ())]
     held = [*objects, *(value for each in objects for value in vars(each).values())]
@@ -60,7 +64,11 @@ def _custom_objects(target: keras.Model) -> dict[str, Any]:
 
 
 def model_of(archive: Archive, target: keras.Model) -> keras.Model:
-    """A layer of a functional or sequential model that cannot be made gets a stand-in."""
+    """Builds the skeleton of the saved model, not compiled.
+
+    In a functional or sequential model, a layer that cannot be made from its config is replaced by
+    a `StandIn`.
+    """
     config = copy.deepcopy(archive.config)
     for each in _dicts_in(config):
         each.pop("compile_config", None)
@@ -86,10 +94,11 @@ def model_of(archive: Archive, target: keras.Model) -> keras.Model:
 
 
 def _build_like(layer: keras.Layer, twin: keras.Layer | None) -> None:
-    """Builds the layers that wait for a first call, with the shapes of those in the target.
+    """Builds a layer and its sublayers, where Keras has not, with the shapes of `twin`.
 
-    Keras tries that call with floats, and gives up if a layer wants keys or strings. The shapes
-    need not be the saved ones, since only the number and the roles of the variables count.
+    `twin` is the target's layer of the same class, or None. Keras builds a subclassed model by
+    calling it on floats, and gives up if a layer needs integers or strings. The shapes need not be
+    the saved ones, since only the number and the roles of the variables count.
     """
     if not layer.built and isinstance(layer, keras.layers.Embedding):
         layer.build(None)
@@ -104,9 +113,10 @@ def _build_like(layer: keras.Layer, twin: keras.Layer | None) -> None:
 
 
 def optimizer_of(archive: Archive) -> keras.Optimizer:
-    """The optimizer of a model that was compiled, not yet built."""
+    """Returns the skeleton of the optimizer with which the model was compiled, not yet built."""
     config = copy.deepcopy(archive.config["compile_config"]["optimizer"])
-    for each in _dicts_in(config):  # No schedule has state, and the saved one may be unknown here.
+    # The class of a saved schedule may be unknown here. Schedules have no state, so any will do.
+    for each in _dicts_in(config):
         if isinstance(each.get("learning_rate"), dict):
             schedule = keras.optimizers.schedules.ExponentialDecay(1.0, 1, 1.0)
             each["learning_rate"] = keras.saving.serialize_keras_object(schedule)
@@ -118,6 +128,7 @@ def optimizer_of(archive: Archive) -> keras.Optimizer:
 
 
 def _dicts_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Yields every dict in a JSON value, at any depth."""
     if isinstance(value, dict):
         yield value
         value = list(value.values())
@@ -126,7 +137,11 @@ def _dicts_in(value: Any) -> Iterator[dict[str, Any]]:
 
 
 class StandIn(keras.Layer):
-    """Has no weights, and gives tensors of the shapes that the next layers got."""
+    """A layer without weights that replaces one which cannot be made from its config.
+
+    It can only be called symbolically. `outputs` has, for each call, the shape and the dtype of
+    each output, so that the layers after it can be built.
+    """
 
     def __init__(self, outputs: list[list[Any]], name: str) -> None:
         super().__init__(name=name)
@@ -145,14 +160,17 @@ class StandIn(keras.Layer):
 
 
 def _put_stand_ins(model: dict[str, Any]) -> dict[str, Any]:
-    """Changes the config of a model in place. Returns the classes that it then needs."""
+    """Replaces each layer that cannot be made by a `StandIn`, in a model's config, in place.
+
+    Returns the custom objects that are needed to load the changed config.
+    """
     classes, layers = dict[str, Any](), model["config"].get("layers", [])
     for position, layer in enumerate(layers):
         classes |= _put_stand_ins(layer)
         try:
             keras_private.model_from_config(json.dumps(layer), classes)
         except Exception:
-            # The file's paths have the names of classes in them, so a stand-in keeps that name.
+            # The paths of groups contain class names, so the stand-in's class keeps that name.
             kind, name = layer["class_name"], layer["config"]["name"]
             classes[key := f"stand-in>{kind}"] = type(kind, (StandIn,), {})
             outputs = _output_specs(name, model["config"], layers[position + 1 :])
@@ -162,8 +180,12 @@ def _put_stand_ins(model: dict[str, Any]) -> dict[str, Any]:
 
 
 def _output_specs(name: str, model: dict[str, Any], later: list[dict[str, Any]]) -> list[list[Any]]:
-    """For each call of a layer, the shape and dtype of each output as far as the config tells."""
-    if "output_layers" not in model:  # It is sequential.
+    """Returns the shape and dtype of each output of each call of the layer `name`.
+
+    They are read from the inputs of other layers in the config `model`; `later` are the layers that
+    follow this one. An output that the config does not describe is taken to be a float32 vector.
+    """
+    if "output_layers" not in model:  # The model is a `Sequential`.
         shape = (later[0].get("build_config") or {}).get("input_shape") if later else None
         return [[[shape or [None], "float32"]]]
     known = {}

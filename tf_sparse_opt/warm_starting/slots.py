@@ -1,4 +1,7 @@
-"""Writing the optimizer's state of one weight: the slots that are taken, and a fresh rest."""
+"""Writing the optimizer state of one weight: some slots are copied, and the others are reset.
+
+A *role* says what a state variable is for, such as Adam's "m" or the moving average.
+"""
 
 from __future__ import annotations
 
@@ -21,18 +24,22 @@ from tf_sparse_opt.warm_starting import copying
 from tf_sparse_opt.warm_starting.copying import RowMap
 from tf_sparse_opt.warm_starting.source import Source
 
-#: The roles of the state that is right only at the step count at which it was saved.
+#: The roles of the state that is valid only at the step count at which it was saved.
 STEP_BOUND_ROLES = {AVERAGE, *STAMPS, SUM, *RowSet.names(CHANGED), *RowSet.names(WAITING)}
-#: The roles of the state that an option keeps, and not the rule.
+#: The roles of the state that belongs to an option of the optimizer, and not to its rule.
 OPTION_ROLES = {*STEP_BOUND_ROLES, MASTER}
 
 
 def write_sparse(
     state: OptimizerState, source: Source, taken: Mapping[str, Entry], row_map: RowMap | None
 ) -> None:
-    """For an optimizer of this package. `taken` has the saved slots by their roles.
+    """Writes the state that one of this package's optimizers keeps for a weight.
 
-    A fresh average has stamps of zero, so it starts from the weights at any step count.
+    `taken` has the source's variables to copy, by role, and all other state is reset. `row_map` is
+    None unless the weight is a table of another size.
+
+    A moving average that is reset has stamps of zero, so it starts from the weights at any step
+    count.
     """
     parameter = state.parameter
     for spec in state.specs:
@@ -42,13 +49,14 @@ def write_sparse(
             copying.fill(slot, initial)
         else:
             copying.copy(source, taken[spec.name], slot, rows_taken, initial)
+    # The row sets of a table of another size were emptied above, and are refilled with new ids.
     for name in (CHANGED, WAITING):
         header, _, members = RowSet.names(name)
         regions = []
         if header in taken and row_map:
             regions = _regions(source, taken[header], taken[members], row_map)
         elif name == CHANGED and AVERAGE in taken and header in parameter.state.keys() - taken:
-            regions = [WHOLE]  # The source did not note which rows differ from their average.
+            regions = [WHOLE]  # The source did not record which rows differ from their average.
         for region in regions:
             for row_set in (RowSet(copy, name) for copy in parameter.copies()):
                 with on_device_of(row_set.header):
@@ -56,7 +64,7 @@ def write_sparse(
 
 
 def _regions(source: Source, header: Entry, members: Entry, row_map: RowMap) -> list[Region]:
-    """What a saved `RowSet` covers of a table of another size."""
+    """Returns what a saved `RowSet` covers in a table of another size: one region, or none."""
     count, axis, is_dense = map(int, source.read(header))
     if is_dense or not count:
         return [WHOLE] * is_dense
@@ -74,7 +82,12 @@ def write_stock(
     taken: Mapping[str, Entry],
     row_map: RowMap | None,
 ) -> None:
-    """For any other optimizer, whose `slots` for that Keras variable are given by their roles."""
+    """Writes the state that an optimizer from outside this package keeps for a weight.
+
+    `slots` are its variables for that weight, by role. `taken` and `row_map` are as in
+    `write_sparse`. If the optimizer has taken no step, its slots need no reset, except for those
+    that start from the weights.
+    """
     has_stepped = bool(keras_private.call_counter(optimizer).numpy())
     for role, slot in slots.items():
         initial = (
@@ -87,11 +100,12 @@ def write_stock(
         elif initial is not None:
             copying.fill(slot, initial)
     for each in keras_private.listed_state(optimizer, weight) if has_stepped else ():
-        # Such as Adafactor's sums over rows and columns, whose names do not tell their weight.
+        # Also reset state whose name does not tell its weight, such as Adafactor's row sums.
         if id(slot := keras_private.tf_variable(each)) not in map(id, slots.values()):
             copying.fill(slot, 0)
 
 
 def _starts_from_weights(optimizer: keras.Optimizer, role: str) -> bool:
+    """Returns whether a stock optimizer's slot begins with the values of its weight."""
     is_schedule_free = isinstance(optimizer, getattr(keras.optimizers, "ScheduleFreeAdamW", ()))
     return role == AVERAGE or (is_schedule_free and role == "momentum")

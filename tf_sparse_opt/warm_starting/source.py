@@ -1,4 +1,4 @@
-"""What a warm start reads from."""
+"""The interface through which a warm start reads the earlier model."""
 
 from __future__ import annotations
 

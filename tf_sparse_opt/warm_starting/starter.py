@@ -1,4 +1,4 @@
-"""`warm_start`: first decides what becomes of every layer, and only then writes."""
+"""`warm_start`, which first decides what becomes of every layer, and only then writes."""
 
 from __future__ import annotations
 
@@ -26,37 +26,40 @@ def warm_start(
     rename: Mapping[str, str] | None = None,
     optimizer: keras.Optimizer | None = None,
 ) -> Report:
-    """Gives a model each layer that fits of an earlier one, with its optimizer state.
+    """Loads into a model each layer that fits of an earlier model, with its optimizer state.
 
-    Layers are matched as in `CheckpointManager.restore`. A layer is loaded whole or not at all, and
-    there is never a second copy of a table. On a cluster every worker makes the call.
+    Layers are matched as in `CheckpointManager.restore`. A layer is loaded whole or not at all. One
+    that is not loaded stays *fresh*: it keeps the weights that it has. Tables are copied in chunks,
+    so none is held in memory twice. On a cluster, every worker makes the call.
 
-    - A table of another size takes the rows that both have. A keyed table takes the source's keys
-      in place of its own, as `resize` would keep them.
+    - A table of another size takes the rows that both tables have. A keyed table takes the source's
+      keys in place of its own. If they are too many, it keeps those that `resize` would keep.
     - A table stays fresh if its kind of key or its mask has changed, or the vocabulary, bins or
       hashing that give it its ids. A vocabulary that has only grown at its end still fits.
     - In a subclassed model it is not known which lookup layer feeds which table, so a change to one
-      may leave every table fresh. A table that `rename` names is then loaded all the same.
-    - Call `compile` and `convert` first. A weight takes its slots if the same rule trains it on
-      both sides, whatever wraps that optimizer. Keras's class and this package's count as two
-      rules. Otherwise its state is fresh. The program's learning rate always stays.
-    - The step count and the loss scale come with the slots, unless the optimizer has trained layers
-      that are not loaded. So a schedule goes on, and Adam's bias correction does not start over for
-      fresh layers and new rows. At the default betas, their early steps are then up to 6.6 times
-      as large as in a new run.
-    - A program that goes on in the source's folder may be restarted as it is: all layers then fit,
-      and a `fit` that was cut short resumes. One that starts a new folder calls it only
-      `if manager.restore() is None`.
-    - A `.keras` file's model is built anew, without memory for its weights. For a subclassed model
-      that takes today's code, so a vocabulary or a mask that only the code has changed is missed.
+      lookup layer may leave every table fresh. A table that `rename` names is still loaded.
+    - Call `compile` and `convert` first. A weight takes its slots if the same rule trains it in the
+      source and in the model, whatever wraps that optimizer. Keras's Adam and this package's Adam,
+      for example, count as two rules. Otherwise the weight's optimizer state starts anew. The
+      learning rate always stays as the program has set it.
+    - The step count and the loss scale come with the slots, unless the model's optimizer has
+      already trained layers that are not loaded. So a learning rate schedule continues, and Adam's
+      bias correction does not start over for fresh layers and new rows. At the default betas, their
+      early steps are then up to 6.6 times as large as in a new run.
+    - A program that keeps saving to the source's folder can be restarted unchanged: all layers then
+      fit the newest save, and a `fit` that was cut short resumes. A program that saves to a new
+      folder should call `warm_start` only `if manager.restore() is None`.
+    - The model in a `.keras` file is rebuilt from its config, without memory for its weights. A
+      subclassed model is rebuilt by its current code, so a change to a vocabulary or a mask is not
+      noticed if it is only in that code.
 
     Args:
         model: A built Keras 3 model, or one tower of it.
         source: A run's folder or its `CheckpointManager`, a `.keras` file, or a Keras 3 model.
-            `IncrementalCheckpoint` can then go on in that folder, or start a new one.
-        save: With a folder, a save's number or label. By default the newest that is sound.
-        rename: For a layer or a nested model, by its name in `model`, its name in the source.
-        optimizer: The one that trains the model. By default, the compiled one.
+            `IncrementalCheckpoint` can then keep saving to that folder, or start a new one.
+        save: With a folder, a save's number or label. By default, the newest undamaged save.
+        rename: Maps the names of layers or nested models in `model` to their names in the source.
+        optimizer: The optimizer that trains the model. By default, the one given to `compile`.
 
     Returns:
         A report. Its `loaded` and `fresh` list the model's layers by name, and `unused` those of
@@ -103,6 +106,7 @@ def warm_start(
 
 
 def _checked_rename(rename: Mapping[str, str] | None) -> Mapping[str, str]:
+    """Returns `rename`, or an empty mapping for None. Raises unless it maps names to names."""
     rename = {} if rename is None else rename
     if not isinstance(rename, Mapping) or not all(
         isinstance(name, str) for pair in rename.items() for name in pair
@@ -115,12 +119,17 @@ def _checked_rename(rename: Mapping[str, str] | None) -> Mapping[str, str]:
 
 
 def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, source: Source) -> None:
+    """Carries out both plans, and records in the model's lineage where its state came from.
+
+    While the writes are under way, the lineage marks the model as half restored. If they are
+    interrupted, the model therefore cannot be saved until those variables have been loaded again.
+    """
     lineage, chain = Lineage.of(run.model), source.chain
     loaded, fresh = (
         {entry.place for layer in each if layer.has_weights for entry in layer.variables}
         for each in (layers.loads, layers.fresh)
     )
-    # What an interrupted call has left half old and half new stays so, unless it is loaded now.
+    # Variables that an interrupted call left half written stay marked, unless they are loaded now.
     spoiled = (lineage.half_written or loaded | fresh) if lineage.is_half_restored else set()
     lineage.rates.meet(run.optimizer)
     lineage.half_written, lineage.is_half_restored = spoiled | loaded, True
@@ -134,11 +143,13 @@ def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, source: Source) ->
     lineage.is_restored, lineage.progress = True, None
     lineage.rules_not_taken = [] if run.optimizer else [x.rule for x in layers.saved.optimizers]
     if chain and not fresh and not layers.unused:
-        lineage.resume(chain, run.optimizer)  # The program has been restarted after the change.
+        # Every layer fits, so this is a restart of the program that wrote the save.
+        lineage.resume(chain, run.optimizer)
     lineage.is_half_restored, lineage.half_written = bool(spoiled - loaded), spoiled - loaded
 
 
 def _report(layers: LayerPlan, remarks: Mapping[int, str]) -> Report:
+    """Builds the report. `remarks` are those of `OptimizerPlan`, by the places of weights."""
     own, saved = layers.own, layers.saved
 
     def how(layer: Layer) -> str:

@@ -1,4 +1,4 @@
-"""Vocabularies that have only grown at their end, so that each earlier entry has kept its id."""
+"""Recognising a vocabulary that has only grown at its end, so that its table still fits."""
 
 from __future__ import annotations
 
@@ -12,13 +12,20 @@ from tf_sparse_opt.state.description import Layer
 
 
 class Vocabularies:
-    """Those of a live model."""
+    """The vocabularies of a live model's lookup layers, to compare with saved ones.
+
+    A description records only an *encoding* of each vocabulary: a short text with its checksum.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self._tables = {models.encoding_of(x): x.lookup_table for x in lookup_layers(model)}
 
     def with_grown(self, saved: Layer, own: Layer) -> Layer:
-        """The saved layer, with the model's vocabulary in place of each that it has grown from."""
+        """Returns the description of a saved layer, adjusted for vocabularies that have grown.
+
+        Where a vocabulary that feeds the model's layer `own` begins with a saved one, it takes that
+        one's place. The two layers then compare as having the same vocabulary.
+        """
         encodings = dict(saved.encodings)
         for name in encodings.keys() & own.encodings.keys():
             then, now = set(encodings[name]), set(own.encodings[name])
@@ -29,7 +36,10 @@ class Vocabularies:
         return replace(saved, encodings=encodings)
 
     def _grown_from(self, own: str, saved: set[str]) -> str | None:
-        """The longest of the saved vocabularies with which the model's begins."""
+        """Returns the longest of the `saved` vocabularies with which `own` begins, or None.
+
+        All vocabularies are given by their encodings.
+        """
         prefixes, lengths = checksums_of_prefixes(self._tables[own]), dict[int, str]()
         for encoding in saved:
             if (details := models.as_meaning(encoding).get("vocabulary")) is not None:
