@@ -247,7 +247,7 @@ def _served_weights(model: keras.Model, quantizes: bool) -> dict[int, Plain]:
 
 
 def _is_quantizable(variable: keras.Variable) -> bool:
-    """Returns whether a variable is a float matrix, and the table of one of our layers."""
+    """Returns whether a variable is a float matrix, and a table of this package's layers."""
     is_matrix = len(variable.shape) == 2 and tf.as_dtype(variable.dtype).is_floating
     return is_matrix and Table.of(keras_private.tf_variable(variable)).state.owned_by_layer
 

@@ -144,7 +144,7 @@ class LayerPlan:
         return bool(layer.variables) and all(map(self._in_source, layer.variables))
 
     def _shared_layers(self) -> dict[Layer, Layer]:
-        """Matches each layer that a live source shares with itself, whatever the names say."""
+        """Returns a match for each layer that a live source shares, whatever the names say."""
         owners = {entry: layer for layer in self.saved.layers for entry in layer.variables}
         firsts = {x: self._in_source(x.variables[0]) for x in self.own.layers if self._is_shared(x)}
         return {layer: owners[entry] for layer, entry in firsts.items() if entry in owners}
@@ -191,7 +191,7 @@ class LayerPlan:
         return load
 
     def _is_table(self, entry: Entry) -> bool:
-        """Returns whether a variable is the table of an `Embedding` or of one of our layers."""
+        """Returns whether a variable is the table of an `Embedding` or of this package's layers."""
         variable = self._variables[entry.place]
         layer = self._owners.get(id(variable))
         if isinstance(layer, keras.layers.Embedding):

@@ -56,9 +56,9 @@ class OptimizerPlan:
         self.remarks: dict[int, str] = {}
         #: For each weight that takes state, by its place: the saved slots to copy, by role.
         self._slots: dict[int, dict[str, Entry]] = {}
-        #: The saved counters to copy, by their places in the model; and each optimizer's new call
-        #: count.
+        #: The saved counters to copy, such as the loss scale, by their places in the model.
         self._counters: dict[int, Entry] = {}
+        #: The new call count of each optimizer that takes one.
         self._calls: dict[keras.Optimizer, int] = {}
         self._build(run)
         self._weights, self._variables = run.keras_variables(), run.variables()
@@ -135,7 +135,7 @@ class OptimizerPlan:
         if not keeps_count:
             largest = trainers[max(trainers, key=lambda p: math.prod(self._pairs[p].own.shape))]
             calls, saved_steps = self._clock_of(largest, steps)
-            # With other accumulation, the count of the calls that changed weights stays the same.
+            # If the accumulation steps differ, keep `iterations`: the calls divided by those steps.
             self._calls[part] = calls if saved_steps == steps else calls // saved_steps * steps
             clock = _Clock(self._calls[part], steps)
             self._pair_counters(largest, own)

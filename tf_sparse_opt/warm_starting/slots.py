@@ -88,11 +88,10 @@ def write_stock(
     `write_sparse`. If the optimizer has taken no step, its slots need no reset, except for those
     that start from the weights.
     """
+    variable = keras_private.tf_variable(weight)
     has_stepped = bool(keras_private.call_counter(optimizer).numpy())
     for role, slot in slots.items():
-        initial = (
-            keras_private.tf_variable(weight) if _starts_from_weights(optimizer, role) else None
-        )
+        initial = variable if _starts_from_weights(optimizer, role) else None
         if initial is None and has_stepped:
             initial = float(getattr(optimizer, f"initial_{role}_value", 0))
         if role in taken:
