@@ -1,7 +1,6 @@
 """Compiles the kernels. Everything else about the package is in pyproject.toml."""
 
 import os
-import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,8 +24,6 @@ class BuildKernels(build_ext):
 
         self.compiler.compile = compile_side_by_side
         super().build_extension(ext)
-        seal = runpy.run_path(str(KERNELS / "integrity.py"))["seal"]
-        seal(Path(self.get_ext_fullpath(ext.name)))
 
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"

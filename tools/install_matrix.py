@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import email
 import os
-import runpy
 import shutil
 import sys
 import tarfile
@@ -71,26 +70,14 @@ def check_contents(source: Path, sdist: Path, wheel: Path) -> None:
     with tarfile.open(sdist) as tar, zipfile.ZipFile(wheel) as archive:
         in_sdist = {name.partition("/")[2] for name in tar.getnames()}
         in_wheel = set(archive.namelist())
+    if LIBRARY not in in_wheel:
+        raise Failure(f"The kernels did not compile. `pip wheel -v {ROOT}` shows why.")
     files = set(run("git", "ls-files", PACKAGE, cwd=source).splitlines())
     installed = {name for name in files if name.endswith(".py")}
-    installed |= {f"{PACKAGE}/py.typed", LIBRARY}
+    installed |= {f"{PACKAGE}/py.typed"}
     for path, missing in ((sdist, files - in_sdist), (wheel, installed - in_wheel)):
         if missing:
             raise Failure(f"{path.name} lacks {sorted(missing)}.")
-
-
-def check_checksum(source: Path, wheel: Path) -> None:
-    """The loader must be able to tell when one bit of the wheel's library has changed."""
-    damage = runpy.run_path(str(source / PACKAGE / "kernels/integrity.py"))["damage"]
-    with zipfile.ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as folder:
-        if LIBRARY not in archive.namelist():
-            raise Failure(f"The kernels did not compile. `pip wheel -v {ROOT}` shows why.")
-        library = Path(archive.extract(LIBRARY, folder))
-        content = bytearray(library.read_bytes())
-        content[len(content) // 2] ^= 1
-        library.write_bytes(content)
-        if not damage(library):
-            raise Failure(f"The library in {wheel.name} has no checksum.")
 
 
 def check_ranges(wheel: Path) -> None:
@@ -161,7 +148,6 @@ def run_matrix(rows: list[Versions], cache: Path, work: Path) -> bool:
     few = ["-k", "test_eager_step", "-k", "test_resuming"]
     steps = {
         "Contents of the sdist and the wheel": partial(check_contents, source, sdist, wheel),
-        "Checksum of the library": partial(check_checksum, source, wheel),
         "Declared ranges": partial(check_ranges, wheel),
         **{f"Wheel: {row}": partial(train, row, wheel) for row in rows},
         f"No compiler: {rows[-1]}": partial(train, rows[-1], sdist, *few, compiler=False),

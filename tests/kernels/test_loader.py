@@ -10,10 +10,8 @@ import tf_sparse_opt as tso
 from support import harness
 from support.harness import Run, sparse
 from tf_sparse_opt import kernels
-from tf_sparse_opt.kernels import integrity
 
 GOOD = kernels.LIBRARY
-SEAL_SIZE = 42
 
 
 def forget_library():
@@ -23,10 +21,9 @@ def forget_library():
 
 @pytest.fixture
 def library(tmp_path, monkeypatch):
-    """A copy of the library, with its checksum, which the loader takes for the real one."""
+    """A copy of the library, which the loader takes for the real one."""
     copy = tmp_path / GOOD.name
     copy.write_bytes(GOOD.read_bytes())
-    integrity.seal(copy)
     monkeypatch.setattr(kernels, "LIBRARY", copy)
     forget_library()
     yield copy
@@ -51,13 +48,8 @@ FAULTS = {
     "unreadable": (replace_by_folder, "did not load"),
     "empty": (rewrite(lambda b: b""), "did not load"),
     "text": (rewrite(lambda b: b"not a library\n" * 100), "did not load"),
-    "cut_in_the_header": (rewrite(lambda b: b[:20]), "incomplete"),
-    "cut_in_half": (rewrite(lambda b: b[: len(b) // 2]), "incomplete"),
-    "cut_near_the_end": (rewrite(lambda b: b[: -SEAL_SIZE - 1]), "incomplete"),
-    "ends_in_zeros": (rewrite(lambda b: b[:4096].ljust(len(b), b"\0")), "incomplete"),
-    "corrupt_tables": (rewrite(lambda b: overwrite(b, 1024, b"\xff" * 4096)), "checksum"),
-    "corrupt_code": (rewrite(lambda b: overwrite(b, len(b) // 2, b"\xff" * 16)), "checksum"),
-    "other_processor": (rewrite(lambda b: overwrite(b[:-SEAL_SIZE], 18, b"\x16")), "did not load"),
+    "cut_in_the_header": (rewrite(lambda b: b[:20]), "did not load"),
+    "other_processor": (rewrite(lambda b: overwrite(b, 18, b"\x16")), "did not load"),
     "registers_no_ops": (rewrite(lambda b: Path(np.random.mtrand.__file__).read_bytes()), "C API"),
 }
 each_fault = pytest.mark.parametrize("spoil, cause", FAULTS.values(), ids=FAULTS)
@@ -94,13 +86,3 @@ def test_choosing_the_portable_path_is_silent(library, front):
     library.unlink()
     run = Run(front, harness.PORTABLE_EAGER, "SGD", [[1, 1, 1]], 0.25).step(sparse([1], [0]))
     harness.assert_identical(run.weights, [[0.75, 1, 1]])
-
-
-def test_a_sound_library_passes_with_and_without_its_checksum(library):
-    sealed = library.read_bytes()
-    assert integrity.damage(library) is None
-    library.write_bytes(sealed[:-SEAL_SIZE])
-    assert integrity.damage(library) is None
-    for _ in range(2):
-        integrity.seal(library)
-        assert library.read_bytes() == sealed

@@ -1,4 +1,4 @@
-"""The compiled kernels, loaded when they are first needed."""
+"""Loads the library of compiled CPU kernels when it is first needed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.kernels import integrity
 from tf_sparse_opt.tf_compat import tf_private
 
 LIBRARY = Path(__file__).with_name("libtso_kernels.so")
@@ -18,12 +17,11 @@ LIBRARY = Path(__file__).with_name("libtso_kernels.so")
 
 @functools.cache
 def _load() -> tuple[Any, str | None]:
-    try:
-        if damage := integrity.damage(LIBRARY):
-            return None, f"{LIBRARY.name} {damage}"
-        module = tf.load_op_library(str(LIBRARY))
-    except FileNotFoundError:
+    """Returns the module of ops and None, or else None and the reason why it did not load."""
+    if not LIBRARY.exists():
         return None, "they were not compiled when the package was installed"
+    try:
+        module = tf.load_op_library(str(LIBRARY))
     except (tf.errors.OpError, OSError, RuntimeError) as error:
         return None, f"{LIBRARY.name} did not load ({error})"
     if not hasattr(module, "tso_apply"):
@@ -32,18 +30,24 @@ def _load() -> tuple[Any, str | None]:
 
 
 def ops() -> Any:
-    """The module that holds the ops, or None, for a caller that is about to use one."""
+    """Returns the module of the kernels' ops, or None if the library did not load.
+
+    Call it only when about to use an op: it makes `in_use` true in the function being traced.
+    """
     tf_private.notes_of_function().add(__name__)
     return _load()[0]
 
 
 def in_use() -> bool:
-    """Whether the function being traced holds one of the ops, so that more are no obstacle."""
+    """Whether the function being traced already contains one of the kernels' ops.
+
+    Such a function depends on the library in any case, so further ops cost it no portability.
+    """
     return __name__ in tf_private.notes_of_function()
 
 
 def absence() -> str | None:
-    """Why the kernels cannot run, with the remedy; None if they can."""
+    """Returns a message with the reason why the kernels did not load and the remedy, or None."""
     cause = _load()[1]
     return cause and (
         f"The fused kernels of tf_sparse_opt are missing: {cause}. To get them, install the "
@@ -53,7 +57,7 @@ def absence() -> str | None:
 
 @functools.cache
 def warn_of_absence() -> None:
-    """Says, once in a process, that the portable path stands in."""
+    """Warns, once in a process, that the kernels are missing and the portable path is used."""
     warnings.warn(f"{absence()} Using the slower portable path.", stacklevel=2)
 
 
@@ -62,14 +66,14 @@ def fused_available() -> bool:
 
     Example:
 
-    >>> tso.fused_available() in (True, False)
+    >>> tso.fused_available()  # If a C++17 compiler was at hand when the package was installed.
     True
     """
     return _load()[0] is not None
 
 
 def threads() -> int:
-    """TensorFlow's limit on the threads of one op; zero for all cores."""
+    """Returns TensorFlow's limit on the threads of one op. Zero means that all cores are used."""
     configured = int(tf.config.threading.get_intra_op_parallelism_threads())
     variable = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
     return max(configured, 0) or (int(variable) if variable.isdigit() else 0)
