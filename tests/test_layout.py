@@ -1,6 +1,7 @@
-"""Test files share code through `support` alone."""
+"""Test files share code through `support` alone, and canary tests say what they protect."""
 
 import ast
+import re
 
 from support import ROOT
 
@@ -48,3 +49,17 @@ def test_every_helper_is_in_support():
         if not file.name.startswith("test_") and not file.is_relative_to(TESTS / "support")
     }
     assert helpers == {"conftest.py", "install/smoke.py"}
+
+
+def test_canaries_do_not_use_the_package_and_name_the_files_that_rely_on_them():
+    files = list((TESTS / "install").glob("test_*.py"))
+    assert files
+    for file in files:
+        source = file.read_text()
+        packages = {name.split(".")[0] for name in imported(source)}
+        assert packages.isdisjoint({"tf_sparse_opt", "support", "pytest"}), file
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
+                paths = re.findall(r"[\w/]+\.py\b", ast.get_docstring(node) or "")
+                missing = [path for path in paths if not (ROOT / "tf_sparse_opt" / path).exists()]
+                assert paths and not missing, (node.name, missing)

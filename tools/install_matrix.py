@@ -121,6 +121,13 @@ def install_and_train(
         raise Failure(f"Expected {expected} warnings of missing kernels, got {count}:\n{output}")
 
 
+def run_canaries(row: Versions, source: Path, cache: Path) -> None:
+    """Tests the undocumented behaviours of TensorFlow and Keras on which the package relies."""
+    python = prepare(cache / f"python{row.python}", row.python, row.pins)
+    discover = ["-m", "unittest", "discover", "--start-directory", source / "tests/install"]
+    run(python, "-I", *discover, cwd=source.parent, KERAS_BACKEND="tensorflow")
+
+
 def attempt(title: str, step: Callable[[], object]) -> bool:
     print(f"{title:.<72}", end=" ", flush=True)
     start = time.monotonic()
@@ -149,6 +156,7 @@ def run_matrix(rows: list[Versions], cache: Path, work: Path) -> bool:
     steps = {
         "Contents of the sdist and the wheel": partial(check_contents, source, sdist, wheel),
         "Declared ranges": partial(check_ranges, wheel),
+        **{f"Canaries: {row}": partial(run_canaries, row, source, cache) for row in rows},
         **{f"Wheel: {row}": partial(train, row, wheel) for row in rows},
         f"No compiler: {rows[-1]}": partial(train, rows[-1], sdist, *few, compiler=False),
         f"Sdist: {rows[0]}": partial(train, rows[0], sdist, *few),

@@ -52,7 +52,7 @@ def fit(model):
 
 
 class Training:
-    """What must work through each front end. A subclass sets `ours`, `keras` and `keras_2`."""
+    """The tests of each front end. A subclass sets `ours`, `keras` and `keras_2`."""
 
     def model(self, optimizer, layer_dtype=None, **options):
         layer = self.ours.layers.Embedding(*TABLE.shape, dtype=layer_dtype)
@@ -117,7 +117,7 @@ class Training:
         self.assert_table(model(np.arange(24).reshape(12, 2) // 2), "RowwiseAdam")
 
     def test_convert(self):
-        """In mid-run. No id repeats, so stock Keras is right."""
+        """Converts after two of four steps. No id repeats, so stock Keras is a valid reference."""
         if not hasattr(self.ours, "convert"):
             self.skipTest("It is for Keras 3.")
         for name in ("Adamax", "Nadam"):
