@@ -55,7 +55,8 @@ void Restart(const Backlog<T>& backlog, int64_t history) {
   std::copy(own.begin(), own.end(), backlog.factors + history * kFactors);
 }
 
-// For each history, whether its moving rows are due in this epoch, and then those at rest.
+// Two flags for each idle history: whether the sweep of this sweep epoch must catch up its moving
+// rows, and whether it must catch up its rows at rest.
 template <class T>
 std::vector<uint8_t> DueStamps(const Backlog<T>& backlog, int64_t epoch) {
   const Stamps& stamps = backlog.stamps;

@@ -13,7 +13,7 @@ namespace tso {
 // The entries of a backlog's header that the kernels use.
 enum Header { kSteps = 0, kLastStep = 1, kHeaderEntries };
 
-// Which history is whose: the twin of core/stamps.py.
+// Gives the number of the idle history of a step or of a sweep epoch. The twin of core/stamps.py.
 struct Stamps {
   int64_t epoch, histories;
 
@@ -49,12 +49,13 @@ struct Backlog {
   int64_t* header;
   double* histories;  // Field by field.
   T *factors, *epoch_factors;
-  // Of the step.
+  // The step's transform, the coefficients of its rule, and the rounding key of its sweep.
   Transform<double> transform;
   double coefficients[kMaxCoefficients];
   uint32_t sweep_key;
 
-  // These two may run side by side, once the step's own rows are written. `Count` comes last.
+  // `Sweep` and `Advance` may run side by side, once the step's own rows are written. `Count` must
+  // come last.
   Work Sweep() const;
   Work Advance() const;
   void Count(int64_t calls) const;

@@ -84,7 +84,8 @@ struct Buckets {
     }
   }
 
-  // Returns the positions of the items that found no room. With a `step` there are none.
+  // Inserts the items, and returns the positions of those that found no room. If `step` is given,
+  // none is refused.
   std::vector<int64_t> Insert(const std::vector<Item>& items, std::optional<int64_t> step,
                               int threads) const {
     struct Pick {

@@ -22,7 +22,7 @@ struct IdleRows {
   float* stamps = nullptr;     // Null if no step can be pending.
   const T* factors = nullptr;  // One set for each history.
   int64_t histories = 0;
-  // The slot in each role, or null; and those with a number for each element, side by side.
+  // The slot in each role, or null. `slots` lists those that have a number for each element.
   T *m = nullptr, *v = nullptr, *row_v = nullptr, *u = nullptr, *mean = nullptr;
   T* slots[kMaxSlots] = {};
   int slot_count = 0;
@@ -51,7 +51,7 @@ decltype(IdleRows<T>::move) FindIdleRule(const std::string& name);
 template <class T>
 void Settle(const IdleRows<T>& rows, const int64_t* ids, int64_t count, float stamp);
 
-// Moves distinct rows on this thread, each by its own one of `factors`.
+// Applies idle steps to distinct rows on this thread. Each row has a set of its own in `factors`.
 template <class T>
 void MoveEach(const IdleRows<T>& rows, const int64_t* ids, int64_t count, const T* factors);
 

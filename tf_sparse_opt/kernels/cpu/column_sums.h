@@ -7,15 +7,17 @@
 
 namespace tso {
 
-// A row's entries come in any order. They are all summed in one go, because the variable would
-// push them out of the cache if it were streaming past.
+// Sums the duplicates in a gradient of columns. A row's entries come in any order. They are all
+// summed in one go, because the variable would push them out of the cache if it were streaming
+// past.
 template <class T>
 class ColumnSums {
  public:
   // `sums` has room for one number for each group.
   ColumnSums(const Gradient& gradient, T* sums) : gradient_(gradient), sums_(sums) {}
 
-  // As `Gradient::Load`. The tiles of a line must be asked for in order, from the first.
+  // Returns the summed gradient of one tile, as `Gradient::Load` does for rows. The tiles of a line
+  // must be asked for in order, from the first.
   const T* Load(const Line& line, int64_t begin, int size, T* buffer) {
     if (begin == 0) Start(line.row);
     if (gradient_.layout == Layout::kColumns) return sums_ + begin;

@@ -11,7 +11,7 @@
 
 namespace tso {
 
-// Writes the weights of a row as they would be by now.
+// Writes to `to` the weights that a row would have after its pending steps.
 template <class T>
 void ReadCaughtUp(const IdleRows<T>& rows, int64_t id, T* to);
 

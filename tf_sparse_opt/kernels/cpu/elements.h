@@ -21,7 +21,7 @@ void UpdateElements(const Rule rule, const Transform<T> transform, int size, T* 
                           : ForEachElement<T>(size, transformed, weights, gradient, slots...);
 }
 
-// Of the gradient as a rule would see it. Only `l2` reads `w`.
+// The sum of squares of the gradient after the transform. `w` is read only if `l2` is set.
 template <class T>
 double SumOfTransformedSquares(const Transform<T> transform, int size, const T* g, const T* w,
                                T* __restrict buffer) {

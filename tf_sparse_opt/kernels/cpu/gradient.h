@@ -27,8 +27,8 @@ struct Gradient {
   Layout layout;
   Dtype dtype;
   void* values;
-  int64_t rows, width, elements;  // Of the variable. The last dense row may be short.
-  // What `Groups::Write` gives, with its sizes.
+  int64_t rows, width, elements;  // The variable's sizes. The last dense row may be short.
+  // The three arrays that `Groups::Write` fills, and their sizes.
   const int64_t* ids;
   const int32_t *starts, *order;
   int64_t groups, entries;
@@ -42,7 +42,7 @@ struct Gradient {
     return std::min(layout == Layout::kRows ? groups : rows, 1 + Effort() / kTaskElements);
   }
 
-  // In elements.
+  // An estimate of the step's work on this gradient, as a number of elements.
   int64_t Effort() const {
     constexpr int64_t kNarrowestLine = 32;
     const int64_t length = std::max(layout == Layout::kColumns ? groups : width, kNarrowestLine);

@@ -12,8 +12,9 @@
 namespace tso {
 namespace {
 
-// Drawn on first use, so that no set of ids collides in every run. No result depends on it, so
-// threads may race to draw it, and there is no lock for a forked child to inherit.
+// A random salt for the hash, drawn on first use, so that no set of ids collides in every process.
+// No result depends on it, so threads may race to draw it, and there is no lock for a forked child
+// to inherit.
 uint64_t Salt() {
   static std::atomic<uint64_t> salt{0};
   if (salt == 0) salt = uint64_t{std::random_device()()} << 32 | std::random_device()();

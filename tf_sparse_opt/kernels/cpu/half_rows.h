@@ -10,7 +10,8 @@
 
 namespace tso {
 
-// `offset` is the place of the first element in `data`, which has a 16-bit `dtype`.
+// Convert `size` elements to or from float. `offset` is the place of the first element in `data`,
+// which has a 16-bit `dtype`.
 void Widen(Dtype dtype, const void* data, int64_t offset, int64_t size, float* to);
 void StoreNearest(Dtype dtype, void* data, int64_t offset, int64_t size, const float* from);
 void StoreStochastically(Dtype dtype, void* data, int64_t offset, int size, const float* from,

@@ -13,7 +13,8 @@
 
 namespace tso {
 
-// Whether the system's setting, which is in that file, allows them. A collapse would ignore it.
+// Whether the system's setting, which is in the file `path`, allows huge pages. It must be checked
+// here, because MADV_COLLAPSE ignores it.
 inline bool AllowsHugePages(const char* path = "/sys/kernel/mm/transparent_hugepage/enabled") {
   char setting[64] = {};
   if (std::FILE* file = std::fopen(path, "r")) {
@@ -25,7 +26,8 @@ inline bool AllowsHugePages(const char* path = "/sys/kernel/mm/transparent_hugep
 
 class HugePages {
  public:
-  // With the other buffers of a `Table`, and its stamps.
+  // The most buffers that one variable has: its slots, the other buffers of a `Table`, and its
+  // stamps.
   static constexpr size_t kMostInputs = kMaxSlots + 5;
 
   // Call with each buffer on each step. One that has stayed in place for a few steps is advised

@@ -33,7 +33,7 @@ int64_t WithMoreSightings(int64_t stamp, int64_t more) {
   return stamp + std::min(more, KeyMap::kMark - 1 - CountOf(stamp));
 }
 
-// The earliest step in which a live key was last seen.
+// The earliest step in which a key may last have been seen without having expired by now.
 int64_t Horizon(const KeyMap& map) {
   const std::optional<int64_t>& idle = map.policy.max_idle_steps;
   return idle ? std::max<int64_t>(map.header.step - 1 - *idle, 1) : 1;
@@ -141,9 +141,10 @@ void KeepCounts(const KeyMap& map, const std::vector<Newcomer>& newcomers) {
   counters.Insert(uncounted, map.header.step, map.threads);
 }
 
-// Some of the used rows, in blocks that may run over their end and on from their start.
+// A sample of the used rows, from which rows are evicted. It consists of blocks of adjacent rows,
+// which wrap around from the last used row to the first.
 struct Sample {
-  // All of them.
+  // A sample that has every used row.
   explicit Sample(int64_t used) : used(used), size(used), starts((used + kBlock - 1) / kBlock) {
     for (size_t i = 0; i < starts.size(); ++i) starts[i] = i * kBlock;
   }
@@ -168,7 +169,8 @@ struct Sample {
   std::vector<int64_t> starts;
 };
 
-// The worth of each row of the sample, or `kNotTaken`.
+// The worth of each row of the sample: rows of less worth are evicted first. It is `kNotTaken` for
+// a row that must not be evicted.
 std::vector<int64_t> Worths(const KeyMap& map, const Sample& sample) {
   std::vector<int64_t> worths(sample.size);
   const int64_t horizon = Horizon(map);
@@ -187,8 +189,8 @@ std::vector<int64_t> Worths(const KeyMap& map, const Sample& sample) {
   return worths;
 }
 
-// The least worth that so many rows are at or below, and how many of them are at it. Few rows are
-// wanted of many, so a bound from some of the rows first sets most of them aside.
+// Returns the highest worth among the `wanted` rows of least worth, and how many of those rows have
+// it. Few rows are wanted of many, so a bound from some of the rows first sets most of them aside.
 std::pair<int64_t, int64_t> Threshold(const std::vector<int64_t>& worths, int64_t wanted) {
   constexpr size_t kStride = 31;
   std::vector<int64_t> some;
@@ -210,7 +212,8 @@ std::pair<int64_t, int64_t> Threshold(const std::vector<int64_t>& worths, int64_
   return {*last, 1 + std::count(some.begin(), last, *last)};
 }
 
-// Up to `count` rows: those never used, then a sample's of the least worth.
+// Chooses up to `count` rows for new keys: first rows that were never used, then the rows of least
+// worth in a sample.
 std::vector<int64_t> Choose(const KeyMap& map, int64_t count) {
   const int64_t used = map.header.used;
   std::vector<int64_t> rows(std::min(count, map.capacity - used));

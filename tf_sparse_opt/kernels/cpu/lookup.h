@@ -7,11 +7,11 @@
 
 namespace tso {
 
-// `to` has the table's dtype.
+// Copies the weights of the rows at `ids` to `to`, which has the table's dtype.
 template <class T>
 void Gather(const IdleRows<T>& rows, const int64_t* ids, int64_t count, void* to, int threads);
 
-// `slot` is one of those of `rows`.
+// Copies the rows at `ids` of a slot to `to`. `slot` must be one of the slots of `rows`.
 template <class T>
 void GatherSlot(const IdleRows<T>& rows, const T* slot, const int64_t* ids, int64_t count, T* to,
                 int threads);

@@ -60,7 +60,7 @@ void ForEachBag(const IdleRows<T>& table, const Bags bags, int threads, const Bo
   });
 }
 
-// Also calls `visit(entry, row)` for each id that counts.
+// Writes the weighted sum of a bag's rows, and calls `visit(entry, row)` for each unmasked id.
 template <class T, class RowOf, class Visit>
 void SumBag(const Bags& bags, int64_t bag, const T* weights, int64_t width, const RowOf& row_of,
             T* __restrict sum, const Visit& visit) {
@@ -74,7 +74,8 @@ void SumBag(const Bags& bags, int64_t bag, const T* weights, int64_t width, cons
   }
 }
 
-// In a fixed number of lanes, so that every instruction set gives the same bits.
+// A dot product, summed in a fixed number of lanes so that every instruction set gives the same
+// bits.
 template <class T, class V>
 T Dot(const T* a, const V* b, int64_t size) {
   constexpr int kLanes = 8;

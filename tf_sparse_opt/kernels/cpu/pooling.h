@@ -32,8 +32,8 @@ bool PoolDots(const IdleRows<T>& table, const Bags& bags, const T* weights, cons
 // The number of ids that are not masked.
 int64_t CountEntries(const Bags& bags);
 
-// Lists the bag of each of those ids. With a mask, it also lists the ids and, unless `places` is
-// null, the place of each among all ids.
+// Lists the bag of each id that is not masked. With a mask, it also lists those ids and, unless
+// `places` is null, the place of each among all ids.
 void ListEntries(const Bags& bags, int64_t* ids, int32_t* bag_of, int32_t* places);
 
 }  // namespace tso

@@ -13,7 +13,7 @@
 
 namespace tso {
 
-// One thread's share of a step.
+// Carries out one task of a step, on one thread.
 template <class T>
 class RowLoop {
  public:

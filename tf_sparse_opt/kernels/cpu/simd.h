@@ -90,7 +90,8 @@ void ForEachElement(int64_t size, const Visit visit, Arrays*... arrays) {
   for (int i = 0; i < size; ++i) visit(arrays[i]...);
 }
 
-// Finite whenever all elements are finite floats: an overflow is redone in double.
+// The sum of squares. It is finite whenever all elements are finite floats, because a sum that
+// overflows is redone in double.
 template <class T>
 double SumOfSquares(const T* x, int size) {
   typedef T Lanes __attribute__((vector_size(8 * sizeof(T))));

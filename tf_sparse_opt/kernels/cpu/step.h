@@ -1,4 +1,4 @@
-// One variable's share of a step: cuts its gradient into tasks, each a run of the row loop.
+// The step of one variable: cuts its gradient into tasks, and runs the row loop on each.
 #pragma once
 
 #include <vector>

@@ -22,7 +22,7 @@ inline int64_t ShareOf(int64_t all, int64_t task, int64_t tasks) {
 struct Work {
   int64_t tasks;
   int64_t elements;  // About how many the tasks visit in all.
-  // It must not throw. `scratch` is this thread's own, and has `scratch_bytes`.
+  // Runs one task, and must not throw. `scratch` is the thread's own buffer of `scratch_bytes`.
   std::function<void(int64_t task, void* scratch)> run;
   int64_t scratch_bytes = 0;
 };

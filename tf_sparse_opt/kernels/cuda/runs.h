@@ -8,7 +8,7 @@
 
 namespace tso::cuda {
 
-// A task is the runs that begin within `kTask` entries.
+// The sorted gradient. A task consists of the runs that begin within a range of `kTask` entries.
 template <class TeamOfRow, class Value, uint32_t kFan, uint32_t kTask>
 struct Runs {
   using Team = TeamOfRow;
@@ -16,7 +16,7 @@ struct Runs {
   using Part = typename Team::Part;
   static constexpr uint32_t kShortSpan = kFan, kLongSpan = kFan * kFan;
 
-  int64_t* sizes;  // The entries, and the rows of the table.
+  int64_t* sizes;  // The number of entries, and the number of the table's rows.
   uint32_t* keys;  // Rising. An entry whose key is no row of the table is left out.
   int32_t* picks;  // An entry is this row of `values`, times its entry of `scales` if there is one.
   Value* values;

@@ -23,7 +23,7 @@ struct Numbers {
   const T* Coefficients() const { return numbers + 2 + sizeof(Transform<T>) / sizeof(T); }
 };
 
-// Without `l2`, not even an infinite weight may reach the gradient.
+// The gradient after the transform. Without `l2`, not even an infinite weight may reach it.
 template <class T>
 T Transformed(const Transform<T>& transform, T g, T w) {
   return transform.Gradient(g, transform.l2 != 0 ? w : 0);
@@ -115,7 +115,8 @@ struct Update : Numbers<typename Team::T> {
     table.Close(row, this->Stamp());
   }
 
-  // Each call adds a slot's element, until the rule has them all.
+  // Applies the rule to element `i`. Each recursive call adds one slot's element to the arguments,
+  // until the rule has them all.
   template <class... Slots>
   static void Apply(const Rule& rule, typename Table::Parts& parts, T g, int i, Slots&... slots) {
     if constexpr (sizeof...(slots) == Table::kSlots) {
@@ -130,7 +131,7 @@ struct Update : Numbers<typename Team::T> {
 template <class Table, class Team = typename Table::Team>
 struct CatchUp : Numbers<typename Team::T> {
   Table table;
-  int64_t* sizes;  // The ids, and the rows of the table.
+  int64_t* sizes;  // The number of ids, and the number of the table's rows.
   int64_t* ids;
 
   void Run() const {

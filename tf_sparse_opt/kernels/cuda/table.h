@@ -50,7 +50,7 @@ struct Table {
     return {id, stamps != nullptr ? stamps[id] : 0.0f, row_slot != nullptr ? row_slot[id] : T(0)};
   }
 
-  // Also catches up the row's own slot, in `row`.
+  // Returns what the row's pending steps do. It also catches up the per-row slot, in `row`.
   Pending PendingFor(Row& row) const {
     if (stamps == nullptr) return {};
     constexpr int kFactors = sizeof(idle::Factors<T>) / sizeof(T);
@@ -126,7 +126,8 @@ struct Table {
     for (int s = 0; s < kSlots; ++s) Team::At(slots[s], id, column) = parts.slots[s];
   }
 
-  // Every lane of the team must call this, since each has read what one of them now writes.
+  // Stores the row's stamp and per-row slot. Every lane of the team must call this, since each has
+  // read what one of them now writes.
   void Close(const Row& row, float stamp) const {
     if (stamps == nullptr && row_slot == nullptr) return;
     Team::Wait();

@@ -65,7 +65,7 @@ struct Team {
     return part;
   }
 
-  // Every lane of the team must call these two. All get the same sum.
+  // Every lane of the team must call `Sum` and `Wait`. All lanes get the same sum.
   template <class E>
   static E Sum(E value) {
 #pragma unroll

@@ -28,7 +28,7 @@ constexpr bool kHasRowSlot = false;
 template <class Rule>
 constexpr bool kHasRowSlot<Rule, std::void_t<decltype(&Rule::BeginRow)>> = true;
 
-// What `BeginRow` is given. A row without elements has a mean square of zero.
+// The mean square of a row's gradient, for `BeginRow`. It is zero for a row without elements.
 inline double MeanSquare(double square_sum, int64_t width) {
   return square_sum / (width > 0 ? width : 1);
 }

@@ -56,7 +56,8 @@ struct Float16 {
   }
 };
 
-// A weight that is not its master's rounding was assigned from outside, and wins.
+// Returns the float32 master copy of a 16-bit weight. If the master does not round to the weight,
+// then the weight was assigned from outside, and is returned instead.
 template <class Half>
 float WithMaster(float weight, float master) {
   return static_cast<float>(Half::Nearest(master)) == weight ? master : weight;
@@ -77,8 +78,9 @@ Half RoundStochastically(float value, uint32_t counter) {
   return Half::Nearest(std::fabs(rounded) < INFINITY ? rounded : value);
 }
 
-// The same bits, from a carry out of the half that is dropped. That holds for zero and for every
-// number whose gap is a normal float, and that cannot be rounded to infinity.
+// Gives the same bits as `RoundStochastically`, from a carry out of the half that is dropped. That
+// holds for zero, and for every number whose gap is a normal float and that cannot be rounded to
+// infinity.
 inline BFloat16 RoundByCarry(float value, uint32_t counter) {
   const uint32_t x = BitCast<uint32_t>(value), flip = ~(static_cast<int32_t>(x) >> 31);
   return {static_cast<uint16_t>((x + ((MixHighHalf(counter) ^ flip) >> 16)) >> 16)};

@@ -5,7 +5,7 @@
 
 namespace tso {
 
-// Its high half is that of `Mix`.
+// `Mix` without its last step. The high 16 bits of the two results are equal.
 inline uint32_t MixHighHalf(uint32_t x) {
   x = (x ^ x >> 16) * 0x85ebca6b;
   return (x ^ x >> 13) * 0xc2b2ae35;

@@ -28,7 +28,8 @@ struct Factors {
     Pull(w, m, (m - std::max(std::min(m, threshold), -threshold)) * Damped(v));
     v *= v_kept;
   }
-  // With one v for the whole row, its elements then move as if there were none.
+  // For a rule with one v for the whole row: folds v into the factors and decays it. The row's
+  // elements are then moved as if there were no v.
   void BeginRow(T& v) {
     near_weight = Damped(v);
     v *= v_kept;
@@ -51,12 +52,13 @@ struct Factors {
   }
 };
 
-// The history that a row's stamp names. Only the kernels write stamps, but none may lead astray.
+// The number of the idle history that a row's stamp names. A stamp out of range gives 0, so that
+// even a damaged one cannot cause a read out of bounds.
 inline int64_t HistoryOf(float stamp, int64_t histories) {
   return stamp > 0 && stamp < histories ? static_cast<int64_t>(stamp) : 0;
 }
 
-// What a stamp has beyond its history if the row is at rest: its m is zero, or there is no m.
+// The fraction that is added to the stamp of a row at rest: one whose m is zero, or that has no m.
 constexpr float kAtRest = 0.5f;
 
 inline bool IsAtRest(float stamp) { return stamp != std::floor(stamp); }

@@ -112,7 +112,7 @@ struct AmsGrad : AdamBase<T> {
   }
 };
 
-// The slot is the square of the norm.
+// The slot `v` holds the square of Adamax's infinity norm.
 template <class T>
 struct Adamax : AdamBase<T> {
   void operator()(T& w, T g, T& m, T& v) const {

@@ -8,7 +8,7 @@
 
 namespace tso {
 
-// Empty for a dtype that no loop takes.
+// The loops' name for a dtype of TensorFlow. Empty for a dtype that no loop takes.
 inline std::optional<Dtype> ToDtype(TF_DataType dtype) {
   switch (dtype) {
     case TF_FLOAT:

@@ -74,7 +74,8 @@ class Job {
         SortIntoGroups(wide, scales_dtype_ ? nullptr : bag_of_, count_, variable_.Rows(), threads);
   }
 
-  // This is gradient number `place` of `all`. It takes the output `next_scales` if it needs one.
+  // Allocates the outputs of this gradient, which is number `place` of `all`. If it has scales, it
+  // takes the output `next_scales`, and advances that number.
   void Allocate(const Call& call, int place, int all, int& next_scales) {
     ids_ = call.Output(place, TF_INT64, {groups_->size()}).data<int64_t>();
     starts_ = call.Output(all + place, TF_INT32, {groups_->size() + 1}).data<int32_t>();
@@ -151,8 +152,8 @@ class GroupOp {
   }
 
  private:
-  // A job that would outlast all others gets all threads, and they get one each. The first error is
-  // thrown.
+  // Calls `visit(job, threads)` for each job. A job that would outlast all others gets all threads,
+  // and the others get one thread each. The first error is thrown.
   template <class Visit>
   void ForEach(std::vector<Job>& jobs, const Visit& visit) const {
     std::vector<Job*> others;

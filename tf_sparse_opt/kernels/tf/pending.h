@@ -20,8 +20,8 @@ constexpr std::string_view kMovingRoles = "mvr", kRoles = "mvrun";
 template <class T>
 constexpr TF_DataType kTfDtype = sizeof(T) == sizeof(float) ? TF_FLOAT : TF_DOUBLE;
 
-// The buffer of a variable of that shape. Unless `needed`, null if it has one row and is not in
-// use.
+// Checks a variable's shape and dtype, and returns its buffer. Unless `needed`, the variable may
+// instead have a single row, which means that it is not in use; the result is then null.
 template <class T>
 T* Buffer(const Tensor& variable, const Shape& shape, bool needed, const std::string& name) {
   Shape unused = shape;
@@ -48,8 +48,9 @@ inline int64_t* TakeHeader(const Tensor* pending, const Described& table) {
   return header.data<int64_t>();
 }
 
-// `roles` has a letter for each of `slots`, or "-" for one that idle steps leave alone. Leaves
-// `rows.stamps` null if nothing can be pending.
+// Checks the variables of the pending steps, and enters them in `rows`. `roles` has a letter for
+// each of `slots`, or "-" for one that idle steps leave alone. Leaves `rows.stamps` null if nothing
+// can be pending.
 template <class T>
 void TakePending(const Tensor* pending, const Tensor* slots, std::string_view roles,
                  const Described& table, IdleRows<T>& rows) {

@@ -22,13 +22,14 @@ namespace tso {
 
 constexpr int kTransformFields = sizeof(Transform<double>) / sizeof(double);
 
-// One of the variables, and the numbers of its inputs.
+// One variable of the op, with the positions of its inputs among the op's.
 struct Operand : Described {
   explicit Operand(const Described& described) : Described(described) {}
 
   bool IsDouble(const Call& call) const { return call.Input(values).dtype() == TF_DOUBLE; }
 
-  // Unless `whole_rows`, a dense gradient is cut into tiles whatever its shape.
+  // Checks and returns the gradient. Unless `whole_rows` is set, a dense gradient is cut into tiles
+  // whatever its shape.
   Gradient CheckedGradient(const Call& call, bool whole_rows) const {
     const Tensor given = call.Input(values);
     const std::optional<Dtype> dtype = ToDtype(given.dtype());
@@ -47,7 +48,8 @@ struct Operand : Described {
     return g;
   }
 
-  // `variables` begins with the accumulated gradients or what would follow them.
+  // Checks and returns the buffers that the step writes. `variables` begins with the accumulated
+  // gradients or, if there are none, with the slots.
   template <class T>
   Table<T> CheckedTable(const Tensor* variables, int slots, bool row_slot) {
     std::vector<void*> buffers;
@@ -92,7 +94,7 @@ struct Operand : Described {
 
   Layout layout;
   bool bagged, master, accumulated;
-  int values, numbers, ids, starts, order, scales;  // The last is -1 without any.
+  int values, numbers, ids, starts, order, scales;  // `scales` is -1 if there are none.
   HugePages huge_pages;
 
  private:
@@ -154,7 +156,7 @@ inline std::deque<Operand> ParseOperands(const Attributes& attributes) {
   return operands;
 }
 
-// The number of the input that follows those above.
+// The position of the first input after those of `TSO_STEP_INPUTS`.
 inline int InputAfterOperands(const Attributes& attributes) {
   return attributes.Int("N") + 2 * attributes.Int("V") + 3 * attributes.Int("S") +
          attributes.Length("Tscales");

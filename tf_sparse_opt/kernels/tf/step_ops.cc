@@ -79,7 +79,7 @@ class ApplyOp : StepOp {
   }
 
  private:
-  // All that is to be written.
+  // The writes of the op, which are collected while its inputs are checked.
   struct Plan {
     int64_t calls;
     std::vector<Work> updates, afterwards;

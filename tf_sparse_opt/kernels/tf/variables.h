@@ -18,7 +18,7 @@ struct Described {
               "Not a valid shape: ", shape);
     }
   }
-  // The only variable of an op, which has rows.
+  // Describes the variable of an op that has only one. It must not be a scalar.
   explicit Described(const Attributes& attributes)
       : Described(attributes.String("variable_name"), attributes.Ints("variable_shape")) {
     Require(!shape.empty(), "Variable '", name, "' is a scalar, so it has no rows.");
