@@ -21,8 +21,7 @@ pytestmark = pytest.mark.xdist_group("legacy_saving")
 def saved(tmp_path_factory):
     """The folder, the state that was saved in it, and the state of an unbroken run."""
     folder = tmp_path_factory.mktemp("saved")
-    with pytest.warns(UserWarning, match="leaves the slots and step count of NovoGrad out"):
-        model = run.write(folder)
+    model = run.write(folder)
     return folder, run.everything(model), run.everything(run.fit(run.make_model(), 2))
 
 
@@ -62,13 +61,12 @@ def step(optimizer, variables):
 
 
 @pytest.mark.parametrize("way", run.LOSSY)
-def test_state_that_keras_leaves_behind_warns_once(saved, way):
+def test_formats_without_optimizer_state_restore_the_weights_and_start_at_step_0(saved, way):
     model = run.load(saved[0], way)
     harness.assert_identical(model.get_weights(), saved[1][:3])
-    with pytest.warns(UserWarning, match="NovoGrad starts at step 0 with fresh slots") as caught:
-        for _ in range(2):
-            step(model.optimizer, model.trainable_variables)
-    assert sum("fresh slots" in str(warning.message) for warning in caught) == 1
+    for _ in range(2):
+        step(model.optimizer, model.trainable_variables)
+    assert int(model.optimizer.iterations) == 2
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -136,7 +136,6 @@ class SparseOptimizer(Hooks):
     def _build(self, pairs: Pairs) -> None:
         with tf.init_scope():
             self._create_all_weights([variable for _, variable in pairs])
-        self._warn_of_reset([variable for _, variable in pairs])
 
     def _match(self, pairs: Pairs) -> list[RawGradient | None]:
         with_gradient = [

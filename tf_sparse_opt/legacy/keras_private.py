@@ -174,14 +174,6 @@ def is_saving_model() -> bool:
     return _is_running(f"{keras.__name__}.src.saving.saving_api", "save_model")
 
 
-def is_saving_archive() -> bool:
-    return _is_running(f"{keras.__name__}.src.saving.saving_lib", "save_model")
-
-
-def is_loading_weights() -> bool:
-    return _is_running(f"{keras.__name__}.src.saving.saving_api", "load_weights")
-
-
 def is_writing_saved_model() -> bool:
     """Unlike TensorFlow's save context, this includes the writing of the variables."""
     return _is_running("tensorflow.python.saved_model.save", "save_and_return_nodes")

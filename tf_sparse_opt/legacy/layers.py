@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.frontend.table_warnings import as_integers, warn_of_regularizer
 from tf_sparse_opt.gathering import gather, pool
-from tf_sparse_opt.legacy import keras_private, saved_state
+from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.tables.pooling import check_combiner
 
 __all__ = ["Embedding", "EmbeddingBag"]
@@ -50,14 +50,6 @@ class Embedding(keras_private.Embedding):
             rows = gather(self.embeddings, inputs)
             rows = tf.sparse.from_dense(rows) if self.sparse else rows
         return tf.cast(rows, self.compute_dtype)
-
-    def load_own_variables(self, store: Any) -> None:
-        super().load_own_variables(store)
-        self.finalize_state()
-
-    def finalize_state(self) -> None:
-        if self.built:
-            saved_state.note_loaded(self.embeddings)
 
     def _sparse_rows(self, ids: tf.SparseTensor) -> tf.SparseTensor:
         """A row for each id that is present, and nothing for the others."""

@@ -2,7 +2,7 @@
 
 TensorFlow checkpoints, SavedModels and `.h5` models hold the state of these optimizers. Keras 2
 leaves it out of `.keras` and of HDF5 weight files, and `load_model` does not read it from a
-SavedModel. A config that goes into a file therefore notes how far training had come.
+SavedModel.
 """
 
 from __future__ import annotations
@@ -17,14 +17,7 @@ import tensorflow as tf
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 from tf_sparse_opt.storage.variables import assign, copies, read
-from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
-
-_STEPS = "steps_when_saved"
-_FORMATS = (
-    "To resume training, use `model.save('name.h5')`, `model.save_weights('prefix')` or "
-    "`tf.train.Checkpoint`."
-)
 
 
 def value_of(variable: tf.Variable) -> Any:
@@ -45,13 +38,6 @@ def _steps_counted(optimizer: Any) -> int:
 
 def shards_of(variable: Any) -> list[tf.Variable]:
     return list(variable.variables) if tf_private.is_sharded(variable) else [variable]
-
-
-def note_loaded(table: Any) -> None:
-    """If `load_weights` is at work, lets the table's optimizer know that a file was loaded."""
-    if keras_private.is_loading_weights():
-        for shard in shards_of(table):
-            vars(Table.of(shard))["just_loaded"] = True
 
 
 def _common_value(values: Any) -> Any:
@@ -76,9 +62,10 @@ class SavedState(keras_private.Optimizer):
     _overridden: Callable[[], frozenset[str]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        steps = kwargs.pop(_STEPS, 0)  # Not in `from_config`, which Addons' mixins replace.
+        # Files of earlier releases have this entry in their config. It cannot be dropped in
+        # `from_config`, which Addons' mixins replace.
+        kwargs.pop("steps_when_saved", None)
         super().__init__(*args, **kwargs)
-        self._steps_when_saved = steps
         self._partitioned_slots: dict[tuple[Hashable, str], Any] = {}
 
     def get_slot(self, var: Any, slot_name: str) -> Any:
@@ -90,40 +77,9 @@ class SavedState(keras_private.Optimizer):
             self._partitioned_slots[key] = super().get_slot(var, slot_name)
         return self._partitioned_slots[key]
 
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        steps = keras_private.is_saving_model() and _steps_counted(self)
-        if steps and keras_private.is_saving_archive():
-            warnings.warn(
-                f"Keras 2 leaves the slots and step count of {type(self).__name__} out of a "
-                f"`.keras` file. {_FORMATS}",
-                stacklevel=2,
-            )
-        return {**config, _STEPS: steps} if steps else config
-
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         return super().from_config(dict(config), custom_objects)
-
-    def _warn_of_reset(self, variables: Sequence[tf.Variable]) -> None:
-        """Called before a step, since until then the state may still be restored."""
-        steps, self._steps_when_saved = self._steps_when_saved, 0
-        loaded = [v for v in variables if vars(Table.of(v)).pop("just_loaded", False)]
-        if not (steps or loaded) or _steps_counted(self):
-            return
-        cause = (
-            f"it had taken {steps} steps when the model was saved. After `load_model` of a "
-            "SavedModel, `model.load_weights` of the same folder restores them; a `.keras` file "
-            "does not hold them"
-            if steps
-            else f"variable '{loaded[0].name}' was loaded from a file. That file gave it no state: "
-            "Keras 2 keeps none in `.keras` or HDF5 weight files"
-        )
-        warnings.warn(
-            f"{type(self).__name__} starts at step 0 with fresh slots, although {cause}. "
-            f"{_FORMATS}",
-            stacklevel=2,
-        )
 
     def _warn_of_fresh_slots(self, wanted: Sequence[tuple[tf.Variable, Iterable[str]]]) -> None:
         """Called before the first slots are created, with each variable and its slots' names."""
