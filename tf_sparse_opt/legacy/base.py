@@ -55,16 +55,13 @@ class SparseOptimizer(Hooks):
 
     def __init__(self, learning_rate: Any, *args: Any, **kwargs: Any) -> None:
         keywords = self._take_keywords(args, kwargs)
-        for name in (
-            "jit_compile",
-            "is_legacy_optimizer",
-        ):  # In configs of Keras 2's newer classes.
-            kwargs.pop(name, None)
+        for name in ("jit_compile", "is_legacy_optimizer"):
+            kwargs.pop(name, None)  # The configs of Keras 2's newer optimizers have these.
         options = {name: kwargs.pop(name, default) for name, default in _KERAS_3_OPTIONS.items()}
         rate = NON_NEGATIVE.check("learning_rate", kwargs.get("lr", learning_rate), may_vary=True)
         super().__init__(kwargs.pop("name", type(self).__name__), **kwargs)
         self._set_hyper("learning_rate", rate)
-        self._set_hyper("decay", float(self._initial_decay))
+        self._set_hyper("decay", float(keras_private.initial_decay(self)))
         for name, value in options.items():
             setattr(self, name, value)
         self._set_keywords(keywords)
@@ -126,22 +123,15 @@ class SparseOptimizer(Hooks):
         self._follow(variable for gradient, variable in pairs if gradient is None)
         pairs = with_gradients(pairs)
         if pairs and self._overridden() & keras_private.VARIABLE_HOOKS:
-            self._build(pairs)
             self._apply_one_by_one(pairs, name, aggregate)
         elif pairs:
-            with tf.name_scope(name or self._name):
+            with tf.name_scope(name or keras_private.name_of(self)):
                 step.take(self._plan(pairs, aggregate))
         return self.iterations if tf.executing_eagerly() else tf.no_op()
 
-    def _build(self, pairs: Pairs) -> None:
-        with tf.init_scope():
-            self._create_all_weights([variable for _, variable in pairs])
-
-    def _match(self, pairs: Pairs) -> list[RawGradient | None]:
-        with_gradient = [
-            (gradient, variable) for gradient, variable in pairs if gradient is not None
-        ]
-        given = {keras_private.variable_key(v): gradient for gradient, v in with_gradient}
+    def _match(self, pairs: Pairs) -> dict[Hashable, RawGradient]:
+        with_gradient = [(g, v) for g, v in pairs if g is not None]
+        given = {keras_private.variable_key(v): g for g, v in with_gradient}
         if len(given) < len(with_gradient):
             raise ValueError("A variable was passed twice. Pass it once, with its summed gradient.")
         if given.keys() - self._parameters.keys():
@@ -149,16 +139,13 @@ class SparseOptimizer(Hooks):
                 f"A hook of {type(self).__name__} returned a gradient for a variable that was not "
                 "passed to `apply_gradients`."
             )
-        return [
-            standardise(given[key], parameter) if key in given else None
-            for key, parameter in self._parameters.items()
-        ]
+        return {key: standardise(g, self._parameters[key]) for key, g in given.items()}
 
     def _plan(
         self, pairs: Pairs, aggregate: bool, guard: bool | None = None, unscale: Number = 1.0
     ) -> step.Step:
         """Only this package's LossScaleOptimizer passes `guard` and `unscale`."""
-        self._build(pairs)
+        keras_private.build(self, [variable for _, variable in pairs])
         context, hooks = self._context(unscale), self._overridden()
         transforms = keras_private.TRANSFORM_HOOK in hooks or self.gradient_transformers
         if transforms or keras_private.has_early_hooks(self, hooks):
@@ -167,12 +154,13 @@ class SparseOptimizer(Hooks):
         if transforms:
             context.options = self._leave_clipping_to_hook(context.options)
             pairs = list(self._transform_gradients(pairs))
+        gradients = self._match(pairs)
         return step.Step(
             context,
             list(self._parameters.values()),
-            self._match(pairs),
-            not aggregate,
-            self._is_in_stock_scaler() if guard is None else guard,
+            [gradients.get(key) for key in self._parameters],
+            summed=not aggregate,
+            guard=self._is_in_stock_scaler() if guard is None else guard,
             counters=[] if self._taken is None else [self._taken],
             call_counters=[self.iterations],  # As in Keras 2, it counts skipped steps too.
         )
@@ -216,9 +204,7 @@ class SparseOptimizer(Hooks):
 
     def _create_all_weights(self, var_list: Sequence[tf.Variable]) -> None:
         if self._taken is None and (self.use_ema or self.gradient_accumulation_steps):
-            with self._distribution_strategy_scope():
-                self._taken = self.add_weight("steps_taken", [], tf.int64, trainable=False)
-            self._weights.append(self._taken)
+            self._taken = keras_private.add_counter(self, "steps_taken")
         super()._create_all_weights(var_list)
         if keras_private.SLOTS_HOOK in self._overridden():
             self._enrol(var_list)  # The hook need not have called `super()`.
@@ -279,9 +265,8 @@ class SparseOptimizer(Hooks):
             shape = spec.shape if shape is None else shape
             initial = functools.partial(initializer, shape=shape, dtype=spec.dtype)
         else:
-            initial = functools.partial(
-                tf.broadcast_to, tf.cast(initializer, spec.dtype), spec.shape
-            )
+            value = tf.cast(initializer, spec.dtype)
+            initial = functools.partial(tf.broadcast_to, value, spec.shape)
         slot = keras_private.add_slot(self, var, slot_name, initial, spec.dtype)
         integer_state.adopt(slot, spec)
         return slot
@@ -296,7 +281,7 @@ class SparseOptimizer(Hooks):
         return {
             **super().get_config(),
             "learning_rate": self._serialize_hyperparameter("learning_rate"),
-            "decay": self._initial_decay,
+            "decay": keras_private.initial_decay(self),
             **{name: self._argument(name) for name in _KERAS_3_OPTIONS},
             **self._declared_config(),
         }

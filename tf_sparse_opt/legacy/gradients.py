@@ -13,7 +13,6 @@ import tensorflow as tf
 from tf_sparse_opt.backends.portable import BACKEND
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
 from tf_sparse_opt.backends.portable.summation import sum_groups
-from tf_sparse_opt.checks import MASKED
 from tf_sparse_opt.core.scalars import cast_fields, integer, is_fixed_at
 from tf_sparse_opt.core.slices import ColumnSlices, Slices, map_values, swap_axis
 from tf_sparse_opt.core.types import Number, Tensor
@@ -26,7 +25,6 @@ from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.rules.sgd import Sgd
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE, along
-from tf_sparse_opt.tf_compat import xla_ops
 
 Pairs: TypeAlias = list[tuple[Any, Any]]
 
@@ -78,18 +76,6 @@ def pool(slices: Slices, parameter: Parameter) -> tuple[Tensor, Tensor]:
     first = tf.equal(tf.gather(tf.math.unsorted_segment_min(places, group, count), group), places)
     sums = tf.gather(sum_groups(rows, group, count, parameter), group)
     return swap_axis(tf.where(along(first, 0, len(parameter.shape)), sums, 0), slices.axis), first
-
-
-def of_static_length(slices: Slices) -> Slices:
-    """Rows that came from `tf.unique`, padded with masked ones.
-
-    TensorFlow 2.15 cannot compile the engine's step for a length that depends on values.
-    """
-    if slices.indices.shape.is_fully_defined():
-        return slices
-    values, ids = map(xla_ops.at_full_length, (slices.values, slices.indices))
-    is_real = tf.range(tf.size(ids)) < tf.size(slices.indices)
-    return Slices(values, tf.where(is_real, tf.cast(ids, tf.int64), integer(MASKED)), axis=0)
 
 
 def clipped(pairs: Iterable[tuple[Any, Any]], options: Options) -> Pairs:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -74,7 +74,7 @@ class Hooks(FrontEnd, SavedState):
     """The part of the optimizers' base class that subclasses and wrappers meet."""
 
     _taken: tf.Variable | None
-    _match: Callable[[Pairs], list[RawGradient | None]]
+    _match: Callable[[Pairs], dict[Hashable, RawGradient]]
     _is_in_stock_scaler: Callable[[], bool]
     _warned_of_clipping = False
 
@@ -130,6 +130,7 @@ class Hooks(FrontEnd, SavedState):
     # One variable after another.
 
     def _apply_one_by_one(self, pairs: Pairs, name: str | None, aggregate: bool) -> None:
+        keras_private.build(self, [variable for _, variable in pairs])
         hooks, strategy = keras_private.VARIABLE_HOOKS, tf.distribute.get_strategy()
         if self.gradient_accumulation_steps:
             self._refuse(hooks, "`gradient_accumulation_steps`", "most calls update nothing")
@@ -152,9 +153,7 @@ class Hooks(FrontEnd, SavedState):
     ) -> Any:
         """Checks every gradient, then calls the hooks for each copy of each variable."""
         pairs = [(distribution.experimental_local_results(g)[0], v) for g, v in grads_and_vars]
-        raws = dict(zip(self._parameters, self._match(pairs), strict=True))
-        keys = [keras_private.variable_key(v) for gradient, v in pairs if gradient is not None]
-        given = [(self._parameters[key], raws[key]) for key in keys]
+        given = [(self._parameters[key], raw) for key, raw in self._match(pairs).items()]
         grouped = []
         for parameter, raw in given:
             first = parameter.copies()[0]
@@ -213,9 +212,8 @@ class Hooks(FrontEnd, SavedState):
             finally:
                 _CALL.reset(token)
             if not sparse and parameter.constraint is not None:
-                WHOLE.write(
-                    variable, tf.cast(parameter.constraint(read(variable)), parameter.dtype)
-                )
+                constrained = parameter.constraint(read(variable))
+                WHOLE.write(variable, tf.cast(constrained, parameter.dtype))
 
         return update
 
@@ -247,12 +245,12 @@ class Hooks(FrontEnd, SavedState):
         return self._update(grad, var, apply_state)
 
     def _resource_scatter_add(self, x: tf.Variable, i: Tensor, v: Tensor) -> Tensor:
-        if (repeats := self._repeats()) and repeats.are(i):
+        if (repeats := self._repeats()) and i is repeats.indices:
             v, i = repeats.dropped(v, i)
         return super()._resource_scatter_add(x, i, v)
 
     def _resource_scatter_update(self, x: tf.Variable, i: Tensor, v: Tensor) -> Tensor:
-        if (repeats := self._repeats()) and repeats.are(i):
+        if (repeats := self._repeats()) and i is repeats.indices:
             v, i = repeats.dropped(v, i)
         return super()._resource_scatter_update(x, i, v)
 
@@ -270,13 +268,10 @@ class Hooks(FrontEnd, SavedState):
         if call is None:
             self._check_wrapped()
         if key not in self._parameters:
-            with tf.init_scope():
-                self._create_all_weights([variable])
+            keras_private.build(self, [variable])
         parameter = _copy_for(self._parameters[key], variable)
         raw = standardise(gradient, parameter)
         sparse = isinstance(raw, Slices)
-        if isinstance(raw, Slices) and raw.axis == 0 and tf_private.in_xla():
-            raw = gradients.of_static_length(raw)
         if not (call.sparse if call else sparse):
             parameter = replace(parameter, constraint=None)  # As in Keras 2, it follows the hook.
 
@@ -284,7 +279,7 @@ class Hooks(FrontEnd, SavedState):
         place = variable.device, variable.dtype.base_dtype
         entries = (apply_state or {}).get(place)
         if not entries and "_prepare_local" in self._overridden():
-            entries = self._fallback_apply_state(*place)
+            entries = keras_private.prepare_apply_state(self, *place)
         hyper = states.obey(entries or {}, hyper, calls, sparse)
         options = replace(_unclipped(self._options()), ema_overwrite_frequency=None)
         plan = step.Step(Context(self._make_rule(), options, hyper, calls), [parameter], [raw])

@@ -71,9 +71,37 @@ def state_keyword(optimizer: Any, sparse: bool, apply_state: Any) -> dict[str, A
     return {"apply_state": apply_state} if "apply_state" in names else {}
 
 
+def prepare_apply_state(optimizer: Optimizer, device: str, dtype: tf.DType) -> dict[str, Any]:
+    """Returns the entries of `apply_state` that `_prepare_local` gives for a device and dtype."""
+    return optimizer._fallback_apply_state(device, dtype)
+
+
 def step_counter(optimizer: Any) -> tf.Variable | None:
     """`iterations`, without creating it: Addons' wrappers lend an optimizer their own."""
     return optimizer._iterations
+
+
+def add_counter(optimizer: Optimizer, name: str) -> tf.Variable:
+    """Creates an int64 scalar that is checkpointed, and listed in the optimizer's `weights`."""
+    with optimizer._distribution_strategy_scope():
+        counter = optimizer.add_weight(name, [], tf.int64, trainable=False)
+    optimizer._weights.append(counter)
+    return counter
+
+
+def build(optimizer: Optimizer, variables: list[tf.Variable]) -> None:
+    """Creates whatever state the optimizer still lacks for the variables, also during a trace."""
+    with tf.init_scope():
+        optimizer._create_all_weights(variables)
+
+
+def name_of(optimizer: Optimizer) -> str:
+    return optimizer._name
+
+
+def initial_decay(optimizer: Optimizer) -> float:
+    """Returns the `decay` argument of the optimizer's constructor."""
+    return optimizer._initial_decay
 
 
 def stored_hyperparameters(optimizer: Any) -> dict[str, Any]:
@@ -140,6 +168,16 @@ def defer_slot(optimizer: Any, variable: Any, name: str, position: Any) -> None:
     """Leaves a slot in its checkpoint, to be read if it is ever created."""
     waiting = optimizer._deferred_slot_restorations.setdefault(name, {})
     waiting.setdefault(variable_key(variable), []).append(position)
+
+
+def is_child_waiting(optimizer: Optimizer, name: str) -> bool:
+    """Whether a restored checkpoint has a value for a child of this name that is yet to be made."""
+    return name in optimizer._deferred_dependencies
+
+
+def restore_child(optimizer: Optimizer, name: str, variable: tf.Variable) -> None:
+    """Gives the variable the value that a restored checkpoint has waiting under `name`, if any."""
+    optimizer._handle_deferred_dependencies(name, variable)
 
 
 def saved_value(position: Any) -> Any:

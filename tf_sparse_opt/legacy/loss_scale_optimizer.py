@@ -137,8 +137,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         """Code that is not ours obeys no gate, so a skipped step must not reach it."""
         inner = self.inner_optimizer
         is_ours = isinstance(inner, SparseOptimizer)
-        with tf.init_scope():
-            inner._create_all_weights([variable for _, variable in pairs])
+        keras_private.build(inner, [variable for _, variable in pairs])
         hooks = keras_private.overridden(inner, keras_private.Optimizer)
         if is_ours or keras_private.has_early_hooks(inner, hooks):
             pairs, unscale = unscaled(pairs, unscale), 1.0

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -18,43 +19,38 @@ from tf_sparse_opt.tf_compat import tf_private
 _ADDITIONS = ("ScatterAdd", "ScatterSub", "ScatterNdAdd", "ScatterNdSub")
 
 
+@dataclass(eq=False)
 class Repeats:
     """The indices that one call of the hook was given, and which of them are first."""
 
-    def __init__(self, owner: str, indices: Tensor, first: Tensor) -> None:
-        self._owner, self._indices, self._first = owner, indices, first
-        self._is_watching = False
+    #: The name of the optimizer's class, for the error message.
+    class_name: str
+    indices: Tensor
+    #: For each entry of `indices`, whether it is the first occurrence of its index.
+    is_first: Tensor
+    _is_watching: bool = True
+
+    def watched(self) -> contextlib.AbstractContextManager[None]:
+        return tf_private.watching_ops(self._inspect)
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        """Raises if code that runs within scatters into a variable and counts a repeat."""
-        with tf_private.watching_ops(self._inspect), self._watching(True):
+    def unwatched(self) -> Iterator[None]:
+        self._is_watching = False
+        try:
             yield
-
-    def unwatched(self) -> contextlib.AbstractContextManager[None]:
-        return self._watching(False)
+        finally:
+            self._is_watching = True
 
     def dropped(self, values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
         """The values and indices that the hook passes on, in a form in which no repeat counts."""
         values = tf.convert_to_tensor(values)
         if values.shape.rank == 0:
             values = tf.fill(tf.shape(indices), values)
-        if indices is self._indices:
-            places = tf.where(self._first)[:, 0]
+        if indices is self.indices:
+            places = tf.where(self.is_first)[:, 0]
             return tf.gather(values, places), tf.gather(indices, places)
         self._require_once(indices, values)
         return values, indices
-
-    def are(self, indices: Any) -> bool:
-        return indices is self._indices
-
-    @contextlib.contextmanager
-    def _watching(self, on: bool) -> Iterator[None]:
-        before, self._is_watching = self._is_watching, on
-        try:
-            yield
-        finally:
-            self._is_watching = before
 
     def _inspect(self, kind: str, inputs: Sequence[Any]) -> None:
         if not (self._is_watching and kind.startswith(("ResourceScatter", "ResourceSparseApply"))):
@@ -75,8 +71,8 @@ class Repeats:
             counts &= tf.reduce_any(tf.not_equal(values, 0), within)
         ids = tf.boolean_mask(tf.reshape(indices, [-1]), tf.reshape(counts, [-1]))
         message = (
-            f"`{self._owner}._resource_apply_sparse` was given repeated indices, and updates a row "
-            "once for each repeat. To be given each row once, also override "
+            f"`{self.class_name}._resource_apply_sparse` was given repeated indices, and "
+            "updates a row once for each repeat. To be given each row once, also override "
             "`_resource_apply_sparse_duplicate_indices` with a call of `super()`."
         )
         with tf.device("CPU:0"):

@@ -88,7 +88,7 @@ class SavedState(keras_private.Optimizer):
             for index, (variable, names) in enumerate(wanted)
             for name in names
             if not keras_private.knows_slot(self, variable, name)
-            and _child_name(index, name) not in self._deferred_dependencies
+            and not keras_private.is_child_waiting(self, _child_name(index, name))
         ]
         if fresh and (steps := _steps_counted(self)):
             warnings.warn(
@@ -126,7 +126,7 @@ class SavedState(keras_private.Optimizer):
 
     def _restore_waiting_slots(self) -> None:
         for name, slot in self._slots_as_children().items():
-            self._handle_deferred_dependencies(name, slot)
+            keras_private.restore_child(self, name, slot)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Also takes the weights of Addons' NovoGrad with `amsgrad`."""
