@@ -7,7 +7,6 @@ over: examples, unmasked positions or sample weights.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
@@ -17,7 +16,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.distribute.overrides import overriding
+from tf_sparse_opt.distribute.overrides import Override, overriding
 from tf_sparse_opt.distribute.parts import Batch
 from tf_sparse_opt.keras3 import added_losses
 from tf_sparse_opt.keras3 import private as keras_private
@@ -34,45 +33,35 @@ class _Term(NamedTuple):
     divisor: Tensor | None
 
 
-@contextlib.contextmanager
-def shared(model: Any, batch: Batch) -> Iterator[None]:
-    """Within it, Keras's `compute_loss` gives this model's replicas their shares, and logs them."""
-    keras_private.keep_losses_apart(model)
+def overrides(model: keras.Model, batch: Batch) -> Iterator[Override]:
     sums: list[Tensor] = []
-    with contextlib.ExitStack() as overrides:
 
-        def override(target: Any, name: str, method: Callable[..., Any]) -> None:
-            chosen = batch.where_replicas_meet(method, getattr(target, name))
-            overrides.enter_context(overriding(target, name, chosen))
+    def noting(regularizer: keras.Regularizer, output: Tensor) -> Tensor:
+        sums.append(regularizer(output))
+        return sums[-1]
 
-        def noting(regularizer: Any, output: Tensor) -> Tensor:
-            sums.append(regularizer(output))
-            return sums[-1]
-
-        # Older releases of Keras add such a sum as it is. Newer ones first make a mean of it.
-        for layer in keras_private.all_layers(model):
-            if acts_on_rows(regularizer := layer.activity_regularizer):
-                override(layer, "activity_regularizer", functools.partial(noting, regularizer))
-        override(model, keras_private.ADDED_LOSS, functools.partial(_added_share, batch, sums))
-        if (compiled := keras_private.compiled_loss(model)) is not None:
-            override(compiled, "call", functools.partial(_compiled_share, batch, compiled))
-        if (tracker := keras_private.loss_tracker(model)) is not None:
-            override(tracker, "update_state", functools.partial(_track, batch, tracker))
-        for metric in keras_private.all_metrics(model):
-            if isinstance(metric, keras.metrics.MeanMetricWrapper):
-                own = getattr(metric, METRIC_FUNCTION)
-                override(metric, METRIC_FUNCTION, functools.partial(_metric_values, batch, own))
-        if getattr(model.compute_loss, "__func__", None) is keras.Model.compute_loss:
-            share = model.compute_loss
-            override(model, keras_private.STEP_LOSS, share)
-            override(model, "compute_loss", functools.partial(_for_own_step, share))
-            if (
-                model.optimizer
-                and getattr(model.train_step, "__func__", None) is keras.Model.train_step
-            ):
-                apply = functools.partial(_apply, batch, model, model.optimizer.apply_gradients)
-                override(model.optimizer, "apply_gradients", apply)
-        yield
+    # An activity regularizer gives a sum over the examples. Older releases of Keras add that to the
+    # loss as it is, so `_added_share` must recognise it. Newer ones first make a mean of it.
+    for layer in keras_private.all_layers(model):
+        if acts_on_rows(regularizer := layer.activity_regularizer):
+            yield layer, "activity_regularizer", functools.partial(noting, regularizer)
+    yield model, keras_private.ADDED_LOSS, functools.partial(_added_share, batch, sums)
+    if (compiled := keras_private.compiled_loss(model)) is not None:
+        yield compiled, "call", functools.partial(_compiled_share, batch, compiled)
+    if (tracker := keras_private.loss_tracker(model)) is not None:
+        yield tracker, "update_state", functools.partial(_track, batch, tracker)
+    for metric in keras_private.all_metrics(model):
+        if isinstance(metric, keras.metrics.MeanMetricWrapper):
+            own = getattr(metric, METRIC_FUNCTION)
+            yield metric, METRIC_FUNCTION, functools.partial(_metric_values, batch, own)
+    if getattr(model.compute_loss, "__func__", None) is keras.Model.compute_loss:
+        share = model.compute_loss
+        yield model, keras_private.STEP_LOSS, share
+        yield model, "compute_loss", functools.partial(_for_own_step, share)
+        has_stock_step = getattr(model.train_step, "__func__", None) is keras.Model.train_step
+        if model.optimizer and has_stock_step:
+            apply = functools.partial(_apply, batch, model, model.optimizer.apply_gradients)
+            yield model.optimizer, "apply_gradients", apply
 
 
 def _compiled_share(

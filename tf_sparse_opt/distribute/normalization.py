@@ -5,35 +5,29 @@ Keras's `synchronized=True` takes no notice of other replicas where there is a m
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.distribute.overrides import overriding
-from tf_sparse_opt.distribute.parts import Batch
+from tf_sparse_opt.distribute.overrides import Override, overriding
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.private import MOMENTS
 
 
-@contextlib.contextmanager
-def synchronized(model: Any, batch: Batch) -> Iterator[None]:
-    """Within it, each such layer that trains has one all-reduce, and one for its gradient."""
-    with contextlib.ExitStack() as overrides:
-        for layer in keras_private.all_layers(model):
-            if isinstance(layer, keras.layers.BatchNormalization):
-                own = getattr(layer, MOMENTS)
-                moments = batch.where_replicas_meet(functools.partial(_moments, layer, own), own)
-                overrides.enter_context(overriding(layer, MOMENTS, moments))
-        yield
+def overrides(model: keras.Model) -> Iterator[Override]:
+    for layer in keras_private.all_layers(model):
+        if isinstance(layer, keras.layers.BatchNormalization):
+            yield layer, MOMENTS, functools.partial(_moments, layer, getattr(layer, MOMENTS))
 
 
 def _moments(
-    layer: Any, of_part: Callable[..., Any], inputs: Tensor, mask: Tensor | None
+    layer: keras.Layer,
+    of_part: Callable[..., tuple[Tensor, Tensor]],
+    inputs: Tensor,
+    mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     with overriding(layer, "synchronized", False):
         moments = of_part(inputs, mask)

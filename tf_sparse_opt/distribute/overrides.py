@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+#: An object, the name of one of its methods, and the function that is to replace that method.
+Override: TypeAlias = tuple[Any, str, Callable[..., Any]]
 
 
 @contextlib.contextmanager

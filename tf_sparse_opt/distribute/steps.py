@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from tf_sparse_opt.checks import after_checks
 from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.distribute import batches, logs, losses, normalization
+from tf_sparse_opt.distribute.overrides import overriding
 from tf_sparse_opt.distribute.parts import Batch, has_rows
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.tf_compat import methods
@@ -40,11 +42,13 @@ def run(
         return run_replicas(function, (data,))
     method, data = methods.unwrapped(function)[1], _dealt(strategy, data)
     batch = Batch(strategy, data)
-    with (
-        losses.shared(model, batch),
-        normalization.synchronized(model, batch),
-        logs.noting_results(model) as metrics,
-    ):
+    keras_private.keep_losses_apart(model)
+    overrides = [*losses.overrides(model, batch), *normalization.overrides(model)]
+    with contextlib.ExitStack() as stack:
+        for target, name, replacement in overrides:
+            chosen = batch.where_replicas_meet(replacement, getattr(target, name))
+            stack.enter_context(overriding(target, name, chosen))
+        metrics = stack.enter_context(logs.noting_results(model))
         results = run_replicas(
             lambda part: method(tf.nest.map_structure(_with_open_size, part)), (data,)
         )
