@@ -51,7 +51,7 @@ def forms(rows):
 def test_the_parts_of_a_batch_are_its_rows_in_order(size):
     rows = [[1, 2], [], [3], [2, 2, 1], [], [3, 1]][:size]
     whole = forms(rows)
-    (batch,) = batches.shared(mirrored(), tf.data.Dataset.from_tensors(whole))
+    (batch,) = batches.split_dataset(mirrored(), tf.data.Dataset.from_tensors(whole))
     parts, length = mirrored().experimental_local_results(batch), -(-len(rows) // 3)
     assert len(parts) == 3
     for number, part in enumerate(parts):
@@ -71,7 +71,9 @@ def test_only_equal_batches_have_one_checksum(first, second):
 
 @pytest.mark.parametrize("size, expected", [(6, 2), (5, None)])
 def test_parts_have_a_static_size_if_they_are_even(size, expected):
-    data = batches.shared(mirrored(), tf.data.Dataset.range(30).batch(size, drop_remainder=True))
+    data = batches.split_dataset(
+        mirrored(), tf.data.Dataset.range(30).batch(size, drop_remainder=True)
+    )
     sizes = []
     tf.function(lambda each: mirrored().run(lambda x: sizes.append(x.shape[0]), (next(each),)))(
         iter(data)
@@ -93,4 +95,4 @@ def test_a_short_batch_leaves_replicas_an_empty_part_of_any_form(form):
 
 def test_a_dataset_without_batches_is_refused():
     with pytest.raises(ValueError, match="`batch` method"):
-        batches.shared(mirrored(), tf.data.Dataset.range(3))
+        batches.split_dataset(mirrored(), tf.data.Dataset.range(3))

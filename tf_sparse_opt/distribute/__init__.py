@@ -1,4 +1,4 @@
-"""TensorFlow's mirrored strategies, on which Keras 3's `fit`, `evaluate` and `predict` work."""
+"""Mirrored strategies under which Keras 3's `fit`, `evaluate` and `predict` work."""
 
 from tf_sparse_opt.distribute.strategies import MirroredStrategy, MultiWorkerMirroredStrategy
 

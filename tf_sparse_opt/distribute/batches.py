@@ -1,8 +1,8 @@
-"""Sharing each batch of a dataset among the replicas, so that they see what one device would.
+"""Splits each batch of a dataset among the replicas, which together see what one device would.
 
-Every worker reads all the batches and keeps its own parts. So the workers must read the same, and
-they compare a checksum of each batch. That takes the place of the message in which TensorFlow's
-workers tell each other whether they have data left.
+Every worker reads all the batches and keeps its own parts. So all workers must read the same data,
+and they compare a checksum of each batch. That comparison also replaces the message in which
+TensorFlow's workers tell each other whether they have data left.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tf_sparse_opt.tf_compat.datasets import Dealer, DealtDataset
 
 Optional = tf.experimental.Optional
 
-_DIFFERENT = (
+_DIFFERENT_BATCHES = (
     "The workers have read different batches, so an epoch would repeat some examples and miss "
     "others. Each keeps its part of every batch, so all must read the same data in the same order. "
     "If it is shuffled without a seed, call `keras.utils.set_random_seed` before you make it, or "
@@ -29,8 +29,8 @@ _DIFFERENT = (
 )
 
 
-def shared(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) -> DealtDataset:
-    """The distributed dataset of these batches."""
+def split_dataset(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) -> DealtDataset:
+    """Returns a distributed dataset that gives each replica its part of every batch."""
     are_compared = Workers.of(strategy).are_several
 
     @tf.autograph.experimental.do_not_convert
@@ -41,18 +41,21 @@ def shared(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) -> DealtD
 
     with tf.device(HOST):
         source = dataset.map(prepared)
-    return DealtDataset(source, Dealer(strategy, source.element_spec[1][0], _deal))
+    return DealtDataset(source, Dealer(strategy, source.element_spec[1][0], _next_parts))
 
 
-def uncounted(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Hides the length of a worker's own data. The epoch ends once no worker has any left."""
+def with_unknown_length(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Hides the length of a worker's own dataset, unless that is infinite.
+
+    The workers' lengths may differ. Without one, an epoch ends when no worker has data left.
+    """
     if tf.get_static_value(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY:
         return dataset
     return dataset.filter(tf.autograph.experimental.do_not_convert(lambda *_: True))
 
 
 def own_parts(strategy: tf.distribute.Strategy, batch: Any) -> list[Any]:
-    """The part of the batch for each of this worker's devices.
+    """Returns the part of the batch for each of this worker's devices.
 
     As in TensorFlow, the parts go to the first device of each worker, then to the second, and so
     on. Keras's `predict` joins them in that order.
@@ -65,7 +68,10 @@ def own_parts(strategy: tf.distribute.Strategy, batch: Any) -> list[Any]:
 
 
 def _part(leaf: Any, number: int, count: int) -> Any:
-    """Parts have the same length, but for the last ones, which may be short or empty."""
+    """Returns part `number` of `count` of one tensor of a batch, cut along the first axis.
+
+    All parts have the same length, except for the last ones, which may be short or empty.
+    """
     if leaf is None:
         return None
     if leaf.shape.rank == 0:
@@ -92,7 +98,7 @@ def _part(leaf: Any, number: int, count: int) -> Any:
 
 
 def _with_shape(part: Any, shape: list[int | None]) -> Any:
-    """All parts get one spec, whatever TensorFlow could infer for each."""
+    """Sets a part's static shape, so that all parts have one spec whatever TensorFlow infers."""
     if isinstance(part, tf.SparseTensor):
         part.set_shape(shape)
         return part
@@ -100,7 +106,7 @@ def _with_shape(part: Any, shape: list[int | None]) -> Any:
 
 
 def checksum(batch: Any) -> Tensor:
-    """It is odd, and so differs from the 0 that stands for no batch."""
+    """Returns an int64 hash of the batch. It is odd, so it never equals `_no_checksum()`."""
     tensors = [x for x in tf.nest.flatten(batch, expand_composites=True) if x is not None]
     # TensorFlow leaves the fingerprint of an empty tensor unset.
     each = [_fingerprint(x) * tf.sign(tf.size(x, tf.int64)) for x in tensors]
@@ -112,11 +118,15 @@ def _fingerprint(tensor: Tensor) -> Tensor:
 
 
 def _no_checksum() -> Tensor:
+    """Returns the value that stands for a checksum when there is no batch or no other worker."""
     return tf.zeros([], tf.int64)
 
 
-def check_same(workers: Workers, number: Tensor, message: str) -> list[Any]:
-    """Raises on all workers unless they have the same checksum; if traced, by the returned op."""
+def check_same(workers: Workers, number: Tensor, message: str) -> list[tf.Operation]:
+    """Raises `message` on every worker unless all have the same checksum `number`.
+
+    In a trace it cannot raise at once, and returns the ops that raise when they run.
+    """
     are_same = tf.reduce_all(workers.stack("batch", number) == number)
     if tf.executing_eagerly() and not are_same:
         raise ValueError(message)
@@ -124,7 +134,7 @@ def check_same(workers: Workers, number: Tensor, message: str) -> list[Any]:
 
 
 def per_replica(strategy: tf.distribute.Strategy, parts: Sequence[Any]) -> Any:
-    """The result of `own_parts`, as an argument for `strategy.run`."""
+    """Joins the parts from `own_parts` into one argument for `strategy.run`."""
 
     def joined(*leaves: Any) -> Any:
         if leaves[0] is None:
@@ -136,12 +146,13 @@ def per_replica(strategy: tf.distribute.Strategy, parts: Sequence[Any]) -> Any:
     return tf.nest.map_structure(joined, *parts)
 
 
-def _deal(dealer: Dealer, source: tf.data.Iterator) -> Any:
+def _next_parts(dealer: Dealer, source: tf.data.Iterator) -> Any:
+    """Returns the next batch as an optional of per-replica values, once the workers agree on it."""
     with tf.device(HOST):
         optional, checks = source.get_next_as_optional(), []
         if (workers := Workers.of(dealer.strategy)).are_several:
             own = tf.cond(optional.has_value(), lambda: optional.get_value()[0], _no_checksum)
-            checks = check_same(workers, own, _DIFFERENT)
+            checks = check_same(workers, own, _DIFFERENT_BATCHES)
         with after_checks(checks):
             has_value = optional.has_value()
         return tf.cond(

@@ -1,21 +1,21 @@
-"""The logs of a step, from the metrics' state on all replicas.
+"""Computes the logs of a step from the metrics' state on all replicas.
 
-Keras takes the mean of each replica's own result. That is wrong for uneven or masked parts, and for
-a metric that is no mean, such as the AUC.
+Keras logs the mean of each replica's own result. That is wrong if the replicas' parts of the batch
+are uneven or masked, and for a metric that is not a mean, such as the AUC.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_sparse_opt.cluster.workers import Workers
-from tf_sparse_opt.core.types import HOST
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.distribute.overrides import overriding
 from tf_sparse_opt.distribute.parts import sum_over_replicas
 from tf_sparse_opt.keras3 import private as keras_private
@@ -23,11 +23,11 @@ from tf_sparse_opt.tf_compat import replicas
 
 
 @contextlib.contextmanager
-def noting_results(model: Any) -> Iterator[dict[int, Any]]:
-    """Gives a dict that fills with the model's metrics whose result is asked for, by their `id`."""
-    asked: dict[int, Any] = {}
+def noting_results(model: keras.Model) -> Iterator[dict[int, keras.Metric]]:
+    """Yields a dict, by `id`, of the model's metrics whose `result` is called in the context."""
+    asked: dict[int, keras.Metric] = {}
 
-    def noting(metric: Any, result: Any) -> Any:
+    def noting(metric: keras.Metric, result: Callable[[], Any]) -> Any:
         asked[id(metric)] = metric
         return result()
 
@@ -38,8 +38,10 @@ def noting_results(model: Any) -> Iterator[dict[int, Any]]:
         yield asked
 
 
-def of_whole_batch(strategy: tf.distribute.Strategy, logs: Any, metrics: Sequence[Any]) -> Any:
-    """The logs, in which an entry that is named after one of the metrics has its exact result."""
+def of_whole_batch(
+    strategy: tf.distribute.Strategy, logs: Any, metrics: Sequence[keras.Metric]
+) -> Any:
+    """Returns the logs, with each entry of one of `metrics` computed over all replicas."""
     if not (isinstance(logs, dict) and metrics):
         return logs
     results: dict[str, Any] = {}
@@ -56,8 +58,13 @@ def of_whole_batch(strategy: tf.distribute.Strategy, logs: Any, metrics: Sequenc
     return {name: results.get(name, own) for name, own in logs.items()}
 
 
-def _totals(strategy: tf.distribute.Strategy, metrics: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """Each variable that adds up over replicas, with its sum. They all share one collective."""
+def _totals(
+    strategy: tf.distribute.Strategy, metrics: Sequence[keras.Metric]
+) -> list[tuple[keras.Variable, Tensor]]:
+    """Returns each of the metrics' variables that is a sum over replicas, with that sum.
+
+    One collective serves all of them.
+    """
     variables = [v for metric in metrics for v in metric.variables if _adds_up(v)]
     if not variables:
         return []
@@ -74,7 +81,8 @@ def _totals(strategy: tf.distribute.Strategy, metrics: Sequence[Any]) -> list[tu
     ]
 
 
-def _adds_up(variable: Any) -> bool:
+def _adds_up(variable: keras.Variable) -> bool:
+    """Whether each replica has its own value of the variable, and a read gives their sum."""
     inner = keras_private.tf_variable(variable)
     return (
         isinstance(inner, tf.distribute.DistributedValues)

@@ -1,8 +1,9 @@
-"""Each replica's share of the loss that one device would have for the whole batch.
+"""Makes the replicas' losses add up to the loss that one device would have for the whole batch.
 
-The optimizer adds up the replicas' gradients, so the shares must add up to that loss. Keras gives
-each replica its own mean over the number of replicas. Here a mean is weighed by what it was taken
-over: examples, unmasked positions or sample weights.
+The optimizer sums the replicas' gradients, so each replica must compute its *contribution* to that
+loss. Keras takes each replica's own mean, divided by the number of replicas, which is right only if
+all means are over equally many values. Here a mean is weighted by what it was taken over: examples,
+unmasked positions or sample weights.
 """
 
 from __future__ import annotations
@@ -25,69 +26,77 @@ from tf_sparse_opt.keras3.regularizers import acts_on_rows
 from tf_sparse_opt.tf_compat import origin
 
 
-class _Term(NamedTuple):
+class _LossTerm(NamedTuple):
     """One output's loss on one replica."""
 
     value: Tensor
-    #: What the value is a mean over. None if the replicas' values simply add up.
+    #: The count or total weight that the value is a mean over. None if the value is not a mean,
+    #: so that the replicas' values simply add up.
     divisor: Tensor | None
 
 
 def overrides(model: keras.Model, batch: Batch) -> Iterator[Override]:
-    sums: list[Tensor] = []
+    """Yields the overrides with which each replica computes its contribution, and logs it."""
+    activity_sums: list[Tensor] = []
 
     def noting(regularizer: keras.Regularizer, output: Tensor) -> Tensor:
-        sums.append(regularizer(output))
-        return sums[-1]
+        activity_sums.append(regularizer(output))
+        return activity_sums[-1]
 
     # An activity regularizer gives a sum over the examples. Older releases of Keras add that to the
-    # loss as it is, so `_added_share` must recognise it. Newer ones first make a mean of it.
+    # loss as it is, so `_added_loss` must recognise it. Newer ones make a mean of it.
     for layer in keras_private.all_layers(model):
         if acts_on_rows(regularizer := layer.activity_regularizer):
             yield layer, "activity_regularizer", functools.partial(noting, regularizer)
-    yield model, keras_private.ADDED_LOSS, functools.partial(_added_share, batch, sums)
+    yield model, keras_private.ADDED_LOSS, functools.partial(_added_loss, batch, activity_sums)
     if (compiled := keras_private.compiled_loss(model)) is not None:
-        yield compiled, "call", functools.partial(_compiled_share, batch, compiled)
+        yield compiled, "call", functools.partial(_compiled_loss, batch, compiled)
     if (tracker := keras_private.loss_tracker(model)) is not None:
-        yield tracker, "update_state", functools.partial(_track, batch, tracker)
+        yield tracker, "update_state", functools.partial(_track_loss, batch, tracker)
     for metric in keras_private.all_metrics(model):
         if isinstance(metric, keras.metrics.MeanMetricWrapper):
             own = getattr(metric, METRIC_FUNCTION)
             yield metric, METRIC_FUNCTION, functools.partial(_metric_values, batch, own)
     if getattr(model.compute_loss, "__func__", None) is keras.Model.compute_loss:
-        share = model.compute_loss
-        yield model, keras_private.STEP_LOSS, share
-        yield model, "compute_loss", functools.partial(_for_own_step, share)
+        yield model, keras_private.STEP_LOSS, model.compute_loss
+        yield model, "compute_loss", functools.partial(_loss_for_custom_step, model.compute_loss)
         has_stock_step = getattr(model.train_step, "__func__", None) is keras.Model.train_step
-        if model.optimizer and has_stock_step:
-            apply = functools.partial(_apply, batch, model, model.optimizer.apply_gradients)
-            yield model.optimizer, "apply_gradients", apply
+        if (optimizer := model.optimizer) and has_stock_step:
+            apply = functools.partial(_apply_unless_empty, batch, model, optimizer.apply_gradients)
+            yield optimizer, "apply_gradients", apply
 
 
-def _compiled_share(
-    batch: Batch, compiled: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+def _compiled_loss(
+    batch: Batch, compiled: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> Any:
-    """Keras goes over the outputs twice, so that the replicas meet once for all of them."""
-    terms: list[_Term] = []
+    """Returns this replica's contribution to the loss that was passed to `compile`.
+
+    Keras's loss is called twice: first to measure the term of each output, and then to combine the
+    weighted terms. In between, one collective sums the divisors of all outputs.
+    """
+    terms: list[_LossTerm] = []
 
     def measure(*arguments: Any) -> Tensor:
-        terms.append(_term(batch, *arguments))
+        terms.append(_loss_term(batch, *arguments))
         return terms[-1].value
 
     arguments = y_true, y_pred, sample_weight
     keras_private.call_with_losses(compiled, measure, lambda _: None, *arguments)
     fractions = iter(batch.fractions([term.divisor for term in terms if term.divisor is not None]))
-    shares = (
-        value if count is None else _weighed(value, next(fractions)) for value, count in terms
+    weighted = (
+        value if count is None else _weighted(value, next(fractions)) for value, count in terms
     )
 
-    def tracking(metric: Any) -> Any:
-        return SimpleNamespace(update_state=lambda value, **_: _track(batch, metric, value, 1))
+    def tracking(metric: keras.Metric) -> SimpleNamespace:
+        return SimpleNamespace(update_state=lambda value, **_: _track_loss(batch, metric, value, 1))
 
-    return keras_private.call_with_losses(compiled, lambda *_: next(shares), tracking, *arguments)
+    return keras_private.call_with_losses(compiled, lambda *_: next(weighted), tracking, *arguments)
 
 
-def _term(batch: Batch, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> _Term:
+def _loss_term(
+    batch: Batch, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any
+) -> _LossTerm:
+    """Calls one output's loss, and returns its value on this replica with its divisor."""
     call, results = loss.call, []
 
     def recording(*args: Any, **kwargs: Any) -> Any:
@@ -96,12 +105,12 @@ def _term(batch: Batch, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any)
 
     with overriding(loss, "call", recording):
         value = loss(y_true, y_pred, sample_weight)
-    if not results or loss.reduction in ("none", None):  # Its own `__call__` may skip `call`.
-        return _Term(value, None)
+    if not results or loss.reduction in ("none", None):  # A custom `__call__` may skip `call`.
+        return _LossTerm(value, None)
     if value.shape == [0]:  # Keras does not reduce the losses of an empty part.
         value = tf.reduce_sum(value)
     if loss.reduction == "sum":
-        return _Term(value, None)
+        return _LossTerm(value, None)
     losses = keras.ops.convert_to_tensor(results[-1])
     masks = [m for m in map(keras_private.mask_of, (y_pred, results[-1])) if m is not None]
     mask = functools.reduce(tf.logical_and, masks) if masks else None
@@ -114,31 +123,39 @@ def _term(batch: Batch, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any)
     else:  # The loss has taken the mean itself.
         count = batch.part_size()
         if sample_weight is None:  # Keras then does not divide it by the number of replicas.
-            return _Term(value, count)
-    return _Term(value * _replicas(), count)
+            return _LossTerm(value, count)
+    return _LossTerm(value * _replica_count(), count)  # This undoes Keras's division by replicas.
 
 
-def _added_share(batch: Batch, sums: list[Tensor], loss: Tensor) -> Tensor:
-    """As Keras does, this takes an entry of `model.losses` for a mean, unless it is in `sums`.
+def _added_loss(batch: Batch, activity_sums: list[Tensor], loss: Tensor) -> Tensor:
+    """Returns this replica's contribution for one entry of `model.losses`.
 
-    A penalty on weights is the same on all replicas, and so it is its own mean.
+    As in Keras, the entry counts as a mean, unless it is one of `activity_sums`. A penalty on
+    weights is the same on all replicas, so treating it as a mean leaves it unchanged.
     """
     value = tf.reduce_sum(loss if loss.dtype.is_floating else tf.cast(loss, keras.config.floatx()))
-    if any(loss is each for each in sums):
+    if any(loss is each for each in activity_sums):
         return value
     if (count := added_losses.count_behind(loss)) is not None:
-        return _weighed(value, batch.fractions([count])[0])
-    return _weighed(value, tf.math.divide_no_nan(batch.part_size(), batch.size()))
+        return _weighted(value, batch.fractions([count])[0])
+    return _weighted(value, tf.math.divide_no_nan(batch.part_size(), batch.size()))
 
 
-def _apply(batch: Batch, model: Any, apply_gradients: Any, pairs: Iterable[tuple[Any, Any]]) -> Any:
-    """Gives an empty part no gradients. A weight that multiplies an added mean would get NaN."""
+def _apply_unless_empty(
+    batch: Batch, model: keras.Model, apply_gradients: Any, pairs: Iterable[tuple[Any, Any]]
+) -> Any:
+    """Calls `apply_gradients`, with zeros for dense gradients if this replica has no examples.
 
-    def unless_empty(gradient: Any, variable: Any) -> Any:
+    That is done only if a layer calls `add_loss`. Its mean over no examples is NaN, and so is the
+    gradient of any weight that multiplies the mean.
+    """
+
+    def unless_empty(gradient: Any, variable: keras.Variable) -> Any:
         if not isinstance(gradient, tf.Tensor):
             return gradient
         if origin.of_dense(gradient, variable.shape) is origin.Origin.PADDED:
-            return gradient  # The optimizer must still see that it is a table's, from a branch.
+            # The optimizer must still recognise a table's gradient that a branch has made dense.
+            return gradient
         return tf.where(batch.part_size() > 0, gradient, tf.zeros([], gradient.dtype))
 
     if keras_private.has_added_losses(model):
@@ -147,45 +164,53 @@ def _apply(batch: Batch, model: Any, apply_gradients: Any, pairs: Iterable[tuple
 
 
 def _metric_values(batch: Batch, function: Any, y_true: Any, y_pred: Any, **kwargs: Any) -> Any:
-    """Where a metric's function reduces its values itself, each replica gets the batch's result."""
+    """Calls the function of a `MeanMetricWrapper`, and returns its values for this replica.
+
+    If the function reduces them to a scalar, every replica gets the result for the whole batch.
+    """
     if isinstance(function, keras.losses.Loss):
-        value, divisor = _term(batch, function, y_true, y_pred, kwargs.get("sample_weight"))
+        value, divisor = _loss_term(batch, function, y_true, y_pred, kwargs.get("sample_weight"))
     else:
         value, divisor = function(y_true, y_pred, **kwargs), batch.part_size()
     if not (isinstance(value, tf.Tensor) and value.shape.rank == 0):
         return value
-    share = tf.cast(value, tf.float64)
+    contribution = tf.cast(value, tf.float64)
     if divisor is not None:
-        share = _weighed(share, batch.fractions([divisor])[0])
-    return tf.distribute.get_replica_context().all_reduce("SUM", share)
+        contribution = _weighted(contribution, batch.fractions([divisor])[0])
+    return tf.distribute.get_replica_context().all_reduce("SUM", contribution)
 
 
-def _weighed(mean: Tensor, fraction: Tensor) -> Tensor:
-    """The mean over an empty part may be NaN."""
+def _weighted(mean: Tensor, fraction: Tensor) -> Tensor:
+    """Returns `mean * fraction`, but 0 if the fraction is 0, where the mean may be NaN."""
     kept = tf.where(tf.equal(fraction, 0), tf.zeros_like(mean), mean)
     return kept * tf.cast(fraction, mean.dtype)
 
 
-def _track(batch: Batch, metric: Any, values: Any, sample_weight: Any = None) -> None:
-    """Keras logs each share times the number of replicas. Their plain mean is the batch's loss."""
+def _track_loss(batch: Batch, metric: keras.Metric, values: Any, sample_weight: Any = None) -> None:
+    """Replaces `update_state` of a metric that tracks a loss, so that it logs the batch's loss.
+
+    Keras passes each replica's contribution times the number of replicas. The plain mean of those
+    is the loss of the whole batch, so all replicas get the same weight.
+    """
     update = functools.partial(type(metric).update_state, metric)
     if sample_weight is None:
         update(values)
     elif len(values.shape):  # Without a reduction, the mean over the examples is logged.
         mean = added_losses.mean_over(values, tf.size(values))
-        update(mean / _replicas(), batch.part_size())
+        update(mean / _replica_count(), batch.part_size())
     else:
-        update(values, batch.size() / _replicas())
+        update(values, batch.size() / _replica_count())
 
 
-def _for_own_step(compute_share: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """The share's gradient, with the value that Keras's own steps log for it.
+def _loss_for_custom_step(compute_loss: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Replaces `compute_loss` for a custom `train_step`, which logs the result as it is.
 
-    A `train_step` of the user's logs what `compute_loss` gives, as it would on one device.
+    A scalar result has the gradient of this replica's contribution. Its value is the contribution
+    times the number of replicas, which is what Keras's own steps log.
     """
-    share = compute_share(*args, **kwargs)
-    return share if share.shape.rank else share + tf.stop_gradient(share) * (_replicas() - 1)
+    loss = compute_loss(*args, **kwargs)
+    return loss if loss.shape.rank else loss + tf.stop_gradient(loss) * (_replica_count() - 1)
 
 
-def _replicas() -> int:
+def _replica_count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync

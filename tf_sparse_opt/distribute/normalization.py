@@ -1,6 +1,7 @@
-"""`BatchNormalization` with the mean and variance of the whole batch.
+"""Gives `BatchNormalization` the mean and variance of the whole batch, over all replicas.
 
-Keras's `synchronized=True` takes no notice of other replicas where there is a mask.
+Keras's `synchronized=True` does not serve, because it ignores the other replicas if there is a
+mask.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from tf_sparse_opt.keras3.private import MOMENTS
 
 
 def overrides(model: keras.Model) -> Iterator[Override]:
+    """Yields an override for the moments of each `BatchNormalization` in the model."""
     for layer in keras_private.all_layers(model):
         if isinstance(layer, keras.layers.BatchNormalization):
             yield layer, MOMENTS, functools.partial(_moments, layer, getattr(layer, MOMENTS))
@@ -29,10 +31,14 @@ def _moments(
     inputs: Tensor,
     mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    """Returns the mean and variance over all replicas. `of_part` computes them for this one.
+
+    That costs one all-reduce, and another for the gradient.
+    """
     with overriding(layer, "synchronized", False):
         moments = of_part(inputs, mask)
     count = tf.size(inputs, tf.int64) if mask is None else tf.math.count_nonzero(mask)
-    # In float64 the difference below loses nothing. The moments of an empty part are NaN.
+    # float64 keeps `square - mean**2` below accurate. An empty part has NaN moments, and adds 0.
     mean, variance = (
         tf.where(count > 0, tf.cast(each, tf.float64), tf.zeros([], tf.float64)) for each in moments
     )

@@ -1,4 +1,4 @@
-"""Other attributes for one object, for as long as a step is being traced."""
+"""Temporarily replaces attributes of single objects, while a step is traced or run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ Override: TypeAlias = tuple[Any, str, Callable[..., Any]]
 
 @contextlib.contextmanager
 def overriding(target: Any, name: str, value: Any) -> Iterator[None]:
-    """Keras does not track the value, and the object's class stays as it is."""
+    """Sets the attribute `name` of `target` to `value` within the context.
+
+    It writes to the object's `__dict__`, so Keras does not track the value, and other objects of
+    the class are not affected.
+    """
     attributes = vars(target)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value

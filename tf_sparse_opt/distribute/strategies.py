@@ -1,4 +1,8 @@
-"""The two strategies, and the calls of Keras 3 that TensorFlow's own refuse."""
+"""The package's two mirrored strategies.
+
+They extend TensorFlow's to accept the calls of Keras 3 that those refuse, and to give a step on
+several replicas the results of one device.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ import itertools
 import zlib
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_sparse_opt.cluster import collectives
@@ -18,21 +23,26 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import tasks
 from tf_sparse_opt.tables.table import Table
 
-# The keys of collectives are one space for a process, in which TensorFlow starts each strategy at
-# the same number. Clusters count apart, so that a worker's local strategy shifts none of theirs.
+# The keys of collectives must be unique in a process, but TensorFlow starts every strategy at the
+# same key. So each strategy gets its own range. Those for clusters are counted separately: all
+# workers must use the same keys, even if one of them has also made a local strategy.
 _CLUSTER_KEYS = itertools.count(1000, 100)
 _LOCAL_KEYS = itertools.count(2**29, 100)
 
-#: TensorFlow may raise where a short batch leaves a replica none of these.
+#: With inputs of these specs, TensorFlow may raise if a short batch leaves a replica no examples.
 _NO_EMPTY_PART = tf.RaggedTensorSpec, tf.SparseTensorSpec, type(tf.type_spec_from_value(None))
-#: Collectives gather only some dtypes.
+#: For each dtype that collectives cannot gather, the wider dtype in which it is sent.
 _GATHERED_AS = {tf.bfloat16: tf.float32} | dict.fromkeys(
     (tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16, tf.uint32, tf.uint64), tf.int64
 )
 
 
-def _require_scope(model: Any) -> None:
-    """Workers with weights or logs of their own would drift apart, and stop at different epochs."""
+def _require_scope(model: keras.Model) -> None:
+    """Raises if a trainable or metric variable was made outside the strategy's scope.
+
+    Each worker would have its own weights or logs. They would drift apart, and could stop training
+    at different epochs.
+    """
     for variable in (*model.trainable_variables, *model.metrics_variables):
         own = keras_private.tf_variable(variable)
         if not (isinstance(own, tf.distribute.DistributedValues) or Table.of(own).state.devices):
@@ -43,8 +53,11 @@ def _require_scope(model: Any) -> None:
             )
 
 
-def _among_trainers(resolver: Any) -> Any:
-    """A copy of the resolver whose cluster has only the tasks that train. Any other is alone."""
+def _without_watching_tasks(resolver: Any) -> Any:
+    """Returns a copy of the cluster resolver whose cluster has only the tasks that train.
+
+    If this process is an `evaluator` or `ps` task, the cluster is empty, so that it runs alone.
+    """
     jobs = {} if tasks.only_watches(resolver) else resolver.cluster_spec().as_dict()
     cluster = tf.train.ClusterSpec({job: jobs[job] for job in jobs if job not in tasks.WATCHING})
     resolver = copy.copy(resolver)
@@ -53,7 +66,11 @@ def _among_trainers(resolver: Any) -> Any:
 
 
 def _as_codes(strings: Tensor) -> tuple[Tensor, Tensor]:
-    """The characters of all strings as numbers, and how many each has. They may hold any bytes."""
+    """Encodes strings as integers, which collectives can gather. `_from_codes` undoes it.
+
+    Returns the character codes of all strings end to end, and the length of each string. Both are
+    of the strings in Base64, since the originals may hold any bytes.
+    """
     text = tf.io.encode_base64(strings)
     codes = tf.strings.unicode_decode(tf.reshape(text, [-1]), "UTF-8")
     return codes.values, tf.strings.length(text)
@@ -66,13 +83,15 @@ def _from_codes(codes: Tensor, lengths: Tensor) -> Tensor:
 
 
 class _ForKeras(tf.distribute.Strategy):
+    """The overrides of TensorFlow's methods that both strategies have in common."""
+
     def _adapt(self) -> None:
-        """The last step of making a strategy."""
+        """Adapts the collectives and Keras to this strategy, after TensorFlow has set it up."""
         collectives.adapt_launchers(self)
-        first_batch.keep_under(_ForKeras)
+        first_batch.patch_keras_for(_ForKeras)
 
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
-        """As TensorFlow's, but Keras's steps give the results of one device."""
+        """Calls `fn` on each replica. Keras's steps give the results that one device would."""
         model = steps.model_of(fn)
         if model is not None and fn == model.train_step:
             tasks.require_trainer(model, "train")
@@ -81,32 +100,34 @@ class _ForKeras(tf.distribute.Strategy):
         if model is not None and Workers.of(self).are_several:
             _require_scope(model)
             shared_files.save_atomically(model)
-        return steps.run(self, functools.partial(super().run, options=options), fn, args[0])
+        run_replicas = functools.partial(super().run, options=options)
+        return steps.run_on_replicas(self, run_replicas, fn, args[0])
 
     def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
-        """As TensorFlow's, but by default the workers of a cluster share each batch, never files.
+        """Distributes a dataset. By default, all workers read every batch and keep their part.
 
         They raise if their batches differ. An `auto_shard_policy` of `FILE`, `HINT` or `OFF`
-        declares that each worker has data of its own, which TensorFlow then deals out.
+        declares that each worker has data of its own, which TensorFlow then distributes.
         """
         if isinstance(dataset, tf.data.Dataset):
-            if self._shares(dataset):
-                return batches.shared(self, dataset)
+            if self._splits_batches(dataset):
+                return batches.split_dataset(self, dataset)
             if Workers.of(self).are_several:
-                dataset = batches.uncounted(dataset)
+                dataset = batches.with_unknown_length(dataset)
         return super().experimental_distribute_dataset(dataset, options)
 
     def distribute_datasets_from_function(self, dataset_fn: Any, options: Any = None) -> Any:
-        """As TensorFlow's, but in `fit` the workers' datasets may differ in length."""
+        """Works as TensorFlow's method, but in `fit` the workers' datasets may differ in length."""
 
         def own(context: tf.distribute.InputContext) -> Any:
             dataset = dataset_fn(context)
             is_own = isinstance(dataset, tf.data.Dataset) and Workers.of(self).are_several
-            return batches.uncounted(dataset) if is_own else dataset
+            return batches.with_unknown_length(dataset) if is_own else dataset
 
         return super().distribute_datasets_from_function(own, options)
 
-    def _shares(self, dataset: tf.data.Dataset) -> bool:
+    def _splits_batches(self, dataset: tf.data.Dataset) -> bool:
+        """Whether the package splits this dataset's batches itself, in place of TensorFlow."""
         if Workers.of(self).are_several:
             policy = dataset.options().experimental_distribute.auto_shard_policy
             return policy.name in ("AUTO", "DATA")
@@ -114,11 +135,12 @@ class _ForKeras(tf.distribute.Strategy):
         return self.num_replicas_in_sync > 1 and any(isinstance(s, _NO_EMPTY_PART) for s in specs)
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
-        """As TensorFlow's, but it also takes a nest, and scalars with `axis=0`.
+        """Works as TensorFlow's `reduce`, but also takes a nest, and scalars with `axis=0`.
 
-        Keras builds a model on the eager mean of its first batch. So what has no such mean gives
-        this worker's first part: strings, ragged and sparse tensors, tensors whose shapes differ,
-        and within a nest those of integers.
+        Keras builds a model on the eager mean of its first batch. So if a value has no mean, an
+        eager `"MEAN"` with `axis=None` returns the value of this worker's first replica. That holds
+        for strings, bools, ragged and sparse tensors, tensors whose shapes differ among replicas,
+        and non-scalar integer tensors within a nest.
         """
         is_mean = str(getattr(reduce_op, "name", reduce_op)).upper() == "MEAN"
         may_be_batch = is_mean and axis is None and tf.executing_eagerly()
@@ -139,6 +161,7 @@ class _ForKeras(tf.distribute.Strategy):
         return tf.nest.map_structure(of_leaf, value)
 
     def _have_mean(self, first: Any, others: list[Any], is_in_nest: bool) -> bool:
+        """Whether the local replicas' values, `first` and `others`, can be averaged."""
         if isinstance(first, tf.RaggedTensor | tf.SparseTensor):
             return False
         if not isinstance(first, tf.Tensor):
@@ -154,7 +177,10 @@ class _ForKeras(tf.distribute.Strategy):
         return bool(tf.reduce_all(every == shapes[0]))
 
     def gather(self, value: Any, axis: int) -> Any:
-        """As TensorFlow's, but it takes more dtypes, and along axis 0 strings and ragged ones."""
+        """Works as TensorFlow's `gather`, but takes more dtypes.
+
+        Along axis 0 it also takes strings and ragged tensors.
+        """
         first = self.experimental_local_results(value)[0]
         if isinstance(first, tf.RaggedTensor) and axis == 0:
             parts = self.run(lambda own: (own.values, own.row_lengths()), (value,))
@@ -169,10 +195,11 @@ class _ForKeras(tf.distribute.Strategy):
 
 
 class MirroredStrategy(_ForKeras, tf.distribute.MirroredStrategy):
-    """`tf.distribute.MirroredStrategy`, for the devices of one machine, with its arguments.
+    """A `tf.distribute.MirroredStrategy` for Keras 3, on the devices of one machine.
 
-    On it Keras 3 also takes string and ragged inputs, and weighs a batch rightly that the replicas
-    share unevenly. A process may make several, of any sizes.
+    It takes the arguments of TensorFlow's class. Under it, Keras 3 also accepts string and ragged
+    inputs, and a batch that splits unevenly among the replicas has the loss that it has on one
+    device. A process may make several of these strategies, with any numbers of devices.
 
     Example:
 
@@ -192,13 +219,15 @@ class MirroredStrategy(_ForKeras, tf.distribute.MirroredStrategy):
 
 
 class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
-    """`tf.distribute.MultiWorkerMirroredStrategy`, with its arguments, on which `fit` works.
+    """A `tf.distribute.MultiWorkerMirroredStrategy` for Keras 3, on a cluster of workers.
 
-    So do `evaluate` and `predict`, with all that `MirroredStrategy` here adds. Every worker runs
-    the same program, and makes the strategy before any tensor. Without `TF_CONFIG` there is one.
+    It takes the arguments of TensorFlow's class. Under it, `fit`, `evaluate` and `predict` work,
+    with all that `tso.distribute.MirroredStrategy` adds. Every worker must run the same program,
+    and make the strategy before any tensor. Without `TF_CONFIG` or a resolver, this process is the
+    only worker.
 
-    An `evaluator` or `ps` task is no worker. It may restore, evaluate and predict by itself, and
-    raises if it is to train, to save with a `CheckpointManager` or to publish.
+    An `evaluator` or `ps` task is not a worker. It may restore, evaluate and predict by itself. It
+    raises if it is asked to train, to save with a `CheckpointManager` or to publish.
 
     Example:
 
@@ -212,7 +241,7 @@ class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredSt
     def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
         collectives.number_from(self, next(_CLUSTER_KEYS))
         given = cluster_resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
-        self._given_resolver, resolver = given, _among_trainers(given)
+        self._given_resolver, resolver = given, _without_watching_tasks(given)
         options = communication_options or tf.distribute.experimental.CommunicationOptions()
         if collectives.is_serving(resolver):
             extended = collectives.OnRunningServer(self, resolver, options)
@@ -221,7 +250,8 @@ class MultiWorkerMirroredStrategy(_ForKeras, tf.distribute.MultiWorkerMirroredSt
             super().__init__(resolver, options)
         self._adapt()
         if Workers.of(self).are_several:
-            collectives.workers_by_rank(self)  # Later, one worker might trace a function alone.
+            # All workers must measure their ranks together. Later, one might be tracing alone.
+            collectives.workers_by_rank(self)
 
     @property
     def cluster_resolver(self) -> Any:

@@ -1,4 +1,7 @@
-"""`apply_state`: the numbers of a step under Keras 2's names, which a subclass may change."""
+"""Keras 2's `apply_state`: the dict that gives an optimizer's hooks the numbers of a step.
+
+A subclass may change the entries, so the step reads its hyper-parameters back from them.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from tf_sparse_opt.frontend.optimizer import as_number
 from tf_sparse_opt.rules.base import Hyper
 from tf_sparse_opt.tf_compat import tf_private
 
-#: The key of each hyper-parameter that has one.
+#: For each hyper-parameter that `apply_state` holds, its key there.
 _KEYS = {"learning_rate": "lr_t", "beta_1": "beta_1_t", "beta_2": "beta_2_t"} | {
     name: name
     for name in (
@@ -28,20 +31,28 @@ _KEYS = {"learning_rate": "lr_t", "beta_1": "beta_1_t", "beta_2": "beta_2_t"} | 
 }
 
 
-def prepare(hyper: Hyper, calls: Tensor, dtype: tf.DType) -> dict[str, Tensor]:
-    """The entries for one device and dtype. Each remembers its key and its unrounded number."""
+def make_entries(hyper: Hyper, calls: Tensor, dtype: tf.DType) -> dict[str, Tensor]:
+    """Returns the entries of `apply_state` for one dtype, after `calls` steps.
+
+    Each tensor carries its key and the number from before the cast to `dtype`. That shows later
+    which entries a subclass has replaced, and spares the others the rounding.
+    """
     numbers = {key: hyper[name] for name, key in _KEYS.items() if name in hyper}
     entries = {}
-    for key, number in (numbers | _derived(hyper, calls)).items():
+    for key, number in (numbers | _derived_entries(hyper, calls)).items():
         entries[key] = tf.identity(tf.cast(tf.convert_to_tensor(number, tf.float64), dtype))
         entries[key]._tso_prepared = {key: number}
     return entries
 
 
-def obey(
+def hyperparameters_from(
     entries: Mapping[str, Any], hyper: Hyper, calls: Tensor, sparse: bool
 ) -> dict[str, Number]:
-    """The hyper-parameters, as the entries give them."""
+    """Returns `hyper` with the values that the entries of `apply_state` give.
+
+    `sparse` says whether the gradient is sparse. Raises if an entry that follows from others, such
+    as `beta_1_power`, was changed and no longer agrees with them.
+    """
     exact = {key: getattr(entry, "_tso_prepared", {}).get(key) for key, entry in entries.items()}
     changed = {key for key, number in exact.items() if number is None}
     hyper = dict(hyper)
@@ -52,26 +63,26 @@ def obey(
         return hyper
     # The sparse updates of Keras 2's Adam and RMSprop take their rate from an entry of its own.
     rate_key = "lr" if "beta_1" in hyper else "neg_lr_t" if "rho" in hyper else None
-    for key, expected in _derived(hyper, calls).items():
+    for key, expected in _derived_entries(hyper, calls).items():
         if key in changed - {"lr", "neg_lr_t"}:
             _require_agreement(key, entries[key], expected)
         elif key in changed and sparse and key == rate_key:
-            unit = _derived({**hyper, "learning_rate": 1.0}, calls)[key]
+            unit = _derived_entries({**hyper, "learning_rate": 1.0}, calls)[key]
             hyper["learning_rate"] = as_number(entries[key]) / unit
     return hyper
 
 
-def _derived(h: Hyper, calls: Tensor) -> dict[str, Number]:
-    """The entries that follow from the others."""
-    entries = {"neg_lr_t": -h["learning_rate"]}
-    if "rho" in h:
-        entries["one_minus_rho"] = 1 - h["rho"]
-    if "beta_1" in h:
+def _derived_entries(hyper: Hyper, calls: Tensor) -> dict[str, Number]:
+    """Returns the entries that Keras 2 computes from the hyper-parameters and the step count."""
+    entries = {"neg_lr_t": -hyper["learning_rate"]}
+    if "rho" in hyper:
+        entries["one_minus_rho"] = 1 - hyper["rho"]
+    if "beta_1" in hyper:
         for beta in ("beta_1", "beta_2"):
-            entries[f"one_minus_{beta}_t"] = 1 - h[beta]
-            entries[f"{beta}_power"] = h[beta] ** tf.cast(calls + 1, tf.float64)
+            entries[f"one_minus_{beta}_t"] = 1 - hyper[beta]
+            entries[f"{beta}_power"] = hyper[beta] ** tf.cast(calls + 1, tf.float64)
         correction = tf.sqrt(1 - entries["beta_2_power"]) / (1 - entries["beta_1_power"])
-        entries["lr"] = h["learning_rate"] * correction
+        entries["lr"] = hyper["learning_rate"] * correction
     return entries
 
 
@@ -80,7 +91,7 @@ def _require_agreement(key: str, entry: Any, expected: Number) -> None:
         f"`apply_state['{key}']` was changed, but the update works it out from `beta_1_t`, "
         "`beta_2_t` or `rho`. Change those instead."
     )
-    if tf_private.in_xla():  # It cannot raise at run time.
+    if tf_private.in_xla():  # XLA cannot raise at run time, so any change is refused.
         raise ValueError(message)
     with tf.device("CPU:0"):
         tf.debugging.Assert(tf.abs(as_number(entry) - expected) < 1e-6, [message])

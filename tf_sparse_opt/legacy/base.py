@@ -1,4 +1,4 @@
-"""The Keras 2 front end: an `OptimizerV2` whose hooks hand over to the engine."""
+"""The Keras 2 front end: a `keras.optimizers.legacy.Optimizer` that hands steps to the engine."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tf_sparse_opt.engine import step
 from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.frontend.optimizer import as_number
 from tf_sparse_opt.legacy import keras_private
-from tf_sparse_opt.legacy.gradients import Pairs, describe, unscaled
+from tf_sparse_opt.legacy.gradients import Pairs, parameter_of, unscaled
 from tf_sparse_opt.legacy.hooks import Hooks
 from tf_sparse_opt.storage import integer_state
 from tf_sparse_opt.storage.parameter import Parameter, StateSpec
@@ -37,7 +37,11 @@ _KERAS_3_OPTIONS = {
 }
 
 
-def with_gradients(grads_and_vars: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+def pairs_with_gradients(grads_and_vars: Iterable[tuple[Any, tf.Variable]]) -> Pairs:
+    """Drops the pairs whose gradient is None, with Keras 2's warning, or its error if all are.
+
+    Also raises in a `tf.compat.v1` graph, which the package does not support.
+    """
     if not tf.compat.v1.executing_eagerly_outside_functions():
         raise RuntimeError(
             "tf_sparse_opt needs TensorFlow 2 behaviour: eager execution or `tf.function`. It "
@@ -65,15 +69,20 @@ class SparseOptimizer(Hooks):
         for name, value in options.items():
             setattr(self, name, value)
         self._set_keywords(keywords)
+        #: The variables that the optimizer trains, with their state, by `variable_key`.
         self._parameters: dict[Hashable, Parameter] = {}
-        self._excluded: Callable[[tf.Variable], bool] = lambda variable: False
-        self._taken: tf.Variable | None = None
-        #: In a deep copy: for each parameter, the keys of the variables that it may stand for.
+        self._is_spared_decay: Callable[[tf.Variable], bool] = lambda variable: False
+        #: With `use_ema` or accumulation: a step count that, unlike `iterations`, leaves out the
+        #: steps that loss scaling has skipped.
+        self._steps_taken: tf.Variable | None = None
+        #: In a deep copy: for each parameter that is not yet bound, the keys of the variables that
+        #: it may belong to. See `_bind_copied_state`.
         self._candidates: dict[Hashable, set[Hashable]] = {}
-        #: Whether this package's LossScaleOptimizer wraps it.
+        #: Whether this package's LossScaleOptimizer wraps this optimizer.
         self._in_own_scaler = False
 
     def _overridden(self) -> frozenset[str]:
+        """Returns the names of the Keras 2 hooks that a subclass or this object overrides."""
         return keras_private.overridden(self, SparseOptimizer)
 
     def _ready(self) -> None:
@@ -84,52 +93,54 @@ class SparseOptimizer(Hooks):
             )
 
     def exclude_from_weight_decay(
-        self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
+        self, var_list: Iterable[tf.Variable] | None = None, var_names: Iterable[str] | None = None
     ) -> None:
-        """Spares these variables, and those whose names match one of these patterns, from decay."""
+        """Turns weight decay off for `var_list`, and for names that match one of `var_names`."""
         if self._parameters:
             raise ValueError("`exclude_from_weight_decay` must be called before the first step.")
         keys = {keras_private.variable_key(variable) for variable in var_list or ()}
         patterns = list(var_names or ())
-        self._excluded = lambda variable: (
+        self._is_spared_decay = lambda variable: (
             keras_private.variable_key(variable) in keys
             or any(re.search(pattern, variable.name) for pattern in patterns)
         )
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        """The loss times `loss_scale_factor`. `minimize` and `fit` call this by themselves."""
+        """Returns the loss times `loss_scale_factor`. `minimize` and `fit` scale it for you."""
         return loss * self.loss_scale_factor if self.loss_scale_factor else loss
 
-    def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
-        """With `use_ema`, the weights become their average. Keras 2's `fit` does not call this.
+    def finalize_variable_values(self, var_list: Iterable[tf.Variable]) -> None:
+        """With `use_ema`, replaces the variables' values by their moving averages.
 
-        It first raises for an id out of range that a step under XLA has not yet reported.
+        Keras 2's `fit` does not call this method. It first raises for any id out of range that a
+        step under XLA has not yet reported.
         """
         var_list = list(var_list)
         bad_ids.report(var_list)
-        self._follow(var_list)
+        self._bind_copied_state(var_list)
         keys = {keras_private.variable_key(variable) for variable in var_list}
         self._finish_average([p for key, p in self._parameters.items() if key in keys], True)
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[tuple[Any, Any]],
+        grads_and_vars: Iterable[tuple[Any, tf.Variable]],
         name: str | None = None,
         experimental_aggregate_gradients: bool = True,
     ) -> Any:
         """Takes one step. Gradients are clipped after their duplicates are summed."""
         pairs, aggregate = list(grads_and_vars), experimental_aggregate_gradients
-        self._follow(variable for gradient, variable in pairs if gradient is None)
-        pairs = with_gradients(pairs)
+        self._bind_copied_state(variable for gradient, variable in pairs if gradient is None)
+        pairs = pairs_with_gradients(pairs)
         if pairs and self._overridden() & keras_private.VARIABLE_HOOKS:
             self._apply_one_by_one(pairs, name, aggregate)
         elif pairs:
             with tf.name_scope(name or keras_private.name_of(self)):
-                step.take(self._plan(pairs, aggregate))
+                step.take(self._make_step(pairs, aggregate))
         return self.iterations if tf.executing_eagerly() else tf.no_op()
 
-    def _match(self, pairs: Pairs) -> dict[Hashable, RawGradient]:
+    def _by_parameter(self, pairs: Pairs) -> dict[Hashable, RawGradient]:
+        """Returns the gradients that are not None, in the engine's form, by `variable_key`."""
         with_gradient = [(g, v) for g, v in pairs if g is not None]
         given = {keras_private.variable_key(v): g for g, v in with_gradient}
         if len(given) < len(with_gradient):
@@ -141,31 +152,38 @@ class SparseOptimizer(Hooks):
             )
         return {key: standardise(g, self._parameters[key]) for key, g in given.items()}
 
-    def _plan(
+    def _make_step(
         self, pairs: Pairs, aggregate: bool, guard: bool | None = None, unscale: Number = 1.0
     ) -> step.Step:
-        """Only this package's LossScaleOptimizer passes `guard` and `unscale`."""
+        """Returns the engine's `Step` for these gradients, after any hooks that transform them.
+
+        `aggregate` says whether they are yet to be summed over the replicas. Only this package's
+        LossScaleOptimizer passes `guard`, whether to skip a step that is not finite, and `unscale`,
+        the factor that removes its loss scale.
+        """
         keras_private.build(self, [variable for _, variable in pairs])
         context, hooks = self._context(unscale), self._overridden()
         transforms = keras_private.TRANSFORM_HOOK in hooks or self.gradient_transformers
         if transforms or keras_private.has_early_hooks(self, hooks):
             pairs, context.unscale = unscaled(pairs, context.unscale), 1.0
-            pairs, aggregate = keras_private.aggregate(self, pairs) if aggregate else pairs, False
+            pairs = keras_private.aggregate(self, pairs) if aggregate else pairs
+            aggregate = False
         if transforms:
             context.options = self._leave_clipping_to_hook(context.options)
             pairs = list(self._transform_gradients(pairs))
-        gradients = self._match(pairs)
+        gradients = self._by_parameter(pairs)
         return step.Step(
             context,
             list(self._parameters.values()),
             [gradients.get(key) for key in self._parameters],
             summed=not aggregate,
             guard=self._is_in_stock_scaler() if guard is None else guard,
-            counters=[] if self._taken is None else [self._taken],
+            counters=[] if self._steps_taken is None else [self._steps_taken],
             call_counters=[self.iterations],  # As in Keras 2, it counts skipped steps too.
         )
 
     def _is_in_stock_scaler(self) -> bool:
+        """Whether Keras's own LossScaleOptimizer wraps this optimizer. If so, it warns once."""
         if self._in_own_scaler or not keras_private.is_wrapped(self):
             return False
         self._notice_stock_wrapper(
@@ -176,7 +194,7 @@ class SparseOptimizer(Hooks):
         return True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SparseOptimizer:
-        """The copy's slots belong to the original variables or to their copies: see `_follow`."""
+        """Copies the optimizer. `_bind_copied_state` later decides which variables it trains."""
         result = super().__deepcopy__(memo)
         for key, parameter in result._parameters.items():
             new = keras_private.variable_key(parameter.variable)
@@ -184,41 +202,46 @@ class SparseOptimizer(Hooks):
             result._candidates[key] = result._candidates.get(key, {key}) | {new}
         return result
 
-    def _follow(self, variables: Iterable[Any]) -> None:
-        """In a deep copy, a parameter settles on the first of its candidates that it meets."""
+    def _bind_copied_state(self, variables: Iterable[tf.Variable]) -> None:
+        """In a deep copy, binds each parameter to the first of its candidates in `variables`.
+
+        `deepcopy` does not tell whether the user also copied the variables, and so whether the new
+        optimizer is to train the originals or the duplicates. Its slots therefore serve both, until
+        it is given one of them.
+        """
         if not self._candidates:
             return
-        owners = {key: owner for owner, keys in self._candidates.items() for key in keys}
+        old_keys = {key: old_key for old_key, keys in self._candidates.items() for key in keys}
         renamed = {}
         for variable in variables:
             key = isinstance(variable, tf.Variable) and keras_private.variable_key(variable)
-            owner = owners.get(key)
-            if owner in self._candidates:
-                for other in self._candidates.pop(owner) - {key}:
+            old_key = old_keys.get(key)
+            if old_key in self._candidates:
+                for other in self._candidates.pop(old_key) - {key}:
                     keras_private.forget_slots(self, other)
-                renamed[owner] = key
-                self._parameters[owner] = replace(
-                    self._parameters[owner], variable=variable, constraint=variable.constraint
+                renamed[old_key] = key
+                self._parameters[old_key] = replace(
+                    self._parameters[old_key], variable=variable, constraint=variable.constraint
                 )
         self._parameters = {renamed.get(key, key): p for key, p in self._parameters.items()}
 
     def _create_all_weights(self, var_list: Sequence[tf.Variable]) -> None:
-        if self._taken is None and (self.use_ema or self.gradient_accumulation_steps):
-            self._taken = keras_private.add_counter(self, "steps_taken")
+        if self._steps_taken is None and (self.use_ema or self.gradient_accumulation_steps):
+            self._steps_taken = keras_private.add_counter(self, "steps_taken")
         super()._create_all_weights(var_list)
         if keras_private.SLOTS_HOOK in self._overridden():
-            self._enrol(var_list)  # The hook need not have called `super()`.
+            self._add_parameters(var_list)  # The hook need not have called `super()`.
             self._create_slots_for_sharded_variables(var_list)
             self._restore_waiting_slots()
 
     def _create_slots(self, var_list: Sequence[tf.Variable]) -> None:
-        self._enrol(var_list)
+        self._add_parameters(var_list)
 
-    def _enrol(self, var_list: Sequence[tf.Variable]) -> None:
-        """Gives each variable a parameter, with the state that the rule and the options need."""
-        self._follow(var_list)
-        parameters = {keras_private.variable_key(p.variable): p for p in map(describe, var_list)}
-        parameters = {key: p for key, p in parameters.items() if key not in self._parameters}
+    def _add_parameters(self, var_list: Sequence[tf.Variable]) -> None:
+        """Makes a parameter for each new variable, with the state that the optimizer needs."""
+        self._bind_copied_state(var_list)
+        given = {keras_private.variable_key(p.variable): p for p in map(parameter_of, var_list)}
+        parameters = {key: p for key, p in given.items() if key not in self._parameters}
         if not parameters:
             return
         specs = {key: self._state_specs(p.variable) for key, p in parameters.items()}
@@ -230,29 +253,31 @@ class SparseOptimizer(Hooks):
                 parameter,
                 state={name: self.add_slot(parameter.variable, name) for name in specs[key]},
                 index=len(self._parameters),
-                decays=not self._excluded(parameter.variable),
+                decays=not self._is_spared_decay(parameter.variable),
             )
         self._restore_waiting_slots()
-        # `.h5` files go by position: slot by slot as in Keras 2 and Addons, also when a checkpoint
-        # has created the slots in an order of its own.
+        # `.h5` files match `weights` by position. So these are grouped by slot name, as in Keras 2
+        # and Addons, even if a checkpoint has created the slots in another order.
         states = [parameter.state for parameter in self._parameters.values()]
         names = dict.fromkeys(name for state in states for name in state)
         slots = [state[name] for name in names for state in states if name in state]
-        counters = [c for c in (keras_private.step_counter(self), self._taken) if c is not None]
+        counters = [keras_private.step_counter(self), self._steps_taken]
         keras_private.order_weights(self, counters + slots)
 
     def _state_specs(self, variable: tf.Variable) -> dict[str, StateSpec]:
-        parameter = describe(variable)
+        """Returns, by slot name, the state that the rule and the options keep for a variable."""
+        parameter = parameter_of(variable)
         specs = step.state(parameter, self._make_rule(), self._options())
         if tf_private.sharded_owner(parameter.variable) is not None:
-            # Checkpoints join the slots of shards along an axis, which a scalar lacks.
+            # A checkpoint joins the slots of a partitioned variable along an axis, which a
+            # scalar lacks.
             specs = [replace(spec, shape=spec.shape or (1,)) for spec in specs]
         return {spec.name: spec for spec in specs}
 
     def add_slot(
         self, var: tf.Variable, slot_name: str, initializer: Any = None, shape: Any = None
     ) -> tf.Variable:
-        """Creates a slot. A checkpoint that is being restored brings its own `initializer`."""
+        """Creates a slot. While a checkpoint is restored, `initializer` reads the saved value."""
         spec = self._state_specs(var).get(slot_name)
         if spec is None:
             initializer = "zeros" if initializer is None else initializer
@@ -272,7 +297,7 @@ class SparseOptimizer(Hooks):
         return slot
 
     def add_weight(self, name: str, shape: Any, dtype: Any = None, **kwargs: Any) -> tf.Variable:
-        # Addons keeps `grad_averaging` in a bool variable, and a restore must be told so.
+        # Addons' checkpoints hold `grad_averaging` as a bool, so its variable must be one too.
         if isinstance(kwargs.get("initializer"), bool):
             dtype = tf.bool
         return super().add_weight(name, shape, dtype, **kwargs)
@@ -287,12 +312,13 @@ class SparseOptimizer(Hooks):
         }
 
     def _store_hyperparameter(self, name: str, value: Any) -> None:
-        self.__dict__.pop(name, None)  # An attribute would hide it.
+        self.__dict__.pop(name, None)  # A plain attribute would hide the hyper-parameter.
         self._set_hyper(name, value)
 
     def _set_hyper(self, name: str, value: Any) -> None:
         if name == "weight_decay" and name in vars(self):
-            # A subclass, such as Addons' decoupled decay, takes the name for a decay of its own.
+            # A subclass, such as Addons' decoupled decay, uses this name for a decay that it
+            # applies itself. The package's own `weight_decay` must stay apart from that.
             self._own_decay = self.__dict__.pop(name)
         super()._set_hyper(name, value)
 
@@ -306,7 +332,7 @@ class SparseOptimizer(Hooks):
         return None  # Keras 2 keeps hyper-parameters in variables.
 
     def _calls(self) -> Tensor:
-        return read(self.iterations if self._taken is None else self._taken)
+        return read(self.iterations if self._steps_taken is None else self._steps_taken)
 
     def _rate(self) -> Number:
         return as_number(self._decayed_lr(tf.float32))

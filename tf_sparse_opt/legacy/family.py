@@ -1,4 +1,8 @@
-"""The Keras 2 optimizers: each is a shared signature on the one base class."""
+"""The public optimizers for Keras 2.
+
+Each class joins the Keras 2 base class to a signature from `frontend/signatures`, which gives it
+the constructor, docstring and rule that it shares with the Keras 3 class of the same name.
+"""
 
 from typing import Any
 
@@ -106,13 +110,14 @@ class Nadam(adam.NadamSignature, SparseOptimizer):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        # In Keras 2's class, `decay` is the pace of the warm-up, and leaves the rate alone.
-        pace = kwargs.pop("schedule_decay", kwargs.pop("decay", 0.004))
+        # In Keras 2's Nadam, `decay` sets how fast the momentum warms up. It does not lower the
+        # learning rate, as it does in the other classes.
+        schedule_decay = kwargs.pop("schedule_decay", kwargs.pop("decay", 0.004))
         super().__init__(learning_rate, beta_1, beta_2, epsilon, *args, **kwargs)
-        self._pace = NON_NEGATIVE.check("schedule_decay", pace)
+        self._schedule_decay = NON_NEGATIVE.check("schedule_decay", schedule_decay)
 
     def _make_rule(self) -> Rule:
-        return nadam.Nadam(self._pace)
+        return nadam.Nadam(self._schedule_decay)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "decay": self._pace}
+        return {**super().get_config(), "decay": self._schedule_decay}

@@ -1,6 +1,7 @@
 """Gradients in the form that Keras 2's hooks take: real tensors, paired with their variables.
 
-The engine unscales, sums and clips on the way to its write. A hook must be shown the results.
+The engine normally unscales, sums and clips a gradient as part of writing the weights. A hook that
+a subclass overrides must be given the results, so these functions compute them separately.
 """
 
 from __future__ import annotations
@@ -26,10 +27,12 @@ from tf_sparse_opt.rules.sgd import Sgd
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE, along
 
-Pairs: TypeAlias = list[tuple[Any, Any]]
+#: Gradients and their variables, as in Keras 2's `grads_and_vars`.
+Pairs: TypeAlias = list[tuple[Any, tf.Variable]]
 
 
-def describe(variable: tf.Variable) -> Parameter:
+def parameter_of(variable: tf.Variable) -> Parameter:
+    """Returns the variable as a `Parameter` that has no optimizer state yet."""
     if not isinstance(variable, tf.Variable):
         raise TypeError(
             "The optimizers in `legacy` update TensorFlow and Keras 2 variables; those of Keras 3 "
@@ -40,19 +43,21 @@ def describe(variable: tf.Variable) -> Parameter:
 
 
 def unscaled(pairs: Pairs, factor: Number) -> Pairs:
+    """Returns the pairs with each gradient multiplied by `factor`, the inverse loss scale."""
     if is_fixed_at(factor, 1):
         return pairs
     return [(map_values(lambda x: scaling.multiply(x, factor), g), v) for g, v in pairs]
 
 
-def summed(pairs: Pairs) -> Pairs:
-    """Sums over replicas as the engine does.
+def summed_over_replicas(pairs: Pairs) -> Pairs:
+    """Returns the pairs with each gradient summed over the replicas, as the engine sums it.
 
-    Keras 2's sum knows no columns, and pads int64 indices with an op that has no GPU kernel.
+    Keras 2's own sum does not take `ColumnSlices`, and pads int64 indices with an op that has no
+    GPU kernel.
     """
     if not replicas.are_several():
         return pairs
-    given = [(place, describe(v), g) for place, (g, v) in enumerate(pairs) if g is not None]
+    given = [(place, parameter_of(v), g) for place, (g, v) in enumerate(pairs) if g is not None]
     parameters = [parameter for _, parameter, _ in given]
     raws = [standardise(gradient, parameter) for _, parameter, gradient in given]
     totals = replicas.run_once(lambda sums: [each[0] for each in sums if each], parameters, raws)
@@ -68,8 +73,12 @@ def summed(pairs: Pairs) -> Pairs:
     return pairs
 
 
-def pool(slices: Slices, parameter: Parameter) -> tuple[Tensor, Tensor]:
-    """Values with each index's sum at its first place and zeros at its repeats; which are first."""
+def sum_duplicates(slices: Slices, parameter: Parameter) -> tuple[Tensor, Tensor]:
+    """Sums the values of repeated indices, and keeps the number and order of the entries.
+
+    Returns the new values, with each index's sum at its first occurrence and zeros at its repeats,
+    and a bool vector that is true at the first occurrences.
+    """
     rows = tf.cast(slices.as_rows(), parameter.compute_dtype)
     group, count = tf.unique(slices.indices).idx, tf.size(slices.indices)
     places = tf.range(count)
@@ -78,15 +87,18 @@ def pool(slices: Slices, parameter: Parameter) -> tuple[Tensor, Tensor]:
     return swap_axis(tf.where(along(first, 0, len(parameter.shape)), sums, 0), slices.axis), first
 
 
-def clipped(pairs: Iterable[tuple[Any, Any]], options: Options) -> Pairs:
-    """Clips as the engine does: after duplicates are summed, and with one norm for all shards."""
+def clipped(pairs: Iterable[tuple[Any, tf.Variable]], options: Options) -> Pairs:
+    """Returns the pairs with the gradients clipped by `options`, as the engine clips them.
+
+    Duplicates are summed first, and all parts of a partitioned variable share one norm.
+    """
     pairs, context = list(pairs), Context(Sgd(), options, {}, calls=None)
     parts, updates = {}, []
     for place, (gradient, variable) in enumerate(pairs):
         if gradient is not None:
-            parameter = describe(variable)
+            parameter = parameter_of(variable)
             raw = standardise(gradient, parameter)
-            values = pool(raw, parameter)[0] if isinstance(raw, Slices) else raw
+            values = sum_duplicates(raw, parameter)[0] if isinstance(raw, Slices) else raw
             part = parts[place] = PortableGradient(WHOLE, tf.cast(values, parameter.compute_dtype))
             updates.append(Update(context, parameter, BACKEND, raw, part, None, [], _source(part)))
     for (place, part), measured in zip(parts.items(), norms.measure(context, updates), strict=True):

@@ -1,8 +1,9 @@
-"""The hooks of Keras 2's optimizers, for subclasses that override them and wrappers that call them.
+"""The hooks of Keras 2's optimizers: the methods that subclasses override and wrappers call.
 
-A class that overrides none hands the engine its whole step. With one of `VARIABLE_HOOKS`, Keras 2's
-own `apply_gradients` runs instead, and each call that reaches `_resource_apply_dense` or
-`_resource_apply_sparse` here is a step of the engine for that variable alone.
+A class that overrides none of `VARIABLE_HOOKS` hands the engine its whole step at once. If it
+overrides one, Keras 2's own `apply_gradients` runs instead. Each call that then reaches
+`_resource_apply_dense` or `_resource_apply_sparse` here is a step of the engine for that variable
+alone.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Set
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -44,19 +45,25 @@ _CLIPPING = ("clipvalue", "clipnorm", "global_clipnorm")
 
 
 @dataclass(frozen=True)
-class _Call:
-    """An optimizer's call of its own hook for one variable."""
+class _HookCall:
+    """A call in progress of one variable's hook, made by the optimizer and not by a wrapper."""
 
     optimizer: Hooks
+    #: Whether the gradient that the hook was given is sparse.
     sparse: bool
+    #: Set if a subclass's hook was given indices that may repeat.
     repeats: Repeats | None = None
 
 
-_CALL: ContextVar[_Call | None] = ContextVar("call", default=None)
+_CURRENT_CALL: ContextVar[_HookCall | None] = ContextVar("call", default=None)
 
 
-def _clipper(option: str) -> property:
-    """Stands in for the function with which Keras 2's `_transform_gradients` applies an option."""
+def _clipping_property(option: str) -> property:
+    """Returns a property that replaces Keras 2's function for one clipping option.
+
+    Keras 2's `_transform_gradients` then clips as the engine does. Keras assigns its own function
+    whenever the option is set, so the property ignores assignments.
+    """
 
     def get(optimizer: Hooks) -> Callable[[Pairs], Pairs]:
         limit = getattr(optimizer._options(), option)
@@ -71,17 +78,19 @@ def _unclipped(options: Options) -> Options:
 
 
 class Hooks(FrontEnd, SavedState):
-    """The part of the optimizers' base class that subclasses and wrappers meet."""
+    """The part of the optimizers' base class that implements Keras 2's hooks."""
 
-    _taken: tf.Variable | None
-    _match: Callable[[Pairs], dict[Hashable, RawGradient]]
+    _steps_taken: tf.Variable | None
+    _by_parameter: Callable[[Pairs], dict[Hashable, RawGradient]]
     _is_in_stock_scaler: Callable[[], bool]
     _warned_of_clipping = False
 
     def _has_late_hooks(self) -> bool:
+        """Whether a step runs user code that a skipped step must not reach."""
         return bool(self._overridden() & keras_private.LATE_HOOKS or self.gradient_transformers)
 
-    def _refuse(self, hooks: frozenset[str] | set[str], subject: str, reason: str) -> None:
+    def _refuse(self, hooks: Set[str], subject: str, reason: str) -> None:
+        """Raises if any of `hooks` is overridden, saying why it cannot work with `subject`."""
         names = ", ".join(f"`{name}`" for name in sorted(hooks & self._overridden()))
         if names:
             raise ValueError(
@@ -89,7 +98,7 @@ class Hooks(FrontEnd, SavedState):
                 f"{reason}."
             )
 
-    # The loss. `loss_scale_factor` is applied after a subclass has changed it.
+    # The hooks for the loss. If a subclass transforms it, `loss_scale_factor` applies afterwards.
 
     def _transform_loss(self, loss: Tensor) -> Tensor:
         if keras_private.LOSS_HOOK not in self._overridden():
@@ -108,17 +117,17 @@ class Hooks(FrontEnd, SavedState):
             self._refuse(both, "`loss_scale_factor`", "the loss is scaled between the two")
         return super()._compute_gradients(*args, **kwargs)
 
-    # All gradients at once.
+    # The hooks that are given all gradients at once.
 
     def _aggregate_gradients(self, grads_and_vars: Any) -> Any:
         if not keras_private.has_stock_aggregator(self):
             return super()._aggregate_gradients(grads_and_vars)
-        return gradients.summed(list(grads_and_vars))
+        return gradients.summed_over_replicas(list(grads_and_vars))
 
-    _clipvalue_fn, _clipnorm_fn, _global_clipnorm_fn = map(_clipper, _CLIPPING)
+    _clipvalue_fn, _clipnorm_fn, _global_clipnorm_fn = map(_clipping_property, _CLIPPING)
 
     def _leave_clipping_to_hook(self, options: Options) -> Options:
-        """The options of a step whose gradients go through `_transform_gradients`."""
+        """Returns the options without clipping, which `_transform_gradients` is to do."""
         if options.accumulation_steps > 1 and any(getattr(options, name) for name in _CLIPPING):
             self._refuse(
                 {keras_private.TRANSFORM_HOOK},
@@ -127,9 +136,10 @@ class Hooks(FrontEnd, SavedState):
             )
         return _unclipped(options)
 
-    # One variable after another.
+    # The hooks that update one variable after another.
 
     def _apply_one_by_one(self, pairs: Pairs, name: str | None, aggregate: bool) -> None:
+        """Takes a step through Keras 2's own `apply_gradients`, which calls every hook."""
         keras_private.build(self, [variable for _, variable in pairs])
         hooks, strategy = keras_private.VARIABLE_HOOKS, tf.distribute.get_strategy()
         if self.gradient_accumulation_steps:
@@ -145,15 +155,19 @@ class Hooks(FrontEnd, SavedState):
         super().apply_gradients(pairs, name, aggregate)
 
     def _prepare_local(self, var_device: str, var_dtype: tf.DType, apply_state: Any) -> None:
-        entries = states.prepare(self._numbers(), self._calls(), var_dtype)
+        entries = states.make_entries(self._numbers(), self._calls(), var_dtype)
         apply_state[var_device, var_dtype].update(entries)
 
     def _distributed_apply(
-        self, distribution: Any, grads_and_vars: Any, apply_state: Any, name: str | None
+        self,
+        distribution: tf.distribute.Strategy,
+        grads_and_vars: Pairs,
+        apply_state: Any,
+        name: str | None,
     ) -> Any:
         """Checks every gradient, then calls the hooks for each copy of each variable."""
         pairs = [(distribution.experimental_local_results(g)[0], v) for g, v in grads_and_vars]
-        given = [(self._parameters[key], raw) for key, raw in self._match(pairs).items()]
+        given = [(self._parameters[key], raw) for key, raw in self._by_parameter(pairs).items()]
         grouped = []
         for parameter, raw in given:
             first = parameter.copies()[0]
@@ -162,15 +176,15 @@ class Hooks(FrontEnd, SavedState):
                 grouped.append((first, backend.group([Ungrouped(raw, first, False)])[0]))
 
         def write() -> None:
-            # A hook may write to any row, so no part of an average can be left for later.
+            # A hook may write to any row, so every row's moving average must be up to date first.
             self._finish_average(self._parameters.values(), overwrite=False)
             for parameter, raw in given:
-                update = self._update_of(parameter, raw, apply_state)
+                update = self._hook_caller(parameter, raw, apply_state)
                 distribution.extended.update(parameter.variable, update, group=False)
             if self.use_ema and self.ema_overwrite_frequency:
                 self._overwrite_with_average(self.ema_overwrite_frequency)
-            if self._taken is not None:
-                increment(self._taken, 1)
+            if self._steps_taken is not None:
+                increment(self._steps_taken, 1)
 
         checks = [check for _, gradient in grouped for check in gradient.checks]
         with after_checks(checks), as_written(replicas.are_several()):
@@ -181,36 +195,37 @@ class Hooks(FrontEnd, SavedState):
             increment(self.iterations, 1)
         return tf.no_op()
 
-    def _update_of(
+    def _hook_caller(
         self, parameter: Parameter, raw: RawGradient, apply_state: Any
     ) -> Callable[[tf.Variable], None]:
-        """The function that takes a copy of the variable through its hook."""
+        """Returns a function that updates one copy of the variable by calling its hook."""
         hooks, sparse = self._overridden(), isinstance(raw, Slices)
         keyword = keras_private.state_keyword(self, sparse, apply_state)
-        values, call = raw.values if sparse else raw, _Call(self, sparse)
+        values, call = raw.values if sparse else raw, _HookCall(self, sparse)
         hook: Any = self._resource_apply_sparse_duplicate_indices
-        # Slots of its own show that a subclass scatters, and XLA could not report a repeat.
+        # The hook gets each row once if the subclass has slots of its own, into which it will
+        # scatter, and under XLA, which could not raise for a repeat that counts.
         wants_distinct = hooks & {DUPLICATES_HOOK, keras_private.SLOTS_HOOK} or tf_private.in_xla()
         if sparse and SPARSE_HOOK in hooks and not wants_distinct:
             with on_device_of(parameter.copies()[0].variable):
-                values, first = gradients.pool(raw, parameter)
+                values, first = gradients.sum_duplicates(raw, parameter)
             hook = self._resource_apply_sparse
-            call = _Call(self, sparse, Repeats(type(self).__name__, raw.indices, first))
+            call = _HookCall(self, sparse, Repeats(type(self).__name__, raw.indices, first))
         if hooks & ({SPARSE_HOOK, DUPLICATES_HOOK} if sparse else {DENSE_HOOK}):
             values = tf.cast(values, parameter.dtype)
 
         def update(variable: tf.Variable) -> None:
-            token = _CALL.set(call)
+            token = _CURRENT_CALL.set(call)
             try:
                 with call.repeats.watched() if call.repeats else contextlib.nullcontext():
                     if not sparse:
                         self._resource_apply_dense(values, variable, **keyword)
                     elif raw.axis:
-                        self._update(ColumnSlices(values, raw.indices), variable, apply_state)
+                        self._apply_rule(ColumnSlices(values, raw.indices), variable, apply_state)
                     else:
                         hook(values, variable, raw.indices, **keyword)
             finally:
-                _CALL.reset(token)
+                _CURRENT_CALL.reset(token)
             if not sparse and parameter.constraint is not None:
                 constrained = parameter.constraint(read(variable))
                 WHOLE.write(variable, tf.cast(constrained, parameter.dtype))
@@ -218,6 +233,7 @@ class Hooks(FrontEnd, SavedState):
         return update
 
     def _overwrite_with_average(self, frequency: int) -> None:
+        """On every `frequency`-th step, replaces the weights by their moving averages."""
         options, calls = self._options(), self._calls() + 1
         due = tf.equal(calls % frequency, 0)
         for parameter in self._parameters.values():
@@ -238,31 +254,32 @@ class Hooks(FrontEnd, SavedState):
     ) -> Any:
         """Updates the rows `indices` of one variable. Repeated indices are summed."""
         if repeats := self._repeats():
-            grad, indices = repeats.dropped(grad, indices)
-        return self._update(tf.IndexedSlices(grad, indices), var, apply_state)
+            grad, indices = repeats.without_repeats(grad, indices)
+        return self._apply_rule(tf.IndexedSlices(grad, indices), var, apply_state)
 
     def _resource_apply_dense(self, grad: Tensor, var: tf.Variable, apply_state: Any = None) -> Any:
-        return self._update(grad, var, apply_state)
+        return self._apply_rule(grad, var, apply_state)
 
     def _resource_scatter_add(self, x: tf.Variable, i: Tensor, v: Tensor) -> Tensor:
         if (repeats := self._repeats()) and i is repeats.indices:
-            v, i = repeats.dropped(v, i)
+            v, i = repeats.without_repeats(v, i)
         return super()._resource_scatter_add(x, i, v)
 
     def _resource_scatter_update(self, x: tf.Variable, i: Tensor, v: Tensor) -> Tensor:
         if (repeats := self._repeats()) and i is repeats.indices:
-            v, i = repeats.dropped(v, i)
+            v, i = repeats.without_repeats(v, i)
         return super()._resource_scatter_update(x, i, v)
 
-    def _own_call(self) -> _Call | None:
-        call = _CALL.get()
+    def _own_call(self) -> _HookCall | None:
+        """Returns this optimizer's hook call in progress, or None if a wrapper calls the hook."""
+        call = _CURRENT_CALL.get()
         return call if call and call.optimizer is self else None
 
     def _repeats(self) -> Repeats | None:
         call = self._own_call()
         return call.repeats if call else None
 
-    def _update(self, gradient: Any, variable: tf.Variable, apply_state: Any) -> Any:
+    def _apply_rule(self, gradient: Any, variable: tf.Variable, apply_state: Any) -> Any:
         """Applies the rule to one copy of a variable. The caller unscales, clips and counts."""
         call, key = self._own_call(), keras_private.variable_key(variable)
         if call is None:
@@ -273,14 +290,15 @@ class Hooks(FrontEnd, SavedState):
         raw = standardise(gradient, parameter)
         sparse = isinstance(raw, Slices)
         if not (call.sparse if call else sparse):
-            parameter = replace(parameter, constraint=None)  # As in Keras 2, it follows the hook.
+            # As in Keras 2, the caller of the dense hook applies the constraint afterwards.
+            parameter = replace(parameter, constraint=None)
 
         hyper, calls = self._numbers(), self._calls()
         place = variable.device, variable.dtype.base_dtype
         entries = (apply_state or {}).get(place)
         if not entries and "_prepare_local" in self._overridden():
             entries = keras_private.prepare_apply_state(self, *place)
-        hyper = states.obey(entries or {}, hyper, calls, sparse)
+        hyper = states.hyperparameters_from(entries or {}, hyper, calls, sparse)
         options = replace(_unclipped(self._options()), ema_overwrite_frequency=None)
         plan = step.Step(Context(self._make_rule(), options, hyper, calls), [parameter], [raw])
         repeats = self._repeats()
@@ -289,7 +307,7 @@ class Hooks(FrontEnd, SavedState):
         return tf.no_op()
 
     def _check_wrapped(self) -> None:
-        """A wrapper that calls the hooks itself bypasses what `apply_gradients` does."""
+        """Raises or warns for options that a wrapper bypasses by calling the hooks itself."""
         subject = f"{type(self).__name__} is called variable by variable, as by Addons' wrappers"
         for name in ("use_ema", "gradient_accumulation_steps", "loss_scale_factor"):
             if getattr(self, name):
@@ -305,7 +323,7 @@ class Hooks(FrontEnd, SavedState):
 
 
 def _copy_for(parameter: Parameter, variable: tf.Variable) -> Parameter:
-    """The parameter of the variable that a hook was given: one copy, if it is mirrored."""
+    """Returns the parameter for the variable that a hook was given, which may be one copy."""
     if isinstance(variable, tf.distribute.DistributedValues):
         return parameter
     copies = parameter.copies()

@@ -17,9 +17,10 @@ __all__ = ["Embedding", "EmbeddingBag"]
 
 @keras_private.register
 class Embedding(keras_private.Embedding):
-    """Keras 2's `Embedding` that never reads, copies or casts the whole table, even mirrored.
+    """An `Embedding` for Keras 2 that never reads, copies or casts the whole table.
 
-    It has the same arguments, masking and weight files.
+    That also holds for a mirrored table. The arguments, masking and weight files are those of the
+    stock layer.
 
     Example:
 
@@ -52,7 +53,7 @@ class Embedding(keras_private.Embedding):
         return tf.cast(rows, self.compute_dtype)
 
     def _sparse_rows(self, ids: tf.SparseTensor) -> tf.SparseTensor:
-        """A row for each id that is present, and nothing for the others."""
+        """Looks up sparse ids. The result has entries only where `ids` has one."""
         width = self.output_dim
         columns = tf.tile(tf.range(width, dtype=tf.int64), [tf.size(ids.values)])
         return tf.SparseTensor(
@@ -66,7 +67,7 @@ class Embedding(keras_private.Embedding):
 class EmbeddingBag(Embedding):
     """`tso.layers.EmbeddingBag` with the arguments and results of TensorFlow Addons' layer.
 
-    So the default combiner is `"sum"`, and `mask_zero` leaves no id out.
+    As in Addons, the default combiner is `"sum"`, and `mask_zero` leaves no id out.
 
     Example:
 

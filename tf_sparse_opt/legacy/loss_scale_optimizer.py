@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Number, Tensor
+from tf_sparse_opt.core.types import Array, Number, Tensor
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.frontend.scale_tracker import GET_SCALED_LOSS, SCALE_LOSS, ScaleTracker
 from tf_sparse_opt.frontend.wrappers import fused_of
 from tf_sparse_opt.legacy import keras_private
-from tf_sparse_opt.legacy.base import SparseOptimizer, with_gradients
-from tf_sparse_opt.legacy.gradients import Pairs, describe, unscaled
-from tf_sparse_opt.legacy.saved_state import value_of
+from tf_sparse_opt.legacy.base import SparseOptimizer, pairs_with_gradients
+from tf_sparse_opt.legacy.gradients import Pairs, parameter_of, unscaled
+from tf_sparse_opt.legacy.saved_state import scalar_value
 from tf_sparse_opt.storage.variables import assign, increment
 
-_SCALE = "scale_when_saved"
+#: The entry of a saved model's config that holds the scale and its counters.
+_SAVED_SCALE = "scale_when_saved"
 
 
 @keras_private.register
@@ -37,8 +38,8 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         inner_optimizer: One of the optimizers in `legacy`, or in `keras.optimizers.legacy`.
         dynamic: Whether the scale adapts. A fixed scale never skips a step.
         initial_scale: The first scale, at least 1; 2**15 by default if `dynamic`.
-        dynamic_growth_steps: The good steps in a row after which the scale doubles, up to 2**32;
-            2000 by default.
+        dynamic_growth_steps: The number of finite steps in a row after which the scale doubles;
+            2000 by default. The scale grows no further than 2**32.
 
     Example:
 
@@ -53,7 +54,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
 
     def __init__(
         self,
-        inner_optimizer: Any,
+        inner_optimizer: keras_private.Optimizer,
         dynamic: bool = True,
         initial_scale: float | None = None,
         dynamic_growth_steps: int | None = None,
@@ -81,30 +82,30 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         return result
 
     @property
-    def skipped_steps(self) -> Any:
+    def skipped_steps(self) -> tf.Variable | Tensor:
         """The number of steps skipped so far."""
         return self._scale.skipped_steps if self._scale else tf.zeros([], tf.int64)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        """The loss times the scale. As in Keras 3, `apply_gradients` then unscales."""
+        """Returns the loss times the scale. As in Keras 3, `apply_gradients` then unscales."""
         self._tracker_of_scale.note(SCALE_LOSS)
         return scaling.multiply(loss, self.loss_scale)
 
     def get_scaled_loss(self, loss: Any) -> Any:
-        """The loss times the scale. Pass the gradients through `get_unscaled_gradients`."""
+        """Returns the loss times the scale. Unscale the gradients by `get_unscaled_gradients`."""
         if callable(loss):
             return lambda: self.get_scaled_loss(loss())
         self._tracker_of_scale.note(GET_SCALED_LOSS)
         return scaling.multiply(loss, self.loss_scale)
 
     def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
-        """The gradients divided by the scale; sparse ones stay sparse."""
+        """Returns the gradients divided by the scale. Sparse ones stay sparse."""
         return self._tracker_of_scale.unscale(grads, 1 / self.loss_scale)
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[tuple[Any, Any]],
+        grads_and_vars: Iterable[tuple[Any, tf.Variable]],
         name: str | None = None,
         experimental_aggregate_gradients: bool = True,
         *,
@@ -112,19 +113,21 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
     ) -> Any:
         """Takes one step, or skips it if a gradient is not finite, and adjusts the scale.
 
-        `scaled` is as for the class of Keras 3.
+        `scaled=True` says that the gradients still carry the loss scale, and `False` that they have
+        been unscaled. By default, that is inferred from the methods that the training loop calls:
+        `scale_loss` or `get_unscaled_gradients`.
         """
         pairs, inner = list(grads_and_vars), self.inner_optimizer
         if isinstance(inner, SparseOptimizer):
-            inner._follow(variable for gradient, variable in pairs if gradient is None)
-        pairs = with_gradients(pairs)
+            inner._bind_copied_state(variable for gradient, variable in pairs if gradient is None)
+        pairs = pairs_with_gradients(pairs)
         if not pairs:
             return tf.no_op()
         scaled = self._tracker_of_scale.are_scaled([gradient for gradient, _ in pairs], scaled)
         aggregate = experimental_aggregate_gradients
         unscale = scaling.inverse(self.loss_scale) if scaled else 1.0
         if isinstance(inner, SparseOptimizer) and not inner._has_late_hooks():
-            plan = inner._plan(pairs, aggregate, guard=self.dynamic, unscale=unscale)
+            plan = inner._make_step(pairs, aggregate, guard=self.dynamic, unscale=unscale)
             scale = (self._scale, self.dynamic_growth_steps) if self._scale else None
             step.take(replace(plan, scale=scale))
         else:
@@ -134,18 +137,22 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
     def _step_in_branch(
         self, pairs: Pairs, name: str | None, aggregate: bool, unscale: Number
     ) -> None:
-        """Code that is not ours obeys no gate, so a skipped step must not reach it."""
+        """Takes the step inside a `tf.cond`, for a stock optimizer or one with overridden hooks.
+
+        Their writes obey no gate, so a skipped step must not run them at all.
+        """
         inner = self.inner_optimizer
         is_ours = isinstance(inner, SparseOptimizer)
         keras_private.build(inner, [variable for _, variable in pairs])
         hooks = keras_private.overridden(inner, keras_private.Optimizer)
         if is_ours or keras_private.has_early_hooks(inner, hooks):
             pairs, unscale = unscaled(pairs, unscale), 1.0
-            pairs, aggregate = keras_private.aggregate(inner, pairs) if aggregate else pairs, False
+            pairs = keras_private.aggregate(inner, pairs) if aggregate else pairs
+            aggregate = False
         gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
 
         def apply(sums: list[Any]) -> None:
-            # Ours sum duplicates themselves, after the hooks that see them in Keras 2.
+            # The package's optimizers sum duplicates later, since some hooks must see them first.
             given = list(zip(gradients if is_ours else sums, variables, strict=True))
             inner.apply_gradients(given, name=name, experimental_aggregate_gradients=False)
 
@@ -154,7 +161,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
             if self._scale:
                 self._scale.adjust(taken, self.dynamic_growth_steps)
 
-        parameters = [describe(variable) for variable in variables]
+        parameters = [parameter_of(variable) for variable in variables]
         scaling.step_foreign(
             parameters,
             gradients,
@@ -165,29 +172,31 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
             may_skip=self.dynamic,
         )
 
-    def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
-        """As on the inner optimizer."""
+    def finalize_variable_values(self, var_list: Iterable[tf.Variable]) -> None:
+        """Calls the inner optimizer's `finalize_variable_values`."""
         self.inner_optimizer.finalize_variable_values(var_list)
 
     def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
-        """As on the inner optimizer."""
+        """Calls the inner optimizer's `exclude_from_weight_decay`."""
         self.inner_optimizer.exclude_from_weight_decay(*args, **kwargs)
 
-    # From `.keras` files and SavedModels, `load_model` takes only the config.
+    # `load_model` restores only an optimizer's config from a `.keras` file or a SavedModel. So a
+    # config that goes into a file holds the scale and its counters. Any other must start afresh.
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         if keras_private.is_saving_model():
-            config[_SCALE] = [value_of(variable) for variable in self._scale_weights()]
+            config[_SAVED_SCALE] = [scalar_value(variable) for variable in self._scale_weights()]
         return config
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> LossScaleOptimizer:
         config = dict(config)
-        values = config.pop(_SCALE, ())
+        values = config.pop(_SAVED_SCALE, ())
         inner = config["inner_optimizer"]
         if isinstance(inner, dict):
-            # When it reads an `.h5` file, Keras 2 goes by the bare name of the inner class.
+            # In an `.h5` file, Keras 2 would find the inner class by its name without the package,
+            # and so take a stock class or none.
             kind = keras_private.keras.utils.get_registered_object(inner.get("registered_name"))
             if isinstance(kind, type) and issubclass(kind, SparseOptimizer):
                 config["inner_optimizer"] = kind.from_config(inner["config"], custom_objects)
@@ -195,7 +204,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         optimizer._set_scale_weights(values)
         return optimizer
 
-    # HDF5 files hold `weights`, so the scale and its counters go there too.
+    # An `.h5` model holds the optimizer's `weights`, so these include the scale and its counters.
 
     def _scale_weights(self) -> list[tf.Variable]:
         s = self._scale
@@ -208,11 +217,11 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
     def variables(self) -> list[tf.Variable]:
         return self.weights
 
-    def get_weights(self) -> list[Any]:
+    def get_weights(self) -> list[Array]:
         return [variable.numpy() for variable in self.weights]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """Also takes the weights of Keras's class, which lack the scale."""
+        """Sets the state. It also takes that of Keras's own class, which lacks the scale."""
         inner = len(self.inner_optimizer.weights)
         if len(weights) != len(self.weights):
             inner = len(weights)

@@ -1,7 +1,8 @@
-"""Saved state in Keras 2: what fits is restored, and what is lost or does not fit is reported.
+"""Saving and restoring the state of a Keras 2 optimizer.
 
-TensorFlow checkpoints, SavedModels and `.h5` models hold the state of these optimizers. Keras 2
-leaves it out of `.keras` and of HDF5 weight files, and `load_model` does not read it from a
+TensorFlow checkpoints, SavedModels and `.h5` models hold that state. A saved slot that fits is
+restored, one that is unused or missing warns, and one of the wrong shape raises. Keras 2 leaves the
+state out of `.keras` files and HDF5 weight files, and `load_model` does not read it from a
 SavedModel.
 """
 
@@ -20,37 +21,42 @@ from tf_sparse_opt.storage.variables import assign, copies, read
 from tf_sparse_opt.tf_compat import tf_private
 
 
-def value_of(variable: tf.Variable) -> Any:
-    """A scalar variable as a Python number, also while a function is being traced."""
+def scalar_value(variable: tf.Variable) -> Any:
+    """Reads a scalar variable as a Python number, also while a function is being traced."""
     with tf.init_scope():
         return read(variable).numpy().item()
 
 
-def _steps_counted(optimizer: Any) -> int:
-    """A counter that the function being traced has created gets its value only afterwards."""
+def _steps_counted(optimizer: SavedState) -> int:
+    """Returns the optimizer's `iterations`, or 0 if that variable has no value yet.
+
+    A variable that is created during a trace gets its value only after the trace.
+    """
     counter = keras_private.step_counter(optimizer)
     if counter is None:
         return 0
     with tf.init_scope():
         known = tf.raw_ops.VarIsInitializedOp(resource=copies(counter)[0].handle)
-        return value_of(counter) if known else 0
+        return scalar_value(counter) if known else 0
 
 
-def shards_of(variable: Any) -> list[tf.Variable]:
+def _parts_of(variable: Any) -> list[tf.Variable]:
+    """Returns the parts of a partitioned variable. Any other variable is its own only part."""
     return list(variable.variables) if tf_private.is_sharded(variable) else [variable]
 
 
 def _common_value(values: Any) -> Any:
-    """The number that every element has, or None.
+    """Returns the number that all elements of `values` equal, or None if there is none.
 
-    A slot of one number for the whole variable is saved once for each shard, and Addons saves
-    NovoGrad's `vhat` once for each weight.
+    A scalar slot may come from a file as an array: it is saved once for each part of a partitioned
+    variable, and Addons saves NovoGrad's `vhat` once for each weight.
     """
     values = np.asarray(values)
     return values.flat[0] if values.size and (values == values.flat[0]).all() else None
 
 
 def _child_name(index: int, slot_name: str) -> str:
+    """Returns the name that a SavedModel gives a slot of the optimizer's variable `index`."""
     return f"slot_{index}_{slot_name}"
 
 
@@ -71,7 +77,8 @@ class SavedState(keras_private.Optimizer):
     def get_slot(self, var: Any, slot_name: str) -> Any:
         if not tf_private.is_sharded(var):
             return super().get_slot(var, slot_name)
-        # Keras makes a new object on each call, which a checkpoint then reports as not restored.
+        # For a partitioned variable, Keras makes a new slot object on each call, which a checkpoint
+        # would report as not restored.
         key = keras_private.variable_key(var), slot_name
         if key not in self._partitioned_slots:
             self._partitioned_slots[key] = super().get_slot(var, slot_name)
@@ -79,10 +86,15 @@ class SavedState(keras_private.Optimizer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        # Keras 2 would change the caller's dict.
         return super().from_config(dict(config), custom_objects)
 
     def _warn_of_fresh_slots(self, wanted: Sequence[tuple[tf.Variable, Iterable[str]]]) -> None:
-        """Called before the first slots are created, with each variable and its slots' names."""
+        """Warns if a checkpoint has restored the step count but not all slots.
+
+        Call it before the first slots are created. `wanted` has each variable with the names of the
+        slots that it needs.
+        """
         fresh = [
             (variable, name)
             for index, (variable, names) in enumerate(wanted)
@@ -99,8 +111,9 @@ class SavedState(keras_private.Optimizer):
                 stacklevel=2,
             )
 
-    # TensorFlow gives each slot in a SavedModel the shape and dtype of its variable on loading,
-    # and fails on any other. There, slots are saved as plain variables, by position.
+    # When TensorFlow loads a SavedModel, it gives each slot the shape and dtype of its variable,
+    # and fails if the saved slot has others. So while a SavedModel is written, the optimizer claims
+    # to have no slots, and lists them as ordinary child variables, named by `_child_name`.
 
     def get_slot_names(self) -> list[str]:
         return [] if keras_private.is_writing_saved_model() else super().get_slot_names()
@@ -125,11 +138,12 @@ class SavedState(keras_private.Optimizer):
         return super()._lookup_dependency(name, *args, **kwargs) if slot is None else slot
 
     def _restore_waiting_slots(self) -> None:
+        """Restores the slots whose values were loaded from a SavedModel before they existed."""
         for name, slot in self._slots_as_children().items():
             keras_private.restore_child(self, name, slot)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """Also takes the weights of Addons' NovoGrad with `amsgrad`."""
+        """Sets the optimizer's state. It also takes that of Addons' NovoGrad with `amsgrad`."""
         weights = list(weights)
         if len(weights) == len(self.weights):
             for i, variable in enumerate(self.weights):
@@ -140,13 +154,17 @@ class SavedState(keras_private.Optimizer):
     def _create_or_restore_slot_variable(
         self, slot_variable_position: Any, slot_name: str, variable: Any, **kwargs: Any
     ) -> Any:
-        """A checkpoint offers a slot. Returns the variable to read it into, if any."""
-        position, shards = slot_variable_position, shards_of(variable)
-        specs = [self._state_specs(shard).get(slot_name) for shard in shards]
+        """Returns the variable into which TensorFlow is to read a slot of a checkpoint.
+
+        Returns None if there is nothing to read now: the slot is not used, is to be created later,
+        or has been converted and filled here.
+        """
+        position, parts = slot_variable_position, _parts_of(variable)
+        specs = [self._state_specs(part).get(slot_name) for part in parts]
         shapes = [spec.shape for spec in specs if spec is not None]
         subject = f"slot '{slot_name}' of variable '{variable.name}'"
-        may_be_own = keras_private.SLOTS_HOOK in self._overridden()
-        if not (shapes or may_be_own or keras_private.knows_slot(self, variable, slot_name)):
+        may_be_custom = keras_private.SLOTS_HOOK in self._overridden()  # A slot of a subclass.
+        if not (shapes or may_be_custom or keras_private.knows_slot(self, variable, slot_name)):
             warnings.warn(
                 f"The checkpoint holds {subject}, which this {type(self).__name__} does not use. "
                 "Was it written with another optimizer or other arguments?",
@@ -157,7 +175,7 @@ class SavedState(keras_private.Optimizer):
         if shapes:
             saved, shape = tuple(position.value_shape()), shapes[0]
             if tf_private.is_sharded(variable):
-                shape = (sum(part[0] for part in shapes), *shape[1:])
+                shape = (sum(each[0] for each in shapes), *shape[1:])
             if saved != shape:
                 is_number = slot_name in self._make_rule().slot_names("variable")
                 value = _common_value(keras_private.saved_value(position)) if is_number else None
@@ -174,16 +192,17 @@ class SavedState(keras_private.Optimizer):
         return super()._create_or_restore_slot_variable(position, slot_name, variable, **kwargs)
 
     def _whole_slot(self, variable: Any, name: str) -> Any:
-        """The slot, created if need be, and partitioned if the variable is."""
+        """Returns a slot, and creates it if need be. It is partitioned if its variable is."""
         with tf.init_scope():
-            for shard in shards_of(variable):
-                self.add_slot(shard, name)
-            self._create_slots_for_sharded_variables(shards_of(variable))
+            for part in _parts_of(variable):
+                self.add_slot(part, name)
+            self._create_slots_for_sharded_variables(_parts_of(variable))
             return self.get_slot(variable, name)
 
-    def _fill_slot(self, variable: Any, name: str, value: Any, position: Any) -> None:
+    def _fill_slot(self, variable: Any, name: str, value: float, position: Any) -> None:
+        """Sets every element of a slot to `value`, and marks it as restored from `position`."""
         slot = self._whole_slot(variable, name)
         with tf.init_scope():
-            for shard in shards_of(slot):
-                assign(shard, tf.fill(shard.shape, tf.cast(value, shard.dtype)))
+            for part in _parts_of(slot):
+                assign(part, tf.fill(part.shape, tf.cast(value, part.dtype)))
         keras_private.mark_restored(slot, position)
