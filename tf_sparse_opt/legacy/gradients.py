@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_sparse_opt.backends.portable import BACKEND
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
 from tf_sparse_opt.backends.portable.summation import sum_groups
+from tf_sparse_opt.checks import MASKED
 from tf_sparse_opt.core.scalars import cast_fields, integer, is_fixed_at
 from tf_sparse_opt.core.slices import ColumnSlices, Slices, map_values, swap_axis
 from tf_sparse_opt.core.types import Number, Tensor
@@ -26,6 +27,7 @@ from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.rules.sgd import Sgd
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE, along
+from tf_sparse_opt.tf_compat import xla_ops
 
 #: Gradients and their variables, as in Keras 2's `grads_and_vars`.
 Pairs: TypeAlias = list[tuple[Any, tf.Variable]]
@@ -85,6 +87,19 @@ def sum_duplicates(slices: Slices, parameter: Parameter) -> tuple[Tensor, Tensor
     first = tf.equal(tf.gather(tf.math.unsorted_segment_min(places, group, count), group), places)
     sums = tf.gather(sum_groups(rows, group, count, parameter), group)
     return swap_axis(tf.where(along(first, 0, len(parameter.shape)), sums, 0), slices.axis), first
+
+
+def of_static_length(slices: Slices) -> Slices:
+    """Under XLA, pads rows that came from `tf.unique` with masked ones, to a static length.
+
+    The engine pads only the indices. TensorFlow 2.15 cannot compile its step unless the values have
+    a static length too.
+    """
+    if slices.indices.shape.is_fully_defined():
+        return slices
+    values, ids = map(xla_ops.at_full_length, (slices.values, slices.indices))
+    is_real = tf.range(tf.size(ids)) < tf.size(slices.indices)
+    return Slices(values, tf.where(is_real, tf.cast(ids, tf.int64), integer(MASKED)), axis=0)
 
 
 def clipped(pairs: Iterable[tuple[Any, tf.Variable]], options: Options) -> Pairs:

@@ -289,6 +289,8 @@ class Hooks(FrontEnd, SavedState):
         parameter = _copy_for(self._parameters[key], variable)
         raw = standardise(gradient, parameter)
         sparse = isinstance(raw, Slices)
+        if isinstance(raw, Slices) and raw.axis == 0 and tf_private.in_xla():
+            raw = gradients.of_static_length(raw)
         if not (call.sparse if call else sparse):
             # As in Keras 2, the caller of the dense hook applies the constraint afterwards.
             parameter = replace(parameter, constraint=None)
