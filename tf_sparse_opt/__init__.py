@@ -71,8 +71,8 @@ if _typing.TYPE_CHECKING or _keras_version.HAS_KERAS_3:
         "warm_start",
     ]
 
-# A Keras 2 that is absent or broken matters only to those who ask for `legacy`, and they get
-# the error.
+# A missing or broken Keras 2 must not break this import. Whoever asks for `legacy` gets the error
+# then, from `__getattr__`.
 with _contextlib.suppress(Exception):
     from tf_sparse_opt import legacy as legacy
 

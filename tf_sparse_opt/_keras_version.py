@@ -1,4 +1,4 @@
-"""Which Keras is installed under the name `keras`."""
+"""Whether the package that is installed under the name `keras` is Keras 3."""
 
 try:
     import keras

@@ -1,1 +1,1 @@
-"""`audit`: finding what makes a training step cost as much as a whole table."""
+"""`audit`, which finds what makes a training step cost as much as a whole table."""

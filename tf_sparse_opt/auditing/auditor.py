@@ -1,4 +1,4 @@
-"""`audit`: traces a step, and judges each table by what the trace shows."""
+"""`audit`: traces a training step, and reports the costly uses of each table in the trace."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.auditing import causes, tracing
-from tf_sparse_opt.auditing.callbacks import checked, in_callbacks
+from tf_sparse_opt.auditing.callbacks import checked_callbacks, in_callbacks
 from tf_sparse_opt.auditing.findings import Findings
 from tf_sparse_opt.auditing.uses import GraphUses
 from tf_sparse_opt.keras3 import private as keras_private
@@ -17,32 +17,37 @@ from tf_sparse_opt.keras3.variables import require_built_model
 from tf_sparse_opt.storage.variables import copies
 
 
-def audit(model: Any, x: Any, y: Any = None, callbacks: Any = None) -> Findings:
+def audit(model: keras.Model, x: Any, y: Any = None, callbacks: Any = None) -> Findings:
     """Finds what makes a training step cost as much as a whole table, and callbacks that read one.
 
-    A table is a weight that the step gathers from. The step is traced and not run, and the model
-    and its optimizer stay as they are.
+    Any weight from which the step gathers rows counts as a table. The step is traced but not run,
+    so the model and its optimizer stay as they are.
 
-    - It finds whole reads, as by a stock `Embedding`, `tf.gather`, tied weights or a regularizer;
-      gradients that are dense or padded; constraints that mix rows; stock optimizers and loss
-      scalers; idle rows that are not deferred; and kernels that cannot run, with the reason.
-    - It sees the graph of `model.train_step` before TensorFlow optimises it, with your own layers,
-      loops and inner functions. Of a step that runs only eagerly, it judges just the layers and the
-      optimizer, with a warning.
-    - Optimizers and callbacks are judged by their class and arguments. An optimizer that is no
-      attribute of the model is traced for real, and so gets built. The map of an unbuilt
-      `MultiOptimizer` is called with each table.
+    - It finds reads of a whole table, as by a stock `Embedding`, `tf.gather`, tied weights or a
+      regularizer; gradients that are dense, or padded with zeros; constraints that mix rows; stock
+      optimizers and loss scalers; idle rows that are not deferred; and fused kernels that cannot
+      run, with the reason.
+    - It inspects the graph of `model.train_step` before TensorFlow optimises it, including your own
+      layers, loops and inner functions. If the step can only run eagerly, it warns, and inspects
+      just the layers and the optimizer.
+    - Optimizers and callbacks are judged by their class and arguments, and are not called. The
+      exception is an optimizer that the step uses but that is not an attribute of the model: it is
+      traced with the step, and so gets built. The `optimizer_map` of an unbuilt `MultiOptimizer` is
+      called with each table.
 
     Args:
         model: A Keras 3 model that is built and compiled.
-        x: A batch of inputs, or a dataset or generator of batches. Only shapes and dtypes matter.
-        y: The batch's targets, if the loss needs any.
-        callbacks: Those that you give to `fit`.
+        x: A batch of inputs; or a `tf.data.Dataset`, `PyDataset` or generator of batches, as for
+            `fit`. Only shapes and dtypes matter. A generator loses one batch.
+        y: The targets of the batch `x`. None if the model has no compiled loss, or if `x` yields
+            whole batches.
+        callbacks: The callbacks that you pass to `fit`, if they are to be checked too.
 
     Returns:
-        A list that prints as a table, with the costliest finding first; empty for a clean model.
-        Each finding has `variable` (a path), `cause`, `fix` and `bytes_per_step` (a lower bound).
-        For a callback that is 0, and `bytes_per_call` has its cost.
+        A list of findings that prints as a table, with the costliest first. It is empty if nothing
+        was found. Each finding has `variable` (the table's path), `cause`, `fix`, and
+        `bytes_per_step`, a lower bound on the memory that each step goes through because of it. For
+        a callback, `bytes_per_step` is 0, and `bytes_per_call` is the cost each time it acts.
 
     Example:
 
@@ -59,7 +64,7 @@ def audit(model: Any, x: Any, y: Any = None, callbacks: Any = None) -> Findings:
     has_targets = y is not None or isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator)
     if model.loss is not None and not has_targets:
         raise ValueError("The model was compiled with a loss, so `audit` needs the targets `y`.")
-    callbacks = checked(callbacks)
+    callbacks = checked_callbacks(callbacks)
 
     trace = tracing.trace(model, x, y)
     graph = GraphUses(trace.graph)
@@ -78,6 +83,6 @@ def audit(model: Any, x: Any, y: Any = None, callbacks: Any = None) -> Findings:
         if weight.is_table:
             findings += causes.in_model(weight)
             findings += causes.in_optimizer(weight, model)
-            findings += in_callbacks(variable, callbacks)
+            findings += in_callbacks(weight, callbacks)
     findings.sort(key=lambda finding: (-finding.bytes_per_step, -finding.bytes_per_call))
     return findings

@@ -1,21 +1,20 @@
-"""Keras's callbacks that read whole tables."""
+"""Findings about Keras's callbacks that read whole tables."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
+from tf_sparse_opt.auditing.causes import Weight
 from tf_sparse_opt.auditing.findings import Finding
-from tf_sparse_opt.keras3 import private as keras_private
 
 _INCREMENTS = "Use tso.callbacks.IncrementalCheckpoint, which writes only what has changed."
 
 
-def checked(callbacks: Any) -> list[Any]:
-    """As `fit` takes them: one, a nest of them, or a `CallbackList`."""
+def checked_callbacks(callbacks: Any) -> list[keras.callbacks.Callback]:
+    """Returns a flat list from what `fit` takes: None, a callback, a nest or a `CallbackList`."""
     if isinstance(callbacks, keras.callbacks.CallbackList):
         callbacks = callbacks.callbacks
     given = [] if callbacks is None else keras.tree.flatten(callbacks)
@@ -25,16 +24,16 @@ def checked(callbacks: Any) -> list[Any]:
     return given
 
 
-def in_callbacks(table: Any, callbacks: Sequence[Any]) -> Iterator[Finding]:
-    size = math.prod(table.shape) * keras_private.tf_variable(table).dtype.size
+def in_callbacks(table: Weight, callbacks: Sequence[keras.callbacks.Callback]) -> Iterator[Finding]:
+    """Yields a finding for each way in which one of the callbacks reads the whole table."""
     for callback in callbacks:
         for action, when, fix in _whole_reads(callback):
             cause = f"{type(callback).__name__} {action} {when}"
-            yield Finding(table.path, cause, fix, 0, size)
+            yield Finding(table.variable.path, cause, fix, 0, bytes_per_call=table.size)
 
 
-def _whole_reads(callback: Any) -> Iterator[tuple[str, str, str]]:
-    """What it does to a table, when, and the remedy."""
+def _whole_reads(callback: keras.callbacks.Callback) -> Iterator[tuple[str, str, str]]:
+    """Yields what the callback does to a whole table, when it does so, and the fix."""
     kinds = keras.callbacks
     if isinstance(callback, kinds.TensorBoard):
         if epochs := callback.histogram_freq:

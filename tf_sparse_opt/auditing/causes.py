@@ -1,4 +1,4 @@
-"""The known causes of table-sized work, each with its fix."""
+"""The known reasons why a step costs as much as a whole table, each with its fix."""
 
 from __future__ import annotations
 
@@ -44,14 +44,15 @@ _DENSE_OPTIONS = (
 
 @dataclass(frozen=True)
 class Weight:
-    """One variable, and all that the trace showed about it."""
+    """One weight of the model, and all that the trace showed about it."""
 
-    variable: Any
+    variable: keras.Variable
     uses: Uses
-    #: The Embedding of which it is the table, if any.
-    embedding: Any
-    #: Both None if the step does not train it.
-    optimizer: Any
+    #: The embedding layer whose table it is, if any.
+    embedding: keras.layers.Embedding | None
+    #: The optimizer that the step gives its gradient to, and that gradient. Both are None if the
+    #: step does not train it.
+    optimizer: keras.Optimizer | None
     gradient: Any
 
     @property
@@ -68,6 +69,7 @@ class Weight:
 
     @property
     def is_table(self) -> bool:
+        """Whether the step looks up rows of it, or it belongs to an embedding layer."""
         looked_up = self.uses.sparse or self.uses.axes or self.embedding is not None
         return bool(looked_up or self.has_sparse_gradient)
 
@@ -77,7 +79,7 @@ class Weight:
 
     @property
     def is_padded(self) -> bool:
-        """Whether control flow fills its gradient up with zeros for the rows not looked up."""
+        """Whether a branch or loop has padded its gradient with zeros for all other rows."""
         gradient, shape = self.gradient, tuple(self.variable.shape)
         if isinstance(gradient, tf.IndexedSlices):
             return origin.of_indices(gradient.indices, shape) is Origin.PADDED
@@ -85,7 +87,7 @@ class Weight:
 
     @property
     def axis(self) -> int:
-        """The axis that is looked up."""
+        """The axis along which it is looked up: 0 for rows, and 1 for columns."""
         by_columns = not self.uses.sparse and bool(self.uses.axes & {1, -1})
         return int(by_columns or isinstance(self.gradient, ColumnSlices))
 
@@ -95,17 +97,19 @@ class Weight:
 
     @property
     def size(self) -> int:
+        """Its size in bytes."""
         return math.prod(self.variable.shape) * self.dtype.size
 
-    def finding(self, cause: str, fix: str, size: int | None = None) -> Finding:
-        return Finding(self.variable.path, cause, fix, self.size if size is None else size)
+    def finding(self, cause: str, fix: str) -> Finding:
+        """Returns a finding that costs each step the size of the weight."""
+        return Finding(self.variable.path, cause, fix, self.size)
 
 
 def in_model(table: Weight) -> Iterator[Finding]:
-    """The causes in the forward and backward passes."""
+    """Yields the findings about a table in the forward and backward passes."""
     trained = table.gradient is not None
     is_dense = trained and not table.has_sparse_gradient
-    reads = list(_reads(table, trained, is_dense))
+    reads = list(_whole_reads(table, trained, is_dense))
     yield from reads
     if table.is_padded:
         yield table.finding(
@@ -121,9 +125,10 @@ def in_model(table: Weight) -> Iterator[Finding]:
         yield table.finding("regularizer on the whole table", fix)
 
 
-def _reads(table: Weight, trained: bool, is_dense: bool) -> Iterator[Finding]:
+def _whole_reads(table: Weight, trained: bool, is_dense: bool) -> Iterator[Finding]:
+    """Yields the findings about reads of the whole table. `is_dense` describes its gradient."""
     uses, rank = table.uses, len(table.variable.shape)
-    # A read shares the variable's memory until a sparse op has touched the variable.
+    # A read of a whole variable copies nothing until a sparse op has touched the variable.
     copied = trained or uses.sparse or uses.cast
     whole = uses.whole - {"Shape"}
     if table.is_convertible and table.variable.regularizer and is_zero(table.variable.regularizer):
@@ -157,8 +162,8 @@ def _reads(table: Weight, trained: bool, is_dense: bool) -> Iterator[Finding]:
         )
 
 
-def in_optimizer(table: Weight, model: Any) -> Iterator[Finding]:
-    """The causes in the update."""
+def in_optimizer(table: Weight, model: keras.Model) -> Iterator[Finding]:
+    """Yields the findings about a table's update: its loss scaler, constraint and optimizer."""
     optimizer, constraint = table.optimizer, constraint_of(table.variable)
     compiled = optimizer is model.optimizer
     if optimizer is None:
@@ -190,12 +195,16 @@ def in_optimizer(table: Weight, model: Any) -> Iterator[Finding]:
         yield table.finding(f"stock optimizer {name} updates the whole table", fix)
 
 
-def _is_plain_sgd(optimizer: Any) -> bool:
+def _is_plain_sgd(optimizer: keras.Optimizer) -> bool:
+    """Returns whether it is Keras's SGD with no option that makes it go through every row."""
     is_sgd = type(optimizer) is keras.optimizers.SGD
     return is_sgd and not any(getattr(optimizer, name, None) for name in _DENSE_OPTIONS)
 
 
-def _in_our_optimizer(table: Weight, optimizer: Any, jit_compile: bool) -> Iterator[Finding]:
+def _in_our_optimizer(
+    table: Weight, optimizer: SparseOptimizer, jit_compile: bool
+) -> Iterator[Finding]:
+    """Yields the findings about idle rows that are not deferred, and about missing kernels."""
     cause = optimizer._choice_for(table.variable, table.axis).cause
     if optimizer.idle_rows == "update" and not idle_rows.is_small(tuple(table.variable.shape)):
         fix = 'Use idle_rows="auto" for the same results, or "skip".'
@@ -209,11 +218,14 @@ def _in_our_optimizer(table: Weight, optimizer: Any, jit_compile: bool) -> Itera
         )
     if missing := _missing_kernels(table, optimizer, jit_compile):
         values = table.gradient.values if table.has_sparse_gradient else table.gradient
-        yield table.finding(*missing, (values.shape.num_elements() or 0) * table.dtype.size)
+        size = (values.shape.num_elements() or 0) * table.dtype.size
+        yield Finding(table.variable.path, *missing, size)
 
 
-def _missing_kernels(table: Weight, optimizer: Any, jit_compile: bool) -> tuple[str, str] | None:
-    """The cause and the fix, if the portable path stands in for this package's kernels."""
+def _missing_kernels(
+    table: Weight, optimizer: SparseOptimizer, jit_compile: bool
+) -> tuple[str, str] | None:
+    """Returns the cause and the fix if the step falls back from the fused kernels, else None."""
     if optimizer.fused is False:
         return None
     variable = describe(table.variable).shards()[0].copies()[0].variable

@@ -1,4 +1,4 @@
-"""What `audit` returns, and how it prints."""
+"""The findings that `audit` returns, and how they print."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ class Finding:
     fix: str
     #: A lower bound on the memory that this cause makes every step go through.
     bytes_per_step: int
-    #: For a callback, the same for each time that it acts.
+    #: For a callback, the memory that it goes through each time that it acts. Otherwise 0.
     bytes_per_call: int = 0
 
 
 class Findings(list[Finding]):
-    """A list that prints as a table."""
+    """A list of findings that prints as a table."""
 
     def __repr__(self) -> str:
         return super().__repr__() if not self else str(self)

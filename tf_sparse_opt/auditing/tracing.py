@@ -1,4 +1,4 @@
-"""Tracing a model's `train_step` up to its gradients, and leaving no trace on the model."""
+"""Traces a model's `train_step` up to its gradients, and leaves the model as it was."""
 
 from __future__ import annotations
 
@@ -20,25 +20,31 @@ from tf_sparse_opt.tf_compat import tf_private
 
 @dataclass(frozen=True)
 class Trace:
-    graph: Any
-    layers: list[Any]
-    #: By the `id` of its TensorFlow variable: the optimizer of each variable, and its gradient.
-    updates: dict[int, tuple[Any, Any]]
+    """The graph of a training step, the model's layers, and the gradients that the step applies."""
+
+    graph: tf.Graph
+    layers: list[keras.Layer]
+    #: Each trained variable's optimizer and gradient, by the `id` of its TensorFlow variable.
+    updates: dict[int, tuple[keras.Optimizer, Any]]
 
 
-def trace(model: Any, x: Any, y: Any) -> Trace:
-    """The graph leaves out weight regularizers and the updates, which are known without it."""
+def trace(model: keras.Model, x: Any, y: Any) -> Trace:
+    """Traces the model's training step for data like `x` and `y`.
+
+    The graph leaves out the weights' regularizers and the optimizers' updates, whose cost `audit`
+    knows without a trace.
+    """
     spec = _spec_of_data(x, y)
-    members = list(_members(model, set()))
+    members = list(_layers_and_optimizers(model, set()))
     layers = [each for each in members if isinstance(each, keras.Layer)]
-    updates: dict[int, tuple[Any, Any]] = {}
+    updates: dict[int, tuple[keras.Optimizer, Any]] = {}
     with contextlib.ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         for member in members:
-            undo.enter_context(_restored(member))
+            undo.enter_context(_restoring_attributes(member))
             if isinstance(member, keras.Optimizer):
-                _record_instead(member, updates)
+                _record_gradients(member, updates)
             elif not member.built:
                 _refuse_to_build(member)
         for variable in model.weights:
@@ -50,17 +56,19 @@ def trace(model: Any, x: Any, y: Any) -> Trace:
             tf_private.declare_dry_run()
             return model.distribute_strategy.run(model.train_step, (data,))
 
-        if not model.run_eagerly:
-            graph = tf.function(dry_run).get_concrete_function(spec).graph
-            return Trace(graph, layers, updates)
-        with contextlib.suppress(Exception):  # Such a step may use NumPy, or anything else.
-            graph = tf.function(dry_run).get_concrete_function(spec).graph
-            return Trace(graph, layers, updates)
-    return _without_graph(model, layers)
+        # A step that runs eagerly may use NumPy, or anything else that cannot be traced.
+        tolerated = (Exception,) if model.run_eagerly else ()
+        with contextlib.suppress(*tolerated):
+            return Trace(tf.function(dry_run).get_concrete_function(spec).graph, layers, updates)
+    return _assumed_trace(model, layers)
 
 
-def _without_graph(model: Any, layers: list[Any]) -> Trace:
-    """Each layer is taken to look its rows up, and the compiled optimizer to train them."""
+def _assumed_trace(model: keras.Model, layers: list[keras.Layer]) -> Trace:
+    """Returns a substitute for the trace of a step that cannot be traced, and warns of that.
+
+    It assumes that each embedding layer looks up some rows, and that the compiled optimizer trains
+    the tables.
+    """
     warnings.warn(
         "The model's step runs only eagerly, so `audit` judges its layers and its optimizer, and "
         "sees no other use of a table.",
@@ -69,7 +77,7 @@ def _without_graph(model: Any, layers: list[Any]) -> Trace:
     tables = [
         layer for layer in layers if isinstance(layer, keras.layers.Embedding) and layer.built
     ]
-    updates: dict[int, tuple[Any, Any]] = {}
+    updates: dict[int, tuple[keras.Optimizer, Any]] = {}
 
     def dry_run() -> list[Any]:
         tf_private.declare_dry_run()
@@ -84,6 +92,7 @@ def _without_graph(model: Any, layers: list[Any]) -> Trace:
 
 
 def _spec_of_data(x: Any, y: Any) -> Any:
+    """Returns the specs of the batch that `train_step` would get from `fit(x, y)`."""
     is_stream = isinstance(x, keras.utils.PyDataset | Iterator)
     if y is not None and (is_stream or isinstance(x, tf.data.Dataset)):
         raise ValueError("`y` must be None when `x` is a dataset, which holds the targets.")
@@ -111,8 +120,8 @@ def _spec(value: Any) -> Any:
     return tf.TensorSpec(value.shape, keras.config.floatx() if dtype.is_floating else dtype)
 
 
-def _members(value: Any, seen: set[int]) -> Iterator[Any]:
-    """The layers and optimizers that can be reached through attributes."""
+def _layers_and_optimizers(value: Any, seen: set[int]) -> Iterator[keras.Layer | keras.Optimizer]:
+    """Yields the layers and optimizers that can be reached from `value`, each once."""
     if id(value) in seen:
         return
     seen.add(id(value))
@@ -123,19 +132,19 @@ def _members(value: Any, seen: set[int]) -> Iterator[Any]:
     elif isinstance(value, dict | list | tuple):
         children = value.values() if isinstance(value, dict) else value
     for child in children:
-        yield from _members(child, seen)
+        yield from _layers_and_optimizers(child, seen)
 
 
 @contextlib.contextmanager
-def _restored(owner: Any) -> Iterator[None]:
-    """Puts back the attributes, and the contents of lists and sets such as a layer's losses."""
-    attributes = dict(vars(owner))
+def _restoring_attributes(member: keras.Layer | keras.Optimizer) -> Iterator[None]:
+    """On exit, puts back the attributes and the contents of lists and sets, such as losses."""
+    attributes = dict(vars(member))
     contents = [(v, list(v)) for v in attributes.values() if isinstance(v, list | set)]
     try:
         yield
     finally:
-        vars(owner).clear()
-        vars(owner).update(attributes)
+        vars(member).clear()
+        vars(member).update(attributes)
         for container, items in contents:
             if list(map(id, container)) == list(map(id, items)):
                 continue
@@ -146,7 +155,11 @@ def _restored(owner: Any) -> Iterator[None]:
                 container.update(items)
 
 
-def _record_instead(optimizer: Any, updates: dict[int, tuple[Any, Any]]) -> None:
+def _record_gradients(
+    optimizer: keras.Optimizer, updates: dict[int, tuple[keras.Optimizer, Any]]
+) -> None:
+    """Makes the optimizer record its gradients in `updates`, and neither apply nor scale them."""
+
     @tf.autograph.experimental.do_not_convert
     def apply(grads: Any, trainable_variables: Any = None) -> None:
         if trainable_variables is None:
@@ -162,7 +175,9 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def _refuse_to_build(layer: Any) -> None:
+def _refuse_to_build(layer: keras.Layer) -> None:
+    """Makes the layer's `build` raise, so that the trace creates no weights."""
+
     @functools.wraps(layer.build)
     def build(*args: Any, **kwargs: Any) -> None:
         raise ValueError(
@@ -173,8 +188,11 @@ def _refuse_to_build(layer: Any) -> None:
     vars(layer)["build"] = build
 
 
-def _spare_loss_and_metrics(model: Any) -> dict[str, Any]:
-    """What `compile` sets, made anew: the model's own loss and metrics would get built."""
+def _spare_loss_and_metrics(model: keras.Model) -> dict[str, Any]:
+    """Returns new loss and metric objects to use in place of those that `compile` set, by name.
+
+    The trace would build the model's own ones.
+    """
     with model.distribute_strategy.scope():
         spare = keras.Model(name="audit")
         spare.output_names = getattr(model, "output_names", None)

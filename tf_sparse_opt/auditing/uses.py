@@ -1,11 +1,10 @@
-"""What a traced graph does with a variable, also within loops, branches and inner functions."""
+"""Finds how a traced graph uses a variable, also within loops, branches and inner functions."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import tensorflow as tf
 
@@ -22,27 +21,33 @@ _SHAPES = frozenset({"Rank", "Shape", "ShapeN", "Size"})
 
 @dataclass
 class Uses:
-    #: Whether rows are gathered straight from the variable, which is flat.
+    """The ways in which a graph uses one variable."""
+
+    #: Whether rows are gathered straight from the variable, without a read of all of it.
     sparse: bool = False
-    #: The axes along which it is gathered after a read of all of it; None if not a constant.
+    #: The axes of the gathers that follow a read of the whole variable. None stands for an axis
+    #: that is not a constant.
     axes: set[int | None] = field(default_factory=set)
-    #: Whether all of it is cast.
+    #: Whether the whole variable is cast to another dtype.
     cast: bool = False
-    #: The types of the other ops that take all of it.
+    #: The types of all other ops that take or assign the whole variable. "Shape" stands for any op
+    #: that needs only its shape.
     whole: set[str] = field(default_factory=set)
 
 
 class _Body:
-    """The nodes of a graph or function, by the name of what they consume."""
+    """The nodes of one graph or function, with the consumers of each node's outputs."""
 
-    def __init__(self, nodes: Iterable[Any]) -> None:
+    def __init__(self, nodes: Iterable[tf.compat.v1.NodeDef]) -> None:
         self.nodes = {node.name: node for node in nodes}
-        self.consumers: dict[str, list[tuple[Any, int]]] = defaultdict(list)
+        #: By the name of a node or argument: each node that takes it, and as which input.
+        self.consumers: dict[str, list[tuple[tf.compat.v1.NodeDef, int]]] = defaultdict(list)
         for node in self.nodes.values():
             for place, name in enumerate(_inputs(node)):
                 self.consumers[name].append((node, place))
 
-    def axis(self, gather: Any) -> int | None:
+    def axis(self, gather: tf.compat.v1.NodeDef) -> int | None:
+        """Returns the axis of a gather node, or None if it is not a constant."""
         if gather.op != "GatherV2":
             return 0
         node = self.nodes.get(_inputs(gather)[2])
@@ -51,14 +56,15 @@ class _Body:
         return int(tf.make_ndarray(node.attr["value"].tensor))
 
 
-def _inputs(node: Any) -> list[str]:
+def _inputs(node: tf.compat.v1.NodeDef) -> list[str]:
+    """Returns the names of the nodes that give a node its inputs, without control inputs."""
     return [name.partition(":")[0] for name in node.input if not name.startswith("^")]
 
 
 class GraphUses:
-    """Follows the handles that a function graph captures."""
+    """Finds the uses of variables in a function's graph, by following their captured handles."""
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: tf.Graph) -> None:
         definition = graph.as_graph_def()
         self._names = {id(outer): inner.op.name for outer, inner in graph.captures}
         self._main = _Body(definition.node)
@@ -74,9 +80,13 @@ class GraphUses:
         return uses
 
     def _follow(self, body: _Body, name: str, uses: Uses, is_handle: bool) -> None:
-        """Notes the consumers of `name`, which is the variable's handle or its whole value."""
+        """Adds to `uses` all that consumes the node `name`, and what is passed on from there.
+
+        The node gives the variable's handle if `is_handle`, and otherwise its whole value.
+        """
         for node, place in body.consumers[name]:
-            if not is_handle and CORRECTION in node.name:  # It stands for the value itself.
+            # The ops that add pending steps to a read are no use of their own: follow their result.
+            if not is_handle and CORRECTION in node.name:
                 if node.op in ("AddV2", "StatelessIf", "Identity"):
                     self._follow(body, node.name, uses, is_handle)
                 continue
@@ -96,8 +106,8 @@ class GraphUses:
             elif not inner:
                 uses.whole.add("Shape" if node.op in _SHAPES else node.op)
 
-    def _passed_on(self, node: Any, place: int) -> Iterator[tuple[_Body, str]]:
-        """The functions that the node calls with that input, and what they name it."""
+    def _passed_on(self, node: tf.compat.v1.NodeDef, place: int) -> Iterator[tuple[_Body, str]]:
+        """Yields each function that gets the node's input `place`, with its name for that input."""
         for attribute in node.attr.values():
             for called in (attribute.func, *attribute.list.func):
                 if called.name in self._functions:

@@ -1,1 +1,1 @@
-"""`convert`, which makes an existing Keras 3 model flat."""
+"""`convert`, which makes the step of an existing Keras 3 model cost only what its batch touches."""

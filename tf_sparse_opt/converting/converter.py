@@ -1,8 +1,6 @@
-"""`convert`: first decides on every change, and only then makes them."""
+"""`convert`, which decides on all changes before it makes any, so that an error changes nothing."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import keras
 
@@ -28,37 +26,41 @@ from tf_sparse_opt.optimizers.base import SparseOptimizer
 _COSTLY = "it makes every step go through the whole table"
 
 
-def convert(model: Any, idle_rows: str | None = None) -> Any:
-    """Makes a model's training step cost what its batch touches. Changes it in place.
+def convert(model: keras.Model, idle_rows: str | None = None) -> keras.Model:
+    """Changes a model in place, so that a training step costs only what its batch touches.
 
-    Stock embedding layers read through this package from now on. The compiled optimizer and loss
-    scaler become this package's, and stay the same objects, with their settings and state. It
-    prints what it changed, and what it did not.
+    Stock embedding layers read their rows through this package from now on. The compiled optimizer
+    and its loss scaler become this package's classes. They stay the same objects, and keep their
+    settings and state. `convert` prints what it changed, and why it left the rest.
 
-    The model's own functions are made anew. Any other that was traced with a large table raises.
-
-    - It leaves alone quantized layers; subclasses that do their own lookup, or make `embeddings`
-      themselves; `Adafactor`, `Lamb`, `Muon`, `MultiOptimizer`, subclasses of optimizers, and the
-      parts of a `SplitOptimizer`. A second call changes only what is new, and an error nothing.
-    - Outputs and masks stay as they were: an id below zero counts from the end of the table, and
-      `EmbedReduce` pools id 0 despite `mask_zero`. Under XLA an id past the end gives NaN, and not
-      the last row.
-    - A table of up to 2**18 elements is not deferred, so earlier functions go on working with it,
-      unless `idle_rows="defer"` or they use the optimizer's state. Without the fused kernels that
-      holds for any table.
-    - A regularizer of factor zero is dropped. One that `"skip"` confines counts each row of the
-      model's last call once, in the gradient and in the loss, and stays so through `compile`,
-      clones and saves. It covers all rows if that call made no lookup, or made one in a branch, a
+    - The model's functions for `fit`, `evaluate` and `predict` are traced anew. A `tf.function` of
+      your own that was traced earlier raises if it uses a table of more than 2**18 elements, or the
+      optimizer's state.
+    - A smaller table is not deferred, so earlier functions go on working with it. Without the fused
+      kernels, that holds for a table of any size. `idle_rows="defer"` defers it all the same.
+    - These are left unchanged: quantized layers; subclasses of `Embedding` that do their own lookup
+      or compute `embeddings` themselves; `Adafactor`, `Lamb`, `Muon`, `MultiOptimizer` and
+      subclasses of optimizers; and the parts of a `SplitOptimizer`.
+    - A second call converts only what is new. A call that raises changes nothing.
+    - Outputs and masks stay as they were: a negative id counts from the end of the table, and
+      KerasRS's `EmbedReduce` pools id 0 despite `mask_zero`. One thing differs: under XLA, an id
+      past the end gives NaN instead of the last row.
+    - A table's regularizer is dropped if its factor is zero.
+    - With `idle_rows="skip"`, a table's L1 or L2 regularizer covers only the rows that the model's
+      last call looked up, each once, in the gradient and in the loss. That lasts through `compile`,
+      cloning and saving. It covers all rows if that call made no lookup, or made one in a branch, a
       loop or an inner `tf.function`.
 
     Args:
         model: A built Keras 3 model.
-        idle_rows: By default `"auto"`, which gives the results of the stock optimizer; one of this
-            package's keeps its mode. `"skip"` lets the rows without a gradient stand still, and
-            confines a table's L1 or L2 regularizer to the rows of the batch.
+        idle_rows: What the optimizer does to the rows that have no gradient. `"auto"` gives the
+            stock optimizer's results at the least cost. `"skip"` leaves those rows as they are.
+            `"defer"` and `"update"` give them the dense optimizer's steps: when they are next
+            needed, or at once in a pass over the table. None means `"auto"` for a stock optimizer,
+            and keeps the mode of one of this package's.
 
     Returns:
-        The model.
+        The same model.
 
     Example:
 
@@ -82,17 +84,18 @@ def convert(model: Any, idle_rows: str | None = None) -> Any:
 
 
 class _Conversion:
-    """The constructor may raise, and changes nothing."""
+    """One call of `convert`. The constructor plans it and may raise; `carry_out` makes changes."""
 
-    def __init__(self, model: Any, idle_rows: str | None) -> None:
-        self.model, self.report, self.asked = model, Report(), idle_rows
+    def __init__(self, model: keras.Model, idle_rows: str | None) -> None:
+        self.model, self.report, self.asked_mode = model, Report(), idle_rows
         self._choose_layers()
         self._choose_optimizer()
         self._choose_mode()
         self._choose_regularizers()
 
     def _choose_layers(self) -> None:
-        #: The layers to convert, and all layers that will then be ours and have a table.
+        #: `stock_layers` are to be converted. `layers` are the built, unquantized embedding layers
+        #: that are this package's after the conversion.
         self.stock_layers, self.layers = [], []
         for layer in keras_private.all_layers(self.model):
             if not isinstance(layer, keras.layers.Embedding):
@@ -109,11 +112,12 @@ class _Conversion:
                 self.layers.append(layer)
 
     def _choose_optimizer(self) -> None:
-        #: The optimizer within any loss scaler; and what it is to be like, if it is to change.
-        self.optimizer: Any = getattr(self.model, "optimizer", None)
-        self.fresh: Any = None
+        #: The compiled optimizer, without any loss scaler around it. None if there is none.
+        self.optimizer: keras.Optimizer = getattr(self.model, "optimizer", None)
+        #: The counterpart that `optimizer` is to turn into, if it is to change.
+        self.counterpart: SparseOptimizer | None = None
         scaled = type(self.optimizer) in (keras.optimizers.LossScaleOptimizer, LossScaleOptimizer)
-        self.scaler: Any = self.optimizer if scaled else None
+        self.scaler: keras.Optimizer | None = self.optimizer if scaled else None
         if self.scaler is not None:
             self.optimizer = self.scaler.inner_optimizer
         if self.optimizer is None:
@@ -126,8 +130,8 @@ class _Conversion:
                 )
         elif not isinstance(self.optimizer, SparseOptimizer):
             try:
-                self.fresh = counterparts.like(self.optimizer)
-                name = type(self.fresh).__name__
+                self.counterpart = counterparts.create(self.optimizer)
+                name = type(self.counterpart).__name__
                 self.report.changed("optimizer", f"tso.{name}, with its settings and state")
             except ValueError as error:
                 self.report.left("optimizer", str(error))
@@ -135,22 +139,22 @@ class _Conversion:
             self.report.changed("loss scaler", "tso.LossScaleOptimizer, with its scale")
 
     def _choose_mode(self) -> None:
-        ours = self.fresh or self.optimizer
+        ours = self.counterpart or self.optimizer
         self.is_ours = isinstance(ours, SparseOptimizer)
-        self.mode = self.asked or (ours.idle_rows if self.is_ours else "auto")
+        self.mode = self.asked_mode or (ours.idle_rows if self.is_ours else "auto")
         if not self.is_ours:
-            if self.asked:
+            if self.asked_mode:
                 self.report.left("idle_rows", "it needs a single optimizer that has a counterpart")
             return
-        if self.asked == "defer":
+        if self.asked_mode == "defer":
             ours._require_closed_form()
-        if self.fresh or self.mode != ours.idle_rows:
-            why = "as you asked" if self.asked else "the stock optimizer's results"
+        if self.counterpart or self.mode != ours.idle_rows:
+            why = "as you asked" if self.asked_mode else "the stock optimizer's results"
             self.report.changed("idle_rows", f'"{self.mode}": {why}')
 
     def _choose_regularizers(self) -> None:
-        #: For each table whose regularizer changes, whether it is now for the batch's rows alone.
-        self.confined: list[tuple[Any, bool]] = []
+        #: Each table whose regularizer changes, and whether it is to cover only the batch's rows.
+        self.confined: list[tuple[keras.Variable, bool]] = []
         for layer in self.layers:
             table, name = keras_private.embedding_table(layer), f"regularizer of {layer.name}"
             regularizer = table.regularizer
@@ -161,20 +165,24 @@ class _Conversion:
             if is_zero(regularizer):
                 self.report.changed(name, "dropped, since its factor is zero")
             elif isinstance(regularizer, RowPenalty):
-                if self.asked not in (None, "skip"):
+                if self.asked_mode not in (None, "skip"):
                     self.confined.append((table, False))
                     self.report.changed(name, "penalizes all rows again, at the cost of the table")
             elif not acts_on_rows(regularizer):
                 self.report.left(name, f"{_COSTLY}. Use an L1 or L2, or `weight_decay`")
-            elif self.asked == "skip":
+            elif self.asked_mode == "skip":
                 self.confined.append((table, True))
                 self.report.changed(name, "penalizes only the rows of the batch, also in the loss")
             else:
                 remedy = 'Use `weight_decay`, or convert with `idle_rows="skip"`'
                 self.report.left(name, f"{_COSTLY}. {remedy}")
 
-    def _may_defer(self, table: Any) -> bool:
-        """Without the kernels, not every function that was traced earlier can be made to raise."""
+    def _may_defer(self, table: keras.Variable) -> bool:
+        """Returns whether to prepare a table for deferring, after which earlier traces raise.
+
+        Without the fused kernels, not every earlier trace can be made to raise. So the user must
+        then ask for "defer".
+        """
         return self.mode == "defer" or (fused_available() and not is_small(tuple(table.shape)))
 
     def carry_out(self) -> None:
@@ -189,32 +197,30 @@ class _Conversion:
                 adopt_converted(table, defers=True)
         for table, confined in self.confined:
             penalize_rows(table, confined)
-        if self.fresh is not None:
-            counterparts.turn_into(self.optimizer, self.fresh)
+        if self.counterpart is not None:
+            counterparts.turn_into(self.optimizer, self.counterpart)
         if self.is_ours:
             self.optimizer.idle_rows = self.mode
             self._note_tables()
         if type(self.scaler) is keras.optimizers.LossScaleOptimizer:
             counterparts.turn_into_scaler(self.scaler)
-        if self.fresh or self.scaler:
+        if self.counterpart or self.scaler:
             keras_private.note_optimizer(self.model)
-        # Also if nothing changed: another model's conversion may have changed a shared layer.
+        # Trace anew even if nothing changed here: the conversion of another model may have changed
+        # a layer that both use.
         keras_private.forget_traces(self.model)
         self._report_costly_tables()
 
     def _note_tables(self) -> None:
-        optimizer, model = self.optimizer, self.model
-        variables = (
-            keras_private.built_variables(optimizer)
-            if optimizer.built
-            else model.trainable_variables
-        )
+        """Records in the optimizer which of its variables are the tables of converted layers."""
+        variables = self.model.trainable_variables
+        if self.optimizer.built:
+            variables = keras_private.built_variables(self.optimizer)
         tables = {id(keras_private.embedding_table(layer)) for layer in self.stock_layers}
-        for place, variable in enumerate(variables):
-            if id(variable) in tables:
-                optimizer._registry.converted.add(variables, place)
+        self.optimizer._registry.converted.add(variables, tables)
 
     def _report_costly_tables(self) -> None:
+        """Reports the tables that each step still goes through whole, despite the conversion."""
         for layer in self.layers if self.is_ours else ():
             table = keras_private.embedding_table(layer)
             cause = table.trainable and self.optimizer._choice_for(table).cause
@@ -232,6 +238,7 @@ class _Conversion:
                 )
 
 
-def _mixes_rows(table: Any) -> bool:
+def _mixes_rows(table: keras.Variable) -> bool:
+    """Returns whether the table has a constraint that cannot be applied to each row alone."""
     shape, dtype = tuple(table.shape), keras_private.tf_variable(table).dtype
     return bool(table.constraint) and not acts_on_slices(table.constraint, shape, dtype, 0)

@@ -1,4 +1,4 @@
-"""What `convert` prints."""
+"""The table of changes that `convert` prints."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ _MOST_NAMES = 3
 
 
 class Report:
-    """Things with the same outcome share a line."""
+    """What `convert` changed and what it left, and why. Items with the same text go in one row."""
 
     def __init__(self) -> None:
+        #: The names of the items, by whether they were left unchanged and by the explanation.
         self._names: dict[tuple[bool, str], list[str]] = {}
 
     def changed(self, name: str, how: str) -> None:
@@ -18,9 +19,6 @@ class Report:
 
     def left(self, name: str, why: str) -> None:
         self._names.setdefault((True, why), []).append(name)
-
-    def has_changes(self) -> bool:
-        return not all(left for left, _ in self._names)
 
     def __str__(self) -> str:
         if not self._names:

@@ -1,1 +1,1 @@
-"""What the Keras 3 and the Keras 2 front ends share. Nothing here imports Keras."""
+"""The code that the Keras 3 and Keras 2 front ends share. Nothing here imports Keras."""

@@ -1,4 +1,4 @@
-"""A user's gradient in the engine's form, after the checks that need no values."""
+"""Checks the type and static shape of a user's gradient, and converts it for the engine."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from tf_sparse_opt.storage.parameter import Parameter
 
 
 def standardise(gradient: Any, parameter: Parameter) -> RawGradient:
-    """A user's gradient in the engine's form. Raises if it cannot fit the variable."""
+    """Returns a gradient as a dense tensor, `Slices` or `PooledSlices`.
+
+    Raises if its type or static shape cannot fit the variable. The step checks the indices later.
+    """
     subject = f"The gradient of variable '{parameter.name}' of shape {list(parameter.shape)}"
     if isinstance(gradient, tf.SparseTensor | tf.RaggedTensor):
         raise TypeError(
@@ -21,7 +24,7 @@ def standardise(gradient: Any, parameter: Parameter) -> RawGradient:
             f"Received: {type(gradient).__name__}"
         )
     if not isinstance(gradient, tf.IndexedSlices | ColumnSlices):
-        values = _floats(gradient, parameter)
+        values = _as_floats(gradient, parameter)
         if not values.shape.is_compatible_with(parameter.shape):
             raise ValueError(f"{subject} must have that shape. Received: {values.shape}")
         return values
@@ -37,7 +40,7 @@ def standardise(gradient: Any, parameter: Parameter) -> RawGradient:
 
     if isinstance(gradient, SpreadSlices) and gradient.dtype == parameter.dtype:
         return PooledSlices(gradient.spread, gradient.indices)
-    values = _floats(gradient.values, parameter)
+    values = _as_floats(gradient.values, parameter)
     indices = tf.convert_to_tensor(gradient.indices)
     if indices.shape.num_elements() == 0:
         indices = tf.cast(indices, tf.int64)  # An empty list converts to floats.
@@ -52,6 +55,7 @@ def standardise(gradient: Any, parameter: Parameter) -> RawGradient:
     return Slices(values, indices, axis)
 
 
-def _floats(values: Any, parameter: Parameter) -> Tensor:
+def _as_floats(values: Any, parameter: Parameter) -> Tensor:
+    """Returns the values in the variable's dtype if they have it, else in its compute dtype."""
     values = tf.convert_to_tensor(values, dtype_hint=parameter.compute_dtype)
     return values if values.dtype == parameter.dtype else tf.cast(values, parameter.compute_dtype)

@@ -1,4 +1,4 @@
-"""What the Keras 3 and the Keras 2 optimizers have in common."""
+"""`FrontEnd`, the base class that the Keras 3 and Keras 2 optimizers have in common."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ IDLE_ROWS = ("auto", "skip", "update", "defer")
 
 
 def as_number(value: Any) -> Number:
-    """A hyper-parameter, however it was given, as a float or a float64 scalar."""
+    """Returns the current value of a number, tensor or callable, as a float or float64 scalar."""
     value = value() if callable(value) else value
     if isinstance(value, numbers.Real):
         return float(value)
@@ -45,9 +45,13 @@ def _check_count(name: str, value: Any, least: int) -> None:
 
 
 class FrontEnd:
-    """The keywords, the config, and the numbers of a step."""
+    """Checks and stores an optimizer's arguments, and gives them to the engine and the config.
 
-    #: The Keras arguments that may follow an optimizer's own by position.
+    A constructor calls `_take_keywords`, then Keras's constructor, then `_set_keywords`. After
+    that, the optimizer's `Signature` declares the arguments of its rule, and calls `_ready`.
+    """
+
+    #: The names of Keras's arguments that may be passed by position, after the rule's own.
     _positional: ClassVar[tuple[str, ...]]
 
     weight_decay: Any
@@ -61,28 +65,35 @@ class FrontEnd:
     gradient_accumulation_steps: int | None
 
     def _make_rule(self) -> Rule:
+        """Returns the rule that the optimizer's current arguments call for."""
         raise NotImplementedError
 
     def _auto_mode(self) -> str:
+        """Returns the mode of engine/idle_rows.py that `idle_rows="auto"` means for this class."""
         raise NotImplementedError
 
     def _fixed_arguments(self) -> dict[str, float | None] | None:
-        """See `Options.fixed`."""
+        """Returns the value for `Options.fixed`. It is None in a front end that cannot defer."""
         return None
 
     def _store_hyperparameter(self, name: str, value: Any) -> None:
-        raise NotImplementedError
+        """Stores an argument that may vary. Keras 2 has a store of its own for those."""
+        setattr(self, name, value)
 
     def _calls(self) -> Tensor:
-        """The number of steps taken so far."""
+        """Returns the number of steps taken so far, with those that only accumulated gradients."""
         raise NotImplementedError
 
     def _rate(self) -> Number:
-        """This step's learning rate."""
+        """Returns the learning rate of the current step."""
         raise NotImplementedError
 
     def _take_keywords(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Checks the shared arguments. Moves `args` into `kwargs`, and returns ours out of it."""
+        """Checks the options that all optimizers share, and separates ours from Keras's.
+
+        `kwargs` is changed in place, for Keras's constructor: it gains `args` under their names,
+        and loses this package's own options. Those are returned, for `_set_keywords`.
+        """
         names = [name for name in self._positional if name != "weight_decay" or name not in kwargs]
         if len(args) > len(names):
             raise TypeError(f"{type(self).__name__} got too many positional arguments: {args}")
@@ -114,6 +125,7 @@ class FrontEnd:
         }
 
     def _set_keywords(self, keywords: dict[str, Any]) -> None:
+        """Stores what `_take_keywords` returned. Keras's constructor must have run."""
         self.idle_rows: str = keywords["idle_rows"]
         self.fused: bool | None = keywords["fused"]
         self.l2: float = keywords["l2"]
@@ -121,29 +133,36 @@ class FrontEnd:
         self._declared = _Declared()
 
     def _hyperparameter(self, name: str, value: Any, allowed: Range | None = None) -> None:
-        """Declares an argument that may be a tensor or callable; without a range, a flag."""
+        """Checks and stores an argument of the rule that may be a number, tensor or callable.
+
+        With `allowed=None`, the argument is a flag, and must be True or False.
+        """
         value = allowed.check(name, value, may_vary=True) if allowed else check_flag(name, value)
         self._store_hyperparameter(name, value)
         self._declared.is_flag[name] = allowed is None
 
     def _constant(self, name: str, value: Any, allowed: Range | None = None) -> None:
-        """Declares an argument that is a plain number or, without a range, a flag."""
+        """Checks and stores an argument of the rule that must be a plain number.
+
+        With `allowed=None`, the argument is a flag, and must be True or False.
+        """
         setattr(self, name, allowed.check(name, value) if allowed else check_flag(name, value))
         self._declared.is_flag[name] = allowed is None
 
     def _fixed(self, name: str) -> float | None:
-        """The value of a declared argument, if it cannot change within a traced function."""
+        """Returns an argument's value if it is a plain number, which no trace can see change."""
         value = getattr(self, name)
         return float(value) if isinstance(value, numbers.Real) else None
 
     def _argument(self, name: str) -> Any:
-        """A declared argument or `weight_decay`, as it is stored."""
+        """Returns an argument of the rule, or `weight_decay`, as it is stored: not evaluated."""
         return getattr(self, name)
 
     def _ready(self) -> None:
-        """Refuses, once all arguments are known, what cannot work together."""
+        """Raises if the arguments cannot work together. Call it once all are declared."""
 
     def _declared_config(self) -> dict[str, Any]:
+        """Returns the config entries for this package's options and the rule's arguments."""
         config = {name: getattr(self, name) for name in ("idle_rows", "l2", "master_weights")}
         for name, is_flag in {"weight_decay": False, **self._declared.is_flag}.items():
             value = self._argument(name)
@@ -166,6 +185,7 @@ class FrontEnd:
         )
 
     def _numbers(self) -> dict[str, Number]:
+        """Returns the current learning rate, weight decay and arguments of the rule, by name."""
         hyper = {name: as_number(getattr(self, name)) for name in self._declared.is_flag}
         hyper["learning_rate"] = self._rate()
         decay = self._argument("weight_decay")
@@ -173,12 +193,17 @@ class FrontEnd:
         return hyper
 
     def _context(self, unscale: Number = 1.0) -> Context:
+        """Returns the engine's context for the current step.
+
+        `unscale` is the factor that undoes a wrapper's loss scale. The optimizer's own
+        `loss_scale_factor` is undone on top of that.
+        """
         hyper = self._numbers()
         unscale = times(unscale, 1 / float(self.loss_scale_factor or 1))
         return Context(self._make_rule(), self._options(), hyper, self._calls(), unscale)
 
     def _finish_average(self, parameters: Iterable[Parameter], overwrite: bool) -> None:
-        """Brings the moving averages up to date and, with `overwrite`, into the weights."""
+        """Brings the moving averages up to date. With `overwrite`, copies them to the weights."""
         averaged = [parameter for parameter in parameters if averaging.AVERAGE in parameter.state]
         if averaged:
             context = self._context()
@@ -186,6 +211,7 @@ class FrontEnd:
                 averaging.finish(parameter, context, overwrite)
 
     def _notice_stock_wrapper(self, ours: str, problem: str) -> None:
+        """Warns once that Keras's loss scaler has `problem`, and recommends the class `ours`."""
         if not self._declared.warned_of_wrapper:
             self._declared.warned_of_wrapper = True
             warnings.warn(
@@ -197,8 +223,9 @@ class FrontEnd:
 
 
 class _Declared:
-    """Plain Python facts, kept where Keras's attribute tracking does not wrap them."""
+    """An optimizer's bookkeeping, in an object so that Keras does not track or save it."""
 
     def __init__(self) -> None:
+        #: For each declared argument of the rule, whether it is a flag rather than a number.
         self.is_flag: dict[str, bool] = {}
         self.warned_of_wrapper = False

@@ -1,4 +1,4 @@
-"""What an optimizer that wraps another passes on to it."""
+"""The `fused` property of optimizers that wrap another optimizer."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from typing import Any
 
 
 def fused_of(part: str) -> property:
-    """A wrapper's `fused`, which is that of the optimizer in its attribute `part`."""
+    """Returns a property that forwards `fused` to the optimizer in the attribute named `part`."""
 
-    def get(wrapper: Any) -> Any:
+    def get(wrapper: Any) -> bool | None:
         return getattr(wrapper, part).fused
 
     def set(wrapper: Any, value: bool | None) -> None:
-        get(wrapper)  # It raises for a stock optimizer, which would ignore the value.
+        get(wrapper)  # Raises for a stock optimizer, which would ignore the value.
         getattr(wrapper, part).fused = value
 
-    return property(get, set, doc=f"That of `{part}`.")
+    return property(get, set, doc=f"The `fused` option of `{part}`.")

@@ -1,6 +1,7 @@
 """The Keras 3 optimizers, under the names that they have in `keras.optimizers`.
 
-Any other name of that module, such as `schedules` or `Lamb`, is here too, and is Keras's own.
+Every other public name of `keras.optimizers`, such as `schedules` or `Lamb`, can be used through
+this module too, and gives Keras's own object.
 """
 
 import sys as _sys
@@ -46,13 +47,17 @@ __all__ = [
     "SplitOptimizer",
 ]
 
+_CLASSES = {name.lower(): globals()[name] for name in __all__}
+for _kind in _CLASSES.values():
+    _keras.saving.register_keras_serializable("tf_sparse_opt")(_kind)
+
+# This makes `from tf_sparse_opt.optimizers.schedules import ...` work.
 _sys.modules[f"{__name__}.schedules"] = _keras.optimizers.schedules
 
 
-def get(identifier: _Any) -> _Any:
-    """As `keras.optimizers.get`, but a name such as `"adam"` gives this package's class."""
-    ours = {name.lower(): globals()[name] for name in __all__}
-    kind = ours.get(identifier.lower()) if isinstance(identifier, str) else None
+def get(identifier: _Any) -> _keras.Optimizer:
+    """Works like `keras.optimizers.get`, but a name such as `"adam"` gives our optimizer."""
+    kind = _CLASSES.get(identifier.lower()) if isinstance(identifier, str) else None
     return kind() if kind else _keras.optimizers.get(identifier)
 
 

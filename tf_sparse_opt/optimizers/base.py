@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
-from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine import idle_rows, step
-from tf_sparse_opt.engine.features import accumulation, averaging
+from tf_sparse_opt.engine.features import accumulation
 from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
 from tf_sparse_opt.keras3 import private as keras_private
@@ -38,8 +37,13 @@ from tf_sparse_opt.tables.lookup import is_traced_otherwise
 from tf_sparse_opt.tf_compat import tf_private
 
 
-def pair_up(optimizer: Any, grads: Sequence[Any], variables: Any) -> list[Any]:
-    """The variables that `apply` is to update, building the optimizer if need be."""
+def variables_to_update(
+    optimizer: keras.Optimizer, grads: Sequence[Any], variables: Sequence[keras.Variable] | None
+) -> list[keras.Variable]:
+    """Returns the variable for each gradient of an `apply`, and builds the optimizer if needed.
+
+    With `variables=None`, they are the variables that the optimizer was built with.
+    """
     if variables is None and not optimizer.built:
         raise ValueError(
             "`apply` was given no variables, and the optimizer is not built. Pass the variables, "
@@ -50,23 +54,47 @@ def pair_up(optimizer: Any, grads: Sequence[Any], variables: Any) -> list[Any]:
         raise ValueError(
             f"Expected one gradient for each of {len(variables)} variables. Received: {len(grads)}"
         )
-    missing = [name_of(v) for g, v in zip(grads, variables, strict=True) if g is None]
-    if len(missing) == len(grads):
-        raise ValueError(f"No gradients provided for any variable: {missing}")
+    if all(gradient is None for gradient in grads):
+        raise ValueError(f"No gradients provided for any variable: {list(map(name_of, variables))}")
     if not optimizer.built:
         optimizer.build(variables)
     return variables
 
 
+def checked_keys(
+    optimizer: keras.Optimizer, variables: Sequence[keras.Variable], known: Container[Hashable]
+) -> list[Hashable]:
+    """Returns Keras's key for each variable. Raises for one that is not `known`, or is repeated."""
+    keys: dict[Hashable, None] = {}  # A set that keeps its order.
+    for variable in variables:
+        key = keras_private.variable_key(optimizer, describe(variable).variable)
+        if key not in known:
+            raise ValueError(
+                f"Unknown variable: '{name_of(variable)}'. An optimizer updates only the "
+                "variables that it was built with. Build it with all of them, or use another."
+            )
+        if key in keys:
+            raise ValueError(
+                f"Variable '{name_of(variable)}' was passed twice. Pass it once, with the sum "
+                "of its gradients."
+            )
+        keys[key] = None
+    return list(keys)
+
+
+def warn_of_missing_gradients(grads: Sequence[Any], variables: Sequence[keras.Variable]) -> None:
+    if missing := [name_of(v) for g, v in zip(grads, variables, strict=True) if g is None]:
+        warnings.warn(
+            f"Gradients do not exist for variables {missing}. If you use `model.compile`, "
+            "check that the loss depends on them.",
+            stacklevel=3,
+        )
+
+
 class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.Optimizer):
-    """Base class of the Keras 3 optimizers."""
+    """Base class of the Keras 3 optimizers. A subclass also derives from a `Signature`."""
 
     _keras_2 = False
-    # The signature provides these.
-    _paired_slots: ClassVar[tuple[str, ...]]
-    _stock_has_a_scalar: ClassVar[bool]
-    _from_stock_slots: Callable[[dict[str, Any]], dict[str, Any]]
-
     _positional = (
         "weight_decay",
         "clipnorm",
@@ -101,6 +129,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             self._require_closed_form()
 
     def _require_closed_form(self) -> None:
+        """Raises if these arguments give idle steps no closed form, which deferring needs."""
         if reason := idle_rows.no_closed_form(self._make_rule(), self._options()):
             raise ValueError(
                 f'{type(self).__name__} cannot use `idle_rows="defer"`: {reason}. '
@@ -109,12 +138,16 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             )
 
     def _fixed_arguments(self) -> dict[str, float | None]:
-        fixed = {name: self._fixed(name) for name in ("weight_decay", *self._declared.is_flag)}
-        return fixed | ({"weight_decay": 0.0} if self.weight_decay is None else {})
+        fixed = {name: self._fixed(name) for name in self._declared.is_flag}
+        fixed["weight_decay"] = 0.0 if self.weight_decay is None else self._fixed("weight_decay")
+        return fixed
 
-    def _choice_for(self, variable: Any, axis: int | None = 0) -> idle_rows.Choice:
-        """What a step would do with the idle rows of a variable, built or not."""
-        parameter = self._registry.current().get(self._var_key(variable)) or describe(variable)
+    def _choice_for(self, variable: keras.Variable, axis: int = 0) -> idle_rows.Choice:
+        """Returns what a step would do with a variable's idle rows. It works before `build`.
+
+        `axis` is the axis along which the variable's gradient would be sparse.
+        """
+        parameter = self._registry.parameters().get(self._var_key(variable)) or describe(variable)
         return idle_rows.choose(parameter.shards()[0], self._make_rule(), self._options(), axis)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -126,10 +159,12 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
                 state.table.set_fused(value)
 
     def _may_be_in_stock_scaler(self) -> bool:
-        """Whether Keras's own LossScaleOptimizer may be the caller. Raises where that is unsafe.
+        """Returns whether Keras's own LossScaleOptimizer may be the caller of `apply`.
 
-        It leaves two signs. It sets `loss_scale_factor` to None, as `MultiOptimizer` does too. And
-        it calls `apply` in a branch of `tf.cond`, which shows only in a traced function.
+        That class leaves two signs. It sets `loss_scale_factor` to None, as `MultiOptimizer` does
+        too. And it calls `apply` in a branch of `tf.cond`, which shows only in a traced function.
+        With both signs this method warns or, on several replicas, raises. In an eager step the
+        first sign must suffice, and there is no warning.
         """
         if self._registry.in_our_scaler or not self._registry.scaling_taken_over:
             return False
@@ -144,15 +179,15 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         self._notice_stock_wrapper("tso.LossScaleOptimizer", "does table-sized work on every step")
         return True
 
-    def build(self, variables: Sequence[Any]) -> None:
+    def build(self, variables: Sequence[keras.Variable]) -> None:
         """Creates the optimizer's state for these variables. `apply` calls it if need be."""
         if self.built:
             return
         variables = list(variables)
-        self._ready()  # It may raise, which is best done first.
+        self._ready()  # It may raise, so it comes before any change.
         parameters = [describe(variable) for variable in variables]
         self._registry.converted.match(variables, self._options().idle_rows == "skip")
-        # The base class would create dense state of its own for these two.
+        # The base class would create dense state of its own for these two options.
         asked = self.use_ema, self.gradient_accumulation_steps
         self.use_ema, self.gradient_accumulation_steps = False, None
         try:
@@ -161,43 +196,46 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             self.use_ema, self.gradient_accumulation_steps = asked
 
         strategy = keras_private.strategy(self)
-        slots: list[dict[str, Any]] = [{} for _ in variables]
+        slots: list[dict[str, keras.Variable]] = [{} for _ in variables]
         for i, spec in self._state_in_keras_order(parameters):
             self._registry.roles.append(spec.name)
             self._registry.owners.append(i)
             slots[i][spec.name] = new_slot(strategy, parameters[i], spec, self.add_variable)
-        # A step that builds its optimizer has traced its lookups without knowing of `fused=False`.
+        # A step that builds its optimizer has traced its lookups already, without knowing of
+        # `fused=False`. It must then be traced again.
         if any(is_traced_otherwise(parameter, self.fused) for parameter in parameters):
             with keras_private.creating_variables(strategy):
                 tf_private.trace_again()
-        made_for = self._make_rule(), self._options(), strategy
+        rule, options = self._make_rule(), self._options()
         counter = keras_private.tf_variable(keras_private.call_counter(self))
         for i, variable in enumerate(variables):
             parameter = replace(parameters[i], index=i, decays=keras_private.decays(self, variable))
-            state = VariableState(variable, parameter, slots[i], made_for)
+            state = VariableState(variable, parameter, slots[i], rule, options, strategy)
             self._registry.states[self._var_key(variable)] = state
             state.attach(self.fused)
             state.table.watch_steps(counter)
             export_private_variables(variable)
         if self.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
-            averages = [each.get(averaging.AVERAGE) for each in slots]
-            self._model_variables_moving_average = Averages(self, averages)
+            self._model_variables_moving_average = Averages(self)
         self._load_waiting_state()
 
     def _state_in_keras_order(self, parameters: list[Parameter]) -> list[tuple[int, StateSpec]]:
-        """Files name an optimizer's variables by position, so this order is part of the format."""
+        """Returns each state variable to create, with the position of its parameter.
+
+        The rule's slots come in the stock class's order, and then the options' state. Files name an
+        optimizer's variables by position, so this order is part of the file format.
+        """
         rule, options = self._make_rule(), self._options()
-        rounds: dict[str, int] = {}
-        for place, slot in enumerate(rule.slots):
-            rounds[slot.name] = place - (slot.name in self._paired_slots)
+        # A paired slot has the rank of the slot before it. The sort is stable.
+        ranks = {s.name: i - (s.name in self._paired_slots) for i, s in enumerate(rule.slots)}
         specs = [(i, s) for i, p in enumerate(parameters) for s in step.state(p, rule, options)]
-        return sorted(specs, key=lambda item: rounds.get(item[1].name, len(rule.slots)))
+        return sorted(specs, key=lambda item: ranks.get(item[1].name, len(rule.slots)))
 
     def _layout(self) -> Layout:
         return Layout(rule_names.rule_of(self), self._registry.roles, self._registry.owners)
 
-    def _by_rows(self) -> set[int]:
+    def _table_slot_ids(self) -> set[int]:
         states = self._registry.states.values()
         tables = (s for s in states if s.table.state.owned_by_layer or s.table.state.by_rows)
         return {id(slot) for state in tables for slot in state.slots.values()}
@@ -223,28 +261,47 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         return fits
 
     @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Sequence[keras.Variable] | None = None
+    ) -> None:
         """Takes one step.
 
         Args:
-            grads: For each variable a tensor, `tf.IndexedSlices`, `ColumnSlices` or None.
-            trainable_variables: By default, those that the optimizer was built with.
+            grads: One gradient for each variable: a tensor, `tf.IndexedSlices`, `ColumnSlices`, or
+                None if the variable has no gradient.
+            trainable_variables: The variables to update. None stands for all that the optimizer was
+                built with, in that order.
         """
         if len(grads):
-            variables = pair_up(self, grads, trainable_variables)
+            variables = variables_to_update(self, grads, trainable_variables)
             step.take(self._plan(grads, variables, guard=self._may_be_in_stock_scaler()))
 
     def _plan(
-        self, grads: Sequence[Any], variables: Sequence[Any], guard: bool, unscale: Number = 1.0
+        self,
+        grads: Sequence[Any],
+        variables: Sequence[keras.Variable],
+        guard: bool,
+        unscale: Number = 1.0,
     ) -> step.Step:
-        parameters, gradients = self._match(grads, variables)
+        """Returns the step for the engine to take. It covers all variables, with gradient or not.
+
+        With `guard`, a gradient that is not finite skips the step. `unscale` is the factor that
+        takes a wrapper's loss scale out of the gradients.
+        """
+        parameters = self._registry.parameters()
+        given = dict(zip(checked_keys(self, variables, parameters), grads, strict=True))
+        gradients = [
+            None if given.get(key) is None else standardise(given[key], parameter)
+            for key, parameter in parameters.items()
+        ]
+        warn_of_missing_gradients(grads, variables)
         self._registry.converted.warn_of_stock_layers(keras_private.built_variables(self))
         counter = keras_private.tf_variable(keras_private.call_counter(self))
         self._ready()
         states = self._registry.states.values()
         return step.Step(
             self._context(unscale),
-            parameters,
+            list(parameters.values()),
             gradients,
             guard=guard,
             counters=[counter],
@@ -254,40 +311,13 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             ],
         )
 
-    def _match(
-        self, grads: Sequence[Any], variables: Sequence[Any]
-    ) -> tuple[list[Parameter], list[RawGradient | None]]:
-        """All of the optimizer's parameters, each with its gradient or None."""
-        known, missing = self._registry.current(), []
-        given: dict[Hashable, RawGradient | None] = {}
-        for gradient, variable in zip(grads, variables, strict=True):
-            key = self._var_key(describe(variable).variable)
-            if key not in known:
-                raise ValueError(
-                    f"Unknown variable: '{name_of(variable)}'. An optimizer updates only the "
-                    "variables that it was built with. Build it with all of them, or use another."
-                )
-            if key in given:
-                raise ValueError(
-                    f"Variable '{name_of(variable)}' was passed twice. Pass it once, with the sum "
-                    "of its gradients."
-                )
-            given[key] = None if gradient is None else standardise(gradient, known[key])
-            missing += [name_of(variable)] * (gradient is None)
-        if missing:
-            warnings.warn(
-                f"Gradients do not exist for variables {missing}. If you use `model.compile`, "
-                "check that the loss depends on them.",
-                stacklevel=2,
-            )
-        return list(known.values()), [given.get(key) for key in known]
-
     @tf.autograph.experimental.do_not_convert
     def flush(self) -> None:
-        """Applies the idle steps that have been deferred, if there are any.
+        """Applies all deferred idle steps to the stored rows. Does nothing if none are pending.
 
-        Reads and saved files are up to date without it. It makes a resumed run equal an unbroken
-        one bit for bit, and lookups cheaper until the next step. The end of `fit` calls it.
+        You rarely need it: reads and saved files are up to date without it, and the end of `fit`
+        calls it. Call it before a save if a resumed run must equal an unbroken one bit for bit. It
+        also makes lookups cheaper until the next step.
 
         Example:
 
@@ -303,14 +333,15 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         for state in self._registry.states.values():
             state.table.flush()
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Ends training, as `fit` does by itself: with `use_ema`, weights become their average.
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+        """Flushes and, with `use_ema`, overwrites these variables with their moving averages.
 
-        It first raises for an id out of range that a step under XLA has not yet reported.
+        `fit` calls it when it ends. It first raises for any id out of range that a step under XLA
+        has met and not yet reported.
         """
         bad_ids.report(map(keras_private.tf_variable, var_list))
         self.flush()
-        known = self._registry.current()
+        known = self._registry.parameters()
         keys = (self._var_key(variable) for variable in var_list)
         self._finish_average([known[key] for key in keys if key in known], overwrite=True)
 
@@ -322,16 +353,13 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> SparseOptimizer:
         optimizer = super().from_config(config, custom_objects)
         optimizer._registry.is_from_config = True
         return optimizer
 
-    def _var_key(self, variable: Any) -> Hashable:
+    def _var_key(self, variable: keras.Variable) -> Hashable:
         return keras_private.variable_key(self, variable)
-
-    def _store_hyperparameter(self, name: str, value: Any) -> None:
-        setattr(self, name, value)
 
     def _calls(self) -> Tensor:
         counter = keras_private.tf_variable(keras_private.call_counter(self))

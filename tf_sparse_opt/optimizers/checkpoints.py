@@ -1,7 +1,8 @@
-"""An optimizer's state in a `tf.train.Checkpoint`.
+"""Saves and restores an optimizer's state in a `tf.train.Checkpoint`.
 
-TensorFlow would match the variables by position alone, whichever optimizer wrote them, and would
-keep those of an optimizer that is not built out of sight. So they take the way of other files.
+TensorFlow would match the variables by position alone, whichever optimizer wrote them. And for an
+optimizer that is not built, it would hold them back where this package cannot see them. So the
+restore is intercepted, and goes through the checks of saving.py.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -24,11 +26,12 @@ from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tf_compat import restores, tf_views
 from tf_sparse_opt.tf_compat.restores import SavedObject
 
+#: The names of an optimizer's children in a checkpoint: its list of variables, and its counters.
 _VARIABLES, _COUNTERS = "_variables", ("_iterations", "_learning_rate")
-#: The start of a child's name that ends with the rule. That child is the optimizer itself. It adds
-#: no value, so the assertions of a restore hold whether or not the checkpoint has it.
+#: The rule is recorded in the name of a child, after this prefix. That child is the optimizer
+#: itself and holds no value, so a restore's assertions pass whether or not a checkpoint has it.
 _RULE = "_rule="
-#: Only a stock optimizer has one of these children.
+#: A checkpoint with any of these children was written by a stock optimizer.
 _STOCK = [
     "_momentums",
     "momentums",
@@ -42,27 +45,27 @@ _STOCK = [
 
 
 class CheckpointedState(saving.SavedState):
-    """Mixin for one of this package's rules."""
+    """Mixin of `SparseOptimizer` that extends `SavedState` to `tf.train.Checkpoint`."""
 
     def _lookup_dependency(self, name: str, *args: Any) -> Any:
         if name == _VARIABLES or name in _COUNTERS:
-            return None  # TensorFlow then hands it to `_deferred_dependencies`.
+            return None  # TensorFlow then hands the child to `_deferred_dependencies`.
         return super()._lookup_dependency(name, *args)  # type: ignore[misc]
 
     @property
-    def _deferred_dependencies(self) -> Any:
+    def _deferred_dependencies(self) -> restores.Interceptor:
+        """TensorFlow's queue of restores, with the list of variables sent to `_take_checkpoint`."""
         real = super()._deferred_dependencies  # type: ignore[misc]
         return restores.Interceptor(real, _VARIABLES, self._take_checkpoint)
 
     def _take_checkpoint(self, saved: SavedObject) -> None:
+        """Loads the state of the optimizer that a checkpoint holds, or warns if it does not fit."""
         children = saved.children()
         variables = list(children[_VARIABLES].children().values())
         name = "".join(variables[0].variable_name.split("/")[-2:-1]) or None
         rule = next((key.removeprefix(_RULE) for key in children if key.startswith(_RULE)), "")
-        is_stock, counters = (
-            not children.keys().isdisjoint(_STOCK),
-            len(children.keys() & _COUNTERS),
-        )
+        is_stock = not children.keys().isdisjoint(_STOCK)
+        counters = len(children.keys() & _COUNTERS)
         roles = [] if is_stock else self._roles_in([v.variable_name for v in variables[counters:]])
         layout = Layout(rule, roles, [None] * len(roles), is_stock)
         if not self._check_rule(layout, name):
@@ -82,7 +85,11 @@ class CheckpointedState(saving.SavedState):
                 self._waiting.on_use = mark
 
     def _roles_in(self, names: Sequence[str]) -> list[str]:
-        """A state variable's name ends with its role."""
+        """Returns the role of each state variable, which is the end of its name.
+
+        A role may contain underscores, so this optimizer's own roles are tried first. They are
+        found by asking what state it would keep for a small float16 matrix.
+        """
         optimizer: Any = self
         with tf.init_scope():
             matrix = Parameter("", tf_views.without_value((1, 1), tf.float16, "any", False))
@@ -103,14 +110,19 @@ class CheckpointedState(saving.SavedState):
         if not (own := self._waiting.children):  # A save asks twice, and needs the same objects.
             own[_VARIABLES] = _WaitingVariables(self.name, self._counters(), self._waiting)
             if Layout.of(self._waiting.entries).stock:
-                own[_STOCK[0]] = tf.Module()
+                own[_STOCK[0]] = tf.Module()  # Marks the new checkpoint as stock too.
         return children | own
 
 
 class _WaitingVariables(tf.Module):
-    """The variables that the optimizer would have, which are made only when they are saved."""
+    """Represents the variable list of an optimizer whose loaded state waits for `build`.
 
-    def __init__(self, name: str, counters: list[Any], waiting: Any) -> None:
+    It creates variables for that state only when a checkpoint is saved.
+    """
+
+    def __init__(
+        self, name: str, counters: list[keras.Variable], waiting: saving.WaitingState
+    ) -> None:
         untracked = {"_prefix": name, "_made": list(counters), "_waiting": weakref.proxy(waiting)}
         for key, value in untracked.items():
             object.__setattr__(self, key, value)

@@ -1,10 +1,11 @@
-"""The description of a live optimizer."""
+"""Describes a live optimizer as plain data, in the terms of state/description.py."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+
+import keras
 
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.optimizers.base import SparseOptimizer
@@ -14,24 +15,31 @@ from tf_sparse_opt.state import paths
 from tf_sparse_opt.state.description import Optimizer
 from tf_sparse_opt.state.models import entry_of
 
-__all__ = ["describe", "rule_of", "trained_by"]
 
+def describe(optimizer: keras.Optimizer, places: Mapping[int, int]) -> tuple[Optimizer, ...]:
+    """Describes the optimizer and each one within it, in the order of `all_optimizers`.
 
-def describe(optimizer: Any, places: Mapping[int, int]) -> tuple[Optimizer, ...]:
-    """One for each of `all_optimizers`. `places` has the place of each variable, by its `id`."""
+    `places` maps the `id` of each weight and state variable to its place in the run.
+    """
     return tuple(_described(part, places) for part in all_optimizers(optimizer))
 
 
-def trained_by(optimizer: Any) -> list[Any]:
-    """The variables that it was built with. Keras's loss scaler does not list them."""
+def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Returns the variables that the optimizer, or any within it, was built with, each once.
+
+    The inner optimizers are asked too because Keras's loss scaler may not list their variables.
+    """
     parts = (part for part in all_optimizers(optimizer) if part.built)
     return list({id(v): v for part in parts for v in keras_private.built_variables(part)}.values())
 
 
-def _described(optimizer: Any, places: Mapping[int, int]) -> Optimizer:
+def _described(optimizer: keras.Optimizer, places: Mapping[int, int]) -> Optimizer:
+    """Describes one optimizer, without the variables of those that it wraps."""
     trained = trained_by(optimizer)
-    slots: dict[int, Mapping[str, Any]] = {places[id(weight)]: {} for weight in trained}
-    if isinstance(optimizer, SparseOptimizer):
+    slots: dict[int, Mapping[str, keras.Variable]] = {places[id(weight)]: {} for weight in trained}
+    # Our optimizers know the weight of each slot. For others, only the variables' paths tell.
+    is_ours = isinstance(optimizer, SparseOptimizer)
+    if is_ours:
         slots |= {places[id(s.variable)]: s.slots for s in optimizer._registry.states.values()}
     elsewhere = {id(v) for inner in inner_optimizers(optimizer) for v in inner.variables}
     elsewhere |= {id(slot) for each in slots.values() for slot in each.values()}
@@ -39,9 +47,7 @@ def _described(optimizer: Any, places: Mapping[int, int]) -> Optimizer:
     by_paths = paths.optimizer_of(
         rule_of(optimizer),
         [entry_of(variable, places[key]) for key, variable in own.items()],
-        []
-        if isinstance(optimizer, SparseOptimizer)
-        else [entry_of(v, places[id(v)]) for v in trained],
+        [] if is_ours else [entry_of(weight, places[id(weight)]) for weight in trained],
     )
     known = {
         place: tuple(entry_of(slot, places[id(slot)], role) for role, slot in each.items())

@@ -1,4 +1,4 @@
-"""What a file of Keras records of an optimizer's variables, and the description made of that."""
+"""`Layout`: what a Keras file records about the meaning of an optimizer's variables."""
 
 from __future__ import annotations
 
@@ -12,23 +12,25 @@ from tf_sparse_opt.state.description import CALLS, RATE, Entry, Optimizer
 
 
 class Layout(NamedTuple):
-    """The fields are the keys of the entry "layout"."""
+    """The meaning of an optimizer's saved variables. Files hold these fields in "layout"."""
 
-    #: As `rule_of` words it. Empty if the file does not tell it.
+    #: The rule name, as `rule_of` gives it. Empty if the file does not record it.
     rule: str = ""
-    #: What each state variable is for. The step count and the rate come first, and are not listed.
+    #: The role of each state variable, such as "m". The step count and the learning rate come
+    #: before those variables, and are not listed.
     roles: Sequence[str] = ()
     #: For each role, the position of its weight among those that the optimizer was built with.
     #: None if it belongs to no weight, or if that is not known.
     owners: Sequence[int | None] = ()
-    #: Whether the variables are as a stock optimizer wrote them, so that no roles are known.
+    #: Whether a stock optimizer wrote the variables. Their roles are then unknown.
     stock: bool = False
 
     @classmethod
     def of(cls, store: Any) -> Layout:
+        """Reads the layout from an optimizer's store. Only a stock optimizer writes none."""
         if (fields := Store(store).layout()) is None:
             return cls(stock=True)
-        roles = fields["roles"]  # Format 1 has nothing else, but they give a wrapper away.
+        roles = fields["roles"]  # Format 1 records only the roles, but they reveal a wrapper.
         rule = SCALER if "dynamic_scale" in roles else SPLIT if roles == [SPLIT] else ""
         return cls(rule, roles, [None] * len(roles))._replace(**fields)
 
@@ -36,7 +38,12 @@ class Layout(NamedTuple):
         Store(store).set_layout(self._asdict())
 
     def described(self, values: Sequence[Any], by_owner: bool) -> Optimizer:
-        """The optimizer with these variables. Without `by_owner`, all slots count as weight 0's."""
+        """Returns the description of an optimizer that has this layout, for `misfit`.
+
+        `values` are its variables or their saved arrays, in order. With `by_owner=False`, all slots
+        count as the first weight's, for a comparison with a file that does not record their
+        weights.
+        """
         count = len(values) - len(self.roles)
         roles = [*(RATE if place else CALLS for place in range(count)), *self.roles]
         owners = [None] * count + [owner if by_owner else 0 for owner in self.owners]
@@ -47,5 +54,5 @@ class Layout(NamedTuple):
 
 
 def entry(place: int, path: str, role: str, shape: Sequence[int]) -> Entry:
-    """Loading casts each value, so all entries have the same words in place of a dtype."""
+    """Describes a variable without its dtype, which need not match since loading casts values."""
     return Entry(place, path, role, tuple(shape), "an array")

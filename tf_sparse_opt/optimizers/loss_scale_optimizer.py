@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,7 +19,7 @@ from tf_sparse_opt.frontend.scale_tracker import GET_SCALED_LOSS, SCALE_LOSS, Sc
 from tf_sparse_opt.frontend.wrappers import fused_of
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, require_tensorflow
-from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
+from tf_sparse_opt.optimizers.base import SparseOptimizer, variables_to_update
 from tf_sparse_opt.optimizers.layout import Layout
 from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.rule_names import SCALER
@@ -27,33 +28,36 @@ from tf_sparse_opt.optimizers.split_optimizer import SplitOptimizer
 from tf_sparse_opt.tables import bad_ids
 
 _OURS = (SparseOptimizer, SplitOptimizer)
+#: The names of the scaler's state variables, in the order of files.
 STATE = ("step_counter", "dynamic_scale", "skipped_steps", "skips_at_floor")
 
 
-@keras.saving.register_keras_serializable("tf_sparse_opt")
 class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimizer):
     """Dynamic loss scaling that keeps gradients sparse and replicas identical.
 
-    Whether a step is finite is decided once, on the gradients summed over replicas and
-    duplicates. If it is not, nothing changes but the scale, which halves, down to 1. After
-    `dynamic_growth_steps` good steps in a row the scale doubles, up to 2**32.
+    The gradients are checked once, after they are summed over replicas and duplicate ids. If any is
+    not finite, the step is skipped: no weight or slot changes, and the scale halves, down to 1.
+    After `dynamic_growth_steps` steps in a row without a skip, the scale doubles, up to 2**32.
 
-    A skipped step leaves `iterations` as it is; in `legacy` it counts, as in Keras 2. After 50
-    skips in a row at a scale of 1 there is a warning, up to 16 calls later. The scale and the
-    counters are saved with the optimizer. A stock inner optimizer gets `tf.IndexedSlices` without
-    duplicates.
+    - A skipped step does not count in `iterations`. In `tso.legacy` it does, as in Keras 2.
+    - After 50 skips in a row at a scale of 1 there is a warning, which may come up to 16 steps
+      late.
+    - The scale and the counters are saved with the optimizer.
+    - A stock inner optimizer gets sparse gradients as `tf.IndexedSlices` without duplicate ids.
+    - A training loop may clip or change the gradients before it applies them. If such a loop calls
+      both `scale_loss` and `get_unscaled_gradients`, it must pass `scaled` to `apply` or
+      `apply_gradients`: True if the gradients still carry the scale, and False if not.
 
-    A loop may clip or change the gradients before it applies them. If it also uses both
-    `scale_loss` and `get_unscaled_gradients`, it must tell `apply` or `apply_gradients` by
-    `scaled=True` or `False` whether they still carry the scale.
-
-    Keras's own class cannot be told from a `MultiOptimizer` in an eager step. There it brings no
-    warning or error, and a step that is not finite is just skipped.
+    Keras's own `LossScaleOptimizer` around one of this package's optimizers gives a warning, or on
+    several replicas an error. In an eager step it cannot be detected, so it gives neither, and a
+    step that is not finite is just skipped.
 
     Args:
-        inner_optimizer: One of this package's optimizers, or any other Keras optimizer.
-        initial_scale: The first scale, at least 1.
-        dynamic_growth_steps: The good steps in a row after which the scale doubles.
+        inner_optimizer: One of this package's optimizers, or any other Keras optimizer that is not
+            a loss scaler.
+        initial_scale: The scale of the first step, at least 1.
+        dynamic_growth_steps: The number of steps in a row without a skip after which the scale
+            doubles.
         name: The optimizer's name.
 
     Attributes:
@@ -98,7 +102,8 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
         )
         if isinstance(inner_optimizer, _OURS):
             inner_optimizer._registry.scaling_taken_over = False
-        # Made now, so that a loss scaled before the first step already follows a restored scale.
+        # Create the state now, not in `build`, so that a loss which is scaled before the first step
+        # already uses a restored scale.
         for role in STATE:
             is_scale = role == "dynamic_scale"
             initial = keras.initializers.Constant(self.initial_scale if is_scale else 0)
@@ -109,12 +114,13 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
         self._scale = DynamicScale(
             *(keras_private.tf_variable(getattr(self, role)) for role in order)
         )
-        self._tracker_of_scale = ScaleTracker(default=True)
+        self._scale_tracker = ScaleTracker(default=True)
 
-    def build(self, var_list: Sequence[Any]) -> None:
+    def build(self, var_list: Sequence[keras.Variable]) -> None:
         if not self.built:
             inner, strategy = self.inner_optimizer, keras_private.strategy(self)
-            # Ours enters the scope itself, once it has seen the function that is being traced.
+            # Our optimizers enter the scope themselves, after they have looked at the function that
+            # is being traced. The scope would hide that function from them.
             has_scope = isinstance(inner, _OURS) and keras_private.strategy(inner) is strategy
             if not inner.built:
                 with nullcontext() if has_scope else keras_private.creating_variables(strategy):
@@ -122,41 +128,51 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
             keras.optimizers.Optimizer.build(self, list(var_list))
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        """The loss times the scale. `apply` unscales the gradients."""
-        self._tracker_of_scale.note(SCALE_LOSS)
+        """Returns the loss times the scale. As in Keras 3, `apply` then unscales the gradients."""
+        self._scale_tracker.note(SCALE_LOSS)
         return scaling.multiply(loss, self._scale.scale)
 
     def get_scaled_loss(self, loss: Tensor) -> Tensor:
-        """The loss times the scale, for a loop that goes on with `get_unscaled_gradients`."""
-        self._tracker_of_scale.note(GET_SCALED_LOSS)
+        """Returns the loss times the scale. As in Keras 2, call `get_unscaled_gradients` next."""
+        self._scale_tracker.note(GET_SCALED_LOSS)
         return scaling.multiply(loss, self._scale.scale)
 
     def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
-        """The gradients divided by the scale; sparse ones stay sparse."""
-        return self._tracker_of_scale.unscale(grads, 1 / tf.convert_to_tensor(self._scale.scale))
+        """Returns the gradients divided by the scale. Sparse gradients stay sparse."""
+        return self._scale_tracker.unscale(grads, 1 / tf.convert_to_tensor(self._scale.scale))
 
-    def apply_gradients(self, grads_and_vars: Any, *, scaled: bool | None = None) -> Any:
-        """As `apply`, for pairs of a gradient and its variable."""
+    def apply_gradients(self, grads_and_vars: Any, *, scaled: bool | None = None) -> keras.Variable:
+        """Works like `apply`, but takes pairs of a gradient and its variable."""
         grads, variables = zip(*grads_and_vars, strict=True)
         self.apply(grads, variables, **({} if scaled is None else {"scaled": scaled}))
         return keras_private.call_counter(self)
 
     @tf.autograph.experimental.do_not_convert
     def apply(
-        self, grads: Sequence[Any], trainable_variables: Any = None, *, scaled: bool | None = None
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Sequence[keras.Variable] | None = None,
+        *,
+        scaled: bool | None = None,
     ) -> None:
         """Takes one step, or skips it if a gradient is not finite, and adjusts the scale.
 
         Args:
-            grads: For each variable a tensor, `tf.IndexedSlices`, `ColumnSlices` or None.
-            trainable_variables: By default, those that the optimizer was built with.
-            scaled: Whether the gradients still carry the scale. It is needed only in a loop that
-                uses both `scale_loss` and `get_unscaled_gradients`, and then changes the gradients.
+            grads: One gradient for each variable: a tensor, `tf.IndexedSlices`, `ColumnSlices`, or
+                None if the variable has no gradient.
+            trainable_variables: The variables to update. None stands for all that the optimizer was
+                built with, in that order.
+            scaled: True if the gradients still carry the scale, and False if they were unscaled.
+                None infers it from the methods that the loop calls. That fails only in a loop that
+                calls both `scale_loss` and `get_unscaled_gradients`, and changes the gradients.
         """
         if not len(grads):
             return
-        variables, inner = pair_up(self, grads, trainable_variables), self.inner_optimizer
-        scaled = self._tracker_of_scale.are_scaled(grads, scaled)
+        variables, inner = (
+            variables_to_update(self, grads, trainable_variables),
+            self.inner_optimizer,
+        )
+        scaled = self._scale_tracker.are_scaled(grads, scaled)
         unscale = scaling.inverse(self._scale.scale) if scaled else 1.0
         if isinstance(inner, _OURS):
             plan = inner._plan(grads, variables, guard=True, unscale=unscale)
@@ -168,27 +184,25 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
             if isinstance(member, _OURS):
                 member._registry.in_our_scaler = True
 
-        def apply(sums: list[Any]) -> None:
-            inner.apply(scaling.shares(sums, parameters), variables)
-
         def adjust(taken: Tensor) -> None:
             self._scale.adjust(taken, self.dynamic_growth_steps)
 
+        apply = functools.partial(scaling.apply_in_keras_3, inner, variables, parameters)
         scaling.step_foreign(parameters, grads, unscale, apply, adjust)
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        bad_ids.report(map(keras_private.tf_variable, var_list))  # The inner one may be stock.
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+        bad_ids.report(map(keras_private.tf_variable, var_list))  # A stock optimizer would not.
         if tf.executing_eagerly():
             self._scale.warn_if_stuck()
         super().finalize_variable_values(var_list)
 
     def flush(self) -> None:
-        """As on the inner optimizer, if that is one of this package's."""
+        """Applies the inner optimizer's deferred idle steps, if it is one of this package's."""
         if isinstance(self.inner_optimizer, _OURS):
             self.inner_optimizer.flush()
 
     def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
-        """As on the inner optimizer."""
+        """Exempts variables from the inner optimizer's weight decay. The arguments are Keras's."""
         self.inner_optimizer.exclude_from_weight_decay(*args, **kwargs)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
@@ -200,16 +214,17 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
     def load_own_variables(self, store: Any) -> None:
         inner, saved = self.inner_optimizer, Layout.of(store)
         if isinstance(inner, _OURS) and saved.rule != SCALER and (saved.rule or not saved.stock):
-            inner.load_own_variables(store)  # The run had no loss scaling so far.
-            inner._state_is_elsewhere = True
-        elif store.keys():  # A file may have no state. The inner optimizer then says what is due.
+            inner.load_own_variables(store)  # The saved optimizer had no loss scaler around it.
+            inner._skips_next_load = True
+        elif store.keys():  # If the file has no state, the inner optimizer warns of that.
             self._restore(store)
 
     def _layout(self) -> Layout:
         return Layout(SCALER, STATE, [None] * len(STATE))
 
     def _read(self, store: Any) -> tuple[Layout, list[Any]]:
-        # Keras's class has the first two of `STATE`, and then repeats its inner optimizer's.
+        # Keras's scaler saves its counters, the first two variables of `STATE`, and then a copy of
+        # its inner optimizer's variables. The other two of `STATE` start at 0.
         (layout, values), kept = super()._read(store), len(self._counters()) + 2
         if not layout.stock or len(values) < kept or any(value.shape for value in values[:kept]):
             return layout, values

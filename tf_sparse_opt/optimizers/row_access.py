@@ -1,4 +1,4 @@
-"""`get_slot` and `reset_rows`, for the optimizers and for what wraps them."""
+"""Finds the optimizers within a wrapper, and gives users access to their state for a variable."""
 
 from __future__ import annotations
 
@@ -15,28 +15,28 @@ from tf_sparse_opt.optimizers.variable_state import VariableState
 from tf_sparse_opt.storage import rows
 
 
-def inner_optimizers(optimizer: Any) -> list[Any]:
-    """Those directly within a loss scaler, or within an optimizer that consists of several."""
+def inner_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizers directly in a loss scaler, `SplitOptimizer` or `MultiOptimizer`."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return [optimizer.inner_optimizer]
     inner = getattr(optimizer, "_parts", None) or keras_private.members(optimizer)
     return [each for each in inner if each is not optimizer]
 
 
-def all_optimizers(optimizer: Any) -> Iterator[Any]:
-    """The optimizer and all within it. Each wrapper comes before what it wraps."""
+def all_optimizers(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
+    """Yields the optimizer and all within it. Each wrapper comes before what it wraps."""
     yield optimizer
     for inner in inner_optimizers(optimizer):
         yield from all_optimizers(inner)
 
 
-def single_optimizers(optimizer: Any) -> Iterator[Any]:
-    """Those of `all_optimizers` that wrap no other."""
+def single_optimizers(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
+    """Yields the optimizers that wrap no other: this one itself, or the innermost within it."""
     return (each for each in all_optimizers(optimizer) if not inner_optimizers(each))
 
 
-def trainers_of(optimizer: Any, variable: Any) -> Iterator[Any]:
-    """The single optimizers that were built with the variable."""
+def trainers_of(optimizer: keras.Optimizer, variable: keras.Variable) -> Iterator[keras.Optimizer]:
+    """Yields each of `single_optimizers` that was built with the variable."""
     key = keras_private.variable_key(optimizer, variable)
     for each in single_optimizers(optimizer):
         variables = keras_private.built_variables(each) if each.built else ()
@@ -44,20 +44,25 @@ def trainers_of(optimizer: Any, variable: Any) -> Iterator[Any]:
             yield each
 
 
-def build_if_loaded(optimizer: Any, variables: Sequence[Any]) -> None:
-    """Builds an optimizer that holds loaded state, so that its tables know of that state."""
+def build_if_loaded(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> None:
+    """Builds an optimizer whose loaded state waits for `build`, so that tables can reach it."""
     if any(getattr(each, "_waiting", None) for each in single_optimizers(optimizer)):
         optimizer.build(variables)
 
 
 class RowAccess:
-    def get_slot(self, variable: Any, name: str) -> Any:
-        """The variable that holds one of a weight's slots. `tso.gather` reads some of its rows.
+    """Mixin that gives `get_slot` and `reset_rows` to this package's optimizers and wrappers."""
+
+    def get_slot(self, variable: keras.Variable, name: str) -> keras.Variable:
+        """Returns the variable that holds one slot of a weight.
+
+        To read only some rows of a large slot, pass it to `tso.gather`.
 
         Args:
             variable: A weight that the optimizer was built with.
-            name: A slot of the rule, such as Adam's `"m"` and `"v"`; or with `use_ema`,
-                `"average"`, which is brought up to date for this call.
+            name: The name of a slot of the rule, such as Adam's `"m"` or `"v"`. With `use_ema`, it
+                may also be `"average"` for the moving average, which this call brings up to date.
+                Any other name raises an error that lists the valid ones.
 
         Example:
 
@@ -77,17 +82,18 @@ class RowAccess:
             optimizer._finish_average([state.parameter], overwrite=False)
         return state.slots[name]
 
-    def reset_rows(self, variable: Any, ids: Any) -> None:
-        """Puts the state of some rows back to its start, at their cost alone. Weights stay.
+    def reset_rows(self, variable: keras.Variable, ids: Any) -> None:
+        """Resets the optimizer state of some rows to its initial values. Their weights stay.
 
-        That covers the slots, the moving average, and gradients that wait to be applied. With
-        `layer.assign_rows`, it gives an id to a new item. It works in a `tf.function` too.
+        It resets the rows' slots, moving average and accumulated gradients, at a cost that follows
+        the number of ids. Together with `layer.assign_rows`, it lets you reuse an id for a new
+        item. It also works in a `tf.function`.
 
-        The step count is shared, so Adam's bias correction does not start over for them.
+        All rows have one step count, so Adam's bias correction does not start over for these rows.
 
         Args:
             variable: A weight that the optimizer was built with.
-            ids: The rows, as integers of any shape.
+            ids: The ids of the rows, as integers of any shape. They may repeat.
 
         Example:
 
@@ -104,20 +110,20 @@ class RowAccess:
         ids = existing_rows(ids, parameter.name, parameter.rows)
         state.table.reset_rows(rows.distinct(ids, parameter.rows), state)
 
-    def _state_of(self, variable: Any) -> tuple[Any, VariableState]:
+    def _state_of(self, variable: keras.Variable) -> tuple[keras.Optimizer, VariableState]:
+        """Returns the single optimizer that trains the variable, and its state for it."""
         if isinstance(variable, keras.Layer):
             raise TypeError("`variable` must be a weight, such as `layer.embeddings`, not a layer.")
-        describe(variable)  # Raises if it is none.
+        describe(variable)  # Raises if it is not a variable.
         optimizer = next(trainers_of(self, variable), None)
         if optimizer is None:
             raise ValueError(
                 f"The optimizer has no state for variable '{name_of(variable)}'. Take a step "
                 "first, or call `optimizer.build(model.trainable_variables)`."
             )
-        if not isinstance(optimizer, RowAccess):
+        if not hasattr(optimizer, "_registry"):
             raise ValueError(
                 f"Variable '{name_of(variable)}' is trained by a stock {type(optimizer).__name__}. "
                 "Use one of this package's optimizers."
             )
-        ours: Any = optimizer
-        return ours, ours._registry.states[keras_private.variable_key(ours, variable)]
+        return optimizer, optimizer._registry.states[keras_private.variable_key(self, variable)]

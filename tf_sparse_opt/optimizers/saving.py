@@ -1,17 +1,22 @@
-"""An optimizer's state in `.keras` and `.weights.h5` files.
+"""Saves and loads an optimizer's state in `.keras` and `.weights.h5` files.
 
-The entries "0", "1", ... hold its variables, as in Keras. The entry "layout" holds a `Layout`, so
-that state is never read as something that it is not.
+Keras gives each optimizer a store, which works like a dict. Its entries "0", "1", ... hold the
+optimizer's variables, as in Keras. The entry "layout" holds a `Layout`, which says what they mean,
+so that they are never loaded into an optimizer that they do not fit.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
+import keras
 import numpy as np
+import tensorflow as tf
 
+from tf_sparse_opt.core.types import Array
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import weight_files
 from tf_sparse_opt.optimizers import rule_names
@@ -30,7 +35,7 @@ def warn_not_loaded(name: str, reason: str) -> None:
 
 
 def check_fit(name: str, saved: Optimizer, own: Optimizer) -> bool:
-    """Whether the saved state fits the optimizer of that name. If not, there is a warning."""
+    """Returns whether the saved state fits `own`. If not, warns about the optimizer `name`."""
     if not (reason := misfit(saved, own)):
         return True
     if saved.rule == rule_names.SCALER != own.rule:
@@ -41,10 +46,10 @@ def check_fit(name: str, saved: Optimizer, own: Optimizer) -> bool:
     return False
 
 
-def is_absent(store: Any, optimizer: Any) -> bool:
-    """Whether the file has no state for the optimizer, as that of a model that was not compiled.
+def is_absent(store: Any, optimizer: keras.Optimizer) -> bool:
+    """Returns whether the store is empty, as when the saved model was not compiled.
 
-    The optimizer then stays as it is. If it has taken steps, there is a warning.
+    The optimizer then keeps its state. This function warns of that if it has taken steps.
     """
     if weight_files.Store(store).keys():
         return False
@@ -53,113 +58,143 @@ def is_absent(store: Any, optimizer: Any) -> bool:
     return True
 
 
-class _Waiting:
-    """State that was loaded before the optimizer was built."""
+@dataclass(eq=False)
+class WaitingState:
+    """State that was loaded before the optimizer was built, and waits for `build`."""
 
-    def __init__(self, entries: dict[str, Any], counters: list[Any], source: Hashable) -> None:
-        #: `counters` are the values that loading replaced, to go back to if the rest does not fit.
-        self.entries, self.counters, self.source = entries, counters, source
-        #: Is told of variables that have come to hold the state.
-        self.on_use: Callable[[list[Any]], None] = lambda variables: None
-        #: What stands for the state in a `tf.train.Checkpoint`.
-        self.children: dict[str, Any] = {}
+    #: A copy of the store's entries.
+    entries: dict[str, Any]
+    #: The values that the counters had before loading. They are put back if the slots do not fit.
+    old_counters: list[Array]
+    #: Identifies the reading of a file from which the state came. See tables/keys/loading.py.
+    source: Hashable
+    #: Is called with the variables that come to hold the state.
+    on_use: Callable[[list[Any]], None] = lambda variables: None
+    #: The objects that represent the state when a `tf.train.Checkpoint` saves it.
+    children: dict[str, tf.Module] = field(default_factory=dict)
 
 
 class SavedState:
-    """Mixin: state that fits is restored, now or when built. State that does not, warns."""
+    """Mixin that saves an optimizer's variables with their layout, and loads them if they fit.
+
+    State that is loaded before `build` waits until then. State that does not fit is left out, with
+    a warning.
+    """
 
     name: str
     built: bool
-    _waiting: _Waiting | None = None
-    #: Set by a wrapper that has just handed over state which was saved in its own place.
-    _state_is_elsewhere = False
+    _waiting: WaitingState | None = None
+    #: Set by a loss scaler that has handed this optimizer the state from the scaler's own store.
+    #: Keras visits this optimizer next, and that load must do nothing.
+    _skips_next_load = False
 
     def _layout(self) -> Layout:
-        """Its rule, and what each variable that `build` created is for."""
+        """Returns the optimizer's rule, and the meaning of each variable after the counters."""
         raise NotImplementedError
 
-    def _owner(self) -> Any:
-        """The optimizer whose variables these are."""
+    def _target(self) -> keras.Optimizer:
+        """Returns the optimizer whose variables are saved and loaded."""
         return self
 
-    def _by_rows(self) -> set[int]:
-        """The `id` of each variable that belongs to a table, and so may be moved in parts."""
+    def _table_slot_ids(self) -> set[int]:
+        """Returns the `id` of each state variable of a table. Those are copied in chunks."""
         return set()
 
     def _note_loaded(self, source: Hashable) -> None:
-        """The variables now hold the state from that source. See tables/keys/loading.py."""
+        """Tells keyed tables that the state came from `source`. See tables/keys/loading.py."""
 
     def save_own_variables(self, store: Any) -> None:
-        by_rows = self._by_rows()
+        of_tables = self._table_slot_ids()
         with weight_files.Store(store).writing() as store:
             if self._waiting is not None:
-                for key, value in self._waiting_entries().items():
+                for key, value in self._with_current_counters(self._waiting.entries).items():
                     store[key] = value
                 return
-            for i, variable in enumerate(keras_private.own_variables(self._owner())):
-                store[str(i)] = variable if id(variable) in by_rows else variable.numpy()
+            for i, variable in enumerate(keras_private.own_variables(self._target())):
+                store[str(i)] = variable if id(variable) in of_tables else variable.numpy()
             self._layout().write(store)
 
-    def _waiting_entries(self) -> dict[str, Any]:
-        """With the step count and the rate of now, which may have been set since."""
-        assert self._waiting is not None
-        counters = {str(i): variable.numpy() for i, variable in enumerate(self._counters())}
-        entries = self._waiting.entries
-        return entries | {
-            key: x for key, x in counters.items() if key in entries and not entries[key].shape
-        }
+    def _with_current_counters(self, entries: dict[str, Any]) -> dict[str, Any]:
+        """Returns loaded entries with the step count and learning rate that the optimizer has now.
+
+        Either may have been set since the entries were loaded.
+        """
+        return entries | {key: v.numpy() for key, v in self._counters_in(entries).items()}
+
+    def _counters_in(self, entries: dict[str, Any]) -> dict[str, keras.Variable]:
+        """Returns the counters, by key, for which these entries have a scalar."""
+        counters = {str(i): variable for i, variable in enumerate(self._counters())}
+        return {key: v for key, v in counters.items() if key in entries and not entries[key].shape}
 
     def load_own_variables(self, store: Any) -> None:
-        if self._state_is_elsewhere:
-            self._state_is_elsewhere = False
-        elif not is_absent(store, self._owner()):
-            saved, name = Layout.of(store), weight_files.Store(store).name()
-            if self._check_rule(saved, name):
-                self._load(store, weight_files.Store(store).source())
+        if self._skips_next_load:
+            self._skips_next_load = False
+        elif not is_absent(store, self._target()):
+            entries = weight_files.Store(store)
+            if self._check_rule(Layout.of(store), entries.name()):
+                self._load(store, entries.source())
 
     def _check_rule(self, saved: Layout, name: str | None) -> bool:
-        """Whether the state of the named optimizer may be of this one's rule. If not, it warns."""
+        """Returns whether the saved rule may be this optimizer's. If not, it warns.
+
+        If the layout has no rule, it is guessed from `name`, the saved optimizer's name. A name
+        that equals this optimizer's is taken to mean the same rule.
+        """
         guessed = rule_names.guess(name, saved.stock) if name and name != self.name else ""
         rules = saved.rule or guessed, self._layout().rule
         return check_fit(self.name, *map(Optimizer, rules))
 
     def _load(self, store: Any, source: Hashable) -> bool:
-        """Restores state of this one's rule, now or when built. False if it does not fit."""
+        """Loads state that has passed `_check_rule`, or keeps it for `build`.
+
+        Returns False if the optimizer is built and the state does not fit.
+        """
         if self.built:
             if fits := self._restore(store):
                 self._note_loaded(source)
             return fits
         entries = dict(store) if isinstance(store, dict) else weight_files.Store(store).kept()
-        # If the state is saved again, it is under this optimizer's name, which may mislead.
+        # Record the rule. If the state is saved again before `build`, it goes under this
+        # optimizer's name, from which a wrong rule might be guessed.
         Layout.of(entries)._replace(rule=self._layout().rule).write(entries)
-        earlier = self._waiting.counters if self._waiting else [v.numpy() for v in self._counters()]
-        self._waiting = _Waiting(entries, earlier, source)
+        earlier = (
+            self._waiting.old_counters if self._waiting else [v.numpy() for v in self._counters()]
+        )
+        self._waiting = WaitingState(entries, earlier, source)
         # The step count and the rate exist already, and callbacks may read or set them at once.
-        for i, variable in enumerate(keras_private.own_variables(self._owner())):
-            if str(i) in entries and entries[str(i)].shape == ():
-                variable.assign(entries[str(i)])
+        for key, variable in self._counters_in(entries).items():
+            variable.assign(entries[key])
         return True
 
     def _load_waiting_state(self, discard: bool = False) -> None:
+        """Loads the state that has waited for `build`, if there is any.
+
+        If it does not fit, or with `discard`, it is dropped and the counters get their old values.
+        """
         waiting, self._waiting = self._waiting, None
         if waiting is not None:
-            with keras_private.creating_variables(keras_private.strategy(self._owner())):
-                if discard or not self._restore(waiting.entries, first=len(waiting.counters)):
-                    for variable, value in zip(self._counters(), waiting.counters, strict=False):
+            with keras_private.creating_variables(keras_private.strategy(self._target())):
+                if discard or not self._restore(waiting.entries, first=len(waiting.old_counters)):
+                    for variable, value in zip(
+                        self._counters(), waiting.old_counters, strict=False
+                    ):
                         variable.assign(value)
                 else:
-                    waiting.on_use(keras_private.own_variables(self._owner()))
+                    waiting.on_use(keras_private.own_variables(self._target()))
                     self._note_loaded(waiting.source)
 
-    def _counters(self) -> list[Any]:
-        """The variables that exist before `build`."""
-        variables = keras_private.own_variables(self._owner())
+    def _counters(self) -> list[keras.Variable]:
+        """Returns the variables that the layout omits: the step count, and any learning rate."""
+        variables = keras_private.own_variables(self._target())
         return variables[: len(variables) - len(self._layout().roles)]
 
     def _restore(self, store: Any, first: int = 0) -> bool:
-        """Loads the variables from number `first` on. Returns whether the state fitted."""
+        """Assigns the saved values if they fit, and returns whether they did.
+
+        The counters before position `first` are left alone, because they have been loaded already.
+        """
         layout, values = self._read(store)
-        own_layout, variables = self._layout(), keras_private.own_variables(self._owner())
+        own_layout, variables = self._layout(), keras_private.own_variables(self._target())
         if not layout.roles and values and not values[0] and not variables[0].numpy():
             # Saved before it was built, and no step has been taken here either: nothing is lost.
             own_layout, variables = Layout(own_layout.rule), self._counters()
@@ -167,12 +202,12 @@ class SavedState:
         saved, own = layout.described(values, by_owner), own_layout.described(variables, by_owner)
         if not check_fit(self.name, saved, own):
             return False
-        pairs, by_rows = paired(saved.counters, own.counters)[first:], self._by_rows()
+        pairs, of_tables = paired(saved.counters, own.counters)[first:], self._table_slot_ids()
         pairs += (pair for i, slots in own.slots.items() for pair in paired(saved.slots[i], slots))
         for variable, value in ((variables[new.place], values[old.place]) for old, new in pairs):
-            weight_files.assign(variable, value if id(variable) in by_rows else np.asarray(value))
+            weight_files.assign(variable, value if id(variable) in of_tables else np.asarray(value))
         return True
 
     def _read(self, store: Any) -> tuple[Layout, list[Any]]:
-        """The saved layout and values, in this optimizer's terms."""
+        """Returns the saved layout and values. A subclass may translate those of other writers."""
         return Layout.of(store), weight_files.Store(store).values()

@@ -1,4 +1,4 @@
-"""Which part of a `SplitOptimizer` trains which variable."""
+"""Decides which part of a `SplitOptimizer` trains each variable."""
 
 from __future__ import annotations
 
@@ -7,38 +7,45 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_sparse_opt.keras3.variables import is_table_of_layer, name_of
 from tf_sparse_opt.state.description import Optimizer
 from tf_sparse_opt.state.fitting import misfit
 
-#: A split is a string with one of these for each variable. Files hold it.
+#: A split is a string with one of these letters for each variable. Files hold it.
 TABLES, DENSE = "T", "D"
 
 
-class Choice(tf.train.experimental.PythonState):
-    """The rule that splits the variables, and the split that it made.
+class SplitChoice(tf.train.experimental.PythonState):
+    """The patterns that select a `SplitOptimizer`'s tables, and the split that they gave.
 
-    A `tf.train.Checkpoint` matches slots by position, so it holds the split to compare with.
+    A `tf.train.Checkpoint` matches slots by position. So it saves the split through this class, and
+    restoring into an optimizer with another split raises.
     """
 
-    def __init__(self, select: Any) -> None:
-        self.select = _patterns(select)
+    def __init__(self, select: Sequence[str] | None) -> None:
+        self.select = _checked_patterns(select)
         #: Empty until the optimizer is built.
         self.split = ""
-        #: For the config: the split, and the patterns and shapes that it holds for.
+        #: The split, with the patterns and shapes for which it holds. The config saves it.
         self.record: dict[str, Any] | None = None
+        #: The split of the last checkpoint that was restored, if any.
         self._in_checkpoint = ""
 
-    def selects(self, variable: Any) -> bool:
-        """Whether the rule takes the variable for a table."""
+    def selects(self, variable: keras.Variable) -> bool:
+        """Returns whether the variable counts as a table: by `select`, or else by its layer."""
         if self.select is not None:
             return any(re.search(pattern, name_of(variable)) for pattern in self.select)
         return is_table_of_layer(variable)
 
-    def make(self, variables: Sequence[Any]) -> str:
-        """Splits the variables. Loading a model can change their paths, so a record comes first."""
+    def make(self, variables: Sequence[keras.Variable]) -> str:
+        """Splits the variables, and returns the split.
+
+        A record from a config is reused if its patterns and shapes still hold, because loading a
+        model can change the paths that the patterns matched.
+        """
         terms = {"select": self.select, "shapes": [list(variable.shape) for variable in variables]}
         if self.record and all(self.record[key] == value for key, value in terms.items()):
             split = self.record["split"]
@@ -49,7 +56,7 @@ class Choice(tf.train.experimental.PythonState):
         self.split, self.record = split, {"split": split, **terms}
         return split
 
-    def _warn_of_misses(self, variables: Sequence[Any], split: str) -> None:
+    def _warn_of_misses(self, variables: Sequence[keras.Variable], split: str) -> None:
         paths = [name_of(variable) for variable in variables]
         if self.select is None and TABLES not in split:
             warnings.warn(
@@ -58,10 +65,10 @@ class Choice(tf.train.experimental.PythonState):
                 f"variables are {paths}.",
                 stacklevel=4,
             )
-        if idle := [p for p in self.select or () if not any(re.search(p, x) for x in paths)]:
+        if unmatched := [p for p in self.select or () if not any(re.search(p, x) for x in paths)]:
             warnings.warn(
-                f"The patterns {idle} in `select` of SplitOptimizer match no trainable variable. "
-                f"`dense` trains all that is not selected. The variables are {paths}.",
+                f"The patterns {unmatched} in `select` of SplitOptimizer match no trainable "
+                f"variable. `dense` trains all that is not selected. The variables are {paths}.",
                 stacklevel=4,
             )
 
@@ -75,7 +82,7 @@ class Choice(tf.train.experimental.PythonState):
 
 
 def why_not_alike(saved: str, current: str) -> str:
-    """What `misfit` says of the parts of two splits. Empty if either optimizer was not built."""
+    """Returns how two splits differ, in words. Empty if they agree, or if either is empty."""
     for name, letter in (("tables", TABLES), ("dense", DENSE)) if saved and current else ():
         places = ([i for i, x in enumerate(split) if x == letter] for split in (saved, current))
         if reason := misfit(*(Optimizer("", slots=dict.fromkeys(each, ())) for each in places)):
@@ -92,7 +99,8 @@ def _require_same(saved: str, current: str) -> None:
         )
 
 
-def _patterns(select: Any) -> list[str] | None:
+def _checked_patterns(select: Sequence[str] | None) -> list[str] | None:
+    """Checks the argument `select`, and returns it as a list or None."""
     if select is None:
         return None
     if not isinstance(select, list | tuple) or not all(isinstance(p, str) for p in select):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,64 +17,59 @@ from tf_sparse_opt.engine import step
 from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.frontend.wrappers import fused_of
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import describe, name_of, require_tensorflow
-from tf_sparse_opt.optimizers import split_rates
-from tf_sparse_opt.optimizers.base import SparseOptimizer, pair_up
+from tf_sparse_opt.keras3.variables import describe, require_tensorflow
+from tf_sparse_opt.optimizers import base, split_rates
 from tf_sparse_opt.optimizers.row_access import RowAccess
-from tf_sparse_opt.optimizers.split_choice import DENSE, TABLES, Choice
+from tf_sparse_opt.optimizers.split_choice import DENSE, TABLES, SplitChoice
 from tf_sparse_opt.optimizers.split_saving import SplitState
 from tf_sparse_opt.optimizers.swapped_averages import SplitAverages
 from tf_sparse_opt.tables import bad_ids
 
-#: Every Keras optimizer has these attributes. Here they would do nothing.
-_OF_THE_PARTS = (
-    "weight_decay",
-    "clipnorm",
-    "clipvalue",
-    "global_clipnorm",
-    "use_ema",
-    "ema_momentum",
-    "ema_overwrite_frequency",
-    "gradient_accumulation_steps",
-)
+#: The options of Keras that each part has for itself. On the whole they would do nothing.
+_OPTIONS_OF_PARTS = set(base.SparseOptimizer._positional) - {"loss_scale_factor", "name"}
 
 
-@keras.saving.register_keras_serializable("tf_sparse_opt")
 class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
-    """One optimizer for the tables and another for everything else, in one step.
+    """Trains the tables with one optimizer and all other variables with another, in one step.
 
-    Every gradient is checked before either part writes, and inside `tso.LossScaleOptimizer` the
-    step is skipped as a whole. Each part has its own options.
+    The two optimizers are called its *parts*, and each has its own options. Every gradient is
+    checked before either part writes. Inside `tso.LossScaleOptimizer`, a step is skipped for both
+    parts or for neither.
 
-    - The parts are not yet built, and are no loss scaler, `MultiOptimizer` or `SplitOptimizer`. The
-      split is made when it is built. It warns then if there is no table, or a pattern matches
-      nothing.
-    - `global_clipnorm` takes the norm of that part's gradients. `flush`, `finalize_variable_values`
-      and `exclude_from_weight_decay` reach both parts. `SwapEMAWeights` swaps the variables of
-      those with `use_ema`, and makes a passing copy of all others.
-    - A stock `dense` gets gradients that are summed over replicas and duplicates. If it gets none,
-      it counts no step.
-    - Write a `LearningRateScheduler`, or a `min_lr`, for the rate of `dense`. The proportion of the
-      rates is kept through 0 and in files, so create the parts with their full rates. Setting one
-      part's rate changes the proportion. With a schedule in a part, or in a `tf.function`, setting
-      the rate of the whole raises.
-    - Files hold the split itself, since loading can change paths. If `select` then matches other
-      variables, a `.keras` file keeps the saved split, a `.weights.h5` file warns and loads only
-      the weights, and a `tf.train.Checkpoint` raises. `tf.saved_model.save` logs that the split
-      will not be restored, which is harmless.
+    - The variables are split when the optimizer is built. It warns then if it finds no table, or if
+      a pattern in `select` matches nothing.
+    - A part's `global_clipnorm` uses the norm of that part's gradients alone.
+    - `flush`, `finalize_variable_values` and `exclude_from_weight_decay` reach both parts.
+    - `SwapEMAWeights` swaps the variables of each part that has `use_ema`. It makes a temporary
+      copy of all other variables.
+    - A stock `dense` gets gradients that are summed over replicas and duplicate ids. A step in
+      which none of its variables has a gradient does not count in its `iterations`.
+    - Callbacks see and set the learning rate of `dense`, so write a `LearningRateScheduler` or a
+      `min_lr` for that rate. The rate of `tables` follows in proportion. The proportion is saved,
+      and survives a rate of 0, so for a warm-up create the parts with their full rates. Setting one
+      part's rate directly changes the proportion.
+    - Setting `learning_rate` raises if a part has a schedule, and inside a `tf.function`.
+    - Saved files hold the split itself, since loading can change the variables' paths. If `select`
+      matches other variables after loading, a `.keras` file keeps the saved split, a `.weights.h5`
+      file warns and loads only the weights, and a `tf.train.Checkpoint` raises.
+      `tf.saved_model.save` logs that the split will not be restored, which is harmless.
 
     Args:
-        tables: One of this package's optimizers.
-        dense: One of this package's optimizers, or any other Keras optimizer.
-        select: Regular expressions. A variable is a table if one is found in its `path`. By
-            default, the tables are those of this package's layers.
-        loss_scale_factor: A fixed loss scale for both parts.
+        tables: The optimizer for the tables: one of this package's, not yet built.
+        dense: The optimizer for all other variables: one of this package's or any other Keras
+            optimizer, not yet built. Neither part may be a loss scaler, a `MultiOptimizer` or a
+            `SplitOptimizer`.
+        select: A list of regular expressions. A variable is a table if one of them is found in its
+            `path`. None selects the tables of this package's layers.
+        loss_scale_factor: A fixed loss scale for both parts, or None for no scaling.
         name: The optimizer's name.
 
     Attributes:
         tables, dense: The parts.
-        learning_rate: That of `dense`. Setting it scales the rates of both parts alike.
-        iterations: The number of steps taken, whatever the parts accumulate.
+        learning_rate: The learning rate of `dense`. Setting it multiplies the rates of both parts
+            by the same factor.
+        iterations: The number of steps taken, including those in which a part only accumulated its
+            gradients.
 
     Example:
 
@@ -88,14 +82,14 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
     (0.25, 0.0625)
     """
 
-    #: Set by a wrapper that has just handed over state which was saved in its own place.
-    _state_is_elsewhere = False
+    #: See `SavedState._skips_next_load`.
+    _skips_next_load = False
 
     fused = fused_of("tables")
 
     def __init__(
         self,
-        tables: SparseOptimizer,
+        tables: base.SparseOptimizer,
         dense: keras.optimizers.Optimizer,
         select: Sequence[str] | None = None,
         *,
@@ -104,13 +98,15 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
     ) -> None:
         require_tensorflow("SplitOptimizer")
         _check_kinds(tables, dense)
-        choice = Choice(select)
+        choice = SplitChoice(select)
         if loss_scale_factor is not None:
             loss_scale_factor = POSITIVE.check("loss_scale_factor", loss_scale_factor)
-        # With a function as its rate, Keras makes no variable for one.
+        # Given a function as the learning rate, Keras creates no variable for the rate.
         super().__init__(lambda: 0.0, loss_scale_factor=loss_scale_factor, name=name)
         self.tables, self.dense, self._choice = tables, dense, choice
         self._check_parts()
+        # Loss scalers leave their signs in the registry. `tables` reads them for both parts.
+        self._registry = tables._registry
         self._registry.scaling_taken_over = False
         unknown = keras.initializers.Constant(split_rates.UNKNOWN)
         with keras_private.creating_variables(keras_private.strategy(self)):
@@ -121,7 +117,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
         ready = "_state" in vars(self)
         if ready and name in ("tables", "dense"):
             raise AttributeError(f"`{name}` cannot be replaced. Create a new SplitOptimizer.")
-        if ready and name in _OF_THE_PARTS:
+        if ready and name in _OPTIONS_OF_PARTS:
             raise AttributeError(
                 f"Each part of a SplitOptimizer has its own `{name}`. Give it to `tables`, to "
                 "`dense` or to both."
@@ -131,16 +127,11 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
             self._registry.scaling_taken_over = value is None
 
     def __dir__(self) -> list[str]:
-        """Keras saves every optimizer that it finds here. `SplitState` saves the parts."""
+        """Hides the parts, because Keras saves each optimizer listed. `SplitState` saves them."""
         return [name for name in super().__dir__() if name not in ("tables", "dense", "_parts")]
 
     @property
-    def _registry(self) -> Any:
-        """Where loss scalers leave their signs. `tables` reads them for both parts."""
-        return self.tables._registry
-
-    @property
-    def _parts(self) -> list[Any]:
+    def _parts(self) -> list[keras.Optimizer]:
         return [self.tables, self.dense]
 
     @property
@@ -148,12 +139,12 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
         return None if self._choice.select is None else list(self._choice.select)
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[keras.Variable]:
         return [*keras_private.own_variables(self), *self.tables.variables, *self.dense.variables]
 
     @property
     def learning_rate(self) -> Tensor:
-        # Not the variable, whose `assign` would leave the tables' rate behind.
+        # Return a tensor: an `assign` to the variable would not change the rate of `tables`.
         return tf.convert_to_tensor(self.dense.learning_rate)
 
     @learning_rate.setter
@@ -173,14 +164,14 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
                     "of the variables, so give it new optimizers."
                 )
 
-    def build(self, variables: Sequence[Any]) -> None:
-        """Splits the variables, and builds each part with its own. `apply` calls it if need be."""
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        """Splits the variables, and builds each part with its own. The first `apply` calls it."""
         if self.built:
             return
         self._check_parts()
         variables = list(variables)
         for variable in variables:
-            describe(variable)  # Raises if it is none.
+            describe(variable)  # Raises if it is not a variable.
         pairs = list(zip(variables, self._choice.make(variables), strict=True))
         self._state.build(
             [
@@ -193,83 +184,74 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
             # `keras.callbacks.SwapEMAWeights` reads this.
             self._model_variables_moving_average = SplitAverages(self)
 
-    def _owners(self) -> dict[Hashable, Any]:
-        """The part that trains each variable that the optimizer was built with."""
-        parts = (self.tables, self.dense)
-        return {self._var_key(v): p for p in parts for v in keras_private.built_variables(p)}
+    def _part_by_key(self) -> dict[Hashable, keras.Optimizer]:
+        """Returns the part that was built with each variable, by Keras's key for the variable."""
+        return {self._var_key(v): p for p in self._parts for v in keras_private.built_variables(p)}
 
-    def _part_for(self, variable: Any) -> Any:
-        """The part that trains a variable or, before the build, the one that is selected for it."""
+    def _part_for(self, variable: keras.Variable) -> keras.Optimizer:
+        """Returns the part that trains a variable or, before `build`, the part that would."""
         selected = self.tables if self._choice.selects(variable) else self.dense
-        return self._owners().get(self._var_key(variable), selected) if self.built else selected
+        if not self.built:
+            return selected
+        return self._part_by_key().get(self._var_key(variable), selected)
 
-    def _var_key(self, variable: Any) -> Hashable:
+    def _var_key(self, variable: keras.Variable) -> Hashable:
         return keras_private.variable_key(self, variable)
 
     @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Sequence[keras.Variable] | None = None
+    ) -> None:
         """Takes one step of both parts.
 
         Args:
-            grads: For each variable a tensor, `tf.IndexedSlices`, `ColumnSlices` or None.
-            trainable_variables: By default, those that the optimizer was built with.
+            grads: One gradient for each variable: a tensor, `tf.IndexedSlices`, `ColumnSlices`, or
+                None if the variable has no gradient.
+            trainable_variables: The variables to update. None stands for all that the optimizer was
+                built with, in that order.
         """
         if len(grads):
-            variables = pair_up(self, grads, trainable_variables)
+            variables = base.variables_to_update(self, grads, trainable_variables)
             step.take(self._plan(grads, variables, guard=self.tables._may_be_in_stock_scaler()))
 
     def _plan(
-        self, grads: Sequence[Any], variables: Sequence[Any], guard: bool, unscale: Number = 1.0
+        self,
+        grads: Sequence[Any],
+        variables: Sequence[keras.Variable],
+        guard: bool,
+        unscale: Number = 1.0,
     ) -> step.Step:
+        """Returns one step that holds both parts. See `SparseOptimizer._plan`."""
         self._check_parts()
         unscale = times(unscale, 1 / float(self.loss_scale_factor or 1))
-        of_tables, of_dense = self._partition(grads, variables)
-        plan = self.tables._plan(*of_tables, guard, unscale)
-        counters = [*plan.counters, keras_private.tf_variable(keras_private.call_counter(self))]
-        if isinstance(self.dense, SparseOptimizer):
-            other = self.dense._plan(*of_dense, guard, unscale)
-            return replace(plan, others=[other], counters=[*counters, *other.counters])
-        return replace(
-            plan, others=_as_external_part(self.dense, *of_dense, unscale), counters=counters
-        )
+        part_by_key = self._part_by_key()
+        parts = [part_by_key[key] for key in base.checked_keys(self, variables, part_by_key)]
 
-    def _partition(
-        self, grads: Sequence[Any], variables: Sequence[Any]
-    ) -> list[tuple[list[Any], list[Any]]]:
-        """The gradients and variables of `tables`, and those of `dense`."""
-        owners, seen = self._owners(), set()
-        shares: list[tuple[list[Any], list[Any]]] = [([], []), ([], [])]
-        for gradient, variable in zip(grads, variables, strict=True):
-            key = self._var_key(describe(variable).variable)
-            if key not in owners:
-                raise ValueError(
-                    f"Unknown variable: '{name_of(variable)}'. An optimizer updates only the "
-                    "variables that it was built with. Build it with all of them, or use another."
-                )
-            if key in seen:
-                raise ValueError(
-                    f"Variable '{name_of(variable)}' was passed twice. Pass it once, with the sum "
-                    "of its gradients."
-                )
-            seen.add(key)
-            share = shares[owners[key] is self.dense]
-            share[0].append(gradient)
-            share[1].append(variable)
-        return shares
+        def given_to(part: keras.Optimizer) -> tuple[list[Any], list[keras.Variable]]:
+            places = [i for i, each in enumerate(parts) if each is part]
+            return [grads[i] for i in places], [variables[i] for i in places]
+
+        plan = self.tables._plan(*given_to(self.tables), guard, unscale)
+        counters = [*plan.counters, keras_private.tf_variable(keras_private.call_counter(self))]
+        if isinstance(self.dense, base.SparseOptimizer):
+            other = self.dense._plan(*given_to(self.dense), guard, unscale)
+            return replace(plan, others=[other], counters=[*counters, *other.counters])
+        others = _as_external_part(self.dense, *given_to(self.dense), unscale)
+        return replace(plan, others=others, counters=counters)
 
     def flush(self) -> None:
-        """As on each part that is one of this package's optimizers."""
-        for part in (self.tables, self.dense):
-            if isinstance(part, SparseOptimizer):
+        """Applies the deferred idle steps of each part that is one of this package's optimizers."""
+        for part in self._parts:
+            if isinstance(part, base.SparseOptimizer):
                 part.flush()
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """As on each part, with its own variables among these."""
-        bad_ids.report(map(keras_private.tf_variable, var_list))  # A part may be stock.
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+        """Calls `finalize_variable_values` of each part, with its own among these variables."""
+        bad_ids.report(map(keras_private.tf_variable, var_list))  # A stock part would not.
         given = {self._var_key(variable) for variable in var_list}
-        for part in (self.tables, self.dense):
+        for part in self._parts:
             own = [v for v in keras_private.built_variables(part) if self._var_key(v) in given]
-            if isinstance(part, SparseOptimizer):
+            if isinstance(part, base.SparseOptimizer):
                 part.finalize_variable_values(own)
             elif own:
                 # Until its first step, a stock optimizer's averages are zeros.
@@ -278,10 +260,10 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
                 tf.cond(stepped, finalize, lambda: None)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        """As on both parts. As in Keras, it replaces what they excluded before."""
+        """Exempts variables from both parts' weight decay. It replaces any earlier exemptions."""
         if self.built:
             raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
-        for part in (self.tables, self.dense):
+        for part in self._parts:
             part.exclude_from_weight_decay(var_list, var_names)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
@@ -293,15 +275,15 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
         for variable, weight in zip(self.variables, weights, strict=True):
             variable.assign(weight)
         for part in self._parts:
-            if isinstance(part, SparseOptimizer):
+            if isinstance(part, base.SparseOptimizer):
                 part._note_loaded(None)
 
     def save_own_variables(self, store: Any) -> None:
         self._state.save(store)
 
     def load_own_variables(self, store: Any) -> None:
-        if self._state_is_elsewhere:
-            self._state_is_elsewhere = False
+        if self._skips_next_load:
+            self._skips_next_load = False
         else:
             self._state.load(store)
 
@@ -329,7 +311,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
         return optimizer
 
 
-def _check_kinds(tables: Any, dense: Any) -> None:
+def _check_kinds(tables: keras.Optimizer, dense: keras.Optimizer) -> None:
     for name, part in (("tables", tables), ("dense", dense)):
         if isinstance(part, keras.optimizers.LossScaleOptimizer):
             raise TypeError(
@@ -340,7 +322,7 @@ def _check_kinds(tables: Any, dense: Any) -> None:
             raise TypeError(
                 f"`{name}` is a {type(part).__name__}. Each part must be a single optimizer."
             )
-    if not isinstance(tables, SparseOptimizer):
+    if not isinstance(tables, base.SparseOptimizer):
         raise TypeError(
             "`tables` must be one of this package's Keras 3 optimizers, such as "
             f"`tso.RowwiseAdagrad()`. Received: tables={tables!r}"
@@ -354,20 +336,18 @@ def _check_kinds(tables: Any, dense: Any) -> None:
 
 
 def _as_external_part(
-    stock: Any, grads: Sequence[Any], variables: Sequence[Any], unscale: Number
+    stock: keras.Optimizer,
+    grads: Sequence[Any],
+    variables: Sequence[keras.Variable],
+    unscale: Number,
 ) -> list[step.ExternalPart]:
-    """A stock optimizer's part of the step. Without any gradient it has none: it would raise."""
+    """Returns a list with a stock optimizer's part of the step.
+
+    The list is empty if no variable has a gradient, because the stock optimizer would raise.
+    """
     if all(gradient is None for gradient in grads):
-        if variables:
-            warnings.warn(
-                f"Gradients do not exist for variables {list(map(name_of, variables))}. If you use "
-                "`model.compile`, check that the loss depends on them.",
-                stacklevel=2,
-            )
+        base.warn_of_missing_gradients(grads, variables)
         return []
     parameters = [describe(variable) for variable in variables]
-
-    def apply(sums: list[Any]) -> None:
-        stock.apply(scaling.shares(sums, parameters), variables)
-
+    apply = functools.partial(scaling.apply_in_keras_3, stock, variables, parameters)
     return [scaling.external_part(parameters, grads, unscale, apply)]

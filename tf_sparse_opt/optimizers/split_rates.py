@@ -1,26 +1,31 @@
-"""Setting the learning rates of both parts of a `SplitOptimizer` with one number."""
+"""Sets the learning rates of both parts of a `SplitOptimizer` from one number."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
+from tf_sparse_opt.core.types import Array
 from tf_sparse_opt.keras3 import private as keras_private
 
-#: The ratio until the rates are first set together.
+#: The value of the variable `ratio` until the rates are first set together.
 UNKNOWN = -1.0
 
 _FIX = "Set `optimizer.tables.learning_rate` and `optimizer.dense.learning_rate` instead."
 
 
-def set_rates(tables: Any, dense: Any, ratio: Any, value: Any) -> None:
-    """Gives `dense` this rate, and `tables` the one in proportion.
+def set_rates(
+    tables: keras.Optimizer, dense: keras.Optimizer, ratio: keras.Variable, value: Any
+) -> None:
+    """Sets the learning rate of `dense` to `value`, and scales that of `tables` alike.
 
-    The variable `ratio` keeps the proportion while both rates are 0, and keeps rounding errors from
-    adding up. It is taken afresh if a part's rate was set by itself.
+    The variable `ratio` holds the rate of `tables` divided by that of `dense`. It preserves the
+    proportion while both rates are 0, and keeps rounding errors from adding up. It is computed anew
+    if a part's rate has been set directly.
     """
     if callable(value):
         raise TypeError(
@@ -42,11 +47,11 @@ def set_rates(tables: Any, dense: Any, ratio: Any, value: Any) -> None:
     value = NON_NEGATIVE.check("learning_rate", value.numpy() if hasattr(value, "numpy") else value)
     of_tables, of_dense = (np.asarray(rate.numpy()) for rate in rates.values())
 
-    def following(rate: Any, factor: float) -> Any:
+    def tables_rate_for(rate: Array, factor: float) -> Array:
         return np.asarray(float(rate) * factor, of_tables.dtype)
 
     factor = float(ratio.numpy())
-    if factor == UNKNOWN or of_tables != following(of_dense, factor):
+    if factor == UNKNOWN or of_tables != tables_rate_for(of_dense, factor):
         if not of_dense:
             raise ValueError(
                 "The learning rate of this SplitOptimizer cannot be set: that of `dense` is 0, so "
@@ -57,4 +62,4 @@ def set_rates(tables: Any, dense: Any, ratio: Any, value: Any) -> None:
     new = np.asarray(value, of_dense.dtype)
     ratio.assign(np.float64(factor))
     rates["dense"].assign(new)
-    rates["tables"].assign(following(new, factor))
+    rates["tables"].assign(tables_rate_for(new, factor))

@@ -1,8 +1,10 @@
-"""A `SplitOptimizer`'s state in `.keras` and `.weights.h5` files.
+"""Saves and loads a `SplitOptimizer`'s state in `.keras` and `.weights.h5` files.
 
-It is one group of entries: "layout", "split", and under the prefixes "own_", "tables_" and "dense_"
-what `saving.py` writes for one optimizer. Keras does not visit the parts, because it would load
-them whatever the split, and would drop the state of a stock one that is not built yet.
+All of it is in one store. That has the entries "layout" and "split", and three sections with the
+prefixes "own_", "tables_" and "dense_". Each section is what saving.py writes for one optimizer.
+
+Keras is kept from visiting the parts itself. It would load them whatever the split, and would drop
+the state of a stock part that is not built yet.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from tf_sparse_opt.keras3 import private as keras_private
@@ -18,7 +21,7 @@ from tf_sparse_opt.optimizers import saving
 from tf_sparse_opt.optimizers.layout import Layout
 from tf_sparse_opt.optimizers.rule_names import SPLIT, rule_of
 from tf_sparse_opt.optimizers.saving import SavedState
-from tf_sparse_opt.optimizers.split_choice import Choice, why_not_alike
+from tf_sparse_opt.optimizers.split_choice import SplitChoice, why_not_alike
 from tf_sparse_opt.state import paths
 from tf_sparse_opt.state.description import Optimizer
 from tf_sparse_opt.state.models import entry_of
@@ -28,23 +31,25 @@ _UNNAMED = "variable"
 
 
 class SplitState:
-    def __init__(self, optimizer: Any, choice: Choice) -> None:
+    """Saves and loads the split of a `SplitOptimizer`, its own variables, and both its parts."""
+
+    def __init__(self, optimizer: keras.Optimizer, choice: SplitChoice) -> None:
         self._optimizer, self._choice = optimizer, choice
         dense = optimizer.dense
-        self._sections: dict[str, Any] = {
+        self._sections: dict[str, SavedState] = {
             "tables": optimizer.tables,
-            "dense": dense if isinstance(dense, SavedState) else _Borrowed(dense, rule_of(dense)),
-            "own": _Borrowed(optimizer, SPLIT),
+            "dense": dense if isinstance(dense, SavedState) else _Adapter(dense, rule_of(dense)),
+            "own": _Adapter(optimizer, SPLIT),
         }
         #: The split of state that was loaded before the optimizer was built.
-        self._waiting = ""
+        self._waiting_split = ""
 
     def save(self, store: Any) -> None:
         with Store(store).writing():
             Layout(SPLIT, [SPLIT], [None]).write(store)
             # The full stop keeps the entry from being empty.
             store["split"] = np.frombuffer(
-                f"{self._choice.split or self._waiting}.".encode(), np.uint8
+                f"{self._choice.split or self._waiting_split}.".encode(), np.uint8
             )
             for prefix, section in self._sections.items():
                 section.save_own_variables(Store(store, f"{prefix}_"))
@@ -57,32 +62,37 @@ class SplitState:
             return
         saved = np.asarray(store["split"]).tobytes().decode().removesuffix(".")
         if self._fits(saved):
-            self._waiting = "" if self._optimizer.built else saved
+            self._waiting_split = "" if self._optimizer.built else saved
             for prefix, section in self._sections.items():
                 section.load_own_variables(Store(store, f"{prefix}_"))
 
     def build(self, builds: Sequence[Callable[[], None]]) -> None:
-        """Builds `tables`, `dense` and the optimizer itself, and restores what was waiting."""
-        fits, self._waiting = self._fits(self._waiting), ""
+        """Builds the three optimizers, and loads the state that has waited for that, if it fits.
+
+        `builds` are the functions that build `tables`, `dense` and the `SplitOptimizer` itself.
+        """
+        fits, self._waiting_split = self._fits(self._waiting_split), ""
         for section, build in zip(self._sections.values(), builds, strict=True):
             if not fits:
                 section._load_waiting_state(discard=True)
-            section.build(build) if isinstance(section, _Borrowed) else build()
+            section.build(build) if isinstance(section, _Adapter) else build()
 
     def _fits(self, saved: str) -> bool:
+        """Returns whether a saved split agrees with the optimizer's. If not, it warns."""
         if reason := why_not_alike(saved, self._choice.split):
             saving.warn_not_loaded(self._optimizer.name, reason)
         return not reason
 
 
-class _Borrowed(SavedState):
-    """`SavedState` for an optimizer that does not derive from it."""
+class _Adapter(SavedState):
+    """A `SavedState` for an optimizer that is none: a stock part, or the `SplitOptimizer`."""
 
-    def __init__(self, optimizer: Any, rule: str) -> None:
+    def __init__(self, optimizer: keras.Optimizer, rule: str) -> None:
         self._optimizer, self._own_layout = optimizer, Layout(rule)
         self.name, self.built = optimizer.name, False
 
     def build(self, build: Callable[[], None]) -> None:
+        """Calls the optimizer's `build`, and derives a layout from the new variables' names."""
         optimizer, rule = self._optimizer, self._own_layout.rule
         before = len(keras_private.own_variables(optimizer))
         with keras_private.creating_variables(keras_private.strategy(optimizer)):
@@ -101,14 +111,14 @@ class _Borrowed(SavedState):
         self.built = True
         self._load_waiting_state()
 
-    def _owner(self) -> Any:
+    def _target(self) -> keras.Optimizer:
         return self._optimizer
 
     def _layout(self) -> Layout:
         return self._own_layout
 
     def _read(self, store: Any) -> tuple[Layout, list[Any]]:
-        """Slots are taken by position if one side does not know what they are for."""
+        """Returns the saved state, matched by position if either side lacks the slots' roles."""
         (saved, values), own = super()._read(store), self._own_layout
         is_format_1 = set(saved.roles) == {type(self._optimizer).__name__}
         # Only later releases of Keras name the slots of Adagrad and Ftrl after their weights.

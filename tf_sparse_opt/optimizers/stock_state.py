@@ -1,10 +1,15 @@
-"""The state of a stock optimizer, from a file or in memory, as that of its namesake here."""
+"""Converts the state of a stock optimizer into that of this package's class of the same name.
+
+The state comes from a file, or from memory during `convert`. It records no roles, so each variable
+is recognised by its position and shape.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -19,25 +24,32 @@ from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tables.row_set import RowSet
 
 
-class Entry(NamedTuple):
-    """What one variable of a stock optimizer is for."""
+class StockSlot(NamedTuple):
+    """The meaning of one state variable of a stock optimizer."""
 
-    #: The place of the weight that it belongs to, and its name here. Nadam has one for no weight.
+    #: The position of the weight that it belongs to; -1 for Nadam's scalar, which has no weight.
     place: int
+    #: The name of the matching state variable in this package.
     name: str
     shape: tuple[int, ...]
 
 
-def layouts(optimizer: Any, parameters: Sequence[Parameter]) -> list[list[Entry]]:
-    """The orders that its namesake's state has: now, and in files from before Keras 3.10."""
+def possible_orders(
+    optimizer: keras.Optimizer, parameters: Sequence[Parameter]
+) -> list[list[StockSlot]]:
+    """Returns the orders in which the stock counterpart of our `optimizer` may keep its state.
+
+    The first is that of current Keras, and the second that of files from before Keras 3.10. None
+    includes the step count or the learning rate.
+    """
     names = {slot.name for slot in optimizer._make_rule().slots}
     ordered = optimizer._state_in_keras_order(parameters)
-    slots = [Entry(i, spec.name, spec.shape) for i, spec in ordered if spec.name in names]
+    slots = [StockSlot(i, spec.name, spec.shape) for i, spec in ordered if spec.name in names]
     wanted = [averaging.AVERAGE] * optimizer.use_ema
     wanted += [accumulation.SUM] * bool(optimizer.gradient_accumulation_steps)
-    by_name = [Entry(i, name, p.shape) for name in wanted for i, p in enumerate(parameters)]
+    by_name = [StockSlot(i, name, p.shape) for name in wanted for i, p in enumerate(parameters)]
     by_place = sorted(by_name, key=lambda entry: entry.place)
-    scalar = [Entry(-1, "", ())] * optimizer._stock_has_a_scalar
+    scalar = [StockSlot(-1, "", ())] * optimizer._stock_has_a_scalar
     newer = [e for e in by_name if e.name == accumulation.SUM or not parameters[e.place].overwrite]
     orders = [newer + slots + scalar, by_place + scalar + slots]
     # Inside Keras's loss scaler, Nadam does not track its scalar.
@@ -45,42 +57,46 @@ def layouts(optimizer: Any, parameters: Sequence[Parameter]) -> list[list[Entry]
 
 
 def described(values: Sequence[Any]) -> Optimizer:
-    """A stock optimizer's state tells only the order and the shapes of its variables."""
+    """Describes variables by their order and shapes, which is all that stock state tells."""
     entries = (entry(i, f"number {i}", "variable", value.shape) for i, value in enumerate(values))
     return Optimizer("", tuple(entries))
 
 
-def restore(optimizer: Any, store: Any, first: int) -> bool:
-    """As `SavedState._restore`, for a file that a stock optimizer wrote."""
+def restore(optimizer: keras.Optimizer, store: Any, first: int) -> bool:
+    """Does the work of `SavedState._restore` for a store that a stock optimizer wrote."""
     values, counters = weight_files.Store(store).values(), optimizer._counters()
-    saved, orders = described(values), layouts(optimizer, [*optimizer._registry.current().values()])
+    saved, parameters = described(values), list(optimizer._registry.parameters().values())
     # If it was saved before it was built, and no step has been taken here either, nothing is lost.
     is_unused = len(values) == len(counters) and not (values[0] or counters[0].numpy())
-    orders = [[]] if is_unused else orders
+    orders = [[]] if is_unused else possible_orders(optimizer, parameters)
     fitting = (each for each in orders if not misfit(saved, described([*counters, *each])))
-    layout = next(fitting, orders[0])
-    if not check_fit(optimizer.name, saved, described([*counters, *layout])):
+    order = next(fitting, orders[0])
+    if not check_fit(optimizer.name, saved, described([*counters, *order])):
         return False
     for variable, value in list(zip(counters, values, strict=False))[first:]:
         variable.assign(value)
     if not is_unused:
-        take(optimizer, layout, values[len(counters) :])
+        assign_slots(optimizer, order, values[len(counters) :])
     return True
 
 
-def take(optimizer: Any, layout: Sequence[Entry], values: Sequence[Any]) -> None:
-    """Gives a built optimizer, whose step count is set, the state of a stock one."""
+def assign_slots(
+    optimizer: keras.Optimizer, order: Sequence[StockSlot], values: Sequence[Any]
+) -> None:
+    """Gives our optimizer the state of a stock one. `order` has the meaning of each value.
+
+    The optimizer must be built, and have the right step count already.
+    """
     calls = int(optimizer._calls())
     for place, state in enumerate(optimizer._registry.states.values()):
         parameter = state.parameter
-        own = {e.name: value for e, value in zip(layout, values, strict=True) if e.place == place}
+        own = {e.name: value for e, value in zip(order, values, strict=True) if e.place == place}
         with tf.device(HOST):  # The device may have no room for a second copy of a slot.
             for each in RowSet.all_of(parameter):
                 each.clear(None)
             slots = {name: _tensor(value, parameter) for name, value in own.items()}
-            average, total = (
-                slots.pop(name, None) for name in (averaging.AVERAGE, accumulation.SUM)
-            )
+            average = slots.pop(averaging.AVERAGE, None)
+            total = slots.pop(accumulation.SUM, None)
             for name, value in (slots and optimizer._from_stock_slots(slots)).items():
                 state.slots[name].assign(value)
             if average is not None and averaging.AVERAGE in state.slots:
@@ -91,7 +107,7 @@ def take(optimizer: Any, layout: Sequence[Entry], values: Sequence[Any]) -> None
 
 
 def _tensor(value: Any, parameter: Parameter) -> tf.Tensor:
-    """Keras keeps the slots of a 16-bit variable in 16 bits."""
+    """Reads a value in the compute dtype. Keras keeps the slots of 16-bit weights in 16 bits."""
     is_read = tf.is_tensor(value) or isinstance(value, np.ndarray)
     value = value if is_read else weight_files.read_whole(value)
     return tf.cast(tf.convert_to_tensor(value), parameter.compute_dtype)

@@ -1,23 +1,29 @@
-"""The lists of moving averages that `keras.callbacks.SwapEMAWeights` reads from an optimizer."""
+"""The moving averages as `keras.callbacks.SwapEMAWeights` reads them from our optimizers.
+
+That callback iterates over a private attribute of the optimizer, and expects an average for each
+variable that the optimizer was built with, in that order.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from typing import Any
 
+import keras
 import tensorflow as tf
 
+from tf_sparse_opt.engine.features.averaging import AVERAGE
 from tf_sparse_opt.keras3 import private as keras_private
 
 
 class Averages:
-    """The moving averages, brought up to date whenever someone goes through them."""
+    """The moving averages of a `SparseOptimizer`. Each iteration first brings them up to date."""
 
-    def __init__(self, optimizer: Any, averages: list[Any]) -> None:
-        self._optimizer, self._averages = optimizer, averages
+    def __init__(self, optimizer: keras.Optimizer) -> None:
+        self._optimizer = optimizer
 
-    def _current(self) -> list[Any]:
-        optimizer, parameters = self._optimizer, self._optimizer._registry.current().values()
+    def __iter__(self) -> Iterator[keras.Variable | None]:
+        optimizer = self._optimizer
+        parameters = optimizer._registry.parameters().values()
         mirrors = isinstance(keras_private.strategy(optimizer), tf.distribute.MirroredStrategy)
         if placed := [p.name for p in parameters if p.placed and mirrors]:
             raise ValueError(
@@ -25,27 +31,21 @@ class Averages:
                 '`placement`. Leave the callback out, or use `optimizer.get_slot(w, "average")`.'
             )
         optimizer._finish_average(parameters, overwrite=False)
-        return self._averages
-
-    def __len__(self) -> int:
-        return len(self._averages)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._current())
-
-    def __getitem__(self, index: int) -> Any:
-        return self._current()[index]
+        return (state.slots.get(AVERAGE) for state in optimizer._registry.states.values())
 
 
 class SplitAverages:
-    """The moving average of each variable, in order. One that has none gets a copy of itself."""
+    """The moving averages of both parts of a `SplitOptimizer`.
 
-    def __init__(self, optimizer: Any) -> None:
+    A variable without an average gets a temporary copy of itself, so a swap leaves it as it is.
+    """
+
+    def __init__(self, optimizer: keras.Optimizer) -> None:
         self._optimizer = optimizer
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[keras.Variable | tf.Variable]:
         optimizer = self._optimizer
-        averages: dict[Hashable, Any] = {}
+        averages: dict[Hashable, keras.Variable | None] = {}
         for part in (optimizer.tables, optimizer.dense):
             if part.use_ema:
                 keys = map(optimizer._var_key, keras_private.built_variables(part))

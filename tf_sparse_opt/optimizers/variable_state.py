@@ -1,11 +1,10 @@
-"""A Keras 3 optimizer's state for one variable, in Keras variables."""
+"""The state that a Keras 3 optimizer keeps for one variable, and how it is created."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -28,9 +27,12 @@ def new_slot(
     strategy: tf.distribute.Strategy,
     parameter: Parameter,
     spec: StateSpec,
-    create: Callable[..., Any],
-) -> Any:
-    """One piece of state, beside its parameter. `create` makes a Keras variable."""
+    create: Callable[..., keras.Variable],
+) -> keras.Variable:
+    """Creates the state variable that `spec` describes, on the same devices as its parameter.
+
+    `create` makes a Keras variable from the keywords `shape`, `initializer`, `dtype` and `name`.
+    """
     name = f"{parameter.name.replace('/', '_')}_{spec.name}"
     add = functools.partial(
         create,
@@ -56,18 +58,25 @@ def new_slot(
 
 
 class VariableState(OptimizerState):
-    """`slots` are the optimizer's Keras variables, by name."""
+    """One optimizer's state for one variable, held in Keras variables.
+
+    Attributes:
+        variable: The variable that is trained, as `build` received it.
+        slots: The Keras variable of each slot, and of each option's state, by name.
+    """
 
     def __init__(
         self,
-        variable: Any,
+        variable: keras.Variable,
         parameter: Parameter,
-        slots: Mapping[str, Any],
-        made_for: tuple[Rule, Options, tf.distribute.Strategy],
+        slots: Mapping[str, keras.Variable],
+        rule: Rule,
+        options: Options,
+        strategy: tf.distribute.Strategy,
     ) -> None:
         self.variable, self.slots = variable, slots
-        self._rule, self._options, self._strategy = made_for
-        idle, specs = self._rule.idle(), step.state(parameter, self._rule, self._options)
+        self._rule, self._options, self._strategy = rule, options, strategy
+        idle, specs = rule.idle(), step.state(parameter, rule, options)
         super().__init__(_with_state(parameter, slots), specs, idle.roles if idle else {})
 
     def _fresh_for(self, variable: tf.Variable) -> tuple[Parameter, Sequence[StateSpec]]:
@@ -86,5 +95,5 @@ class VariableState(OptimizerState):
                 invalidate(part)
 
 
-def _with_state(parameter: Parameter, slots: Mapping[str, Any]) -> Parameter:
+def _with_state(parameter: Parameter, slots: Mapping[str, keras.Variable]) -> Parameter:
     return replace(parameter, state={n: keras_private.tf_variable(v) for n, v in slots.items()})

@@ -1,1 +1,1 @@
-"""The constructor and docstring of each optimizer, as a mixin that both front ends use."""
+"""Each optimizer's signature: a mixin with its constructor and docstring, for both front ends."""

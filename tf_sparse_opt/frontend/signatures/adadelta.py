@@ -1,13 +1,12 @@
-"""The arguments of `Adadelta`."""
+"""The constructor and docstring of `Adadelta`."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 from tf_sparse_opt.core.ranges import FRACTION, POSITIVE
 from tf_sparse_opt.frontend.signatures.base import Signature
 from tf_sparse_opt.rules.adadelta import Adadelta
-from tf_sparse_opt.rules.base import Rule
 
 
 class AdadeltaSignature(Signature):
@@ -20,10 +19,9 @@ class AdadeltaSignature(Signature):
 
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
-        rho: The decay of the averages, in [0, 1].
-        epsilon: Above zero. It also sets the size of the first steps.
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
+        rho: The decay of `v` and `u`, in [0, 1].
+        epsilon: Keeps the denominator above zero, and sets the size of the first steps. Above 0.
+        **kwargs: The options that all optimizers share, such as `idle_rows`: see `Adam`.
 
     Example:
 
@@ -35,7 +33,7 @@ class AdadeltaSignature(Signature):
     """
 
     _is_lazy_in_keras_2 = True
-    _paired_slots: ClassVar[tuple[str, ...]] = ("accum_var",)
+    _paired_slots = ("accum_var",)
 
     def __init__(
         self,
@@ -50,5 +48,5 @@ class AdadeltaSignature(Signature):
         self._epsilon(epsilon if self._keras_2 else POSITIVE.check("epsilon", epsilon))
         self._ready()
 
-    def _make_rule(self) -> Rule:
+    def _make_rule(self) -> Adadelta:
         return Adadelta()

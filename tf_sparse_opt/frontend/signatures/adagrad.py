@@ -1,4 +1,4 @@
-"""The arguments of `Adagrad` and `RowwiseAdagrad`."""
+"""The constructor and docstring of `Adagrad` and `RowwiseAdagrad`."""
 
 from __future__ import annotations
 
@@ -19,12 +19,11 @@ class AdagradSignature(Signature):
 
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
-        initial_accumulator_value: Where `h` starts. The default is Keras's. In a mean over a
-            large batch, a table's squared gradients are far smaller than that, and its rows then
-            barely move. Pass `1e-8` for such a table.
+        initial_accumulator_value: The first value of `h`. The default is Keras's. If the loss is
+            a mean over a large batch, a table's squared gradients are far smaller than that, and
+            its rows barely move. Pass `1e-8` for such a table.
         epsilon: Keeps the denominator above zero.
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
+        **kwargs: The options that all optimizers share, such as `idle_rows`: see `Adam`.
 
     Example:
 
@@ -55,20 +54,20 @@ class AdagradSignature(Signature):
 
 
 class RowwiseAdagradSignature(AdagradSignature):
-    """Adagrad with one accumulator per row, so that its state is a small part of the table.
+    """Adagrad with one accumulator per row, so that its state is far smaller than the table.
 
         h += mean(g**2)                                 # over the row
         w -= learning_rate * g / (sqrt(h) + epsilon)
 
-    A row is all that lies at one index of axis 0; in a vector, one element.
+    A row is the slice at one index of axis 0, so each element of a vector is a row. By default,
+    rows without a gradient stay as they are.
 
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
-        initial_accumulator_value: Where `h` starts. The default is FBGEMM's, with which the size
-            of a step does not depend on the scale of the loss.
+        initial_accumulator_value: The first value of `h`. With the default of 0, which is
+            FBGEMM's, the size of a step does not depend on the scale of the loss.
         epsilon: Keeps the denominator above zero.
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
+        **kwargs: The options that all optimizers share, such as `idle_rows`: see `Adam`.
 
     Example:
 

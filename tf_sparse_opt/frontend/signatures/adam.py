@@ -1,8 +1,8 @@
-"""The arguments of `Adam` and its relatives."""
+"""The constructor and docstring of `Adam` and its relatives."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 from tf_sparse_opt.core.ranges import BELOW_ONE
 from tf_sparse_opt.frontend.signatures.base import DEFAULT_EPSILON, Signature
@@ -20,14 +20,28 @@ class AdamSignature(Signature):
         v = beta_2 * v + (1 - beta_2) * g**2
         w -= learning_rate * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
 
+    `w` is the weight, `g` its gradient, and `t` the number of the update, from 1.
+
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
         beta_1: The decay of `m`, in [0, 1).
         beta_2: The decay of `v`, in [0, 1).
         epsilon: Keeps the denominator above zero.
-        amsgrad: Whether to divide by the largest `v` so far.
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
+        amsgrad: If True, divide by the largest `v` so far, instead of the current one.
+        **kwargs: The options that all of this package's optimizers share. They are Keras's, such as
+            `weight_decay`, `clipnorm` and `use_ema`, and the four below.
+
+    Keyword Args:
+        idle_rows: What a step does to the rows that have no gradient. `"auto"` (the default) gives
+            the results of the class that this one replaces, at the least cost. `"skip"` leaves
+            those rows and their slots as they are. `"update"` gives them the dense optimizer's
+            step, in a pass over the table. `"defer"` gives each row those steps when it is next
+            needed; it needs Keras 3.
+        fused: None (the default) uses this package's C++ or CUDA kernels wherever they can run.
+            False uses only stock ops. True raises where the kernels cannot run.
+        l2: A factor of at least 0. `l2 * w` is added to the gradient, after clipping.
+        master_weights: If True, keep a float32 copy of each 16-bit variable, and update that. If
+            False (the default), round each update to 16 bits stochastically.
 
     Example:
 
@@ -38,7 +52,7 @@ class AdamSignature(Signature):
     """
 
     amsgrad: bool
-    _paired_slots: ClassVar[tuple[str, ...]] = ("v",)
+    _paired_slots = ("v",)
 
     def __init__(
         self,
@@ -68,7 +82,7 @@ class AdamWSignature(AdamSignature):
 
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
-        weight_decay: At least 0. See also `exclude_from_weight_decay`.
+        weight_decay: At least 0. `exclude_from_weight_decay` exempts variables from it.
         beta_1, beta_2, epsilon, amsgrad, **kwargs: As for `Adam`.
 
     Example:
@@ -100,7 +114,7 @@ class AdamWSignature(AdamSignature):
 class LazyAdamSignature(AdamSignature):
     """`Adam` under the name and with the arguments that it has in TensorFlow Addons.
 
-    Rows without a gradient, and their moments, stay as they are.
+    By default, the rows without a gradient stay as they are, and so do their `m` and `v`.
 
     Example:
 
@@ -126,8 +140,8 @@ class LazyAdamSignature(AdamSignature):
         super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, name=name, **kwargs)
 
 
-class _Betas(Signature):
-    """Adam's arguments, without `amsgrad`."""
+class _BetasSignature(Signature):
+    """The constructor of Adam's relatives: `Adam`'s, without `amsgrad`."""
 
     def __init__(
         self,
@@ -145,14 +159,15 @@ class _Betas(Signature):
         self._ready()
 
 
-class RowwiseAdamSignature(_Betas):
+class RowwiseAdamSignature(_BetasSignature):
     """Adam with one `v` for each row, so that its state is half as large.
 
         m = beta_1 * m + (1 - beta_1) * g
         v = beta_2 * v + (1 - beta_2) * mean(g**2)      # over the row
         w -= learning_rate * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
 
-    A row is all that lies at one index of axis 0; in a vector, one element.
+    A row is the slice at one index of axis 0, so each element of a vector is a row. By default,
+    rows without a gradient stay as they are.
 
     Args:
         learning_rate, beta_1, beta_2, epsilon, **kwargs: As for `Adam`.
@@ -173,7 +188,7 @@ class RowwiseAdamSignature(_Betas):
         return RowwiseAdam()
 
 
-class AdamaxSignature(_Betas):
+class AdamaxSignature(_BetasSignature):
     """Adamax, at a cost that follows the rows a batch touches.
 
         m = beta_1 * m + (1 - beta_1) * g
@@ -192,16 +207,17 @@ class AdamaxSignature(_Betas):
     """
 
     _is_lazy_in_keras_2 = True
-    _paired_slots: ClassVar[tuple[str, ...]] = ("squared_norm",)
+    _paired_slots = ("squared_norm",)
 
     def _make_rule(self) -> Rule:
         return Adamax()
 
     def _from_stock_slots(self, slots: dict[str, Any]) -> dict[str, Any]:
+        # Keras keeps `u` itself, and this package keeps its square.
         return {**slots, "squared_norm": slots["squared_norm"] ** 2}
 
 
-class NadamSignature(_Betas):
+class NadamSignature(_BetasSignature):
     """Adam with Nesterov's momentum, at a cost that follows the rows a batch touches.
 
         mu(t) = beta_1 * (1 - 0.96**t / 2);  p(t) = mu(1) * ... * mu(t)
@@ -223,11 +239,12 @@ class NadamSignature(_Betas):
     [0.8937 1.    ]
     """
 
-    _paired_slots: ClassVar[tuple[str, ...]] = ("v",)
+    _paired_slots = ("v",)
     _stock_has_a_scalar = True
 
     def _make_rule(self) -> Rule:
         return Nadam(pace=1.0)
 
     def _auto_mode(self) -> str:
+        # Keras 2's Nadam decays the slots of idle rows, but does not move their weights.
         return "fade" if self._keras_2 else "auto"

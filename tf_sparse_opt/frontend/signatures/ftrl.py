@@ -1,19 +1,16 @@
-"""The arguments of `Ftrl`."""
+"""The constructor and docstring of `Ftrl`."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 from tf_sparse_opt.core.ranges import NON_NEGATIVE, NON_POSITIVE
 from tf_sparse_opt.frontend.signatures.base import Signature
-from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.ftrl import Ftrl
 
 
 class FtrlSignature(Signature):
     """FTRL-Proximal, at a cost that follows the rows a batch touches.
-
-    With `p = -learning_rate_power`, and `l1`, `ridge` and `shrinkage` the three strengths:
 
         z += g + 2 * shrinkage * w - ((n + g**2)**p - n**p) / learning_rate * w
         n += g**2
@@ -24,14 +21,14 @@ class FtrlSignature(Signature):
 
     Args:
         learning_rate: A number above 0, a schedule, or a callable without arguments.
-        learning_rate_power: At most 0; at 0 the rate does not adapt.
-        initial_accumulator_value: Where `n` starts.
-        l1_regularization_strength: At least 0.
-        l2_regularization_strength: At least 0.
-        l2_shrinkage_regularization_strength: At least 0.
-        beta: At least 0.
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
+        learning_rate_power: `-p` in the formula; at most 0. At 0 the rate does not adapt.
+        initial_accumulator_value: The first value of `n`.
+        l1_regularization_strength: `l1` in the formula; at least 0. A weight is exactly 0 while
+            its `z` is within `l1` of 0.
+        l2_regularization_strength: `ridge` in the formula; at least 0.
+        l2_shrinkage_regularization_strength: `shrinkage` in the formula; at least 0.
+        beta: At least 0. A larger value makes the first steps smaller.
+        **kwargs: The options that all optimizers share, such as `idle_rows`: see `Adam`.
 
     Example:
 
@@ -43,7 +40,7 @@ class FtrlSignature(Signature):
 
     _is_lazy_in_keras_2 = True
     initial_accumulator_value: float
-    _paired_slots: ClassVar[tuple[str, ...]] = ("linear",)
+    _paired_slots = ("linear",)
 
     def __init__(
         self,
@@ -67,5 +64,5 @@ class FtrlSignature(Signature):
         self._hyperparameter("beta", beta, NON_NEGATIVE)
         self._ready()
 
-    def _make_rule(self) -> Rule:
+    def _make_rule(self) -> Ftrl:
         return Ftrl(self.initial_accumulator_value, self._fixed("learning_rate_power") == -0.5)

@@ -1,4 +1,4 @@
-"""The arguments of `Lion`."""
+"""The constructor and docstring of `Lion`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from typing import Any
 
 from tf_sparse_opt.core.ranges import FRACTION
 from tf_sparse_opt.frontend.signatures.base import Signature
-from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.lion import Lion
 
 
@@ -18,10 +17,9 @@ class LionSignature(Signature):
 
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
-        beta_1: The share of `m` in the direction, in [0, 1].
+        beta_1: The weight of `m`, against `g`, in the direction of a step; in [0, 1].
         beta_2: The decay of `m`, in [0, 1].
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
+        **kwargs: The options that all optimizers share, such as `idle_rows`: see `Adam`.
 
     Example:
 
@@ -44,5 +42,5 @@ class LionSignature(Signature):
         self._hyperparameter("beta_2", beta_2, FRACTION)
         self._ready()
 
-    def _make_rule(self) -> Rule:
+    def _make_rule(self) -> Lion:
         return Lion()

@@ -1,4 +1,4 @@
-"""The arguments of `NovoGrad`."""
+"""The constructor and docstring of `NovoGrad`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from typing import Any
 
 from tf_sparse_opt.core.ranges import FRACTION, NON_NEGATIVE
 from tf_sparse_opt.frontend.signatures.base import DEFAULT_EPSILON, Signature
-from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.novograd import NovoGrad
 
 
@@ -19,21 +18,21 @@ class NovoGradSignature(Signature):
         m = beta_1 * m - learning_rate * u
         w += m
 
-    On a sparse gradient, decay and momentum reach only the gathered rows, unless `idle_rows`
-    says otherwise.
+    `v` is one number for each variable. By default, decay and momentum reach only the rows that
+    have a gradient; `idle_rows` changes that.
 
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
         beta_1: The momentum, in [0, 1].
         beta_2: The decay of `v`, in [0, 1].
         epsilon: Keeps the denominator above zero.
-        weight_decay: The term above; Keras's decoupled decay is not applied as well. See also
-            `exclude_from_weight_decay`.
-        grad_averaging: Whether `m` is an average of `u` rather than a sum.
-        amsgrad: Whether to divide by the largest `v` so far.
+        weight_decay: The factor of `w` in the formula. It replaces Keras's decoupled decay.
+            `exclude_from_weight_decay` exempts variables from it.
+        grad_averaging: If True, `m` is a moving average of the steps. If False, it is their
+            decaying sum.
+        amsgrad: If True, divide by the largest `v` so far, instead of the current one.
         name: The optimizer's name.
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
+        **kwargs: The options that all optimizers share, such as `idle_rows`: see `Adam`.
 
     Example:
 
@@ -68,5 +67,5 @@ class NovoGradSignature(Signature):
         self._constant("amsgrad", amsgrad)
         self._ready()
 
-    def _make_rule(self) -> Rule:
+    def _make_rule(self) -> NovoGrad:
         return NovoGrad(self.amsgrad)

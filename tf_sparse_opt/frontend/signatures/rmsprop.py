@@ -1,4 +1,4 @@
-"""The arguments of `RMSprop`."""
+"""The constructor and docstring of `RMSprop`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.ranges import FRACTION, POSITIVE
 from tf_sparse_opt.frontend.signatures.base import Signature, may_be_nonzero
-from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.rules.rmsprop import RmsProp
 
 
@@ -24,12 +23,12 @@ class RMSpropSignature(Signature):
 
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
-        rho: The decay of the averages, in [0, 1].
-        momentum: In [0, 1]. At 0 the optimizer keeps no `m`.
+        rho: The decay of `v` and `mean`, in [0, 1].
+        momentum: The decay of `m`, in [0, 1]. At 0 the optimizer keeps no `m`.
         epsilon: Keeps the denominator above zero.
-        centered: Whether to divide by the gradient's deviation instead of its size.
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
+        centered: If True, divide by the gradient's standard deviation. If False, divide by its
+            root mean square.
+        **kwargs: The options that all optimizers share, such as `idle_rows`: see `Adam`.
 
     Example:
 
@@ -60,7 +59,7 @@ class RMSpropSignature(Signature):
         self._has_momentum = may_be_nonzero(momentum)
         self._ready()
 
-    def _make_rule(self) -> Rule:
+    def _make_rule(self) -> RmsProp:
         epsilon_inside = self._has_momentum or not self._keras_2
         return RmsProp(self._has_momentum, self.centered, epsilon_inside)
 

@@ -1,4 +1,4 @@
-"""The arguments of `SGD`."""
+"""The constructor and docstring of `SGD`."""
 
 from __future__ import annotations
 
@@ -19,10 +19,9 @@ class SGDSignature(Signature):
 
     Args:
         learning_rate: A number, a schedule, or a callable without arguments.
-        momentum: In [0, 1]. At 0 the optimizer keeps no slot.
+        momentum: The decay of `m`, in [0, 1]. At 0 the optimizer keeps no `m`.
         nesterov: Whether to use Nesterov's momentum.
-        **kwargs: The options of every Keras optimizer, and `idle_rows`, `fused`, `l2` and
-            `master_weights`.
+        **kwargs: The options that all optimizers share, such as `idle_rows`: see `Adam`.
 
     Example:
 
