@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tf_sparse_opt.auditing import causes, tracing
 from tf_sparse_opt.auditing.callbacks import checked_callbacks, in_callbacks
@@ -61,8 +59,7 @@ def audit(model: keras.Model, x: Any, y: Any = None, callbacks: Any = None) -> F
     require_built_model(model, "audit")
     if not model.compiled:
         raise ValueError("`audit` needs the optimizer and the loss. Call `model.compile` first.")
-    has_targets = y is not None or isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator)
-    if model.loss is not None and not has_targets:
+    if model.loss is not None and y is None and not isinstance(x, tracing.DATASETS):
         raise ValueError("The model was compiled with a loss, so `audit` needs the targets `y`.")
     callbacks = checked_callbacks(callbacks)
 

@@ -56,16 +56,13 @@ class Weight:
     gradient: Any
 
     @property
-    def may_penalize_rows(self) -> bool:
-        """Whether `convert` could confine its regularizer to the rows of the batch."""
-        is_ours = isinstance(self.embedding, Embedding) or self.is_convertible
-        return is_ours and acts_on_rows(self.variable.regularizer)
+    def has_stock_layer(self) -> bool:
+        return self.embedding is not None and not isinstance(self.embedding, Embedding)
 
     @property
     def is_convertible(self) -> bool:
         """Whether it is the table of a stock layer that `convert` would change."""
-        is_stock = self.embedding is not None and not isinstance(self.embedding, Embedding)
-        return is_stock and not converted.obstacle(self.embedding)
+        return self.has_stock_layer and not converted.obstacle(self.embedding)
 
     @property
     def is_table(self) -> bool:
@@ -120,7 +117,8 @@ def in_model(table: Weight) -> Iterator[Finding]:
         yield table.finding("dense gradient", "Pass the IndexedSlices to the optimizer unchanged.")
     if reads_whole_table(table.variable.regularizer) and table.variable.trainable:
         fix = "Use the optimizer's l2 or weight_decay instead."
-        if table.may_penalize_rows:
+        can_be_ours = isinstance(table.embedding, Embedding) or table.is_convertible
+        if can_be_ours and acts_on_rows(table.variable.regularizer):
             fix = 'Use weight_decay instead, or call tso.convert(model, idle_rows="skip").'
         yield table.finding("regularizer on the whole table", fix)
 
@@ -133,8 +131,7 @@ def _whole_reads(table: Weight, trained: bool, is_dense: bool) -> Iterator[Findi
     whole = uses.whole - {"Shape"}
     if table.is_convertible and table.variable.regularizer and is_zero(table.variable.regularizer):
         whole -= {"Square", "Abs"}
-    is_stock = table.embedding is not None and not isinstance(table.embedding, Embedding)
-    if is_stock and not uses.sparse and (whole or (uses.axes and copied)):
+    if table.has_stock_layer and not uses.sparse and (whole or (uses.axes and copied)):
         fix = _CONVERT if table.is_convertible else "Read its rows with tso.gather."
         yield table.finding("stock Embedding reads the whole table", fix)
         if getattr(table.embedding, "lora_enabled", False):

@@ -7,7 +7,7 @@ import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -17,6 +17,11 @@ from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.layers import Embedding
 from tf_sparse_opt.tf_compat import tf_private
 
+#: The kinds of `x` that yield whole batches, with their targets.
+DATASETS = (tf.data.Dataset, keras.utils.PyDataset, Iterator)
+#: Each trained variable's optimizer and gradient, by the `id` of its TensorFlow variable.
+Updates: TypeAlias = dict[int, tuple[keras.Optimizer, Any]]
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -24,8 +29,7 @@ class Trace:
 
     graph: tf.Graph
     layers: list[keras.Layer]
-    #: Each trained variable's optimizer and gradient, by the `id` of its TensorFlow variable.
-    updates: dict[int, tuple[keras.Optimizer, Any]]
+    updates: Updates
 
 
 def trace(model: keras.Model, x: Any, y: Any) -> Trace:
@@ -37,7 +41,7 @@ def trace(model: keras.Model, x: Any, y: Any) -> Trace:
     spec = _spec_of_data(x, y)
     members = list(_layers_and_optimizers(model, set()))
     layers = [each for each in members if isinstance(each, keras.Layer)]
-    updates: dict[int, tuple[keras.Optimizer, Any]] = {}
+    updates: Updates = {}
     with contextlib.ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -77,7 +81,7 @@ def _assumed_trace(model: keras.Model, layers: list[keras.Layer]) -> Trace:
     tables = [
         layer for layer in layers if isinstance(layer, keras.layers.Embedding) and layer.built
     ]
-    updates: dict[int, tuple[keras.Optimizer, Any]] = {}
+    updates: Updates = {}
 
     def dry_run() -> list[Any]:
         tf_private.declare_dry_run()
@@ -93,16 +97,15 @@ def _assumed_trace(model: keras.Model, layers: list[keras.Layer]) -> Trace:
 
 def _spec_of_data(x: Any, y: Any) -> Any:
     """Returns the specs of the batch that `train_step` would get from `fit(x, y)`."""
-    is_stream = isinstance(x, keras.utils.PyDataset | Iterator)
-    if y is not None and (is_stream or isinstance(x, tf.data.Dataset)):
+    if y is not None and isinstance(x, DATASETS):
         raise ValueError("`y` must be None when `x` is a dataset, which holds the targets.")
     if isinstance(x, tf.data.Dataset):
         return x.element_spec
-    if is_stream:
+    if isinstance(x, DATASETS):
         batch = x[0] if isinstance(x, keras.utils.PyDataset) else next(x)
-        return keras.tree.map_structure(_spec, keras.tree.lists_to_tuples(batch))
-    data = keras.tree.lists_to_tuples((x,) if y is None else (x, y))
-    return keras.tree.map_structure(_spec, data)
+    else:
+        batch = (x,) if y is None else (x, y)
+    return keras.tree.map_structure(_spec, keras.tree.lists_to_tuples(batch))
 
 
 def _spec(value: Any) -> Any:
@@ -155,9 +158,7 @@ def _restoring_attributes(member: keras.Layer | keras.Optimizer) -> Iterator[Non
                 container.update(items)
 
 
-def _record_gradients(
-    optimizer: keras.Optimizer, updates: dict[int, tuple[keras.Optimizer, Any]]
-) -> None:
+def _record_gradients(optimizer: keras.Optimizer, updates: Updates) -> None:
     """Makes the optimizer record its gradients in `updates`, and neither apply nor scale them."""
 
     @tf.autograph.experimental.do_not_convert

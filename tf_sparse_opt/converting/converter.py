@@ -34,10 +34,11 @@ def convert(model: keras.Model, idle_rows: str | None = None) -> keras.Model:
     settings and state. `convert` prints what it changed, and why it left the rest.
 
     - The model's functions for `fit`, `evaluate` and `predict` are traced anew. A `tf.function` of
-      your own that was traced earlier raises if it uses a table of more than 2**18 elements, or the
-      optimizer's state.
-    - A smaller table is not deferred, so earlier functions go on working with it. Without the fused
-      kernels, that holds for a table of any size. `idle_rows="defer"` defers it all the same.
+      your own that was traced earlier raises if it uses the optimizer's state, or a table whose
+      idle rows may now be deferred.
+    - With `idle_rows="defer"`, every table may be deferred. Otherwise only a table of more than
+      2**18 elements may, and only if the fused kernels are installed. Earlier functions go on
+      working with all other tables.
     - These are left unchanged: quantized layers; subclasses of `Embedding` that do their own lookup
       or compute `embeddings` themselves; `Adafactor`, `Lamb`, `Muon`, `MultiOptimizer` and
       subclasses of optimizers; and the parts of a `SplitOptimizer`.

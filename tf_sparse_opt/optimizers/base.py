@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -13,7 +13,6 @@ import tensorflow as tf
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine import idle_rows, step
-from tf_sparse_opt.engine.features import accumulation
 from tf_sparse_opt.frontend.gradients import standardise
 from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
 from tf_sparse_opt.keras3 import private as keras_private
@@ -36,9 +35,16 @@ from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tables.lookup import is_traced_otherwise
 from tf_sparse_opt.tf_compat import tf_private
 
+Variables: TypeAlias = Sequence[keras.Variable | tf.Variable]
+
+
+def step_counter(optimizer: keras.Optimizer) -> tf.Variable:
+    """Returns the variable that counts all steps, also those that only accumulate gradients."""
+    return keras_private.tf_variable(keras_private.call_counter(optimizer))
+
 
 def variables_to_update(
-    optimizer: keras.Optimizer, grads: Sequence[Any], variables: Sequence[keras.Variable] | None
+    optimizer: keras.Optimizer, grads: Sequence[Any], variables: Variables | None
 ) -> list[keras.Variable]:
     """Returns the variable for each gradient of an `apply`, and builds the optimizer if needed.
 
@@ -62,7 +68,7 @@ def variables_to_update(
 
 
 def checked_keys(
-    optimizer: keras.Optimizer, variables: Sequence[keras.Variable], known: Container[Hashable]
+    optimizer: keras.Optimizer, variables: Variables, known: Container[Hashable]
 ) -> list[Hashable]:
     """Returns Keras's key for each variable. Raises for one that is not `known`, or is repeated."""
     keys: dict[Hashable, None] = {}  # A set that keeps its order.
@@ -82,7 +88,7 @@ def checked_keys(
     return list(keys)
 
 
-def warn_of_missing_gradients(grads: Sequence[Any], variables: Sequence[keras.Variable]) -> None:
+def warn_of_missing_gradients(grads: Sequence[Any], variables: Variables) -> None:
     if missing := [name_of(v) for g, v in zip(grads, variables, strict=True) if g is None]:
         warnings.warn(
             f"Gradients do not exist for variables {missing}. If you use `model.compile`, "
@@ -138,9 +144,8 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             )
 
     def _fixed_arguments(self) -> dict[str, float | None]:
-        fixed = {name: self._fixed(name) for name in self._declared.is_flag}
-        fixed["weight_decay"] = 0.0 if self.weight_decay is None else self._fixed("weight_decay")
-        return fixed
+        fixed = {name: self._fixed(name) for name in ("weight_decay", *self._declared.is_flag)}
+        return fixed | ({"weight_decay": 0.0} if self.weight_decay is None else {})
 
     def _choice_for(self, variable: keras.Variable, axis: int = 0) -> idle_rows.Choice:
         """Returns what a step would do with a variable's idle rows. It works before `build`.
@@ -179,7 +184,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         self._notice_stock_wrapper("tso.LossScaleOptimizer", "does table-sized work on every step")
         return True
 
-    def build(self, variables: Sequence[keras.Variable]) -> None:
+    def build(self, variables: Variables) -> None:
         """Creates the optimizer's state for these variables. `apply` calls it if need be."""
         if self.built:
             return
@@ -207,13 +212,12 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             with keras_private.creating_variables(strategy):
                 tf_private.trace_again()
         rule, options = self._make_rule(), self._options()
-        counter = keras_private.tf_variable(keras_private.call_counter(self))
         for i, variable in enumerate(variables):
             parameter = replace(parameters[i], index=i, decays=keras_private.decays(self, variable))
             state = VariableState(variable, parameter, slots[i], rule, options, strategy)
             self._registry.states[self._var_key(variable)] = state
             state.attach(self.fused)
-            state.table.watch_steps(counter)
+            state.table.watch_steps(step_counter(self))
             export_private_variables(variable)
         if self.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
@@ -252,18 +256,12 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         if Layout.of(store).stock:
             return stock_state.restore(self, store, first)
         if fits := super()._restore(store, first):
-            states = self._registry.states.values()
-            self._registry.converted.complete_sums(
-                [state.variable for state in states],
-                [state.slots.get(accumulation.SUM) for state in states],
-                int(self._calls()) % (self.gradient_accumulation_steps or 1),
-            )
+            waiting = int(self._calls()) % (self.gradient_accumulation_steps or 1)
+            self._registry.converted.complete_sums(list(self._registry.states.values()), waiting)
         return fits
 
     @tf.autograph.experimental.do_not_convert
-    def apply(
-        self, grads: Sequence[Any], trainable_variables: Sequence[keras.Variable] | None = None
-    ) -> None:
+    def apply(self, grads: Sequence[Any], trainable_variables: Variables | None = None) -> None:
         """Takes one step.
 
         Args:
@@ -277,11 +275,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             step.take(self._plan(grads, variables, guard=self._may_be_in_stock_scaler()))
 
     def _plan(
-        self,
-        grads: Sequence[Any],
-        variables: Sequence[keras.Variable],
-        guard: bool,
-        unscale: Number = 1.0,
+        self, grads: Sequence[Any], variables: Variables, guard: bool, unscale: Number = 1.0
     ) -> step.Step:
         """Returns the step for the engine to take. It covers all variables, with gradient or not.
 
@@ -296,7 +290,6 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         ]
         warn_of_missing_gradients(grads, variables)
         self._registry.converted.warn_of_stock_layers(keras_private.built_variables(self))
-        counter = keras_private.tf_variable(keras_private.call_counter(self))
         self._ready()
         states = self._registry.states.values()
         return step.Step(
@@ -304,36 +297,14 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             list(parameters.values()),
             gradients,
             guard=guard,
-            counters=[counter],
+            counters=[step_counter(self)],
             deferred_slots=[slots for state in states for slots in state.deferred_slots()],
             keyed=[
                 (s, g is not None) for s, g in zip(states, gradients, strict=True) if s.table.keys
             ],
         )
 
-    @tf.autograph.experimental.do_not_convert
-    def flush(self) -> None:
-        """Applies all deferred idle steps to the stored rows. Does nothing if none are pending.
-
-        You rarely need it: reads and saved files are up to date without it, and the end of `fit`
-        calls it. Call it before a save if a resumed run must equal an unbroken one bit for bit. It
-        also makes lookups cheaper until the next step.
-
-        Example:
-
-        >>> w = keras.Variable([1.0, 1.0])
-        >>> optimizer = tso.SGD(0.5, weight_decay=1.0, idle_rows="defer")
-        >>> with tf.GradientTape() as tape:
-        ...     loss = tf.reduce_sum(tso.gather(w, [0]))
-        >>> optimizer.apply(tape.gradient(loss, [w]), [w])
-        >>> optimizer.flush()
-        >>> print(w.numpy())
-        [0.  0.5]
-        """
-        for state in self._registry.states.values():
-            state.table.flush()
-
-    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+    def finalize_variable_values(self, var_list: Variables) -> None:
         """Flushes and, with `use_ema`, overwrites these variables with their moving averages.
 
         `fit` calls it when it ends. It first raises for any id out of range that a step under XLA
@@ -362,8 +333,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         return keras_private.variable_key(self, variable)
 
     def _calls(self) -> Tensor:
-        counter = keras_private.tf_variable(keras_private.call_counter(self))
-        return tf.cast(read(counter), tf.int64)
+        return tf.cast(read(step_counter(self)), tf.int64)
 
     def _rate(self) -> Number:
         return as_number(self.learning_rate)

@@ -123,9 +123,8 @@ class _WaitingVariables(tf.Module):
     def __init__(
         self, name: str, counters: list[keras.Variable], waiting: saving.WaitingState
     ) -> None:
-        untracked = {"_prefix": name, "_made": list(counters), "_waiting": weakref.proxy(waiting)}
-        for key, value in untracked.items():
-            object.__setattr__(self, key, value)
+        # Ordinary assignments would make `tf.Module` track these.
+        self.__dict__.update(_prefix=name, _made=list(counters), _waiting=weakref.proxy(waiting))
 
     def _trackable_children(self, save_type: Any = "checkpoint", **_: Any) -> dict[str, Any]:
         entries, made = self._waiting.entries, self._made

@@ -13,8 +13,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.engine.features.accumulation import SUM
 from tf_sparse_opt.keras3.regularizers import acts_on_rows, penalize_rows
 from tf_sparse_opt.keras3.variables import is_table_of_layer, name_of
+from tf_sparse_opt.optimizers.variable_state import VariableState
 
 #: The key of the record in the optimizer's config.
 KEY = "converted_tables"
@@ -61,17 +63,16 @@ class ConvertedTables:
                 self._moved |= {} if skips_idle_rows else {place: entry["l2"]}
             entry.pop("l2", None)
 
-    def complete_sums(
-        self, variables: Sequence[keras.Variable], sums: Sequence[keras.Variable], waiting: int
-    ) -> None:
+    def complete_sums(self, states: Sequence[VariableState], waiting: int) -> None:
         """Adds the gradient of each moved L2 to accumulated gradients loaded from format 1.
 
-        Those lack it, since the optimizer added it only on an update. `sums` has the accumulated
-        gradient of each variable, and `waiting` is the number of steps that they hold.
+        Those lack it, since the optimizer added it only on an update. `waiting` is the number of
+        steps that have been accumulated since the last update.
         """
         moved, self._moved = self._moved, {}
         for place, l2 in moved.items() if waiting else ():
-            sums[place].assign_add(waiting * l2 * tf.cast(variables[place], sums[place].dtype))
+            total = states[place].slots[SUM]
+            total.assign_add(waiting * l2 * tf.cast(states[place].variable, total.dtype))
 
     def warn_of_stock_layers(self, variables: Sequence[keras.Variable]) -> None:
         """Warns once if a recorded table belongs to a stock layer again."""

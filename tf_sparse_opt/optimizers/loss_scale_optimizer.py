@@ -19,7 +19,7 @@ from tf_sparse_opt.frontend.scale_tracker import GET_SCALED_LOSS, SCALE_LOSS, Sc
 from tf_sparse_opt.frontend.wrappers import fused_of
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, require_tensorflow
-from tf_sparse_opt.optimizers.base import SparseOptimizer, variables_to_update
+from tf_sparse_opt.optimizers.base import SparseOptimizer, Variables, variables_to_update
 from tf_sparse_opt.optimizers.layout import Layout
 from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.rule_names import SCALER
@@ -116,7 +116,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
         )
         self._scale_tracker = ScaleTracker(default=True)
 
-    def build(self, var_list: Sequence[keras.Variable]) -> None:
+    def build(self, var_list: Variables) -> None:
         if not self.built:
             inner, strategy = self.inner_optimizer, keras_private.strategy(self)
             # Our optimizers enter the scope themselves, after they have looked at the function that
@@ -151,7 +151,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
     def apply(
         self,
         grads: Sequence[Any],
-        trainable_variables: Sequence[keras.Variable] | None = None,
+        trainable_variables: Variables | None = None,
         *,
         scaled: bool | None = None,
     ) -> None:
@@ -190,16 +190,11 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
         apply = functools.partial(scaling.apply_in_keras_3, inner, variables, parameters)
         scaling.step_foreign(parameters, grads, unscale, apply, adjust)
 
-    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+    def finalize_variable_values(self, var_list: Variables) -> None:
         bad_ids.report(map(keras_private.tf_variable, var_list))  # A stock optimizer would not.
         if tf.executing_eagerly():
             self._scale.warn_if_stuck()
         super().finalize_variable_values(var_list)
-
-    def flush(self) -> None:
-        """Applies the inner optimizer's deferred idle steps, if it is one of this package's."""
-        if isinstance(self.inner_optimizer, _OURS):
-            self.inner_optimizer.flush()
 
     def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
         """Exempts variables from the inner optimizer's weight decay. The arguments are Keras's."""

@@ -1,11 +1,12 @@
-"""Finds the optimizers within a wrapper, and gives users access to their state for a variable."""
+"""Finds the optimizers within a wrapper, and gives users access to their state for rows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_sparse_opt.checks import existing_rows
 from tf_sparse_opt.engine.features.averaging import AVERAGE
@@ -50,8 +51,36 @@ def build_if_loaded(optimizer: keras.Optimizer, variables: Sequence[keras.Variab
         optimizer.build(variables)
 
 
+def _states_in(optimizer: keras.Optimizer) -> dict[Hashable, VariableState]:
+    """Returns a single optimizer's state for each variable, by key. A stock one has none."""
+    return optimizer._registry.states if hasattr(optimizer, "_registry") else {}
+
+
 class RowAccess:
-    """Mixin that gives `get_slot` and `reset_rows` to this package's optimizers and wrappers."""
+    """Mixin with `flush`, `get_slot` and `reset_rows`, for our optimizers and their wrappers."""
+
+    @tf.autograph.experimental.do_not_convert
+    def flush(self) -> None:
+        """Applies all deferred idle steps to the stored rows. Does nothing if none are pending.
+
+        You rarely need it: reads and saved files are up to date without it, and the end of `fit`
+        calls it. Call it before a save if a resumed run must equal an unbroken one bit for bit. It
+        also makes lookups cheaper until the next step. A wrapper flushes all optimizers within it.
+
+        Example:
+
+        >>> w = keras.Variable([1.0, 1.0])
+        >>> optimizer = tso.SGD(0.5, weight_decay=1.0, idle_rows="defer")
+        >>> with tf.GradientTape() as tape:
+        ...     loss = tf.reduce_sum(tso.gather(w, [0]))
+        >>> optimizer.apply(tape.gradient(loss, [w]), [w])
+        >>> optimizer.flush()
+        >>> print(w.numpy())
+        [0.  0.5]
+        """
+        for optimizer in single_optimizers(self):
+            for state in _states_in(optimizer).values():
+                state.table.flush()
 
     def get_slot(self, variable: keras.Variable, name: str) -> keras.Variable:
         """Returns the variable that holds one slot of a weight.
@@ -121,9 +150,9 @@ class RowAccess:
                 f"The optimizer has no state for variable '{name_of(variable)}'. Take a step "
                 "first, or call `optimizer.build(model.trainable_variables)`."
             )
-        if not hasattr(optimizer, "_registry"):
+        if not (states := _states_in(optimizer)):
             raise ValueError(
                 f"Variable '{name_of(variable)}' is trained by a stock {type(optimizer).__name__}. "
                 "Use one of this package's optimizers."
             )
-        return optimizer, optimizer._registry.states[keras_private.variable_key(self, variable)]
+        return optimizer, states[keras_private.variable_key(self, variable)]

@@ -157,10 +157,8 @@ class SavedState:
         # Record the rule. If the state is saved again before `build`, it goes under this
         # optimizer's name, from which a wrong rule might be guessed.
         Layout.of(entries)._replace(rule=self._layout().rule).write(entries)
-        earlier = (
-            self._waiting.old_counters if self._waiting else [v.numpy() for v in self._counters()]
-        )
-        self._waiting = WaitingState(entries, earlier, source)
+        old = self._waiting.old_counters if self._waiting else [v.numpy() for v in self._counters()]
+        self._waiting = WaitingState(entries, old, source)
         # The step count and the rate exist already, and callbacks may read or set them at once.
         for key, variable in self._counters_in(entries).items():
             variable.assign(entries[key])
@@ -172,19 +170,18 @@ class SavedState:
         If it does not fit, or with `discard`, it is dropped and the counters get their old values.
         """
         waiting, self._waiting = self._waiting, None
-        if waiting is not None:
-            with keras_private.creating_variables(keras_private.strategy(self._target())):
-                if discard or not self._restore(waiting.entries, first=len(waiting.old_counters)):
-                    for variable, value in zip(
-                        self._counters(), waiting.old_counters, strict=False
-                    ):
-                        variable.assign(value)
-                else:
-                    waiting.on_use(keras_private.own_variables(self._target()))
-                    self._note_loaded(waiting.source)
+        if waiting is None:
+            return
+        with keras_private.creating_variables(keras_private.strategy(self._target())):
+            if discard or not self._restore(waiting.entries, first=len(waiting.old_counters)):
+                for variable, value in zip(self._counters(), waiting.old_counters, strict=False):
+                    variable.assign(value)
+            else:
+                waiting.on_use(keras_private.own_variables(self._target()))
+                self._note_loaded(waiting.source)
 
     def _counters(self) -> list[keras.Variable]:
-        """Returns the variables that the layout omits: the step count, and any learning rate."""
+        """Returns the variables that the layout omits, such as the step count and learning rate."""
         variables = keras_private.own_variables(self._target())
         return variables[: len(variables) - len(self._layout().roles)]
 

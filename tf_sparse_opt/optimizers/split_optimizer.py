@@ -19,6 +19,7 @@ from tf_sparse_opt.frontend.wrappers import fused_of
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, require_tensorflow
 from tf_sparse_opt.optimizers import base, split_rates
+from tf_sparse_opt.optimizers.base import SparseOptimizer, Variables
 from tf_sparse_opt.optimizers.row_access import RowAccess
 from tf_sparse_opt.optimizers.split_choice import DENSE, TABLES, SplitChoice
 from tf_sparse_opt.optimizers.split_saving import SplitState
@@ -26,7 +27,7 @@ from tf_sparse_opt.optimizers.swapped_averages import SplitAverages
 from tf_sparse_opt.tables import bad_ids
 
 #: The options of Keras that each part has for itself. On the whole they would do nothing.
-_OPTIONS_OF_PARTS = set(base.SparseOptimizer._positional) - {"loss_scale_factor", "name"}
+_OPTIONS_OF_PARTS = set(SparseOptimizer._positional) - {"loss_scale_factor", "name"}
 
 
 class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
@@ -89,7 +90,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
 
     def __init__(
         self,
-        tables: base.SparseOptimizer,
+        tables: SparseOptimizer,
         dense: keras.optimizers.Optimizer,
         select: Sequence[str] | None = None,
         *,
@@ -164,7 +165,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
                     "of the variables, so give it new optimizers."
                 )
 
-    def build(self, variables: Sequence[keras.Variable]) -> None:
+    def build(self, variables: Variables) -> None:
         """Splits the variables, and builds each part with its own. The first `apply` calls it."""
         if self.built:
             return
@@ -174,11 +175,9 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
             describe(variable)  # Raises if it is not a variable.
         pairs = list(zip(variables, self._choice.make(variables), strict=True))
         self._state.build(
-            [
-                functools.partial(self.tables.build, [v for v, part in pairs if part == TABLES]),
-                functools.partial(self.dense.build, [v for v, part in pairs if part == DENSE]),
-                functools.partial(super().build, variables),
-            ]
+            tables=functools.partial(self.tables.build, [v for v, part in pairs if part == TABLES]),
+            dense=functools.partial(self.dense.build, [v for v, part in pairs if part == DENSE]),
+            own=functools.partial(super().build, variables),
         )
         if self.tables.use_ema or self.dense.use_ema:
             # `keras.callbacks.SwapEMAWeights` reads this.
@@ -199,9 +198,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
         return keras_private.variable_key(self, variable)
 
     @tf.autograph.experimental.do_not_convert
-    def apply(
-        self, grads: Sequence[Any], trainable_variables: Sequence[keras.Variable] | None = None
-    ) -> None:
+    def apply(self, grads: Sequence[Any], trainable_variables: Variables | None = None) -> None:
         """Takes one step of both parts.
 
         Args:
@@ -215,11 +212,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
             step.take(self._plan(grads, variables, guard=self.tables._may_be_in_stock_scaler()))
 
     def _plan(
-        self,
-        grads: Sequence[Any],
-        variables: Sequence[keras.Variable],
-        guard: bool,
-        unscale: Number = 1.0,
+        self, grads: Sequence[Any], variables: Variables, guard: bool, unscale: Number = 1.0
     ) -> step.Step:
         """Returns one step that holds both parts. See `SparseOptimizer._plan`."""
         self._check_parts()
@@ -232,26 +225,20 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
             return [grads[i] for i in places], [variables[i] for i in places]
 
         plan = self.tables._plan(*given_to(self.tables), guard, unscale)
-        counters = [*plan.counters, keras_private.tf_variable(keras_private.call_counter(self))]
-        if isinstance(self.dense, base.SparseOptimizer):
+        counters = [*plan.counters, base.step_counter(self)]
+        if isinstance(self.dense, SparseOptimizer):
             other = self.dense._plan(*given_to(self.dense), guard, unscale)
             return replace(plan, others=[other], counters=[*counters, *other.counters])
         others = _as_external_part(self.dense, *given_to(self.dense), unscale)
         return replace(plan, others=others, counters=counters)
 
-    def flush(self) -> None:
-        """Applies the deferred idle steps of each part that is one of this package's optimizers."""
-        for part in self._parts:
-            if isinstance(part, base.SparseOptimizer):
-                part.flush()
-
-    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+    def finalize_variable_values(self, var_list: Variables) -> None:
         """Calls `finalize_variable_values` of each part, with its own among these variables."""
         bad_ids.report(map(keras_private.tf_variable, var_list))  # A stock part would not.
         given = {self._var_key(variable) for variable in var_list}
         for part in self._parts:
             own = [v for v in keras_private.built_variables(part) if self._var_key(v) in given]
-            if isinstance(part, base.SparseOptimizer):
+            if isinstance(part, SparseOptimizer):
                 part.finalize_variable_values(own)
             elif own:
                 # Until its first step, a stock optimizer's averages are zeros.
@@ -275,7 +262,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
         for variable, weight in zip(self.variables, weights, strict=True):
             variable.assign(weight)
         for part in self._parts:
-            if isinstance(part, base.SparseOptimizer):
+            if isinstance(part, SparseOptimizer):
                 part._note_loaded(None)
 
     def save_own_variables(self, store: Any) -> None:
@@ -322,7 +309,7 @@ def _check_kinds(tables: keras.Optimizer, dense: keras.Optimizer) -> None:
             raise TypeError(
                 f"`{name}` is a {type(part).__name__}. Each part must be a single optimizer."
             )
-    if not isinstance(tables, base.SparseOptimizer):
+    if not isinstance(tables, SparseOptimizer):
         raise TypeError(
             "`tables` must be one of this package's Keras 3 optimizers, such as "
             f"`tso.RowwiseAdagrad()`. Received: tables={tables!r}"
@@ -336,10 +323,7 @@ def _check_kinds(tables: keras.Optimizer, dense: keras.Optimizer) -> None:
 
 
 def _as_external_part(
-    stock: keras.Optimizer,
-    grads: Sequence[Any],
-    variables: Sequence[keras.Variable],
-    unscale: Number,
+    stock: keras.Optimizer, grads: Sequence[Any], variables: Variables, unscale: Number
 ) -> list[step.ExternalPart]:
     """Returns a list with a stock optimizer's part of the step.
 

@@ -9,7 +9,7 @@ the state of a stock part that is not built yet.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -47,10 +47,9 @@ class SplitState:
     def save(self, store: Any) -> None:
         with Store(store).writing():
             Layout(SPLIT, [SPLIT], [None]).write(store)
+            split = self._choice.split or self._waiting_split
             # The full stop keeps the entry from being empty.
-            store["split"] = np.frombuffer(
-                f"{self._choice.split or self._waiting_split}.".encode(), np.uint8
-            )
+            store["split"] = np.frombuffer(f"{split}.".encode(), np.uint8)
             for prefix, section in self._sections.items():
                 section.save_own_variables(Store(store, f"{prefix}_"))
 
@@ -66,16 +65,19 @@ class SplitState:
             for prefix, section in self._sections.items():
                 section.load_own_variables(Store(store, f"{prefix}_"))
 
-    def build(self, builds: Sequence[Callable[[], None]]) -> None:
+    def build(self, **builds: Callable[[], None]) -> None:
         """Builds the three optimizers, and loads the state that has waited for that, if it fits.
 
-        `builds` are the functions that build `tables`, `dense` and the `SplitOptimizer` itself.
+        `builds` has the function that builds each section's optimizer: `tables`, `dense` and `own`.
         """
         fits, self._waiting_split = self._fits(self._waiting_split), ""
-        for section, build in zip(self._sections.values(), builds, strict=True):
+        for name, section in self._sections.items():
             if not fits:
                 section._load_waiting_state(discard=True)
-            section.build(build) if isinstance(section, _Adapter) else build()
+            if isinstance(section, _Adapter):
+                section.build(builds[name])
+            else:
+                builds[name]()
 
     def _fits(self, saved: str) -> bool:
         """Returns whether a saved split agrees with the optimizer's. If not, it warns."""
@@ -85,7 +87,7 @@ class SplitState:
 
 
 class _Adapter(SavedState):
-    """A `SavedState` for an optimizer that is none: a stock part, or the `SplitOptimizer`."""
+    """Applies `SavedState` to a stock part or the `SplitOptimizer`, which lack that mixin."""
 
     def __init__(self, optimizer: keras.Optimizer, rule: str) -> None:
         self._optimizer, self._own_layout = optimizer, Layout(rule)
