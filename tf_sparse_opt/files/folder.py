@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import errno
 import os
 import re
@@ -32,6 +31,7 @@ _CANNOT_SYNC = {
     errno.EPERM,
     errno.EROFS,
 }
+#: The errors that a writer meets if another has deleted its draft or has taken its number.
 _SIGNS_OF_ANOTHER_WRITER = (
     FileExistsError,
     FileNotFoundError,
@@ -40,22 +40,14 @@ _SIGNS_OF_ANOTHER_WRITER = (
 )
 
 
-class _Kind(enum.Enum):
-    """What a name in a folder stands for."""
-
-    #: A file, or a link to one.
-    FILE = enum.auto()
-    FOLDER = enum.auto()
-    #: It can be read as a folder, but deleting it as one would empty the folder that it leads to.
-    LINK_TO_FOLDER = enum.auto()
-    OTHER = enum.auto()
-
-
 class Folder:
-    """Its entries are files that are named `prefix`, a number and `.npz`.
+    """A local or remote folder of numbered entries, such as saves.
 
-    With `counts_folders`, a folder that is named `prefix` and a number is an entry too. Whatever is
-    not an entry, a draft or an attachment is a stray, which is never counted, changed or deleted.
+    - An *entry* is a file whose name is `prefix`, a number and ".npz". With `counts_folders`, a
+      folder whose name is `prefix` and a number is an entry too. A link counts as what it leads to.
+    - A *draft* is a temporary folder in which an entry is written before it gets its name.
+    - An *attachment* is a file that belongs to an entry and lies in a folder beside it.
+    - Anything else is a *stray*, which is never counted, changed or deleted.
     """
 
     def __init__(self, directory: Any, prefix: str = "", counts_folders: bool = False) -> None:
@@ -67,27 +59,24 @@ class Folder:
         self.path = os.path.abspath(path) if self.is_local else path.rstrip("/")
         if gfile.exists(self.path) and not gfile.isdir(self.path):
             raise ValueError(f"`directory` must be a folder, and '{self.path}' is a file.")
-        #: The suffixes of entries, each with the kinds that such an entry can be.
-        self._suffixes = {".npz": {_Kind.FILE}}
-        if counts_folders:
-            self._suffixes[""] = {_Kind.FOLDER, _Kind.LINK_TO_FOLDER}
-        #: The files of the last listing of a store, where asking for a name's kind takes a request.
+        self._suffixes = r"\.npz|" if counts_folders else r"\.npz"
+        #: The names that are known to be files. In an object store, each question is a request.
         self._known_files: set[str] = set()
 
     def entries(self) -> list[tuple[int, str]]:
-        """The number and the suffix of each entry, in rising order."""
-        return sorted(self._taken()[0])
+        """Returns the number and the suffix of each entry, in rising order."""
+        return sorted(self._entries_and_strays()[0])
 
     def numbers(self) -> list[int]:
         return sorted({number for number, _ in self.entries()})
 
     def next_number(self, after: int | None = None) -> int:
-        """The number for a new entry: the first above the newest whose name no stray has.
+        """Returns the number for a new entry: the first above the newest that no stray has taken.
 
         A writer that knows its own newest entry passes that as `after`. If another writer has
         added an entry since, the number is then that entry's, and `creating` raises.
         """
-        entries, strays = self._taken()
+        entries, strays = self._entries_and_strays()
         numbers = {number for number, _ in entries}
         number = 1 + (max(numbers, default=0) if after is None else after)
         while number in strays and number not in numbers:
@@ -95,6 +84,7 @@ class Folder:
         return number
 
     def entry(self, number: int, suffix: str = ".npz") -> str:
+        """Returns the path of an entry, which need not exist. The suffix of a folder is empty."""
         return gfile.join(self.path, f"{self._prefix}{number:08d}{suffix}")
 
     @contextlib.contextmanager
@@ -108,13 +98,11 @@ class Folder:
         An object store cannot rename a folder in one step. There, the files of an entry that is a
         folder appear one by one, sorted by what `order` gives for their paths within it.
         """
-        name = f"{self._prefix}draft-{uuid.uuid4().hex}"
-        draft = gfile.join(self.path, name)
+        name = f"draft-{uuid.uuid4().hex}"
+        draft = gfile.join(self.path, self._prefix + name)
         try:
             gfile.makedirs(draft)
-            for match in self._subfolders("draft-[0-9a-f]{32}"):
-                if match[0] != name:
-                    _remove(gfile.join(self.path, match[0]))
+            self._remove_folders("(draft-[0-9a-f]{32})", lambda match: match[1] == name)
             yield (path := gfile.join(draft, "entry"))
             self._sync(*Path(draft).rglob("*"), os.path.dirname(self.path))
             if self.is_local or self.path.startswith(_RENAMES_FOLDERS) or not gfile.isdir(path):
@@ -133,60 +121,71 @@ class Folder:
             _remove(draft)
 
     def attachment(self, number: int, id: str, name: str) -> str:
-        """The path of a file that belongs to one attempt at an entry, and is written before it."""
+        """Returns the path of an attachment. `id` tells apart the attempts to write one entry."""
         return gfile.join(self.entry(number, f".{id}"), name)
 
     @contextlib.contextmanager
     def attaching(self, path: str) -> Iterator[None]:
-        """The block writes an attachment, which is durable once it ends."""
+        """Creates the folder for an attachment that the block writes, and then syncs the file."""
         gfile.makedirs(os.path.dirname(path))
         yield
         self._sync(path, os.path.dirname(path), self.path)
 
     def drop_attachments(self, is_kept: Callable[[int, str], bool]) -> None:
-        """`is_kept` takes the number of an entry and the id of an attempt."""
-        for match in self._subfolders(_NUMBER + r"\.([0-9a-f]{32})"):
-            if not is_kept(int(match[1]), match[2]):
-                _remove(gfile.join(self.path, match[0]))
+        """Deletes all attachments but those for whose number and id `is_kept` returns True."""
+        pattern = _NUMBER + r"\.([0-9a-f]{32})"
+        self._remove_folders(pattern, lambda match: is_kept(int(match[1]), match[2]))
 
-    def _taken(self) -> tuple[set[tuple[int, str]], set[int]]:
-        """Its entries, and the numbers of the strays that have the name of an entry."""
+    def _remove_folders(self, pattern: str, is_kept: Callable[[re.Match[str]], bool]) -> None:
+        """Deletes the folders whose names match the pattern, unless `is_kept` spares them."""
+        for match in self._matches(pattern):
+            path = gfile.join(self.path, match[0].rstrip("/"))
+            # Deleting a link as a folder would empty the folder that it leads to.
+            if not is_kept(match) and self._is_folder(match[0]) and not os.path.islink(path):
+                _remove(path)
+
+    def _entries_and_strays(self) -> tuple[set[tuple[int, str]], set[int]]:
+        """Returns the entries, and the numbers of the strays that are named like an entry."""
         entries, strays = set[tuple[int, str]](), set[int]()
-        for match, kind in self._matches(f"{_NUMBER}({'|'.join(map(re.escape, self._suffixes))})"):
-            if kind in self._suffixes[match[2]]:
-                entries.add((int(match[1]), match[2]))
+        for match in self._matches(f"{_NUMBER}({self._suffixes})"):
+            name, number, suffix = match[0], int(match[1]), match[2]
+            if self._is_file(name) if suffix else self._is_folder(name):
+                entries.add((number, suffix))
             else:
-                strays.add(int(match[1]))
+                strays.add(number)
         return entries, strays
 
-    def _subfolders(self, pattern: str) -> list[re.Match[str]]:
-        return [match for match, kind in self._matches(pattern) if kind is _Kind.FOLDER]
+    def _matches(self, pattern: str) -> list[re.Match[str]]:
+        """Lists the names that are the prefix and then `pattern`.
 
-    def _matches(self, pattern: str) -> list[tuple[re.Match[str], _Kind]]:
-        """The names that are the prefix and then `pattern`, from one listing."""
-        fits = re.compile(re.escape(self._prefix) + pattern).fullmatch
-        if self.is_local:  # `gfile.listdir` gives no kinds, and fails on a name that is not UTF-8.
+        Some object stores end the name of a folder with a slash.
+        """
+        if self.is_local:  # `gfile.listdir` fails on a name that is not UTF-8.
             try:
-                with os.scandir(self.path) as items:
-                    return [(match, _kind(item)) for item in items if (match := fits(item.name))]
+                names = os.listdir(self.path)
             except (FileNotFoundError, NotADirectoryError):
                 return []
-        names, found = gfile.listdir(self.path) if gfile.exists(self.path) else [], []
-        self._known_files.intersection_update(names)
-        for name in names:
-            if match := fits(name.rstrip("/")):
-                is_file = name in self._known_files or not (
-                    name.endswith("/") or gfile.isdir(gfile.join(self.path, name))
-                )
-                if is_file:
-                    self._known_files.add(name)
-                found.append((match, _Kind.FILE if is_file else _Kind.FOLDER))
-        return found
+        else:
+            names = gfile.listdir(self.path) if gfile.exists(self.path) else []
+            self._known_files.intersection_update(names)
+        fits = re.compile(f"{re.escape(self._prefix)}{pattern}/?").fullmatch
+        return list(filter(None, map(fits, names)))
+
+    def _is_file(self, name: str) -> bool:
+        if self.is_local:
+            return os.path.isfile(os.path.join(self.path, name))
+        if name not in self._known_files and not self._is_folder(name):
+            self._known_files.add(name)
+        return name in self._known_files
+
+    def _is_folder(self, name: str) -> bool:
+        return name.endswith("/") or gfile.isdir(gfile.join(self.path, name))
 
     def _sync(self, *paths: str | Path) -> None:
-        """`gfile` has no such call. An object store has made a file durable once it is closed.
+        """Flushes local files and folders to the disk, which `gfile` cannot do.
 
-        A folder that cannot be synced is left to the file system. A file is never left to it.
+        An object store has made a file durable once it is closed. Some file systems cannot sync a
+        folder, and that is no error. Any failure to sync a file is one.
         """
         for path in paths if self.is_local else ():
             try:
@@ -201,26 +200,18 @@ class Folder:
 
 
 def files_in(folder: str) -> list[str]:
-    """The paths within a folder of all its files, at any depth."""
+    """Returns the relative paths of all files in a folder, at any depth."""
     paths = (gfile.join(top, name) for top, _, names in gfile.walk(folder) for name in names)
     # On `ram://`, the listing of a folder "a" has a name that is no file if there is also an "a.b".
     return [path.removeprefix(folder).lstrip("/") for path in paths if gfile.exists(path)]
 
 
 def size_of(path: str) -> int:
-    """The bytes of a file. It is 0 if there is no such file."""
+    """Returns the size of a file in bytes, or 0 if there is no such file."""
     try:
         return gfile.stat(path).length
     except tf.errors.NotFoundError:
         return 0
-
-
-def _kind(item: os.DirEntry[str]) -> _Kind:
-    if not item.is_symlink():
-        return _Kind.FILE if item.is_file() else _Kind.FOLDER if item.is_dir() else _Kind.OTHER
-    if os.path.isdir(item):  # Unlike `item.is_dir`, it does not raise for a loop of links.
-        return _Kind.LINK_TO_FOLDER
-    return _Kind.FILE if os.path.isfile(item) else _Kind.OTHER
 
 
 def _remove(path: str) -> None:
