@@ -1,1 +1,1 @@
-"""What a run consists of, by name, and whether saved state fits it."""
+"""Describing the layers and variables of a run, and checking whether saved state fits them."""

@@ -1,8 +1,10 @@
-"""Which layer of a model is which layer of a saved one.
+"""Matching the layers of a live model with the layers of a saved one.
 
-A layer that its user named is the one of the same name. Keras numbers its own names anew in each
-process, so those layers are matched by their position among the others of their class. Where that
-leaves a doubt, a layer has no match.
+A layer that its user named matches the saved layer of the same name. Keras numbers its own names
+anew in each process, so the layers that it named are matched by their position among the others of
+their class. Where that leaves a doubt, a layer has no match.
+
+Throughout, `saved` and `theirs` describe the saved model, and `own` and `ours` the live one.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ _Paths: TypeAlias = dict[Layer, tuple[Name, ...]]
 def match(
     saved: Description, own: Description, rename: Mapping[str, str] | None = None
 ) -> dict[Layer, Layer]:
-    """For each of the model's layers that has a match, the saved layer.
+    """Maps each live layer that has a match to its saved layer.
 
     `rename` maps names in the model to saved names. It may name a nested model too.
     """
@@ -34,51 +36,54 @@ def match(
         matches |= _match(old_layers, new_layers)
     theirs = {k: path for k, path in theirs.items() if not any(k in old for old, _ in told)}
     ours = {k: path for k, path in ours.items() if not any(k in new for _, new in told)}
-    # One model may be a tower of the other.
+    # One model may be nested in the other.
     return matches | _match(_tower(theirs, own.name, ours), _tower(ours, saved.name, theirs))
 
 
 def named(description: Description, name: str, whose: str) -> list[Layer]:
-    """The layers that a name in `rename` stands for. `whose` begins the error if there are none."""
+    """Returns the layers that a name in `rename` stands for, which are several for a nested model.
+
+    Raises if the name is unknown or ambiguous. The message begins with `whose`, as in "The model".
+    """
     return list(_named({layer: layer.path for layer in description.layers}, name, whose))
 
 
 def candidates(layer: Layer, others: Sequence[Layer]) -> list[Layer]:
-    """The saved layers that one which Keras named might be, as far as any names tell."""
+    """Returns the `others` that could match a layer which Keras named, judged by names alone."""
     stem, paths = _stem(layer), {each: each.path for each in (layer, *others)}
     alike = (each for each in others if stem and _stem(each) == stem)
     return [each for each in alike if not _is_other_feature(layer, each, paths)]
 
 
 def why_unmatched(layer: Layer, own: Description, saved: Description, left: Sequence[Layer]) -> str:
-    """Why a layer of the model has no match. `left` are the saved layers that have none either."""
+    """Returns why a live layer has no match. `left` are the saved layers that have none either."""
     name = own.name_of(layer)
     if alike := candidates(layer, left):
         return (
             f"Keras chose the name of layer '{name}', and neither its position nor its inputs tell "
             f"that it is one of the saved layers {list(map(saved.name_of, alike))}"
         )
+    reason = f"there is no saved layer '{name}'"
     if _stem(layer):
-        told = _attributes(layer.path) or sorted(each.text for each in _named_inputs(layer))
-        reason = f"there is no saved layer '{name}'" + (f" for {list(told)}" if told else "")
+        if told := _attributes(layer.path) or sorted(each.text for each in _named_inputs(layer)):
+            reason += f" for {list(told)}"
     elif namesakes := [each for each in saved.layers if each.path[-1:] == layer.path[-1:]]:
         paths = ["/".join(each.text for each in other.path) for other in namesakes]
         reason = (
             f"the saved {paths} may be another layer's, by its nested model, its inputs or `rename`"
         )
-    else:
-        reason = f"there is no saved layer '{name}'"
     if names := [saved.name_of(each) for each in left if _form(each) == _form(layer)]:
         return f"{reason}. If it is one of {names} under a new name, say so in `rename`"
     return reason
 
 
 def _stem(layer: Layer) -> str:
+    """Returns the `Name.stem` of the layer's own name, which is empty if the user chose it."""
     return layer.path[-1].stem if layer.path else ""
 
 
 def _within(layers: _Paths, name: str) -> dict[tuple[Name, ...], _Paths]:
-    """For each layer or nested model whose path ends with the name: what it consists of."""
+    """Maps each layer or nested model whose path ends with `name` to the layers it consists of."""
     wanted, found = name.split("/"), defaultdict[tuple[Name, ...], _Paths](dict)
     for layer, path in layers.items():
         texts = [each.text for each in path]
@@ -90,6 +95,7 @@ def _within(layers: _Paths, name: str) -> dict[tuple[Name, ...], _Paths]:
 
 
 def _named(layers: _Paths, name: str, whose: str) -> _Paths:
+    """Does the work of `named`, and also returns the path of each layer below the named one."""
     found = _within(layers, name)
     if len(found) != 1:
         paths = found or [path for layer, path in layers.items() if layer.has_weights]
@@ -101,17 +107,22 @@ def _named(layers: _Paths, name: str, whose: str) -> _Paths:
 
 
 def _tower(layers: _Paths, model: Name, its_layers: _Paths) -> _Paths:
-    """Those within the nested model that has the other model's name. Without one, all."""
+    """Narrows `layers` to a nested model that has the name of the other side's whole model.
+
+    `model` and `its_layers` describe the other side. Without such a nested model, all are returned.
+    """
     nested = [inner for inner in _within(layers, model.text).values() if any(inner.values())]
     is_tower = len(nested) == 1 and not model.stem and not _within(its_layers, model.text)
     return nested[0] if is_tower else layers
 
 
 def _given_names(path: tuple[Name, ...]) -> tuple[str, ...]:
+    """Returns the names in a path that the user chose."""
     return tuple(name.text for name in path if not name.stem)
 
 
 def _match(theirs: _Paths, ours: _Paths) -> dict[Layer, Layer]:
+    """Matches layers by the names that the user chose, and the rest by `_by_position`."""
     paths, matches = theirs | ours, dict[Layer, Layer]()
 
     def identity(layer: Layer) -> tuple[Hashable, str]:
@@ -122,12 +133,10 @@ def _match(theirs: _Paths, ours: _Paths) -> dict[Layer, Layer]:
         matches |= {new[0]: old[0]} if is_named else _by_position(old, new, paths)
 
     # A layer that its user named may have moved into a nested model, or out of one.
-    taken = set(matches.values())
-    left = (
-        [layer for layer, path in each.items() if path and not path[-1].stem and layer not in done]
-        for each, done in ((theirs, taken), (ours, set(matches)))
-    )
-    for old, new in _groups(next(left), next(left), lambda layer: paths[layer][-1]):
+    done = {*matches, *matches.values()}
+    left = {layer for layer, path in paths.items() if path and not path[-1].stem} - done
+    sides = [layer for layer in theirs if layer in left], [layer for layer in ours if layer in left]
+    for old, new in _groups(*sides, lambda layer: paths[layer][-1]):
         then, now = _given_names(paths[old[0]]), _given_names(paths[new[0]])
         if len(old) == len(new) == 1 and then != now and _agree(then, now):
             matches[new[0]] = old[0]
@@ -142,7 +151,7 @@ def _agree(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
 def _groups(
     theirs: list[Layer], ours: list[Layer], key: Callable[[Layer], Hashable]
 ) -> Iterator[tuple[list[Layer], list[Layer]]]:
-    """For each key that both sides have, the layers of each side."""
+    """Yields the saved and the live layers for each value of `key` that both sides have."""
     groups = defaultdict[Hashable, tuple[list[Layer], list[Layer]]](lambda: ([], []))
     for side, layers in enumerate((theirs, ours)):
         for layer in layers:
@@ -151,15 +160,16 @@ def _groups(
 
 
 def _form(layer: Layer) -> Hashable:
-    """Two layers of one form could take each other's state."""
+    """Returns a value that is equal for two layers which could take each other's state."""
     shapes = [(e.role, e.shape, e.dtype) for e in layer.variables if e.if_absent is None]
     return repr((shapes, layer.meaning, layer.encodings))
 
 
 def _by_position(theirs: list[Layer], ours: list[Layer], paths: _Paths) -> dict[Layer, Layer]:
-    """A position counts only among layers that are alike, if both sides have equally many.
+    """Matches layers that no name tells apart, by their order.
 
-    The names that the user gave to inputs and attributes say most, so those are tried first.
+    The order counts only within a group of like layers that is equally large on both sides. Groups
+    are first formed by the names of attributes and inputs, which say most, and then more loosely.
     """
 
     def attributes(layer: Layer) -> tuple[str, ...]:
@@ -180,8 +190,8 @@ def _by_position(theirs: list[Layer], ours: list[Layer], paths: _Paths) -> dict[
             pairs = zip(new, old, strict=True) if len(old) == len(new) else ()
             matches |= {a: b for a, b in pairs if not _is_other_feature(a, b, paths)}
 
-    # Where the numbers in their names give another order than their positions do, either may be
-    # right, since a user can give a name like "dense_2" too.
+    # A user can give a name like "dense_2" too. So where the numbers in the names of like layers
+    # give another order than their positions do, either may be right, and the match is dropped.
     alike = defaultdict[Hashable, list[Layer]](list)
     for own, saved in matches.items():
         told = _named_inputs(own) & _named_inputs(saved), attributes(own)
@@ -195,6 +205,7 @@ def _by_position(theirs: list[Layer], ours: list[Layer], paths: _Paths) -> dict[
 
 
 def _named_inputs(layer: Layer) -> frozenset[Name]:
+    """Returns those of the model's inputs that reach the layer and that the user has named."""
     return frozenset(name for name in layer.inputs if not name.stem)
 
 

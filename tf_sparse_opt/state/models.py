@@ -1,4 +1,4 @@
-"""The description of a live model's layers."""
+"""Describing the layers of a live model."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ from tf_sparse_opt.state.description import UNNAMED, Description, Entry, Layer, 
 from tf_sparse_opt.state.wiring import Wiring
 
 
-def describe(model: Any) -> Description:
-    """The model without its optimizer. The places are those in `variables_of(model)`."""
+def describe(model: keras.Model) -> Description:
+    """Describes a model without its optimizer. A place is a position in `variables_of(model)`."""
     places = {id(variable): place for place, variable in enumerate(variables_of(model))}
     paths, layers = paths_of(model), {}
     depths = {id(layer): len(path) for layer, path in paths}
     encodings = {id(layer): encoding_of(layer) for layer, _ in paths}
     wiring = Wiring(model, lambda layer: encodings[id(layer)])
     for layer, path in paths:
+        # Such a layer is described as one, together with the layers within it.
         is_whole = not isinstance(layer, keras.Model) and not any(
             isinstance(each, keras.Model) or is_table(each)
             for each in keras_private.all_layers(layer)[1:]
@@ -38,9 +39,8 @@ def describe(model: Any) -> Description:
             fed_by[UNNAMED] = set(feed.encodings)
         for encoder in wiring.nearby_encoders[id(layer)] if is_table(layer) else ():
             name = name_given_to(encoder)
-            fed_by.setdefault(UNNAMED if name.stem else name.text, set()).add(
-                encodings[id(encoder)]
-            )
+            key = UNNAMED if name.stem else name.text
+            fed_by.setdefault(key, set()).add(encodings[id(encoder)])
         layers[id(layer)] = Layer(
             path,
             entries,
@@ -53,9 +53,9 @@ def describe(model: Any) -> Description:
     return Description(name_given_to(model), tuple(in_order))
 
 
-def paths_of(model: Any) -> list[tuple[Any, tuple[Name, ...]]]:
-    """The model and each layer within it, with the shortest path to that."""
-    found, waiting = {}, deque[tuple[Any, tuple[Name, ...]]]([(model, ())])
+def paths_of(model: keras.Model) -> list[tuple[keras.Layer, tuple[Name, ...]]]:
+    """Returns the model and each layer within it, each with the shortest path that leads to it."""
+    found, waiting = {}, deque[tuple[keras.Layer, tuple[Name, ...]]]([(model, ())])
     while waiting:
         layer, path = waiting.popleft()
         if id(layer) in found:
@@ -70,38 +70,44 @@ def paths_of(model: Any) -> list[tuple[Any, tuple[Name, ...]]]:
     return list(found.values())
 
 
-def name_given_to(layer: Any) -> Name:
+def name_given_to(layer: keras.Layer) -> Name:
+    """Returns the layer's name, which also says whether Keras or the user chose it."""
     return Name.of(layer.name, [stem_of(type(layer))])
 
 
 def stem_of(kind: type) -> str:
-    """What Keras calls a layer of that class that was given no name."""
+    """Returns the name that Keras gives to the first unnamed layer of a class, such as "dense"."""
     return keras_private.to_snake_case(kind.__name__)
 
 
-def is_table(layer: Any) -> bool:
+def is_table(layer: keras.Layer) -> bool:
+    """Whether the layer itself owns a table. A table in a layer within it does not count."""
     own = keras_private.layer_variables(layer)
     return isinstance(layer, keras.layers.Embedding) or any(map(is_table_of_layer, own))
 
 
-def meaning_of(layer: Any) -> dict[str, Any]:
-    """The arguments of a table's layer that say what its rows stand for."""
+def meaning_of(layer: keras.Layer) -> dict[str, Any]:
+    """Returns the arguments that say what a table's rows stand for. Empty for any other layer."""
     names = ("key_dtype", "mask_key", "mask_zero") if is_table(layer) else ()
     return {name: getattr(layer, name) for name in names if hasattr(layer, name)}
 
 
 def as_meaning(encoding: str) -> dict[str, Any]:
-    """An encoder's `Layer.meaning`. The first word of an encoding says what kind it is."""
+    """Turns an `encoding_of` into the encoder's `Layer.meaning`, with its first word as the key."""
     kind, _, details = encoding.partition(" ")
     return {kind: details} if encoding else {}
 
 
 def vocabulary(entries_checksum: int) -> str:
+    """Returns the `encoding_of` a lookup layer whose vocabulary has that checksum."""
     return f"vocabulary {entries_checksum:016x}"
 
 
-def encoding_of(layer: Any) -> str:
-    """How a layer turns values into ids, in a few words. Empty if it is no encoder."""
+def encoding_of(layer: keras.Layer) -> str:
+    """Returns a few words that say how a layer turns values into ids. Empty if it does not.
+
+    Saves hold these words and compare them, so they must never change.
+    """
     if hasattr(layer, "lookup_table"):
         return vocabulary(checksum(layer.lookup_table))
     if isinstance(layer, keras.layers.Discretization):
@@ -115,7 +121,8 @@ def encoding_of(layer: Any) -> str:
     return ""
 
 
-def entry_of(variable: Any, place: int, role: str | None = None) -> Entry:
+def entry_of(variable: keras.Variable, place: int, role: str | None = None) -> Entry:
+    """Describes a variable. By default its role is its name."""
     dtype, path = tf.as_dtype(variable.dtype), name_of(variable)
     if dtype == tf.string:
         raise TypeError(f"Variable '{path}' holds strings, which cannot be saved.")
@@ -124,16 +131,22 @@ def entry_of(variable: Any, place: int, role: str | None = None) -> Entry:
 
 
 def role_in(path: str) -> str:
-    """A variable's name, without the number that Keras gives to one that has none."""
+    """Returns the last name in a variable's path. Keras's "variable_3" becomes "variable"."""
     name = path.rpartition("/")[2]
     return "variable" if without_number(name) == "variable" else name
 
 
-def _entries(layer: Any, places: dict[int, int], depths: dict[int, int]) -> Iterator[Entry]:
-    """The variables of a layer, and of those within it that `depths` does not put higher up.
+def _entries(layer: keras.Layer, places: dict[int, int], depths: dict[int, int]) -> Iterator[Entry]:
+    """Describes the variables of a layer, and of the layers within it.
 
-    It takes them out of `places`, so that a shared one has one owner.
+    Args:
+        layer: The layer.
+        places: The place of each variable, by its `id`. Each variable that is described is removed
+            from it, so that a shared variable gets only one owner.
+        depths: The length of each layer's shortest path, by its `id`. An inner layer is skipped if
+            the model also has it higher up. If this is empty, all inner layers are skipped.
     """
+    # A keyed layer's counters have a role that names their encoding, and are cleared if it changes.
     encoded: Mapping[int, str] = getattr(layer, "_encoded_weights", dict)()
     weights = keras_private.layer_variables(layer)
     for variable in (*weights, *keras_private.seeds_of(layer)):

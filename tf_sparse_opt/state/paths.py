@@ -1,6 +1,6 @@
-"""Descriptions of state of which only the paths of its variables are known.
+"""Describing state from nothing but the paths of its variables.
 
-That is so for the slots of Keras's own optimizers, and for all of a save in format 1.
+Nothing more is known of the slots of stock optimizers, or of any variable in a save of format 1.
 """
 
 from __future__ import annotations
@@ -18,12 +18,16 @@ from tf_sparse_opt.keras3.resources import lookup_layers
 from tf_sparse_opt.state import models
 from tf_sparse_opt.state.description import CALLS, RATE, Description, Entry, Layer, Name, Optimizer
 
-#: The key in `Layer.encodings` of format 1, which does not say which layer a vocabulary feeds.
+#: The only key in `Layer.encodings` for format 1, which does not say what a vocabulary feeds.
 _ANY_VOCABULARY = "/"
 
 
 def optimizer_of(rule: str, variables: Sequence[Entry], weights: Sequence[Entry]) -> Optimizer:
-    """A slot's name is the path of its weight, with underscores, and then its role."""
+    """Describes an optimizer that trains `weights`, by the names of its own `variables`.
+
+    Keras names a slot by the path of its weight, with underscores for slashes, and then its role.
+    A variable that is not named after a weight counts as a counter.
+    """
     by_prefix = defaultdict[str, list[int]](list)
     for weight in weights:
         by_prefix[weight.path.replace("/", "_")].append(weight.place)
@@ -31,7 +35,7 @@ def optimizer_of(rule: str, variables: Sequence[Entry], weights: Sequence[Entry]
     names = [entry.path.rpartition("/")[2] for entry in variables]
     for entry, name in zip(variables, names, strict=True):
         ends = [i for i, letter in enumerate(name) if letter == "_" and name[:i] in by_prefix]
-        if ends:  # Weights that have one path get their slots in turn.
+        if ends:  # Weights that share a path get their slots in turn.
             owners = by_prefix[name[: ends[-1]]]
             slots[owners[seen[name] % len(owners)]] += (entry._replace(role=name[ends[-1] + 1 :]),)
             seen[name] += 1
@@ -47,8 +51,8 @@ def optimizer_of(rule: str, variables: Sequence[Entry], weights: Sequence[Entry]
     return Optimizer(rule, tuple(counters), dict(slots))
 
 
-def of_format_1(run: dict[str, Any], model: Any) -> Description:
-    """The description of a save in format 1. It is to be compared with `as_in_format_1`."""
+def of_format_1(run: dict[str, Any], model: keras.Model) -> Description:
+    """Describes a save of format 1 by its manifest's `run`. Compare it with `as_in_format_1`."""
     optimizer = run["optimizer"] or {"variables": [], "trains": [], "rules": ""}
     entries = [
         Entry(place, each["path"], "", tuple(each["shape"]), each["dtype"], trainable=True)
@@ -71,8 +75,8 @@ def of_format_1(run: dict[str, Any], model: Any) -> Description:
     )
 
 
-def as_in_format_1(own: Description, model: Any) -> Description:
-    """The description of a live model, with no more than format 1 would have recorded of it."""
+def as_in_format_1(own: Description, model: keras.Model) -> Description:
+    """Reduces the description of a live model to what a save of format 1 would have recorded."""
     owners = {entry.place: layer for layer in own.layers for entry in layer.variables}
     entries, layers = own.entries(), []
     for layer in _layers(entries[: len(owners)], _stems(model)):
@@ -90,14 +94,18 @@ def as_in_format_1(own: Description, model: Any) -> Description:
     )
 
 
-def _stems(model: Any) -> set[str]:
+def _stems(model: keras.Model) -> set[str]:
+    """Returns the names that Keras gives to unnamed layers of its own classes and the model's."""
     kinds = [type(layer) for layer, _ in models.paths_of(model)]
     kinds += [kind for kind in vars(keras.layers).values() if isinstance(kind, type)]
     return {*map(models.stem_of, kinds), "seed_generator"} - {"layer"}
 
 
 def _layers(entries: Sequence[Entry], stems: Collection[str]) -> list[Layer]:
-    """Only the last two parts of a path count, since loading a model can change the others."""
+    """Groups variables into layers by their paths. A role that comes again starts a new layer.
+
+    A layer gets only the last name of its path, since loading a model can change the others.
+    """
     groups: list[tuple[str, list[Entry]]] = []
     for entry in entries:
         owner, role = entry.path.rpartition("/")[0], models.role_in(entry.path)
@@ -117,6 +125,7 @@ def _layers(entries: Sequence[Entry], stems: Collection[str]) -> list[Layer]:
 
 
 def _lookups(vocabularies: Sequence[str]) -> list[Layer]:
+    """Returns a numbered lookup layer for each vocabulary, since format 1 does not name them."""
     return [
         Layer((Name(f"lookup_{number}", "lookup"),), meaning=models.as_meaning(each))
         for number, each in enumerate(vocabularies, 1)
@@ -126,10 +135,11 @@ def _lookups(vocabularies: Sequence[str]) -> list[Layer]:
 def _optimizers(
     rules: Sequence[str], state: Sequence[Entry], trained: Sequence[Entry]
 ) -> tuple[Optimizer, ...]:
-    """The variables of each optimizer begin with its step count."""
+    """Divides `state` among the optimizers. The variables of each begin with its step count."""
     starts = [i for i, entry in enumerate(state) if models.role_in(entry.path) == CALLS]
     bounds = zip(rules, starts, [*starts[1:], len(state)], strict=False)
     parts = [optimizer_of(rule, state[start:end], trained) for rule, start, end in bounds]
-    for first in parts[:1]:
-        parts[0] = replace(first, slots={w.place: first.slots.get(w.place, ()) for w in trained})
+    if parts:  # The outermost optimizer lists every trained weight, even one without slots.
+        slots = {weight.place: parts[0].slots.get(weight.place, ()) for weight in trained}
+        parts[0] = replace(parts[0], slots=slots)
     return tuple(parts)

@@ -1,10 +1,10 @@
-"""The order in which a model's layers run, and what feeds each of them."""
+"""The order in which a model calls its layers, and which inputs and encoders feed each layer."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 
@@ -13,11 +13,11 @@ from tf_sparse_opt.state.description import Name, without_number
 
 
 class Feed(NamedTuple):
-    """Where a tensor comes from."""
+    """The inputs and the encoders that a tensor comes from."""
 
-    #: The model's inputs that it depends on.
+    #: The model's inputs that the tensor depends on.
     inputs: frozenset[Name] = frozenset()
-    #: The encodings of the encoders that it has passed since the last layer with weights.
+    #: The `encoding_of` each encoder that the tensor has passed since the last layer with weights.
     encodings: frozenset[str] = frozenset()
 
 
@@ -31,17 +31,21 @@ class Wiring:
 
     What happens within a subclassed model or layer is not known. Each layer in it counts as fed
     by all that feeds the whole.
+
+    Args:
+        model: A built model.
+        encoding_of: `models.encoding_of`, or a cache of it.
     """
 
-    def __init__(self, model: Any, encoding_of: Callable[[Any], str]) -> None:
+    def __init__(self, model: keras.Model, encoding_of: Callable[[keras.Layer], str]) -> None:
         self._encoding_of = encoding_of
-        #: By the `id` of each layer, in the order of their first calls.
+        #: The feed of each layer, by the layer's `id`, in the order of their first calls.
         self.feeds = defaultdict[int, Feed](Feed)
         #: By the `id` of each layer: the encoders that share a subclassed model or layer with it.
-        self.nearby_encoders = defaultdict[int, list[Any]](list)
+        self.nearby_encoders = defaultdict[int, list[keras.Layer]](list)
         self._call(model, [Feed(frozenset([name])) for name in _input_names(model)])
 
-    def _call(self, layer: Any, feeds: list[Feed]) -> list[Feed]:
+    def _call(self, layer: keras.Layer, feeds: list[Feed]) -> list[Feed]:
         """Notes one call of a layer. Returns the feed of each output, or one for all."""
         feed = _joined(feeds)
         self.feeds[id(layer)] = _joined([self.feeds[id(layer)], feed])
@@ -58,8 +62,11 @@ class Wiring:
         passed = feed.encodings | set(map(self._encoding_of, encoders))
         return [Feed(feed.inputs) if layer.weights else Feed(feed.inputs, passed)]
 
-    def _follow(self, graph: Any, feeds: list[Feed]) -> list[Feed]:
-        """Goes depth first from the outputs, so that a new `Dropout` changes no layer's turn."""
+    def _follow(self, graph: keras.Function, feeds: list[Feed]) -> list[Feed]:
+        """Notes each call in a functional model, and returns the feeds of its outputs.
+
+        It goes depth first from the outputs, so that a new `Dropout` does not reorder other layers.
+        """
         known = _by_tensor(graph.inputs, feeds)
         waiting = list(reversed(graph.outputs))
         while waiting:
@@ -78,13 +85,14 @@ class Wiring:
         return [known[id(tensor)] for tensor in graph.outputs]
 
 
-def _by_tensor(tensors: list[Any], feeds: list[Feed]) -> dict[int, Feed]:
+def _by_tensor(tensors: list[keras.KerasTensor], feeds: list[Feed]) -> dict[int, Feed]:
+    """Maps each tensor's `id` to its feed. If the counts differ, each gets all feeds joined."""
     feeds = feeds if len(feeds) == len(tensors) else [_joined(feeds)] * len(tensors)
     return dict(zip(map(id, tensors), feeds, strict=True))
 
 
-def _input_names(model: Any) -> list[Name]:
-    """An input is named by its keys in a dict, or else by its user, or else by its position."""
+def _input_names(model: keras.Model) -> list[Name]:
+    """Names each input by its keys in a dict, else by the user's name, else by its position."""
     if (graph := keras_private.graph_of(model)) is None:
         return []
     names = [
