@@ -1,14 +1,15 @@
-"""What the saves in a folder say about themselves."""
+"""Listing the saves in a folder, from their manifests alone."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_sparse_opt.checkpointing.saves import Save
+from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.files.npz import DamageError
 from tf_sparse_opt.state.description import CALLS
@@ -23,19 +24,25 @@ class SaveInfo(NamedTuple):
     pinned: bool
     #: The optimizer's `iterations`. None if the model had no optimizer.
     step: int | None
-    #: The epochs that its `fit` had finished, and the batches of the next. None outside a `fit`.
+    #: The number of epochs that `fit` had finished, and of finished batches in the next epoch.
+    #: Both are None for a save from outside a `fit`, or from its end.
     epoch: int | None
     batch: int | None
-    #: When it was written, as `time.time` gives it.
+    #: When the save was written, as `time.time` gives it.
     time: float
 
 
 class Record(NamedTuple):
-    """The part of a save's manifest that says where it stands in its run. It fits into JSON."""
+    """The fields of a save's manifest that say where the save stands in its run.
+
+    A record fits into JSON, so workers can send it to each other. It then arrives as a list.
+    """
 
     number: int
+    #: A random string. It tells the save from any other that had the same number.
     id: str
-    #: The number and the id of each save that it builds on, from the full one on.
+    #: The number and the id of each save that this one builds on, oldest first. A full save has
+    #: no parents.
     parents: list[list[Any]]
     #: The id that all saves of one run share, in whichever folder. Format 1 has none.
     run_id: str | None = None
@@ -44,7 +51,7 @@ class Record(NamedTuple):
     pinned: bool = False
     step: int | None = None
     time_ns: int = 0
-    #: Within a `fit`: how far that has come. See `lineage.Progress`.
+    #: For a save from within a `fit`, the fields of its `lineage.Progress`.
     fit: dict[str, Any] | None = None
     #: The ids of the saves that a rollback has left behind.
     abandoned: list[str] | None = None
@@ -53,6 +60,7 @@ class Record(NamedTuple):
     max_to_keep: int | None = 2
 
     def info(self) -> SaveInfo:
+        """Returns the fields that users see."""
         epoch, batch = ((self.fit or {}).get(key) for key in ("epoch", "batch"))
         about = self.label, self.metadata or {}, self.pinned
         return SaveInfo(self.number, *about, self.step, epoch, batch, self.time_ns / 1e9)
@@ -63,7 +71,7 @@ def folder_of_saves(directory: Any) -> Folder:
 
 
 def record_of(folder: Folder, number: int) -> Record | None:
-    """None if the save's manifest is damaged."""
+    """Reads the record of a save. Returns None if the file is missing or its manifest damaged."""
     with contextlib.suppress(DamageError), contextlib.closing(Save(folder, number)) as save:
         if save.manifest["format"] == 1:
             return _of_format_1(save, number)
@@ -72,11 +80,23 @@ def record_of(folder: Folder, number: int) -> Record | None:
 
 
 def newest_first(folder: Folder, numbers: list[int]) -> Iterator[Record]:
-    """The records of those saves that can be read. Each is read only when it is asked for."""
+    """Yields the records of the saves with the given rising numbers, and skips unreadable ones."""
     return filter(None, (record_of(folder, number) for number in reversed(numbers)))
 
 
+def newest(folder: Folder, workers: Workers, skipped: Collection[str] = ()) -> Record | None:
+    """Returns the newest readable save whose id is not in `skipped`, as the chief finds it."""
+
+    def look() -> Record | None:
+        records = newest_first(folder, folder.numbers())
+        return next((record for record in records if record.id not in skipped), None)
+
+    found = workers.together("list the saves", look)[0]
+    return found and Record(*found)
+
+
 def _of_format_1(save: Save, number: int) -> Record:
+    """Makes a record for a save of format 1, whose manifest has neither the step nor the time."""
     manifest, step = save.manifest, None
     if optimizer := manifest["run"]["optimizer"]:
         variables = enumerate(optimizer["variables"], len(manifest["run"]["model"]))

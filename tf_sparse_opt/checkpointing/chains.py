@@ -1,4 +1,7 @@
-"""Finding the save that is asked for, with a chain of parents that is sound on every worker."""
+"""Finding the save to restore, and checking it for damage on every worker.
+
+The *chain* of a save is a full save, followed by each increment up to that save.
+"""
 
 from __future__ import annotations
 
@@ -18,19 +21,19 @@ from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.files.npz import DamageError
 
 ONE_FOLDER = "All workers need the same folder, on a file system or in a store that they share."
-#: From a save's manifest to the weights that are to take its variables, by their saved places.
+#: Takes a save's manifest. Returns the live variable for each saved one, by its place in the save.
 Targets = Callable[[dict[str, Any]], Mapping[int, tf.Variable]]
 
 
 class Chain(NamedTuple):
-    """A save whose files are open and have been checked."""
+    """A save and its parents, whose files are open and have been checked."""
 
     #: The full save, and then each increment up to the one that was asked for.
     saves: list[Save]
     record: Record
-    #: The saves that follow it in the folder, newest first.
+    #: The newer saves in the folder, newest first.
     later: list[Record]
-    #: Whether it was asked for although there are later ones.
+    #: Whether the user asked for this save although there are newer ones.
     is_rollback: bool
     directory: str
 
@@ -43,22 +46,30 @@ def opened(
     damaged: set[int] | None = None,
     targets: Targets | None = None,
 ) -> Iterator[Chain | None]:
-    """The save with that number or label, or the newest that is sound. None if there is no save.
+    """Opens a save with its parents. Gives None if the folder has no save.
 
-    It adds the numbers of damaged saves to `damaged`. With `targets`, a worker opens only the shard
-    files that those weights need.
+    Args:
+        folder: The run's folder.
+        workers: The workers, all of which make this call.
+        wanted: A save's number or label. None stands for the newest save that is not damaged.
+        damaged: A set to which the numbers of the damaged saves are added.
+        targets: If given, each worker opens only the shard files that its variables need.
+
+    Raises:
+        DamageError: If the wanted save is damaged, or if all saves are.
     """
     numbers, *others = workers.together("restore", folder.numbers)
     if any(other != numbers for other in others):
         raise ValueError(f"The workers find different saves in '{folder.path}'. {ONE_FOLDER}")
     if wanted is not None:
         wanted = _number_of(wanted, folder, numbers)
-    checker, faults = _Checker(folder, workers, targets), list[str]()
+    checker = _Checker(folder, workers, targets)
+    faults: list[str] = []
     for number in reversed(numbers) if wanted is None else [wanted]:
         with contextlib.ExitStack() as files:
-            saves, found = checker.on_all_workers(
-                number, files, set() if damaged is None else damaged
-            )
+            saves, found = checker.open_chain(number, files)
+            if damaged is not None:
+                damaged |= checker.damaged
             record = None if found else catalog.record_of(folder, number)
             if record is None:
                 faults += found or [f"'{folder.entry(number)}' is gone"]
@@ -74,8 +85,8 @@ def opened(
     yield None
 
 
-def _number_of(wanted: Any, folder: Folder, numbers: list[int]) -> int:
-    """A label stands for the newest save that has it."""
+def _number_of(wanted: int | str, folder: Folder, numbers: list[int]) -> int:
+    """Returns the number of the wanted save. A label stands for the newest save that has it."""
     if not isinstance(wanted, str):
         if check_integer("number", wanted, 1, 2**63 - 1) not in numbers:
             raise ValueError(f"'{folder.path}' has no save {wanted}. It has {numbers}.")
@@ -99,39 +110,39 @@ def _number_of(wanted: Any, folder: Folder, numbers: list[int]) -> int:
 
 
 class _Checker:
-    """Checks each file once, however many chains it is in."""
+    """Opens chains and checks their files. A file that is in several chains is read only once."""
 
     def __init__(self, folder: Folder, workers: Workers, targets: Targets | None) -> None:
         self._folder, self._workers, self._targets = folder, workers, targets
+        #: For each save that this worker has checked, its damage. None if it is sound.
         self._verdicts: dict[int, DamageError | None] = {}
+        #: The numbers of the saves in which any worker has found damage.
+        self.damaged: set[int] = set()
 
-    def on_all_workers(
-        self, number: int, files: contextlib.ExitStack, damaged: set[int]
-    ) -> tuple[list[Save], list[str]]:
-        """A save after its parents, and the damage that any worker finds in them."""
+    def open_chain(self, number: int, files: contextlib.ExitStack) -> tuple[list[Save], list[str]]:
+        """Returns a save's chain, which `files` closes, and each worker's report of damage."""
         chain: list[Save] = []
 
         def check() -> tuple[str, list[int]]:
             try:
-                chain.extend(self._chain(number, files))
+                chain.extend(self._checked_saves(number, files))
             except DamageError as fault:
                 return str(fault), [each for each, verdict in self._verdicts.items() if verdict]
             return "", []
 
-        verdicts = self._workers.together("restore", check)
-        damaged.update(*(numbers for _, numbers in verdicts))
-        return chain, [fault for fault, _ in verdicts if fault]
+        reports = self._workers.together("restore", check)
+        self.damaged.update(*(numbers for _, numbers in reports))
+        return chain, [fault for fault, _ in reports if fault]
 
-    def _chain(self, number: int, files: contextlib.ExitStack) -> Iterator[Save]:
-        def open_save(own: int) -> Save:
-            return files.enter_context(contextlib.closing(Save(self._folder, own)))
-
-        last = open_save(number)
+    def _checked_saves(self, number: int, files: contextlib.ExitStack) -> Iterator[Save]:
+        """Yields the saves of a chain, oldest first. Raises `DamageError` at a damaged one."""
+        last = files.enter_context(contextlib.closing(Save(self._folder, number)))
         is_own_share = False
         if self._targets is not None and "workers" in last.manifest:
             is_own_share = last.has_layout(self._targets(last.manifest), self._workers)
         for own, id in [*last.manifest["parents"], (number, last.manifest["id"])]:
-            save = last if own == number else open_save(own)
+            save = last if own == number else Save(self._folder, own)
+            files.callback(save.close)
             if save.manifest["id"] != id:
                 raise DamageError(
                     f"'{save.reader.path}' is not the file that save {number} builds on"

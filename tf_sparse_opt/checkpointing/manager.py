@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.checkpointing import catalog, chains, saves
+from tf_sparse_opt.checkpointing import catalog, chains, rates, saves
 from tf_sparse_opt.checkpointing.catalog import Record, SaveInfo
 from tf_sparse_opt.checkpointing.lineage import Lineage
 from tf_sparse_opt.checkpointing.run import Run
@@ -33,8 +33,8 @@ class CheckpointManager:
       its name once it is whole and on the disk, and only then are old ones deleted.
     - `restore` checks every file before it writes anything. If the newest save is damaged, it warns
       and takes the newest sound one. If there is none, it raises.
-    - Only one model writes to a folder. A second takes the run over by `restore`, and then the
-      first one's `save` raises.
+    - Only one model writes to a folder. Another model can take the run over by calling `restore`.
+      Once that model has saved, the first model's `save` raises.
     - Other files in the folder, such as an unzipped save, are neither counted nor deleted.
     - On a cluster every worker makes each call, with one folder that all of them reach.
 
@@ -42,9 +42,10 @@ class CheckpointManager:
         model: A built Keras 3 model.
         directory: The run's own folder, anywhere that `tf.io.gfile` reaches.
         max_to_keep: How many full saves to keep, each with its increments. None keeps all. Pinned
-            saves stay too. So does the one that the latest `fit` with `IncrementalCheckpoint`
-            started from; of several in a row with one label, also the first one's.
-        optimizer: By default the compiled one, if any.
+            saves stay too, and so does the save that the latest `fit` with `IncrementalCheckpoint`
+            started from. If several `fit` calls in a row have one label, the save that the first
+            of them started from also stays.
+        optimizer: The optimizer whose state is saved. By default the model's compiled one, if any.
 
     Attributes:
         model, directory: As given; a local directory is made absolute.
@@ -66,7 +67,7 @@ class CheckpointManager:
     """
 
     def __init__(
-        self, model: Any, directory: Any, max_to_keep: int | None = 2, optimizer: Any = None
+        self, model: keras.Model, directory: Any, max_to_keep: int | None = 2, optimizer: Any = None
     ) -> None:
         require_model(model, "CheckpointManager")
         if optimizer is not None and not isinstance(optimizer, keras.optimizers.Optimizer):
@@ -76,15 +77,16 @@ class CheckpointManager:
         self._optimizer, self._max_to_keep = optimizer, check_kept(max_to_keep)
         self._lineage = Lineage.of(model)
         self._lineage.rates.meet(optimizer or getattr(model, "optimizer", None))
-        self._writer = self._lineage.writer(self._folder)
+        self._writer = self._lineage.writers.of(self._folder)
         self._writer.limits.add(self._max_to_keep)
 
     def saves(self) -> list[SaveInfo]:
-        """The folder's saves, oldest first.
+        """Lists the folder's saves, oldest first.
 
         Each has a `number`, a `label`, `metadata`, `pinned`, the optimizer's `step`, and the `time`
-        in seconds, as `time.time` gives it. One from within a `fit` has the number of finished
-        epochs as `epoch`, and the finished batches of the next as `batch`. Otherwise both are None.
+        in seconds, as `time.time` gives it. In a save from an unfinished `fit`, `epoch` is the
+        number of finished epochs, and `batch` the number of finished batches in the next epoch. In
+        any other save, both are None.
         """
         records = catalog.newest_first(self._folder, self._folder.numbers())
         return [record.info() for record in records][::-1]
@@ -96,12 +98,12 @@ class CheckpointManager:
 
         A save is an increment, unless one of these makes it full:
 
-        - It is the first, the number of workers has changed, or the model was changed, resized,
-          converted or compiled anew.
-        - More than half of the run has changed. That is so where every row takes each step, where a
+        - It is the first save, the number of workers has changed, or the model was changed,
+          resized, converted or compiled anew.
+        - More than half of the bytes have changed. That happens if every row takes each step, if a
           decay feeds the momentum (`l2`, `NovoGrad`), with column gradients, and at the end of a
           `fit` with `use_ema` or with weight decay on a 16-bit table.
-        - The increments would outweigh their full save, or be more than 100.
+        - The increments since the last full save would be larger than that save, or more than 100.
 
         Args:
             label: A name by which `restore` finds the save, such as the day of its data.
@@ -120,7 +122,7 @@ class CheckpointManager:
         run.build()
         number, id = self._next_save(run)
         lineage.run_id = lineage.run_id or id
-        lineage.known.add(id)  # The file may come to count just before an interruption.
+        lineage.known.add(id)  # Before the write, since Ctrl-C may come just after it.
         lineage.rates.meet(run.optimizer)
         progress = lineage.unfinished_fit(run.optimizer)
         unscaled = getattr(run.optimizer, "inner_optimizer", run.optimizer)
@@ -141,11 +143,14 @@ class CheckpointManager:
         )
         self._writer.write(run, self._describe(run), record)
         lineage.rates.settle(run.optimizer)
-        lineage.last_writer = self._writer
+        lineage.writers.last_used = self._writer
         return number
 
     def _next_save(self, run: Run) -> tuple[int, str]:
-        """Its number and its id. Raises if another model has saved. The chief's view holds."""
+        """Returns a number and an id for the next save, which the chief chooses for all workers.
+
+        Raises if the folder's newest save is unknown to this model, since another model wrote it.
+        """
 
         def look() -> tuple[int, str, Record | None]:
             numbers = self._folder.numbers()
@@ -163,15 +168,16 @@ class CheckpointManager:
         return number, id
 
     def _describe(self, run: Run) -> Description:
-        description, rates = run.describe(), self._lineage.rates
+        """Returns the description to save, with the learning rates that the program has given."""
+        description, given_to = run.describe(), self._lineage.rates.given_to
         parts = zip(description.optimizers, all_optimizers(run.optimizer), strict=False)
-        optimizers = tuple(replace(each, given_rate=rates.given_to(part)) for each, part in parts)
+        optimizers = tuple(replace(each, given_rate=given_to(part)) for each, part in parts)
         return replace(description, optimizers=optimizers)
 
     def restore(self, number: int | str | None = None) -> int | None:
-        """Restores a save, and returns its number; None if the folder has none.
+        """Restores a save, and returns its number. Returns None if the folder has no save.
 
-        Layers are matched by the names that you gave them. Those that Keras named are matched by
+        Layers are matched by the names that you gave them. Layers that Keras named are matched by
         their inputs, by the attributes that hold them, and then by their position. A name such as
         `"dense_2"` counts as Keras's. A model that is not compiled gets the weights alone. How the
         layers are connected is not checked, so keep the order of a `Concatenate`'s inputs.
@@ -181,16 +187,16 @@ class CheckpointManager:
         - Layers without weights.
         - A keyed layer's `min_count`, `evict` and `max_idle_steps`. The counts of keys that have no
           row yet may start again.
-        - The learning rate or its schedule. A rate that the program has changed wins. Otherwise
-          the saved one holds, as callbacks had left it.
+        - The learning rate or its schedule. If the program has changed the rate, the new one is
+          used. Otherwise the saved rate is restored, with any change that callbacks had made to it.
         - The optimizer's arguments that need no slots, such as the betas. They are not saved.
 
-        These may not, and need `warm_start`:
+        A change to any of these raises, and needs `warm_start`:
 
         - The layers with weights, and their shapes.
         - A table's kind of key or mask, a vocabulary, bin boundaries and hashing. They are checked
           but not saved, so give them again.
-        - The optimizer's rule, its wrappers, and its slots, as by unfreezing a layer.
+        - The optimizer's rule, its wrappers, and its slots. Unfreezing a layer adds slots.
 
         Args:
             number: A save's number, or a label, which stands for the newest save that has it. By
@@ -199,38 +205,33 @@ class CheckpointManager:
         Raises:
             ValueError: If the save is damaged, or does not fit. No value has changed then.
         """
-        run, lineage, writer = (
-            Run(self.model, self._optimizer, "restore"),
-            self._lineage,
-            self._writer,
-        )
-        lineage.rates.meet(run.optimizer)
+        run, writer = Run(self.model, self._optimizer, "restore"), self._writer
+        self._lineage.rates.meet(run.optimizer)
         with chains.opened(self._folder, run.workers, number, writer.damaged, run.targets) as chain:
             if chain is None:
                 return None
-            manifest, where = chain.saves[-1].manifest, self._folder.entry(chain.record.number)
-            if misfit := run.misfit(manifest):
+            last = chain.saves[-1]
+            if misfit := run.misfit(last.manifest):
                 raise ValueError(
-                    f"Nothing was restored, since '{where}' does not fit: {misfit}. To take all "
-                    f"that does fit, call `tso.warm_start(model, {self.directory!r})`."
+                    f"Nothing was restored, since '{last.reader.path}' does not fit: {misfit}. To "
+                    f"take all that does fit, call `tso.warm_start(model, {self.directory!r})`."
                 )
-            writer.forget()
+            writer.drop_chain()
             run.workers.together("restore", lambda: self._load(run, chain))
-        lineage.last_writer = writer
+        self._lineage.writers.last_used = writer
         return chain.record.number
 
     def _load(self, run: Run, chain: chains.Chain) -> None:
+        """Writes a save that has been checked, and that fits, into this worker's variables."""
         lineage, last, optimizer = self._lineage, chain.saves[-1], run.optimizer
-        saved, targets, variables = (
-            run.saved(last.manifest),
-            run.targets(last.manifest),
-            run.variables(),
-        )
+        saved = run.saved(last.manifest)
+        targets = run.targets(last.manifest)
+        variables = run.variables()
         has_state = optimizer is not None and bool(saved.optimizers)
         if optimizer is not None and not has_state:
             message = f"'{last.reader.path}' holds no optimizer, so only the model is restored."
             warnings.warn(message, stacklevel=5)
-        winners = lineage.rates.winners(optimizer, saved.optimizers) if has_state else {}
+        rates_before = rates.current(optimizer)
 
         lineage.is_half_restored, lineage.half_written = True, set()
         with key_editing.restoring(targets.values(), with_state=has_state):
@@ -244,13 +245,14 @@ class CheckpointManager:
         lineage.resume(chain, optimizer)
         lineage.rules_not_taken = [] if optimizer else [part.rule for part in saved.optimizers]
         if has_state:
-            lineage.rates.keep(optimizer, saved.optimizers, winners)
+            lineage.rates.after_restore(optimizer, saved.optimizers, rates_before)
         lineage.is_restored, lineage.is_half_restored = True, False
 
-        # An increment names variables by their places, so those must be the save's.
+        # An increment names variables by their places. So it can build on this save only if the
+        # variables have the same order, and the same shares, as they have in the save.
         in_saved_order = [id(targets.get(place)) for place in range(len(last.changes))]
         if in_saved_order == list(map(id, variables)) and last.has_layout(targets, run.workers):
-            self._writer.go_on_from(chain.record, run)
+            self._writer.build_on(chain.record, run)
 
 
 def check_label(label: Any) -> str | None:
@@ -260,6 +262,8 @@ def check_label(label: Any) -> str | None:
 
 
 def _as_json(metadata: Any) -> dict[str, Any]:
+    """Returns `metadata` as JSON would give it back, with arrays and tensors as lists."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, np.generic | np.ndarray) or tf.is_tensor(value):
             return np.asarray(value).tolist()

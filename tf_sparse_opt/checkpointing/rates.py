@@ -1,4 +1,7 @@
-"""Whose learning rate holds after a restore: the save's, or the program's."""
+"""Deciding whether a restore brings back the saved learning rate or keeps the program's.
+
+A *part* is one optimizer among those that a wrapper holds, or the whole of an unwrapped one.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import keras
 import numpy as np
 
 from tf_sparse_opt.keras3 import private as keras_private
@@ -18,30 +21,38 @@ from tf_sparse_opt.state.description import Optimizer
 
 @dataclass
 class _Rate:
+    """What is known about the learning rate of one optimizer."""
+
     #: The rate that the program gave the optimizer, before training changed it. None if unknown.
     given: float | None
-    #: Its rate at the last save, restore or epoch of a `fit` with `IncrementalCheckpoint`.
+    #: The rate at the last call of `Rates.settle`. None before the first.
     seen: float | None = None
 
 
-def current(optimizer: Any) -> list[float]:
-    """The rates of the optimizer, or of its parts, that are numbers."""
+def current(optimizer: keras.Optimizer | None) -> list[float]:
+    """Returns the learning rate of each part of the optimizer that has no schedule."""
     return [float(variable.numpy()) for variable in _variables(optimizer).values()]
 
 
-def assign(optimizer: Any, rates: Sequence[float]) -> None:
+def assign(optimizer: keras.Optimizer, rates: Sequence[float]) -> None:
+    """Sets the learning rates to values that `current` has returned."""
     for variable, rate in zip(_variables(optimizer).values(), rates, strict=True):
         variable.assign(rate)
 
 
-def _variables(optimizer: Any) -> dict[Any, Any]:
+def _variables(optimizer: keras.Optimizer | None) -> dict[keras.Optimizer, keras.Variable]:
+    """Returns the learning rate's variable for each part of the optimizer that has one."""
     parts = () if optimizer is None else single_optimizers(optimizer)
     variables = {part: keras_private.rate_variable(part) for part in parts}
     return {part: variable for part, variable in variables.items() if variable is not None}
 
 
-def _first_of(part: Any) -> _Rate:
-    """What is known of an optimizer that has taken steps already."""
+def _rate_of_trained(part: keras.Optimizer) -> _Rate:
+    """Returns what can still be known about an optimizer that is first seen after some steps.
+
+    Only this package's optimizers remember the rate that they were created with. A rate from a
+    config was not given by the program, since training may have changed it before it was saved.
+    """
     first = part._registry.first_rate if isinstance(part, SparseOptimizer) else None
     if first is None:
         return _Rate(None)
@@ -50,63 +61,58 @@ def _first_of(part: Any) -> _Rate:
 
 
 class Rates:
-    """Training may lower a rate, and a resumed run keeps that. A rate that is new must win.
+    """Follows the learning rates of a model's optimizers, to tell who has changed them.
 
-    A rate is new if the program gives another than the one that wrote the save did, or if it has
-    been set since the model was last saved or restored.
+    If training has lowered a rate, a resumed run keeps the lowered rate. But a rate that the
+    program has changed replaces the saved one. The program has changed a rate if it gives another
+    than the program that wrote the save gave, or if it has set the rate since the last `settle`.
     """
 
     def __init__(self) -> None:
-        self._rates = weakref.WeakKeyDictionary[Any, _Rate]()
+        self._rates = weakref.WeakKeyDictionary[keras.Optimizer, _Rate]()
 
-    def meet(self, optimizer: Any) -> None:
-        """Notes the rate that the program has given, which shows only until the first step."""
+    def meet(self, optimizer: keras.Optimizer | None) -> None:
+        """Notes the rates that the program has given. Call it early: steps may change them."""
         for part, variable in _variables(optimizer).items():
             if part in self._rates and self._rates[part].seen is not None:
                 continue
-            has_stepped = keras_private.call_counter(part).numpy()
-            rate = self._rates.setdefault(part, _first_of(part) if has_stepped else _Rate(None))
-            if not has_stepped:
-                rate.given = float(variable.numpy())
+            if not keras_private.call_counter(part).numpy():
+                self._rates[part] = _Rate(float(variable.numpy()))
+            elif part not in self._rates:
+                self._rates[part] = _rate_of_trained(part)
 
-    def settle(self, optimizer: Any) -> None:
-        """The rates of now belong to the run, and a restore may replace them."""
+    def settle(self, optimizer: keras.Optimizer | None) -> None:
+        """Notes that the current rates are a result of training, so a restore may replace them."""
         self.meet(optimizer)
         for part, variable in _variables(optimizer).items():
             self._rates[part].seen = float(variable.numpy())
 
-    def given_to(self, part: Any) -> float | None:
+    def given_to(self, part: keras.Optimizer) -> float | None:
+        """Returns the rate that the program gave an optimizer, or None if that is unknown."""
         return self._rates[part].given if part in self._rates else None
 
-    def winners(self, optimizer: Any, saved: Sequence[Optimizer]) -> dict[Any, float]:
-        """For each part whose rate the program has changed since a save, the rate to keep."""
-        self.meet(optimizer)
-        variables, found = _variables(optimizer), {}
-        for part, theirs in zip(all_optimizers(optimizer), saved, strict=True):
-            if part not in variables:
-                continue
-            rate, now = self._rates[part], float(variables[part].numpy())
-            if rate.seen not in (None, now):
-                found[part] = now
-            elif rate.given is not None and theirs.given_rate not in (None, rate.given):
-                found[part] = rate.given
-        return found
+    def after_restore(
+        self, optimizer: keras.Optimizer, saved: Sequence[Optimizer], before: Sequence[float]
+    ) -> None:
+        """Replaces each restored rate by the program's, if the program has changed that rate.
 
-    def keep(self, optimizer: Any, saved: Sequence[Optimizer], winners: dict[Any, float]) -> None:
-        """Puts the winners in place of the rates that a restore has just written."""
-        variables = _variables(optimizer)
-        for part, theirs in zip(all_optimizers(optimizer), saved, strict=True):
-            if part in variables and self._rates[part].given is None:
-                self._rates[part].given = theirs.given_rate
-            if part in winners:
-                variables[part].assign(winners[part])
-            elif part in variables and theirs.given_rate is None:
-                given, now = self._rates[part].given, float(variables[part].numpy())
-                if given not in (None, now):
-                    warnings.warn(
-                        f"The learning rate is now the save's {now:g}, and not {given:g}. The save "
-                        "does not tell whether training had changed its rate. To use another, set "
-                        "`optimizer.learning_rate` after the restore.",
-                        stacklevel=2,
-                    )
+        `before` is what `current` returned before the restore. `meet` must have been called then.
+        """
+        pairs = zip(all_optimizers(optimizer), saved, strict=True)
+        saved_given = {part: theirs.given_rate for part, theirs in pairs}
+        for (part, variable), old in zip(_variables(optimizer).items(), before, strict=True):
+            rate, restored = self._rates[part], float(variable.numpy())
+            if rate.given is None:
+                rate.given = saved_given[part]
+            if rate.seen not in (None, old):
+                variable.assign(old)
+            elif saved_given[part] not in (None, rate.given):
+                variable.assign(rate.given)
+            elif saved_given[part] is None and rate.given not in (None, restored):
+                warnings.warn(
+                    f"The learning rate is now the save's {restored:g}, and not {rate.given:g}. "
+                    "The save does not tell whether training had changed its rate. To use another, "
+                    "set `optimizer.learning_rate` after the restore.",
+                    stacklevel=2,
+                )
         self.settle(optimizer)

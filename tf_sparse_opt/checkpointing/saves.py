@@ -1,7 +1,8 @@
-"""The files of one save: see "File formats" in docs/architecture.md.
+"""Writing and reading the files of one save. See "File formats" in docs/architecture.md.
 
-The chief writes the main file. If tables span workers, each worker writes its shares of those to a
-shard file. A file's manifest has no change for a variable that the file does not hold.
+The chief writes the main file. If tables are sharded over workers, each worker writes its shares of
+those tables to a shard file. The `changes` in a file's manifest have an item for each variable of
+the run, which is None if the variable is in another file.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.cluster.workers import Workers
-from tf_sparse_opt.core.types import HOST, Tensor
+from tf_sparse_opt.core.types import HOST, Array, Tensor
 from tf_sparse_opt.files import npz
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.storage import rows
@@ -33,7 +34,7 @@ def shard_path(folder: Folder, number: int, id: str, worker: int) -> str:
 
 
 def size_of(variables: Sequence[tf.Variable], changes: Sequence[Change]) -> int:
-    """The bytes of the arrays."""
+    """Returns how many bytes of rows and ids `write` would store for these changes."""
     ids = {id(change.ids): change.ids.nbytes for change in changes if change.ids is not None}
     pairs = zip(variables, changes, strict=True)
     return sum(ids.values()) + sum(math.prod(c.shape(v)) * v.dtype.size for v, c in pairs)
@@ -45,6 +46,8 @@ def write(
     variables: Sequence[tf.Variable],
     changes: Sequence[Change | None],
 ) -> None:
+    """Writes one file, with the changed rows of each variable whose change is not None."""
+    # A table and its slots share one array of ids. This has the name of each array, by its `id`.
     names: dict[int, str] = {}
     with npz.writing(path) as file:
         for place, (variable, change) in enumerate(zip(variables, changes, strict=True)):
@@ -60,7 +63,7 @@ def write(
 
 
 class File:
-    """An open file, whose manifest is sound."""
+    """An open main file or shard file. Only its manifest has been checked for damage."""
 
     def __init__(self, path: str) -> None:
         self.reader = npz.Reader(path)
@@ -76,13 +79,14 @@ class File:
         self.reader.close()
 
     def check(self) -> None:
+        """Reads every array, and raises `DamageError` if one is missing or damaged."""
         held = {place: change for place, change in enumerate(self.changes) if change}
         ids = {change["ids"] for change in held.values()} - {None}
         self.reader.check([*map(str, held), *sorted(ids)])
 
 
 class Save(File):
-    """The main file, and those shard files that `open_shards` has found to be needed."""
+    """The main file of a save, together with the shard files that `open_shards` has opened."""
 
     def __init__(self, folder: Folder, number: int) -> None:
         super().__init__(folder.entry(number))
@@ -93,13 +97,13 @@ class Save(File):
             raise npz.DamageError(f"'{self.reader.path}' is save {own} under another name")
 
     def has_layout(self, targets: Mapping[int, tf.Variable], workers: Workers) -> bool:
-        """Whether the variables at those places were shared out among workers as these are."""
+        """Whether each of `targets` is divided among the workers as its saved variable was."""
         spanning = list(map(spans_workers, targets.values()))
         same_count = self.manifest.get("workers") == workers.count or not any(spanning)
         return same_count and [self.changes[place] is None for place in targets] == spanning
 
     def open_shards(self, only: int | None) -> None:
-        """Opens the shard file of one worker, or of all."""
+        """Opens the shard file of the worker with the index `only`. None stands for all workers."""
         for worker in range(self.manifest.get("workers", 0)) if only is None else [only]:
             file = File(shard_path(self._folder, self._number, self.manifest["id"], worker))
             file.close()  # There may be thousands in a chain. A read opens it again.
@@ -115,7 +119,8 @@ class Save(File):
 
 
 def load(chain: Sequence[Save], targets: Mapping[int, tf.Variable]) -> None:
-    """Gives variables the state of their places at the end of a chain, which has been checked."""
+    """Writes the state at the end of a checked chain into `targets`, which are keyed by place."""
+    # No optimizer may go on deferring a table whose rows and slots are about to be replaced.
     for variable in targets.values():
         for pending in Table.of(variable).pending_steps():
             pending.set_owner(None)
@@ -128,13 +133,13 @@ def load(chain: Sequence[Save], targets: Mapping[int, tf.Variable]) -> None:
                 rows.write(variable, tf.constant(ids, tf.int64), values)
 
 
-def read(chain: Sequence[Save], place: int, dtype: tf.DType) -> Any:
-    """A variable that every save holds whole, since it is too small to have checksums."""
+def read(chain: Sequence[Save], place: int, dtype: tf.DType) -> Array:
+    """Returns the value of a variable that is so small that every save holds all of it."""
     return chain[-1].reader.read(str(place)).view(dtype.as_numpy_dtype)
 
 
-def rows_of(chain: Sequence[Save], place: int, dtype: tf.DType) -> Iterator[tuple[Any, Tensor]]:
-    """The ids and rows of a variable, a few at a time. If an id comes again, that row holds."""
+def rows_of(chain: Sequence[Save], place: int, dtype: tf.DType) -> Iterator[tuple[Array, Tensor]]:
+    """Yields a variable's ids and rows in chunks. If an id is repeated, its last row counts."""
     if chain[-1].changes[place] is not None:
         yield from _rows_in(chain, place, dtype)
         return
@@ -146,20 +151,16 @@ def rows_of(chain: Sequence[Save], place: int, dtype: tf.DType) -> Iterator[tupl
             file.close()
 
 
-def _rows_in(chain: Sequence[File], place: int, dtype: tf.DType) -> Iterator[tuple[Any, Tensor]]:
+def _rows_in(chain: Sequence[File], place: int, dtype: tf.DType) -> Iterator[tuple[Array, Tensor]]:
+    """Does the work of `rows_of` for the main files of a chain, or for one worker's shard files."""
     changes = [file.changes[place] for file in chain]
-    first = max(i for i, change in enumerate(changes) if change["ids"] is None)
-    for i in range(first, len(chain)):
-        # Applied at once, so that each row is rounded once.
+    last_whole = max(i for i, change in enumerate(changes) if change["ids"] is None)
+    for i in range(last_whole, len(chain)):
+        reader, ids_name = chain[i].reader, changes[i]["ids"]
+        ids = None if ids_name is None else reader.read(ids_name)
+        # The decay of all later saves is applied as one factor, so that each row is rounded once.
         factor = math.prod(change["factor"] for change in changes[i + 1 :])
-        for ids, values in _rows(chain[i].reader, str(place), changes[i]["ids"], dtype):
+        for chunk, values in reader.in_parts(str(place), dtype):
             if factor != 1:
                 values = tf.cast(tf.cast(values, COMPUTE_DTYPES[dtype]) * factor, dtype)
-            yield ids, values
-
-
-def _rows(reader: npz.Reader, name: str, ids_name: str | None, dtype: tf.DType) -> Iterator[Any]:
-    """Some ids and their rows at a time."""
-    ids = None if ids_name is None else reader.read(ids_name)
-    for part, values in reader.in_parts(name, dtype):
-        yield np.arange(part.start, part.stop) if ids is None else ids[part], values
+            yield np.arange(chunk.start, chunk.stop) if ids is None else ids[chunk], values
