@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.lib import format as npy
 
-from tf_sparse_opt.core.types import Array, Tensor
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.rows import PART, parts
 
 #: The errors from reading a damaged or missing file. Other errors of the file system, such as a
@@ -106,7 +106,7 @@ class Reader:
                 while member.read(4 * PART):
                     pass
 
-    def read(self, name: str) -> Array:
+    def read(self, name: str) -> Any:
         """Returns a whole array, in the dtype in which it is stored."""
         with self._open(f"{name}.npy") as member:
             return npy.read_array(member, allow_pickle=False)
