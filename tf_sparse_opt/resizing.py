@@ -1,29 +1,29 @@
-"""`resize`: first makes every new variable, and only then puts them in place of the old."""
+"""`resize`, which changes the number of rows of a model's tables.
+
+It first makes every new variable, and only then puts them all in place of the old ones.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.interrupts import uninterrupted
-from tf_sparse_opt.core.keys import FIRST, MOST_CAPACITY
-from tf_sparse_opt.keras3 import initial_values
+from tf_sparse_opt.core.types import Array
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import require_built_model, table_of
-from tf_sparse_opt.layers import PartialFC
-from tf_sparse_opt.layers.keyed_table import KeyedTable
+from tf_sparse_opt.keras3.variables import require_built_model
 from tf_sparse_opt.layers.table_owner import TableOwner
 from tf_sparse_opt.optimizers.base import SparseOptimizer
 from tf_sparse_opt.optimizers.row_access import build_if_loaded, trainers_of
 
 
-def resize(model: Any, rows: Mapping[Any, int], optimizer: Any = None) -> None:
+def resize(
+    model: keras.Model, rows: Mapping[Any, int], optimizer: keras.Optimizer | None = None
+) -> None:
     """Grows or shrinks tables in place, with their state in each of this package's optimizers.
 
     Old rows keep their weights and state. New rows start as in a fresh table. On any error the
@@ -35,15 +35,16 @@ def resize(model: Any, rows: Mapping[Any, int], optimizer: Any = None) -> None:
     are refused. For another model that shares the layer, call `compile` or
     `make_predict_function(force=True)`.
 
-    Load earlier files first, and then resize. The model's `set_weights` takes earlier weights, as
-    `EarlyStopping` needs, and leaves the rows that they lack. A model that creates its tables in
-    its own code fails in `load_model`: create it at the new size, and use `load_weights`.
+    Load files that were saved at the old size first, and then resize. The model's `set_weights`
+    still takes weights from before the resize, as `EarlyStopping` needs; rows that those lack keep
+    their values. A model that creates its tables in its own code fails in `load_model`: create it
+    at the new size, and use `load_weights`.
 
     Args:
         model: A built Keras 3 model.
-        rows: For each `Embedding`, `EmbeddingBag` or `PartialFC`, or its name, the new number.
-            For a keyed layer it is the capacity; keys that no longer fit are evicted.
-        optimizer: The one that trains the tables. By default, the compiled one.
+        rows: Maps each `Embedding`, `EmbeddingBag` or `PartialFC`, or its name, to its new number
+            of rows. For a keyed layer, give the capacity; keys that no longer fit are evicted.
+        optimizer: The optimizer that trains the tables. By default, the model's compiled one.
 
     Example:
 
@@ -58,54 +59,49 @@ def resize(model: Any, rows: Mapping[Any, int], optimizer: Any = None) -> None:
         raise RuntimeError("`resize` cannot be called inside `tf.function`.")
     if optimizer is not None and not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(f"`optimizer` must be a Keras 3 optimizer. Received: {optimizer!r}")
-    wanted, optimizer = _by_layer(model, rows), optimizer or getattr(model, "optimizer", None)
-    if optimizer:
+    sizes = _sizes_by_layer(model, rows)
+    if optimizer := optimizer or getattr(model, "optimizer", None):
         build_if_loaded(optimizer, model.trainable_variables)  # Loaded state has the old shapes.
-    commits = [_prepare(layer, size, optimizer) for layer, size in wanted.items()]
+        for layer in sizes:
+            _refuse_stock_optimizer(layer, optimizer)
+    commits = [layer.prepare_resize(size) for layer, size in sizes.items()]
 
     def commit_all() -> None:
-        earlier = vars(model).setdefault("_tso_earlier_sizes", _EarlierSizes(model))
-        for layer in wanted:
-            earlier.note(layer)
-        for commit in commits:
+        set_weights = vars(model).setdefault("_tso_earlier_sizes", _SetWeights(model))
+        for layer, commit in zip(sizes, commits, strict=True):
+            table = layer.plain_table("resize")
+            set_weights.owners[id(table), tuple(table.shape)] = layer
             commit()
-        vars(model)["set_weights"] = earlier
+        vars(model)["set_weights"] = set_weights
         keras_private.forget_traces(model)
 
     uninterrupted(commit_all)
 
 
-class _EarlierSizes:
-    """A model's `set_weights`, which also takes what `get_weights` gave before a resize.
+class _SetWeights:
+    """The `set_weights` of a resized model, which also takes what `get_weights` gave before.
 
-    `EarlyStopping` restores such weights. Rows that they lack stay as they are.
+    `EarlyStopping` restores such weights.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self._model = weakref.ref(model)
-        self._layers: dict[tuple[int, tuple[int, ...]], Any] = {}
+        #: The layer of each resized table, by the table's `id` and each shape that it has had.
+        self.owners: dict[tuple[int, tuple[int, ...]], TableOwner] = {}
 
-    def note(self, layer: Any) -> None:
-        table = layer._table()[0]
-        self._layers[id(table), tuple(table.shape)] = layer
-
-    def __call__(self, weights: Sequence[Any]) -> None:
-        model: Any = self._model()
+    def __call__(self, weights: Sequence[Array]) -> None:
+        model: keras.Model = self._model()
         weights = list(weights)
         for place, (variable, value) in enumerate(zip(model.weights, weights, strict=False)):
-            layer = self._layers.get((id(variable), tuple(value.shape)))
-            if value.shape == variable.shape or layer is None:
-                continue
-            if isinstance(layer, KeyedTable):
-                own = slice(place, place + len(layer.weights))
-                weights[own] = layer._fitted(weights[own])
-            else:
-                weights[place] = np.array(variable.numpy())
-                weights[place][: len(value)] = value[: variable.shape[0]]
+            layer = self.owners.get((id(variable), tuple(value.shape)))
+            if layer is not None and value.shape != variable.shape:
+                fitted = layer.fit_earlier_weights(weights[place:])
+                weights[place : place + len(fitted)] = fitted
         type(model).set_weights(model, weights)
 
 
-def _by_layer(model: Any, rows: Any) -> dict[Any, int]:
+def _sizes_by_layer(model: keras.Model, rows: Mapping[Any, int]) -> dict[TableOwner, int]:
+    """The `rows` of `resize`, with each name replaced by its layer."""
     if not isinstance(rows, Mapping):
         raise TypeError(f"`rows` must map layers or their names to numbers. Received: {rows!r}")
     layers, wanted = keras_private.all_layers(model), {}
@@ -124,50 +120,15 @@ def _by_layer(model: Any, rows: Any) -> dict[Any, int]:
             )
         if layer in wanted:
             raise ValueError(f"Layer '{layer.name}' was given twice.")
-        most = MOST_CAPACITY if isinstance(layer, KeyedTable) else 2**63 - 1
-        wanted[layer] = check_integer("rows", size, 1 + isinstance(layer, PartialFC), most)
+        wanted[layer] = size
     return wanted
 
 
-def _prepare(layer: Any, size: int, optimizer: Any) -> Callable[[], None]:
-    """May raise, and changes no value. Returns the function that does."""
-    variable, initializer = layer._plain_table("resize")
-    if reason := layer._why_not_resized():
-        raise ValueError(f"Cannot resize layer '{layer.name}': {reason}.")
-    trainers = trainers_of(optimizer, variable) if optimizer else ()
-    if stock := [each for each in trainers if not isinstance(each, SparseOptimizer)]:
-        raise ValueError(
-            f"Layer '{layer.name}' is trained by a stock {type(stock[0]).__name__}, whose "
-            "state cannot be resized. Call `tso.convert(model)` first."
-        )
-    if size == getattr(layer, layer._size_name):
-        return lambda: None
-    if isinstance(layer, KeyedTable):
-        return layer._resized(size, _new_table(layer, variable, initializer, size + FIRST))
-    if size < variable.shape[0] and isinstance(initializer, keras.initializers.Constant):
-        value = np.asarray(initializer.value)  # Loading a model calls its initializers again.
-        is_matrix = value.ndim == 2 and len(value) > 1
-        initializer = keras.initializers.Constant(value[:size]) if is_matrix else initializer
-    new = _new_table(layer, variable, initializer, size)
-
-    def install() -> None:
-        keras_private.replace_value(variable, new)
-        setattr(layer, layer._size_name, size)
-        setattr(layer, layer._initializer_name, initializer)
-        layer._declare_table(variable)
-
-    return table_of(variable).resize(new, install)
-
-
-def _new_table(layer: Any, variable: Any, initializer: Any, size: int) -> tf.Variable:
-    old = keras_private.tf_variable(variable)
-    strategy, shape = getattr(old, "distribute_strategy", None), (size, *old.shape[1:])
-    like = {"dtype": old.dtype, "name": variable.name, "aggregation": old.aggregation}
-    try:
-        with strategy.scope() if strategy else tf.device(old.device):
-            return initial_values.new_table(initializer, shape, layer._home, like)
-    except (ValueError, tf.errors.InvalidArgumentError) as error:
-        raise ValueError(
-            f"The initializer of layer '{layer.name}' cannot make {size} rows. Set its "
-            f"`{layer._initializer_name}` to one that can."
-        ) from error
+def _refuse_stock_optimizer(layer: TableOwner, optimizer: keras.Optimizer) -> None:
+    """Raises if the optimizer, or one within it, is a stock one that has state for the table."""
+    for trainer in trainers_of(optimizer, layer.plain_table("resize")):
+        if not isinstance(trainer, SparseOptimizer):
+            raise ValueError(
+                f"Layer '{layer.name}' is trained by a stock {type(trainer).__name__}, whose "
+                "state cannot be resized. Call `tso.convert(model)` first."
+            )

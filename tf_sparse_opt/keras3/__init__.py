@@ -1,1 +1,1 @@
-"""The plumbing of Keras 3 that optimizers, layers and `audit` all need."""
+"""Code that depends on Keras 3 and is shared by the optimizers, the layers and the tools."""

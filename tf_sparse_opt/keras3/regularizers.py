@@ -1,4 +1,4 @@
-"""What a table's regularizer amounts to, and how it is confined to the rows of a batch."""
+"""Tests of a table's regularizer, and a wrapper that confines one to the rows of a batch."""
 
 from __future__ import annotations
 
@@ -18,30 +18,34 @@ from tf_sparse_opt.tf_compat import tf_private
 from tf_sparse_opt.tf_compat.replicas import ReplicaList
 
 
-def acts_on_rows(regularizer: Any) -> bool:
-    """Whether the penalty of a table is known to be the sum of those of its rows."""
+def acts_on_rows(regularizer: keras.Regularizer | None) -> bool:
+    """Whether a regularizer is known to give a table the sum of the penalties of its rows."""
     return type(regularizer) in (L1, L2, L1L2)
 
 
-def is_zero(regularizer: Any) -> bool:
+def is_zero(regularizer: keras.Regularizer | None) -> bool:
+    """Whether there is no regularizer, or a stock L1 or L2 one whose factors are zero."""
     if not acts_on_rows(regularizer):
         return regularizer is None
     return not (vars(regularizer).get("l1") or vars(regularizer).get("l2"))
 
 
-def reads_whole_table(regularizer: Any) -> bool:
+def reads_whole_table(regularizer: keras.Regularizer | None) -> bool:
+    """Whether a regularizer makes each step read every row of its table."""
     return not (is_zero(regularizer) or isinstance(regularizer, RowPenalty))
 
 
 class RowPenalty(keras.regularizers.Regularizer):
     """A regularizer for just the rows that were looked up since the model was last called.
 
-    Each row counts once, however often and on however many replicas it was looked up. Ids within a
-    branch, a loop or an inner function are out of reach, and then every row counts.
+    Each row counts once, however often and on however many replicas it was looked up. The ids of a
+    lookup within a branch, a loop or an inner function cannot be reached. After such a lookup, or
+    none at all, every row of the table counts.
     """
 
-    def __init__(self, regularizer: Any) -> None:
+    def __init__(self, regularizer: keras.Regularizer) -> None:
         self.regularizer = regularizer
+        #: An int64 vector for each lookup since the model was last called.
         self.ids = ReplicaList()
 
     def __call__(self, table: Any) -> Tensor:
@@ -63,20 +67,23 @@ class RowPenalty(keras.regularizers.Regularizer):
         ids = tf.where(kept, ids, integer(MASKED)) if tf_private.in_xla() else ids[kept]
         return self.regularizer(lookup(inner, ids, 0, getattr(table, "path", "table")))
 
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
+    def __reduce__(self) -> tuple[type, tuple[keras.Regularizer]]:
         return RowPenalty, (self.regularizer,)
 
 
-def note_rows(table: Any, ids: Any, mask_zero: bool = False) -> None:
-    """A layer looks these rows of its table up."""
+def note_rows(table: keras.Variable, ids: Any, mask_zero: bool = False) -> None:
+    """Tells the table's `RowPenalty`, if it has one, that a layer is looking up these ids.
+
+    With `mask_zero`, id 0 is left out.
+    """
     if isinstance(penalty := getattr(table, "regularizer", None), RowPenalty):
-        if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
-            ids = ids.flat_values if isinstance(ids, tf.RaggedTensor) else ids.values
+        while isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
+            ids = ids.values
         ids = tf.reshape(tf.cast(ids, tf.int64), [-1])
         penalty.ids.append(tf.where(ids > 0, ids, integer(MASKED)) if mask_zero else ids)
 
 
-def penalize_rows(table: Any, confined: bool) -> None:
-    """Confines a table's regularizer to the rows of the batch, or lets it have all rows again."""
+def penalize_rows(table: keras.Variable, confined: bool) -> None:
+    """Makes a table's regularizer cover the rows of the batch if `confined`, and else all rows."""
     regularizer = getattr(table.regularizer, "regularizer", table.regularizer)
     table.regularizer = RowPenalty(regularizer) if confined else regularizer

@@ -1,8 +1,13 @@
-"""The tasks of a cluster that do not train. TensorFlow takes an evaluator for a second chief."""
+"""The tasks of a cluster that must not train or save.
+
+TensorFlow treats an evaluator as a second chief, which would write over the real one's files.
+"""
 
 from __future__ import annotations
 
 from typing import Any
+
+import keras
 
 from tf_sparse_opt.keras3 import private as keras_private
 
@@ -11,16 +16,19 @@ WATCHING = ("evaluator", "ps")
 
 
 def only_watches(resolver: Any) -> bool:
-    """Whether a cluster resolver, if there is one, says that this task is of such a job."""
+    """Whether a cluster resolver says that this task's job is in `WATCHING`. False for None."""
     return resolver is not None and resolver.task_type in WATCHING
 
 
-def require_trainer(model: Any, action: str) -> None:
-    """Raises if the strategy of the model, or of one of its variables, is that of such a task."""
-    for owner in (model, *map(keras_private.tf_variable, model.variables)):
-        resolver: Any = getattr(
-            getattr(owner, "distribute_strategy", None), "cluster_resolver", None
-        )
+def require_trainer(model: keras.Model, action: str) -> None:
+    """Raises if the strategy of the model, or of one of its variables, says that this task watches.
+
+    `action` is the verb for the message, such as "save". It is what the task must not do to the
+    model.
+    """
+    for holder in (model, *map(keras_private.tf_variable, model.variables)):
+        strategy = getattr(holder, "distribute_strategy", None)
+        resolver: Any = getattr(strategy, "cluster_resolver", None)
         if only_watches(resolver):
             raise RuntimeError(
                 f"This is the cluster's '{resolver.task_type}' task, which must not {action} the "

@@ -1,4 +1,4 @@
-"""Large tables go to and from Keras's HDF5 files in parts, so that no second copy is made."""
+"""Reads and writes Keras's HDF5 files, large tables a chunk at a time to avoid a second copy."""
 
 from __future__ import annotations
 
@@ -14,22 +14,24 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import HOST
+from tf_sparse_opt.core.types import HOST, Array
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import table_of
 from tf_sparse_opt.storage import rows
 
-#: The entry that is there only while the others are being written.
+#: The name of an entry that exists only while the others are being written.
 _UNFINISHED = "unfinished"
-#: The entry that says what the numbered ones hold, in UTF-8 JSON, with the format's version.
+#: The name of the entry that describes the numbered ones, in UTF-8 JSON, with the format's version.
 _LAYOUT = "layout"
 FORMAT_VERSION = 2
 
 
 class Store:
-    """Keras's store for one layer or optimizer, or the entries in it that have a prefix.
+    """Wraps the store that Keras hands to `save_own_variables` and `load_own_variables`.
 
-    A large entry is got as an `h5py.Dataset` that has not been read, for `assign`.
+    A store maps names to arrays, its *entries*. With a `prefix`, this object sees only the entries
+    whose names begin with it. Indexing gives a large entry as an `h5py.Dataset` that has not been
+    read; pass that to `assign` or `read_whole`.
     """
 
     def __init__(self, store: Any, prefix: str = "") -> None:
@@ -44,7 +46,7 @@ class Store:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Store]:
-        """Unless the block runs to its end, `check_whole` raises for these entries."""
+        """A block in which to write entries. Unless it runs to its end, `check_whole` raises."""
         if keras_private.h5_group(self._store) is None:  # Then no entry is written in parts.
             yield self
             return
@@ -53,18 +55,22 @@ class Store:
         del keras_private.h5_group(self._store)[self._prefix + _UNFINISHED]
 
     def check_whole(self) -> None:
+        """Raises if the save that wrote the entries was cut short."""
         if _UNFINISHED in self.keys():
             raise ValueError(
                 "The file lacks part of a table or of an optimizer's state, because its save was "
                 "cut short. Load an earlier file."
             )
 
-    def values(self) -> list[Any]:
+    def values(self) -> list[Array | h5py.Dataset]:
         """The entries "0", "1", ..., which hold the variables."""
         return [self[str(i)] for i in range(sum(map(str.isdigit, self.keys())))]
 
     def layout(self) -> dict[str, Any] | None:
-        """What `set_layout` was given, if it was called. Raises if the entries cannot be read."""
+        """The dict that `set_layout` stored, or None if there is none.
+
+        Raises if the save was cut short, or has the format of a later release.
+        """
         self.check_whole()
         if _LAYOUT not in self.keys():
             return None
@@ -77,10 +83,11 @@ class Store:
         return layout
 
     def set_layout(self, layout: dict[str, Any]) -> None:
+        """Stores a dict that describes the numbered entries, with the format's version."""
         text = json.dumps({"version": FORMAT_VERSION, **layout})
         self[_LAYOUT] = np.frombuffer(text.encode(), np.uint8)
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> Array | h5py.Dataset:
         if (group := keras_private.h5_group(self._store)) is not None:
             dataset = keras_private.h5_dataset(group, self._prefix + key)
             if rows.is_large(dataset.shape):
@@ -89,11 +96,11 @@ class Store:
         return value if _is_unread(value) else np.asarray(value)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        """Takes arrays, what `__getitem__` gave, and Keras variables that are used by rows."""
+        """Stores an array, an unread entry, or a Keras variable that can be read by rows."""
         key, is_variable = self._prefix + key, isinstance(value, keras.Variable)
         by_parts = _is_unread(value) or (is_variable and rows.is_large(value.shape))
         if not by_parts or keras_private.h5_group(self._store) is None:
-            self._store[key] = _rows_at(value, slice(None)) if _is_unread(value) else value
+            self._store[key] = read_whole(value) if _is_unread(value) else value
             return
         self._store[key] = _rows_at(value, slice(0, 1))  # Keras makes the group, and picks a dtype.
         group = keras_private.h5_group(self._store)
@@ -109,15 +116,20 @@ class Store:
         return None if self._prefix else keras_private.saved_name(self._store)
 
     def source(self) -> Hashable:
-        """What stands for this reading of the file: Keras hands every object the same store."""
+        """A value that is equal for all layers and optimizers during one load of one file.
+
+        Keras hands them all the same store, so a weak reference to that serves. It is None for a
+        plain dict. A key map uses it to tell whether optimizer state came from the same file.
+        """
         return None if isinstance(self._store, dict) else weakref.ref(self._store)
 
     def kept(self) -> dict[str, Any]:
+        """All entries, in a form that can still be read after the file is closed."""
         return kept((key, self[key]) for key in self.keys())
 
 
 def kept(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """The entries, for after their file is closed. Large ones wait in a temporary file."""
+    """Returns entries that outlast their file. Large ones are copied to a temporary file."""
     result, spool = {}, None
     for key, value in entries:
         if rows.is_large(value.shape):
@@ -132,31 +144,38 @@ def kept(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def read_whole(entry: Any) -> np.ndarray[Any, Any]:
+def read_whole(entry: Array | h5py.Dataset) -> Array:
+    """The value of an entry as an array, also if it is large and has not been read."""
     return _rows_at(entry, slice(None)) if _is_unread(entry) else np.asarray(entry)
 
 
-def assign(variable: Any, entry: Any) -> None:
-    """Gives a Keras variable that is used by rows the value of an entry."""
-    if not _is_unread(entry):
-        variable.assign(entry)
-        return
+def check_shape(variable: keras.Variable, entry: Array | h5py.Dataset) -> None:
     if entry.shape != tuple(variable.shape):
         raise ValueError(
             f"Variable '{variable.path}' has shape {tuple(variable.shape)}, and {entry.shape} in "
             "the file."
         )
+
+
+def assign(variable: keras.Variable, entry: Array | h5py.Dataset) -> None:
+    """Gives a Keras variable the value of an entry. An unread one goes a chunk at a time."""
+    if not _is_unread(entry):
+        variable.assign(entry)
+        return
+    check_shape(variable, entry)
     for pending in table_of(variable).pending_steps():
-        pending.flush()  # So that the run goes on as one in a new process would.
+        pending.flush()  # Training then goes on exactly as after a load in a new process.
     for part, ids in rows.in_parts(entry.shape):
         rows.write(keras_private.tf_variable(variable), ids, _rows_at(entry, part))
 
 
 def _is_unread(value: Any) -> bool:
+    """Whether an entry is a large one that still lies in its file."""
     return isinstance(value, h5py.Dataset) and rows.is_large(value.shape)
 
 
-def _rows_at(value: Any, part: slice) -> np.ndarray[Any, Any]:
+def _rows_at(value: keras.Variable | h5py.Dataset, part: slice) -> Array:
+    """Reads a range of rows from a Keras variable or from an HDF5 dataset."""
     if isinstance(value, keras.Variable):
         with tf.device(HOST):
             ids = tf.range(part.start, part.stop, dtype=tf.int64)

@@ -11,7 +11,7 @@ from tf_sparse_opt.core.types import Tensor
 
 
 def sample_classes(labels: Tensor, num_classes: int, size: int, seed: Tensor) -> Tensor:
-    """Distinct classes: those of `labels`, then others at random.
+    """Returns distinct classes: first every class in `labels`, then others at random.
 
     There are `size` of them, or one more than there are labels if that is more, and never more than
     `num_classes`. `labels` is an int64 vector, in range; `seed` is an int64 pair.
@@ -21,7 +21,7 @@ def sample_classes(labels: Tensor, num_classes: int, size: int, seed: Tensor) ->
     true, found = _distinct(labels, num_classes)
     ranks = _spread(places - found, tf.cast(count, tf.int64) - found, num_classes - found, seed)
 
-    # The other class of rank r is r plus the number of true classes that come before it.
+    # Among the classes that are no label, number r is r plus the count of labels that precede it.
     others_before = true - tf.cast(tf.range(tf.size(true)), tf.int64)
     others_before = tf.where(true < num_classes, others_before, true)
     others = ranks + tf.cast(tf.searchsorted(others_before, ranks, side="right"), tf.int64)
@@ -29,7 +29,10 @@ def sample_classes(labels: Tensor, num_classes: int, size: int, seed: Tensor) ->
 
 
 def draw(sampler: str, num_classes: int, size: int, seed: Tensor) -> Tensor:
-    """`size` classes, each drawn on its own, so that one may come several times."""
+    """Draws `size` classes with replacement.
+
+    `sampler` is `"uniform"`, or `"log_uniform"`, which prefers the low classes as Zipf's law does.
+    """
     if sampler == "uniform":
         return tf.random.stateless_uniform([size], seed, integer(0), integer(num_classes), tf.int64)
     shares = tf.random.stateless_uniform([size], seed, dtype=tf.float64)
@@ -50,7 +53,7 @@ def _float64(number: float) -> Tensor:
 
 
 def _distinct(labels: Tensor, padding: int) -> tuple[Tensor, Tensor]:
-    """The distinct labels in order, followed by `padding` at least once; and their number."""
+    """The distinct labels, sorted and followed by at least one `padding`; and their count."""
     labels = tf.sort(tf.concat([labels, integer([padding])], 0))
     first = tf.not_equal(labels, tf.concat([integer([-1]), labels[:-1]], 0))
     return tf.sort(tf.where(first, labels, padding)), tf.reduce_sum(tf.cast(first, tf.int64)) - 1
@@ -59,8 +62,8 @@ def _distinct(labels: Tensor, padding: int) -> tuple[Tensor, Tensor]:
 def _spread(parts: Tensor, count: Tensor, total: Tensor, seed: Tensor) -> Tensor:
     """Cuts a circle of `total` numbers into `count` arcs, and draws one number from each arc.
 
-    `parts` says which arc each result is from; those below zero give numbers of no use.
-    The arcs do not overlap, so the numbers are distinct. They differ in length by up to one, which
+    `parts` says which arc each result is from. Where it is negative, the result means nothing. The
+    arcs do not overlap, so the numbers are distinct. The arcs differ in length by up to one, which
     a random turn of the circle evens out: every number has the chance `count / total`.
     """
     count, total = tf.maximum(count, 1), tf.maximum(total, 1)

@@ -23,23 +23,25 @@ class EmbeddingBag(Embedding):
     `tf.RaggedTensor` or a `tf.SparseTensor`. `weights` has their shape and form, and has a
     gradient. An empty bag gives zeros, as does one whose divisor is zero.
 
-    Rows are summed in at least 32 bits. No mask is passed on. The fused gradient of `weights` reads
-    the table again, and raises if that has changed, so take all gradients before you apply any.
-    Under XLA it is NaN unless the lookup is in the same function and branch. On a CPU it has no
-    second derivative.
+    Rows are summed in at least 32 bits. No mask is passed on.
+
+    The fused gradient of `weights` reads the table again, and raises if the table has changed, so
+    take all gradients before you apply any. Under XLA that gradient is NaN unless the lookup is in
+    the same function and branch. On a CPU it has no second derivative.
 
     Given a symbolic input that is ragged or sparse, or whose bags have no fixed length, the layer
     keeps `compile` from using XLA, which would compile the step for each size of batch.
 
-    The results are the same, but a row for each id is formed:
+    In these cases the layer does store a row for each id, and gives the same results:
 
     - in both passes, wherever stock ops run: with `fused=False`, under XLA on a CPU, in a
       SavedModel, in forward mode and in `tf.vectorized_map`;
     - in a function that is traced without a tape, so that it can be frozen or converted. That
       includes `predict` and `evaluate` on a CPU, but not on a GPU;
     - in a gradient that you change, also by `get_unscaled_gradients`, or give to a stock optimizer;
-      in that of a lookup inside a branch, a loop or an inner `tf.function`; in that of a replicated
-      table on several workers; and without `tf.function`, in that of several lookups or replicas;
+    - in the gradient of a lookup inside a branch, a loop or an inner `tf.function`;
+    - in the gradient of a replicated table on several workers;
+    - without `tf.function`, in the gradient of several lookups or replicas;
     - for the gradient of the `weights` of a sharded table.
 
     Args:
@@ -59,7 +61,7 @@ class EmbeddingBag(Embedding):
     def __init__(self, *args: Any, combiner: str = "mean", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.combiner = check_combiner(combiner)
-        self.supports_masking = True  # It takes no notice of a mask, and passes none on.
+        self.supports_masking = True  # The layer ignores a mask, and Keras need not warn of that.
 
     def quantize(self, mode: Any = None, type_check: bool = True, *args: Any, **kwargs: Any) -> Any:
         type_check = type_check and type(self) is not EmbeddingBag
@@ -78,9 +80,8 @@ class EmbeddingBag(Embedding):
         pooler = Pooler(
             self.path, self.input_dim, tf.float32, self.combiner, self.mask_zero, rows_at
         )
-        return tf.cast(
-            pooler(as_integers(ids, self.name, self.input_dim), weights), self.compute_dtype
-        )
+        ids = as_integers(ids, self.name, self.input_dim)
+        return tf.cast(pooler(ids, weights), self.compute_dtype)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> None:
         return None
@@ -88,21 +89,22 @@ class EmbeddingBag(Embedding):
     def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
         return (*ids_shape[:-1], self.output_dim)
 
-    def compute_output_spec(self, ids: Any, weights: Any = None) -> Any:
+    def compute_output_spec(self, ids: Any, weights: Any = None) -> keras.KerasTensor:
         check_weights_spec(self.name, ids, weights)
-        self._note_form(ids)
-        if len(ids.shape) > 1 and ids.shape[-1] is None:  # Outside XLA, the kernels pad the bags.
+        self._avoid_xla_for(ids)
+        if len(ids.shape) > 1 and ids.shape[-1] is None:
+            # XLA would compile for each length of bag. Outside it, the kernels pad the bags.
             self.supports_jit = False
+        shape = self.compute_output_shape(ids.shape)
         ragged = getattr(ids, "ragged", False) and len(ids.shape) > 2
-        return keras.KerasTensor(
-            self.compute_output_shape(ids.shape), self.compute_dtype, ragged=ragged
-        )
+        return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "combiner": self.combiner}
 
 
 def check_weights_spec(layer: str, ids: Any, weights: Any) -> None:
+    """Raises if the symbolic weights of a bag layer's call cannot have the shape of its ids."""
     if weights is not None and not tf.TensorShape(weights.shape).is_compatible_with(ids.shape):
         raise ValueError(
             f"The weights of layer '{layer}' must have the shape of the ids. "

@@ -23,8 +23,8 @@ class KeyedEmbedding(KeyedLookup):
     """An embedding that is looked up by raw keys, and gives a key its row when training meets it.
 
     Keys may be a tensor, a `tf.RaggedTensor` or a `tf.SparseTensor`. Only a call with
-    `training=True` admits them, and a step that trains any other call raises. Keys without a row
-    share one, which starts from the initializer.
+    `training=True` admits keys, and a step that trains any other call raises. All keys without a
+    row of their own share the *unknown row*, which starts from the initializer.
 
     The keys to evict are chosen from a sample of the rows: 16 for each new key, and at least 8,192.
     So the order of eviction is exact only in a table that small. In a larger one, an evicted key is
@@ -36,16 +36,17 @@ class KeyedEmbedding(KeyedLookup):
         embeddings_initializer: The distribution of new rows: one of Keras's uniform, normal or
             variance-scaling initializers, or a constant.
         key_dtype: `"int64"` or `"string"`.
-        min_count: The sighting in training on which a key gets its row.
+        min_count: How often training must meet a key before the key gets a row.
         evict: Which keys make room in a full table. `"lru"`: those seen longest ago. `"lfu"`:
             those seen least often. `None`: no key does, and new ones share the unknown row.
-        max_idle_steps: A key loses its row when more steps than this in a row lack it.
-        mask_key: The padding, which gives zeros and is masked.
-        seed: With a key, it decides that key's first row.
+        max_idle_steps: A key is evicted after more than this many consecutive steps without it.
+            With `None`, keys do not expire.
+        mask_key: The key that stands for padding. It gives zeros and is masked.
+        seed: The initial row of a key depends only on this seed and the key.
         placement: As for `Embedding`.
         admit: With False, training gives no key a row, and trains those that have one. It is also
             an attribute; after changing it, `compile` again, as after changing `trainable`.
-        **kwargs: Those of any Keras layer.
+        **kwargs: The arguments of any Keras layer, such as `name` and `dtype`.
 
     Example:
 
@@ -60,13 +61,13 @@ class KeyedEmbedding(KeyedLookup):
         return self._look_up(keys, training, self._rows_of_any)
 
     def _rows_of_any(self, ids: Any) -> Any:
+        """The rows at dense, ragged or sparse ids. The gaps of sparse ids give zeros."""
         if isinstance(ids, tf.SparseTensor):
             return self._rows(_dense(ids), has_padding=True)
-        if isinstance(ids, tf.RaggedTensor):
-            return ids.with_flat_values(self._rows(ids.flat_values, self.mask_key is not None))
-        return self._rows(ids, self.mask_key is not None)
+        return tf.ragged.map_flat_values(self._rows, ids, has_padding=self.mask_key is not None)
 
     def _rows(self, ids: Tensor, has_padding: bool) -> Tensor:
+        """The rows at dense ids. With `has_padding`, the id `PADDING` gives zeros."""
         rows = tf.cast(gather(self.embeddings, ids), self._row_dtype)
         if not has_padding:
             return rows
@@ -89,13 +90,15 @@ class KeyedEmbedding(KeyedLookup):
     def compute_output_shape(self, keys_shape: Any) -> tuple[int | None, ...]:
         return (*keys_shape, self.output_dim)
 
-    def compute_output_spec(self, keys: Any, training: Any = None) -> Any:
+    def compute_output_spec(self, keys: Any, training: Any = None) -> keras.KerasTensor:
         return self._output_spec(keys, self.compute_output_shape(keys.shape))
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
 class KeyedEmbeddingBag(KeyedLookup):
-    """`KeyedEmbedding`, pooled and called as `EmbeddingBag` is: `layer(keys, weights=None)`.
+    """A `KeyedEmbedding` that pools the rows of each bag of keys.
+
+    It is called as `EmbeddingBag` is: `layer(keys, weights=None)`.
 
     Args:
         combiner: `"sum"`, `"mean"` or `"sqrtn"`, as for `EmbeddingBag`.
@@ -134,11 +137,12 @@ class KeyedEmbeddingBag(KeyedLookup):
         return {**super().get_config(), "combiner": self.combiner}
 
     @classmethod
-    def _arguments_like(cls, embedding: Any) -> dict[str, Any]:
+    def _arguments_like(cls, embedding: keras.layers.Embedding) -> dict[str, Any]:
         return {"combiner": getattr(embedding, "combiner", "mean")}
 
 
 def _dense(sparse: tf.SparseTensor) -> Tensor:
+    """The dense form of a sparse tensor, with its static shape."""
     dense = tf.sparse.to_dense(sparse, validate_indices=False)
     dense.set_shape(sparse.shape)
     return dense

@@ -13,8 +13,8 @@ from tf_sparse_opt.backends.portable.convertible_keys import read_ids
 from tf_sparse_opt.backends.portable.keys import PortableKeys
 from tf_sparse_opt.core.keys import FIRST, KeyWeights
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.keras3 import added_losses
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.keyed_tables import key_map_of
 from tf_sparse_opt.keras3.variables import table_of
 from tf_sparse_opt.layers import raw_keys
 from tf_sparse_opt.layers.keyed_table import KeyedTable
@@ -23,15 +23,18 @@ from tf_sparse_opt.tf_compat import converters, tf_private
 
 
 class KeyedLookup(KeyedTable):
+    """A keyed table with its lookups, and with the checks that distinct keys stay distinct."""
+
     # Dtypes.
 
     @property
     def compute_dtype(self) -> str:
-        """That of the keys, as in Keras's lookup layers: a `Sequential` gives it to its input."""
+        """The keys' dtype, as in Keras's lookup layers. A `Sequential` uses it for its input."""
         return self.key_dtype
 
     @property
     def _row_dtype(self) -> str:
+        """The dtype of the layer's output, which other layers call their `compute_dtype`."""
         return str(self.dtype_policy.compute_dtype)
 
     @tf.autograph.experimental.do_not_convert
@@ -41,11 +44,15 @@ class KeyedLookup(KeyedTable):
             return super().__call__(*args, **kwargs)
 
     def _checked(self, keys: Any) -> Any:
+        """The keys of a call as a dense, ragged or sparse tensor. Raises on a wrong dtype."""
         keras_private.note_shape_inference()
         return raw_keys.checked(keys, self.key_dtype, self.name)
 
     def _refuse_narrow_input(self, dtype: tf.DType) -> None:
-        """In an eager call, nothing shows whether Keras has cut keys down to an input's dtype."""
+        """Raises if the keys of an eager call come from a `keras.Input` of fewer than 64 bits.
+
+        Keras casts keys to the input's dtype, and nothing shows whether that has changed any.
+        """
         if not dtype.is_integer or dtype.size == tf.int64.size:
             return
         for keys in keras_private.symbolic_inputs(self):
@@ -57,7 +64,10 @@ class KeyedLookup(KeyedTable):
                 )
 
     def _refuse_filled_gaps(self, keys: Any) -> None:
-        """A dense input fills the gaps of sparse keys with 0 or "", which are keys as well."""
+        """Raises if a dense `keras.Input` has filled the gaps of sparse keys.
+
+        It fills them with 0 or "", which are keys as well, unless that is the `mask_key`.
+        """
         is_filled = tf.is_symbolic_tensor(keys) and keys.op.type == "SparseToDense"
         if not is_filled or self.mask_key in (0, ""):
             return
@@ -72,7 +82,10 @@ class KeyedLookup(KeyedTable):
 
     @tf.autograph.experimental.do_not_convert
     def _look_up(self, keys: Any, training: Any, read: Callable[[Any], Any]) -> Any:
-        """What `read` makes of the ids of the keys' rows, which have the form of the keys."""
+        """Finds the id of each key's row, and returns `read(ids)`. In training, it admits keys.
+
+        The ids have the shape of the keys, and are ragged or sparse if the keys are.
+        """
         keys = self._checked(keys)
         if tf_private.in_dry_run():  # The weights may have no values yet.
             return read(raw_keys.map_keys(tf.zeros_like, keys))
@@ -81,42 +94,52 @@ class KeyedLookup(KeyedTable):
         else:
             raw_keys.check_source(keys, self.name)
             self._refuse_filled_gaps(keys)
-        key_map: Any = table_of(self.embeddings).keys
+        key_map = key_map_of(self.embeddings)
         if tf_private.under_tape():
             key_map.lookups.was_eager = tf.executing_eagerly()
         if training and self.embeddings.trainable and not tf_private.in_saved_model():
             if keras_private.in_stateless_scope():
                 raise ValueError(f"Layer '{self.name}' cannot admit keys in a stateless call.")
             key_map.lookups.note_admission()
-            added_losses.before_merge_call()
+            # Replicas take turns while they join their keys, and must not replace each other's
+            # added losses meanwhile.
+            model = keras_private.outermost_layer()
+            if model is not None and tf_private.local_replica() is not None:
+                keras_private.keep_losses_apart(model)
             return read(raw_keys.map_keys(self._ids_in_training, keys))
-        rows = read(self._ids_in_inference(key_map, keys))
+        rows = read(self._ids_in_inference(keys))
         if tf_private.in_saved_model():
             return rows
-        if isinstance(rows, tf.RaggedTensor):
-            return rows.with_flat_values(key_map.lookups.unadmitted(rows.flat_values))
-        return key_map.lookups.unadmitted(rows)
+        return tf.ragged.map_flat_values(key_map.lookups.unadmitted, rows)
 
     def _ids_in_training(self, keys: Tensor) -> Tensor:
-        table = table_of(self.embeddings)
-        key_map: Any = table.keys
+        """Counts a vector of keys as seen, admits those that are due, and returns their ids."""
+        table, key_map = table_of(self.embeddings), key_map_of(self.embeddings)
         if self.admit:
             return key_map.admit(table, keys)
         with on_device_of(key_map.weights.header):
             ids = PortableKeys(key_map.weights, self._policy).ids(keys)
-            key_map.admit(table, keys[ids >= FIRST])  # These count as seen, and do not expire.
+            # The keys that have rows still count as seen, so that they do not expire.
+            key_map.admit(table, keys[ids >= FIRST])
         return ids
 
-    def _ids_in_inference(self, key_map: Any, keys: Any) -> Any:
+    def _ids_in_inference(self, keys: Any) -> Any:
+        """The ids of the keys' rows, by stock ops that change nothing.
+
+        In a stateless call, the map is read from the values that stand in for its variables.
+        """
+        key_map = key_map_of(self.embeddings)
         stand_ins = list(map(keras_private.stateless_value, self._key_weights()))
         pairs = zip(key_map.weights, stand_ins, strict=True)
         weights = KeyWeights(*(own if other is None else other for own, other in pairs))
         with on_device_of(key_map.weights.header):
-            if isinstance(stand_ins[0], tf.Variable):  # `Publisher` exports for TensorFlow alone.
+            # Only `Publisher` uses variables as stand-ins, and it exports for TensorFlow alone.
+            if isinstance(stand_ins[0], tf.Variable):
                 return raw_keys.map_keys(PortableKeys(weights, self._policy).ids, keys)
             return raw_keys.map_keys(functools.partial(self._convertible_ids, weights), keys)
 
     def _convertible_ids(self, weights: KeyWeights, keys: Tensor) -> Tensor:
+        """The ids of a vector of keys, by a graph that can also be converted to ONNX or TFLite."""
         if self.key_dtype == "string":
             keys = converters.refused_by_onnx(
                 keys,
@@ -125,8 +148,9 @@ class KeyedLookup(KeyedTable):
             )
         return read_ids(weights, self._policy, keys)
 
-    def _output_spec(self, keys: Any, shape: Any) -> Any:
-        # Layers such as `Concatenate` declare floats, whatever they give. The call will tell.
+    def _output_spec(self, keys: keras.KerasTensor, shape: Any) -> keras.KerasTensor:
+        """Checks the dtype of symbolic keys, and returns a symbolic output of that shape."""
+        # Layers such as `Concatenate` declare floats whatever they give, so only a call can tell.
         if not tf.as_dtype(keys.dtype).is_floating or keras_private.comes_from_input(keys):
             raw_keys.check_dtype(keys.dtype, self.key_dtype, self.name)
         ragged = getattr(keys, "ragged", False) and len(shape) > 2

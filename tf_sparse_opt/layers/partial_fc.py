@@ -6,14 +6,16 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.ranges import POSITIVE, Range
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.keras3.added_losses import mean_over
+from tf_sparse_opt.keras3.variables import adopt
 from tf_sparse_opt.layers.class_sampling import sample_classes
 from tf_sparse_opt.layers.softmax_head import SoftmaxHead
 from tf_sparse_opt.layers.table_owner import TableOwner
@@ -34,23 +36,24 @@ class PartialFC(TableOwner, SoftmaxHead):
     `layer(features, labels)` returns the loss of each example and adds their mean to the model's
     losses, so `compile` needs no `loss`. In training, the softmax is over the batch's true classes
     and a random sample of the others; otherwise it is over all classes. `top_k` predicts.
-    A `sample_weight` in the call multiplies each example's loss; that of `fit` reaches no layer.
+    A `sample_weight` in the call multiplies each example's loss. Keras does not pass the
+    `sample_weight` of `fit` to any layer.
 
-    Labels are integers of shape `[batch]` or `[batch, 1]`. One out of range raises before any
-    center changes; under XLA its loss is NaN, and the step is skipped. There is no bias. Where the
-    angle and the margin together pass pi, ArcFace uses `scale * (cos(angle) - margin *
-    sin(margin))`, which keeps falling. Under mixed precision only the product of features and
-    centers is in 16 bits.
+    Each class has a vector, its *center*, and no bias. Labels are integers of shape `[batch]` or
+    `[batch, 1]`. A label out of range raises before any center changes; under XLA its loss is NaN,
+    and the step is skipped. Where the angle and the margin together pass pi, ArcFace uses
+    `scale * (cos(angle) - margin * sin(margin))`, which keeps falling. Under mixed precision only
+    the product of features and centers is in 16 bits.
 
-    The other classes are cut into runs of equal length, from a random start, and one is drawn from
-    each. So all have the same chance, none comes twice, and shapes are static for XLA. Each replica
-    draws its own sample. The seed and the count of draws are a weight, so a resumed run draws as an
-    unbroken one would.
+    To draw the sample, the other classes are cut into ranges of equal length, from a random start,
+    and one class is drawn from each. So all have the same chance, none comes twice, and shapes are
+    static for XLA. Each replica draws its own sample. The seed and the count of draws are a weight,
+    so a resumed run draws as an unbroken one would.
 
     Args:
         num_classes: The number of classes.
-        sample_rate: The share of the classes in each training step. A step takes more classes
-            than the batch has examples.
+        sample_rate: The fraction of the classes that a training step scores. If that is no more
+            than the batch has examples, it scores one class more than it has examples.
         logits: `"plain"` for `scale` times the dot product of features and center. `"cosface"`
             and `"arcface"` use `scale * cos(angle)`; for the true class, the first uses
             `scale * (cos(angle) - margin)` and the second `scale * cos(angle + margin)`.
@@ -77,6 +80,7 @@ class PartialFC(TableOwner, SoftmaxHead):
 
     _table_names, _size_name = ("centers",), "num_classes"
     _initializer_name = "centers_initializer"
+    _size_range = 2, 2**63 - 1
 
     def __init__(
         self,
@@ -92,8 +96,7 @@ class PartialFC(TableOwner, SoftmaxHead):
         placement: str = "replicated",
         **kwargs: Any,
     ) -> None:
-        super().__init__(chunk_size, seed, **kwargs)
-        self._place(placement)
+        super().__init__(chunk_size, seed, placement=placement, **kwargs)
         if logits not in tuple(_KINDS):
             raise ValueError(
                 f"`logits` must be one of {tuple(_KINDS)}. Received: logits={logits!r}"
@@ -121,7 +124,7 @@ class PartialFC(TableOwner, SoftmaxHead):
             autocast=False,
             name="centers",
         )
-        self._declare_table(self.centers)
+        adopt(self.centers)
         self._add_sampler()
 
     def assign_kernel(self, kernel: Any) -> None:
@@ -136,18 +139,18 @@ class PartialFC(TableOwner, SoftmaxHead):
         >>> print(head.centers.numpy()[0])
         [1. 4.]
         """
-        with self._whole_on_host():
-            kernel = tf.transpose(keras.ops.convert_to_tensor(kernel))
+        shape = tf.TensorShape(np.shape(kernel))
         width = self.centers.shape[1] if self.built else None
-        if not kernel.shape.is_compatible_with([self.num_classes, width]):
+        if not shape.is_compatible_with([width, self.num_classes]):
             raise ValueError(
                 f"`kernel` must have shape [{width or 'features'}, {self.num_classes}], with one "
-                f"column for each class. Received shape {kernel.shape[::-1]}"
+                f"column for each class. Received shape {shape}"
             )
         if not self.built:
-            self.build((None, kernel.shape[1]))
-        with self._whole_on_host():
-            self.centers.assign(tf.cast(kernel, self.centers.dtype))
+            self.build((None, shape[0]))
+        with tf.device(HOST):  # The table may be too large for one device to hold a copy.
+            centers = tf.transpose(keras.ops.convert_to_tensor(kernel))
+            self.centers.assign(tf.cast(centers, self.centers.dtype))
 
     @tf.autograph.experimental.do_not_convert
     def call(
@@ -162,7 +165,7 @@ class PartialFC(TableOwner, SoftmaxHead):
 
     def compute_output_spec(
         self, features: Any, labels: Any, training: bool = False, sample_weight: Any = None
-    ) -> Any:
+    ) -> keras.KerasTensor:
         self._check_labels(features, labels)
         self._check_weights(features, sample_weight)
         return keras.KerasTensor((features.shape[0],), self._wide_dtype)
@@ -192,10 +195,7 @@ class PartialFC(TableOwner, SoftmaxHead):
                 f"Received shape {shape}"
             )
 
-    def _table(self) -> tuple[Any, Any]:
-        return self.centers, self.centers_initializer
-
-    def _class_variable(self) -> Any:
+    def _table_variable(self) -> keras.Variable:
         return self.centers
 
     def _vectors(self, classes: Tensor) -> Tensor:

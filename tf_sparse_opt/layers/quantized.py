@@ -1,4 +1,4 @@
-"""The lookup in a quantized Embedding: checked and flat, and decoded by Keras's own code."""
+"""Lookups in a quantized `Embedding`: they read only the batch's rows, which Keras decodes."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from tf_sparse_opt.checks import in_range, zeros_or_nan
 from tf_sparse_opt.gathering import gather
 from tf_sparse_opt.tf_compat import converters, tf_private
 
-#: The variables that have no row for each id, even if their length happens to suggest so.
+#: A quantized layer's variables that are no tables, even if their length happens to be `input_dim`.
 _SHARED = frozenset({"g_idx", "lora_embeddings_b"})
 
 
-def quantized_rows(layer: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
-    """What the stock layer gives for these integers. One that is out of range is an error."""
+def quantized_rows(layer: keras.layers.Embedding, ids: Any, *args: Any, **kwargs: Any) -> Any:
+    """The rows that a stock quantized layer gives for integer ids. An id out of range raises."""
     if isinstance(ids, tf.RaggedTensor):
         return ids.with_flat_values(quantized_rows(layer, ids.flat_values, *args, **kwargs))
     if isinstance(ids, tf.SparseTensor):
@@ -40,7 +40,7 @@ def quantized_rows(layer: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
     return rows
 
 
-def _excerpt(layer: Any, ids: Any) -> Any:
+def _excerpt(layer: keras.layers.Embedding, ids: tf.Tensor) -> keras.layers.Embedding:
     """A stand-in for the layer whose tables hold just the rows of these ids, in their order."""
     excerpt = object.__new__(type(layer))
     for name, value in vars(layer).items():

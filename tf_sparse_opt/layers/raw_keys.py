@@ -1,4 +1,4 @@
-"""Keys as users give them, turned into int64."""
+"""Checks of the keys that users give to a keyed layer, and their conversion to int64."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import Array, Tensor
 from tf_sparse_opt.tf_compat import call_hooks, casts, tf_private
 
 KEY_DTYPES = ("int64", "string")
 
 
 def check_dtype(dtype: Any, key_dtype: str, layer: str) -> None:
+    """Raises unless keys of that dtype suit the `key_dtype` of the layer named `layer`."""
     dtype = tf.as_dtype(dtype)
     if dtype == tf.string if key_dtype == "string" else dtype.is_integer:
         return
@@ -32,12 +33,12 @@ def check_dtype(dtype: Any, key_dtype: str, layer: str) -> None:
 
 
 def checked(keys: Any, key_dtype: str, layer: str) -> Any:
-    """A tensor, or a ragged or sparse one, of keys that fit the layer."""
+    """Returns the keys as a dense, ragged or sparse tensor. Raises unless they suit `key_dtype`."""
     if not any(map(tf.is_tensor, tf.nest.flatten(keys))):
-        keys = _array(keys, key_dtype, layer)
+        keys = _as_array(keys, key_dtype, layer)
     if not isinstance(keys, tf.RaggedTensor | tf.SparseTensor):
         keys = tf.convert_to_tensor(keys)
-        # Keras builds a subclassed model that it loads by tracing it on floats. That never runs.
+        # To build a subclassed model that it loads, Keras traces it on floats, in a dry run.
         if keys.dtype.is_floating and tf_private.in_dry_run():
             keys = tf.zeros_like(keys, key_dtype)
     check_dtype(keys.dtype, key_dtype, layer)
@@ -45,7 +46,7 @@ def checked(keys: Any, key_dtype: str, layer: str) -> Any:
 
 
 def check_source(keys: Any, layer: str) -> None:
-    """Refuses traced keys that a cast, such as that of a `keras.Input`, may have made equal."""
+    """Raises if traced keys came through a cast that may have made distinct ones equal."""
     while isinstance(keys, tf.RaggedTensor | tf.SparseTensor):
         keys = keys.values
     if (cast := casts.lossy_cast(keys)) is None:
@@ -62,13 +63,17 @@ def check_source(keys: Any, layer: str) -> None:
         f"The keys of layer '{layer}' were cast from {source.name} to {target.name}, so distinct "
         f"ones may have become one. {remedy}"
     )
-    if not tf_private.in_step():  # A function that is traced for an export is never called.
+    if not tf_private.in_step():  # A call hook might never run, as in a trace for an export.
         raise TypeError(message)
     call_hooks.refuse(TypeError, message)
 
 
-def _array(keys: Any, key_dtype: str, layer: str) -> Any:
-    """NumPy would make floats of large numbers beside negative ones, and strings of numbers."""
+def _as_array(keys: Any, key_dtype: str, layer: str) -> Array | Tensor:
+    """Converts Python or NumPy keys to an array or a tensor, without changing any.
+
+    Left to itself, NumPy would make floats of large numbers that stand beside negative ones, and
+    strings of numbers that stand beside strings.
+    """
     if hasattr(keys, "dtype") and np.asarray(keys).dtype != object:
         return np.asarray(keys)
     array = np.array(keys, object)
@@ -90,7 +95,7 @@ def _array(keys: Any, key_dtype: str, layer: str) -> Any:
 
 
 def as_int64(keys: Tensor) -> Tensor:
-    """A vector of the keys: for strings their fingerprints, and for uint64 the same bits."""
+    """The keys as an int64 vector. A string becomes its fingerprint; a uint64 keeps its bits."""
     keys = tf.reshape(keys, [-1])
     if keys.dtype == tf.string:
         return tf.reshape(tf.bitcast(tf.fingerprint(keys, "farmhash64"), tf.int64), [-1])
@@ -98,7 +103,10 @@ def as_int64(keys: Tensor) -> Tensor:
 
 
 def map_keys(function: Callable[[Tensor], Tensor], keys: Any) -> Any:
-    """What a function of an int64 vector gives for each key, in the shape and form of the keys."""
+    """Applies `function`, which maps an int64 vector element by element, to keys of any shape.
+
+    The result has the shape of the keys, and is ragged or sparse if they are.
+    """
     if isinstance(keys, tf.RaggedTensor):
         return keys.with_flat_values(map_keys(function, keys.flat_values))
     if isinstance(keys, tf.SparseTensor):

@@ -29,14 +29,14 @@ class SampledSoftmax(SoftmaxHead):
     returns the loss at each position and adds their mean to the model's losses, so `compile` needs
     no `loss`. `top_k` predicts.
 
-    In training, the loss is that of `tf.nn.sampled_softmax_loss`: each label is held against one
-    shared sample, less the label itself, and each logit is lowered by the log of how often its
-    class is expected in the sample. Otherwise the softmax is over all classes.
+    In training, the loss is that of `tf.nn.sampled_softmax_loss`. All positions share one sample
+    of classes, and each leaves its own label out of it. Each logit is lowered by the log of how
+    often its class is expected in the sample. Outside training, the softmax is over all classes.
 
     Features have shape `[batch, width]` or `[batch, time, width]`. A position adds no loss, and is
     left out of the mean, if the features or the labels are masked there, or if the table has
     `mask_zero` and the label is 0. A `sample_weight` in the call, for each example or each
-    position, multiplies the loss; that of `fit` reaches no layer.
+    position, multiplies the loss. Keras does not pass the `sample_weight` of `fit` to any layer.
 
     All replicas draw the same sample. With a strategy of `tso.distribute`, `fit` and `evaluate`
     take the mean over the positions of all replicas. Precision and bad labels are as for
@@ -61,6 +61,7 @@ class SampledSoftmax(SoftmaxHead):
     ['loss']
     """
 
+    #: Whether the layer came from a config, so that its table may be a duplicate of the model's.
     _may_have_a_copy = False
 
     def __init__(
@@ -136,7 +137,7 @@ class SampledSoftmax(SoftmaxHead):
     def compute_mask(self, *args: Any, **kwargs: Any) -> None:
         return None
 
-    def compute_output_spec(self, features: Any, labels: Any, **kwargs: Any) -> Any:
+    def compute_output_spec(self, features: Any, labels: Any, **kwargs: Any) -> keras.KerasTensor:
         self._checked(features, labels)
         self._check_weights(features, kwargs.get("sample_weight"))
         return keras.KerasTensor(features.shape[:-1], self._wide_dtype)
@@ -156,11 +157,15 @@ class SampledSoftmax(SoftmaxHead):
         return head
 
     def symbolic_call(self, *args: Any, **kwargs: Any) -> Any:
-        self._tie_again((args, kwargs))
+        self._retie_table((args, kwargs))
         return super().symbolic_call(*args, **kwargs)
 
-    def _tie_again(self, inputs: Any) -> None:
-        """Cloning, and loading a nested stock layer, make the table once for each that holds it."""
+    def _retie_table(self, inputs: Any) -> None:
+        """Replaces a duplicate of the table by the layer that the symbolic inputs came through.
+
+        Cloning a model, or loading a stock table in a nested model, creates the table once for
+        each layer or model that holds it.
+        """
         if self._may_have_a_copy:
             self._may_have_a_copy, layers = False, keras_private.layers_before(inputs)
             own = type(self.table), self.table.name, self.table.input_dim, self.table.output_dim
@@ -179,7 +184,7 @@ class SampledSoftmax(SoftmaxHead):
             )
 
     def _checked(self, features: Any, labels: Any) -> Any:
-        """The labels, once it is sure that there is one for each position."""
+        """Checks that there is one integer label for each position, and returns the labels."""
         if any(isinstance(x, tf.RaggedTensor | tf.SparseTensor) for x in (features, labels)):
             raise TypeError(f"Layer '{self.name}' needs padded features and labels, with a mask.")
         self._check_features(features.shape)
@@ -197,13 +202,14 @@ class SampledSoftmax(SoftmaxHead):
         with after_checks(check_equal(tf.shape(labels)[:2], tf.shape(features)[:2], problem)):
             return tf.identity(labels)
 
-    def _class_variable(self) -> Any:
+    def _table_variable(self) -> keras.Variable:
         return keras_private.embedding_table(self.table)
 
     def _vectors(self, classes: Tensor) -> Tensor:
         return self._prepared(rows_of(self.table, classes))
 
     def _correction(self, classes: Tensor) -> Tensor:
+        """What to add to the logit of each class, to make up for its chance of being sampled."""
         return -log_expected_count(self.sampler, classes, self.num_classes, self.num_sampled)
 
     def _true_logits(self, features: Tensor, labels: Tensor, training: bool) -> Tensor:

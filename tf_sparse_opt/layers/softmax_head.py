@@ -1,4 +1,4 @@
-"""What the softmax layers share: a table of classes that is never read whole."""
+"""`SoftmaxHead`: the loss and the `top_k` that `PartialFC` and `SampledSoftmax` share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import require_tensorflow
 from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.layers.top_k import PartialFCTopK
 from tf_sparse_opt.storage.shards import Shards, route, shards_of
@@ -27,11 +26,6 @@ from tf_sparse_opt.tf_compat.origin import EVERY_ROW
 
 #: The logit of a class that must not count. It is finite so that gradients stay finite.
 _ABSENT = -1e30
-
-
-def _nan_unless(healthy: Tensor, dtype: tf.DType) -> Tensor:
-    """Zero or NaN. A constant NaN would make `enable_check_numerics` raise on every call."""
-    return tf.sqrt(tf.cast(healthy, dtype) - 1)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -50,7 +44,10 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _differentiated_on(device: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A tape would run the backward pass on its own device, and fetch all that it needs."""
+    """Wraps `function` so that its backward pass runs on `device`.
+
+    A tape would run that pass on its own device, and fetch all that it needs from the other.
+    """
 
     @tf.custom_gradient
     def placed(*inputs: Tensor) -> Any:
@@ -68,13 +65,17 @@ def _differentiated_on(device: str, function: Callable[..., Tensor]) -> Callable
 
 
 class SoftmaxHead(TableLayer):
-    """The loss over a sample or over all classes, and `top_k`. A subclass has the class vectors."""
+    """A softmax loss over a table that has a vector for each class, and is never read at once.
+
+    Training scores a sample of the classes. Inference and `top_k` score all of them, `chunk_size`
+    at a time. A subclass provides the table and the sample.
+    """
 
     num_classes: int
+    #: The factor of every logit.
     scale = 1.0
 
     def __init__(self, chunk_size: int, seed: int | None, **kwargs: Any) -> None:
-        require_tensorflow(type(self).__name__)
         super().__init__(**kwargs)
         self.chunk_size = check_integer("chunk_size", chunk_size, 1)
         self.seed = None if seed is None else check_integer("seed", seed, 0, 2**63 - 1)
@@ -82,28 +83,31 @@ class SoftmaxHead(TableLayer):
         self.autocast = False
 
     def _vectors(self, classes: Tensor) -> Tensor:
-        """The vectors of these classes, ready for the product with the features."""
-        raise NotImplementedError
-
-    def _class_variable(self) -> Any:
+        """Looks up the vectors of these classes, and passes them through `_prepared`."""
         raise NotImplementedError
 
     def _check_features(self, shape: Any) -> None:
+        """Raises unless the layer takes features of that shape."""
         raise NotImplementedError
 
     def _sample(self, labels: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A step's classes; and if they were not drawn evenly, what to add to each one's logit."""
+        """Draws the classes of one training step.
+
+        Returns them, and a correction to add to the logit of each, or None if they need none.
+        """
         raise NotImplementedError
 
     def _prepared(self, vectors: Tensor) -> Tensor:
+        """Makes features or class vectors ready to be multiplied with each other."""
         return tf.cast(vectors, self._wide_dtype)
 
     def _true_logits(self, features: Tensor, labels: Tensor, training: bool) -> Tensor:
+        """For each row of prepared features, the logit of its label."""
         return tf.reduce_sum(features * self._vectors(labels), axis=1)
 
     @tf.autograph.experimental.do_not_convert
     def top_k(self, features: Any, k: int = 1) -> tuple[Any, Any]:
-        """The `k` largest logits among all classes, without a margin, and their classes.
+        """Returns the `k` largest logits among all classes, without a margin, and their classes.
 
         Both have a last axis of `k`, best first. `features` may be symbolic, to define a model.
 
@@ -115,26 +119,27 @@ class SoftmaxHead(TableLayer):
         >>> print(scores.numpy().round(1), classes.numpy())
         [[51.2 38.4]] [[1 0]]
         """
-        k, symbolic = (
-            check_integer("k", k, 1, self.num_classes),
-            isinstance(features, keras.KerasTensor),
-        )
+        k = check_integer("k", k, 1, self.num_classes)
+        symbolic = isinstance(features, keras.KerasTensor)
         features = features if symbolic else keras.ops.convert_to_tensor(features)
         if not self.built:
             self.build(tuple(features.shape))
         self._check_features(features.shape)
         if symbolic:
             return PartialFCTopK(self, k, dtype=self._wide_dtype)(features)
-        scores, classes = self._best(self._prepared(as_rows(features)), k)
+        scores, classes = self._top_k_of_rows(self._prepared(as_rows(features)), k)
         return like_positions(scores, features), like_positions(classes, features)
 
     @property
     def _wide_dtype(self) -> str:
+        """The dtype of norms, margins, the softmax and the results: at least float32."""
         return "float64" if self.compute_dtype == "float64" else "float32"
 
     def _add_sampler(self) -> None:
-        # A weight, because Keras does not save a SeedGenerator: a resumed run must go on sampling
-        # where it stopped.
+        """Adds the weight that holds the seed and the count of samples drawn.
+
+        Keras does not save a `SeedGenerator`, and a resumed run must go on where it stopped.
+        """
         seed = random.getrandbits(31) if self.seed is None else self.seed
         self._sampler = self.add_weight(
             shape=(2,),
@@ -145,6 +150,7 @@ class SoftmaxHead(TableLayer):
         )
 
     def _next_seed(self) -> Tensor:
+        """The seed for one sample, an int64 pair. Each call gives another."""
         state = tf.convert_to_tensor(self._sampler)
         self._sampler.assign(state + tf.constant([0, 1], tf.int64))
         return state
@@ -164,8 +170,8 @@ class SoftmaxHead(TableLayer):
         limit = f"is out of range for layer `{self.name}`, with {self.num_classes} classes."
         with tf.control_dependencies(check_all(valid, labels, "Label", limit)):
             given, labels = tf.identity(labels), tf.where(valid, labels, tf.zeros_like(labels))
-        # XLA cannot raise. There a label out of range has a row of NaN, which skips the step.
-        table = keras_private.variable_in_use(self._class_variable())
+        # XLA cannot raise. There a label out of range reads a row of NaN, which skips the step.
+        table = keras_private.variable_in_use(self._table_variable())
         bad_ids.note_lookup(table, given, self.num_classes, limit, "Label")
         true = self._true_logits(features, given, training)
         if training:
@@ -179,12 +185,12 @@ class SoftmaxHead(TableLayer):
                 "ONNX Runtime has no softplus. Give the layer the dtype float32.",
             )
         losses = tf.nn.softplus(excess := others - true)
-        if converters.may_be_converted():  # TFLite's softplus overflows where it equals its input.
+        if converters.may_be_converted():  # TFLite's softplus overflows on large inputs.
             losses = tf.where(excess > 40, excess, losses)
         return losses
 
     def _weighted(self, losses: Tensor, sample_weight: Any, features: Tensor) -> Tensor:
-        """The losses, which are a vector, times a weight for each position or each example."""
+        """Multiplies a vector of losses by a weight for each position or each example, if given."""
         if sample_weight is None:
             return losses
         self._check_weights(features, sample_weight := tf.convert_to_tensor(sample_weight))
@@ -196,6 +202,7 @@ class SoftmaxHead(TableLayer):
         return losses * tf.reshape(tf.broadcast_to(by_example, grid), [-1])
 
     def _check_weights(self, features: Any, sample_weight: Any) -> None:
+        """Raises unless `sample_weight` is None, or has one for each example or position."""
         if sample_weight is None:
             return
         shapes = list(features.shape[:1]), list(features.shape[:-1])
@@ -207,16 +214,24 @@ class SoftmaxHead(TableLayer):
             )
 
     def _logits(self, features: Tensor, vectors: Tensor) -> Tensor:
+        """A matrix of logits, with a row for each row of features and a column for each vector."""
         left, right = (tf.cast(x, self.compute_dtype) for x in (features, vectors))
         return self.scale * tf.cast(_product(left, right), features.dtype)
 
     def _shards(self) -> Shards | None:
-        """None also if they span workers. A replica then fetches the vectors that it scores."""
-        shards = shards_of(keras_private.variable_in_use(self._class_variable()))
+        """The table's shards, if each one's classes are to be scored on its own device.
+
+        None if the table is not sharded. Also None if the shards span several workers: a replica
+        then fetches the vectors that it scores.
+        """
+        shards = shards_of(keras_private.variable_in_use(self._table_variable()))
         return None if shards is None or shards.workers.are_several else shards
 
     def _log_sum_of_sample(self, features: Tensor, labels: Tensor) -> Tensor:
-        """Each shard's classes are scored on its device, and only their sums leave it."""
+        """For each example, the log-sum-exp of the logits of a new sample, without its label.
+
+        A shard's classes are scored on its device, and only their sums leave that.
+        """
         classes, offsets = self._sample(labels)
         if (shards := self._shards()) is None:
             return self._log_sum_of_others(features, labels, classes, offsets)
@@ -235,7 +250,11 @@ class SoftmaxHead(TableLayer):
         offsets: Tensor | None = None,
         device: str | None = None,
     ) -> Tensor:
-        """For each example, the log-sum-exp over those `classes` that exist and are not its own."""
+        """For each example, the log-sum-exp of the logits of `classes`, without its label.
+
+        Classes past the end of the table do not count. `offsets` are added to the logits. `device`
+        is that of the shard which holds the classes, and on which the backward pass is to run.
+        """
 
         def log_sum(features: Tensor, vectors: Tensor) -> Tensor:
             logits = self._logits(features, vectors)
@@ -243,7 +262,7 @@ class SoftmaxHead(TableLayer):
                 logits += tf.cast(offsets, logits.dtype)
             counted = tf.not_equal(classes, labels[:, None]) & (classes < self.num_classes)
             logits = tf.where(counted, logits, _ABSENT)
-            if device:  # There may be no class at all.
+            if device:  # A shard may have no class in the sample.
                 logits = tf.pad(logits, [[0, 0], [0, 1]], constant_values=_ABSENT)
             return tf.reduce_logsumexp(logits, axis=1)
 
@@ -251,15 +270,18 @@ class SoftmaxHead(TableLayer):
         return (_differentiated_on(device, log_sum) if device else log_sum)(features, vectors)
 
     def _log_sum_of_all_others(self, features: Tensor, labels: Tensor) -> Tensor:
+        """For each example, the log-sum-exp of the logits of all classes but its label."""
+
         def add(total: Tensor, classes: Tensor) -> Tensor:
             part = self._log_sum_of_others(features, labels, classes)
             new = tf.reduce_logsumexp([total, part], axis=0)
             new.set_shape(total.shape)  # Forward mode fails on `tf.ensure_shape`.
             return new
 
-        return self._over_chunks(features, add, tf.zeros_like(features[:, 0]) + _ABSENT)
+        return self._fold_classes(features, add, tf.zeros_like(features[:, 0]) + _ABSENT)
 
-    def _best(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def _top_k_of_rows(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The `k` largest logits of each row of prepared features, and their classes."""
         lowest = tf.constant(features.dtype.min, features.dtype)
 
         def merge(best: tuple[Tensor, Tensor], classes: Tensor) -> tuple[Tensor, Tensor]:
@@ -272,22 +294,27 @@ class SoftmaxHead(TableLayer):
             return scores, tf.where(places < k, kept, new)
 
         zeros = tf.tile(tf.zeros_like(features[:, :1]), [1, k])
-        scores, classes = self._over_chunks(
-            features, merge, (zeros + lowest, tf.cast(zeros, tf.int64))
-        )
-        # The initial scores outlast only logits that are NaN, which must not go unseen.
+        initial = zeros + lowest, tf.cast(zeros, tf.int64)
+        scores, classes = self._fold_classes(features, merge, initial)
+        # An initial score remains only where logits were NaN, and the result must show that.
         found = scores > lowest
-        return tf.where(found, scores, _nan_unless(found, scores.dtype)), classes
+        # A constant NaN would make `enable_check_numerics` raise on every call.
+        nan_unless_found = tf.sqrt(tf.cast(found, scores.dtype) - 1)
+        return tf.where(found, scores, nan_unless_found), classes
 
-    def _over_chunks(
+    def _fold_classes(
         self, features: Tensor, fold: Callable[[Any, Tensor], Any], initial: Any
     ) -> Any:
-        """Folds over all classes, in chunks of one size: the last may run past the end."""
+        """Computes `result = fold(result, classes)` for each chunk of classes, from `initial` on.
+
+        The chunks of a table or a shard have one size, so the last may hold classes past the end.
+        `features` only show whether a forward-mode derivative is being taken.
+        """
         if (shards := self._shards()) is None:
-            return self._over_rows(features, fold, initial, self.num_classes)
+            return self._fold_range(features, fold, initial, self.num_classes)
         for shard, part in shards:
             with on_device_of(part):
-                initial = self._over_rows(
+                initial = self._fold_range(
                     features,
                     lambda done, own, shard=shard: fold(done, shard.unsharded_ids(own)),  # type: ignore[misc]
                     initial,
@@ -295,11 +322,12 @@ class SoftmaxHead(TableLayer):
                 )
         return initial
 
-    def _over_rows(
+    def _fold_range(
         self, features: Tensor, fold: Callable[[Any, Tensor], Any], initial: Any, count: int
     ) -> Any:
+        """Does what `_fold_classes` does, for the numbers from 0 to `count` on one device."""
         size = min(self.chunk_size, count)
-        centers = keras_private.variable_in_use(self._class_variable())  # None in a symbolic build.
+        centers = keras_private.variable_in_use(self._table_variable())  # None in a symbolic build.
         if tf_private.has_tangent(features) or (
             centers is not None and tf_private.has_tangent(tf_private.local_copy(centers))
         ):
@@ -318,12 +346,12 @@ class SoftmaxHead(TableLayer):
 
 
 def as_rows(features: Tensor) -> Tensor:
-    """A matrix with a row for each position."""
+    """Flattens features of shape `[..., width]` to a matrix with a row for each position."""
     return features if features.shape.rank == 2 else tf.reshape(features, [-1, features.shape[-1]])
 
 
 def like_positions(values: Tensor, features: Tensor) -> Tensor:
-    """Undoes `as_rows` for what was computed from each row."""
+    """Undoes `as_rows` for a result: its first axis becomes the leading axes of `features`."""
     if features.shape.rank == 2:
         return values
     result = tf.reshape(values, tf.concat([tf.shape(features)[:-1], tf.shape(values)[1:]], 0))

@@ -9,9 +9,13 @@ import keras
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
 class PartialFCTopK(keras.layers.Layer):
-    """A layer of its own, because Keras expects every call of a layer to have as many outputs."""
+    """Calls `top_k` of `head`, which is a `PartialFC` or a `SampledSoftmax`.
 
-    def __init__(self, head: Any, k: int, **kwargs: Any) -> None:
+    This is a layer of its own because Keras expects all calls of one layer to have the same number
+    of outputs.
+    """
+
+    def __init__(self, head: keras.Layer, k: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.head, self.k = head, k
         self.supports_masking = True

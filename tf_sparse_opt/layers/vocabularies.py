@@ -7,17 +7,22 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from tf_sparse_opt.core.types import Array
+
 
 class Vocabulary(NamedTuple):
-    keys: list[Any]
-    rows: Any
+    """The keys of a lookup layer, and the rows that an embedding layer has for them."""
+
+    keys: list[int] | list[bytes]
+    rows: Array
     #: The out-of-vocabulary rows. There may be none.
-    unknown: Any
-    #: Those of a keyed layer that follow from the pair.
+    unknown: Array
+    #: The arguments for a keyed layer that is to replace the two layers.
     arguments: dict[str, Any]
 
 
-def read(lookup: Any, embedding: Any) -> Vocabulary:
+def read(lookup: keras.Layer, embedding: keras.layers.Embedding) -> Vocabulary:
+    """Reads an `IntegerLookup` or a `StringLookup`, and the embedding layer that takes its ids."""
     _check(lookup, embedding)
     tokens = lookup.get_vocabulary(include_special_tokens=False)
     table, is_text = np.asarray(embedding.embeddings), isinstance(lookup, keras.layers.StringLookup)
@@ -31,19 +36,19 @@ def read(lookup: Any, embedding: Any) -> Vocabulary:
     rows, unknown = table[first : first + len(tokens)], table[has_mask:first]
     if has_mask and not embedding.mask_zero:  # Then the padding has a row like any key.
         tokens, rows = [lookup.mask_token, *tokens], np.concatenate([table[:1], rows])
-    return Vocabulary(
-        [token.encode(lookup.encoding) for token in tokens] if is_text else tokens,
-        rows,
-        unknown,
-        {
-            "output_dim": table.shape[1],
-            "key_dtype": "string" if is_text else "int64",
-            "mask_key": lookup.mask_token if embedding.mask_zero else None,
-        },
-    )
+    keys = [token.encode(lookup.encoding) for token in tokens] if is_text else tokens
+    arguments = {
+        "capacity": max(2 * len(keys), 1),
+        "output_dim": table.shape[1],
+        "key_dtype": "string" if is_text else "int64",
+        "mask_key": lookup.mask_token if embedding.mask_zero else None,
+        "dtype": embedding.dtype_policy,
+    }
+    return Vocabulary(keys, rows, unknown, arguments)
 
 
-def _check(lookup: Any, embedding: Any) -> None:
+def _check(lookup: keras.Layer, embedding: keras.layers.Embedding) -> None:
+    """Raises unless a keyed layer can give what these two layers give."""
     for name, layer, kinds in (
         ("lookup", lookup, (keras.layers.IntegerLookup, keras.layers.StringLookup)),
         ("embedding", embedding, (keras.layers.Embedding,)),
