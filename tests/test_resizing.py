@@ -41,7 +41,7 @@ def first(arrays, count):
 def test_a_resized_run_equals_an_unbroken_one_on_its_old_rows(
     count, placement, size, kind, monkeypatch
 ):
-    monkeypatch.setattr(rows, "PART", 10)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 10)
     unbroken, model = (steps(built(count, placement, MAKERS[kind]), 0, 9) for _ in range(2))
     tso.resize(model, {model.layers[0]: size})
     assert model.layers[0].embeddings.shape == (size, WIDTH)

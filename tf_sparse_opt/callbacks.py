@@ -9,8 +9,8 @@ import keras
 
 from tf_sparse_opt.checkpointing import catalog, rates
 from tf_sparse_opt.checkpointing.lineage import Lineage, Progress, calls_of
+from tf_sparse_opt.checkpointing.live_state import workers_of_model
 from tf_sparse_opt.checkpointing.manager import CheckpointManager, check_label
-from tf_sparse_opt.checkpointing.run import workers_of_model
 from tf_sparse_opt.core.arguments import check_integer, check_kept
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.fit_ends import FitEnds

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_opt._keras_version import HAS_KERAS_3
-from tf_sparse_opt.tables.lookup import lookup
+from tf_sparse_opt.storage.parameter import compute_dtype_of
+from tf_sparse_opt.tables.lookup import lookup, source_of
 from tf_sparse_opt.tables.pooling import Pooler
 from tf_sparse_opt.tf_compat import tf_private
 
@@ -55,7 +57,8 @@ def gather(variable: Any, indices: Any, axis: int = 0) -> Any:
 def pool(variable: Any, ids: Any, weights: Any, combiner: str, mask_zero: bool) -> Any:
     """Returns one row for each bag of ids, in at least 32 bits. See `EmbeddingBag`."""
     table, name, _ = _resolved(variable, 0)
-    return Pooler.of(table, name, combiner, mask_zero)(ids, weights)
+    sums = functools.partial(source_of(table).pool, name=name)
+    return Pooler(sums, name, compute_dtype_of(table.dtype), combiner, mask_zero)(ids, weights)
 
 
 def _resolved(variable: Any, axis: int) -> tuple[Any, str, Any]:

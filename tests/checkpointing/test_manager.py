@@ -144,7 +144,7 @@ def test_any_file_system_of_gfile_serves():
 
 
 def test_no_copy_of_the_table_passes_through_python(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "PART", 2**14)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 2**14)
     model = keras.Sequential([keras.Input((), dtype="int64"), tso.layers.Embedding(2**15, 256)])
     manager = tso.CheckpointManager(model, tmp_path)
     tracemalloc.start()

@@ -18,7 +18,7 @@ from tf_sparse_opt.tables import changes
 
 @pytest.fixture(autouse=True)
 def _many_parts(monkeypatch):
-    monkeypatch.setattr(rows, "PART", 399)  # Of 100 rows each.
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 399)  # Of 100 rows each.
 
 
 def test_other_threads_only_take_checksums_on_the_host(device, tmp_path, monkeypatch):

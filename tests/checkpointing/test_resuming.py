@@ -34,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 @pytest.fixture(autouse=True)
 def _small_parts_and_epochs(monkeypatch):
-    monkeypatch.setattr(rows, "PART", 2000)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 2000)
     monkeypatch.setattr(stamps, "EPOCH", 32)
 
 

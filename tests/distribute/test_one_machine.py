@@ -161,9 +161,9 @@ def test_a_sharded_bag_is_pooled_and_stepped_without_a_row_for_each_id():
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
 def test_shards_are_built_in_parts_with_the_values_of_one_table(monkeypatch, initializer, dtype):
-    monkeypatch.setattr(rows, "PART", 20)
-    parts, in_parts = [], rows.in_parts
-    monkeypatch.setattr(rows, "in_parts", lambda shape: parts.append(shape[0]) or in_parts(shape))
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 20)
+    parts, in_chunks = [], rows.in_chunks
+    monkeypatch.setattr(rows, "in_chunks", lambda shape: parts.append(shape[0]) or in_chunks(shape))
     with placed.strategy_of(2).scope():
         layer = tso.layers.Embedding(101, 3, initializer, dtype=dtype, placement="sharded")
         layer.build()
@@ -173,7 +173,7 @@ def test_shards_are_built_in_parts_with_the_values_of_one_table(monkeypatch, ini
 
 
 def test_an_initializer_with_a_seed_generator_draws_once(monkeypatch):
-    monkeypatch.setattr(rows, "PART", 20)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 20)
     ours, theirs = (
         keras.initializers.RandomNormal(seed=keras.random.SeedGenerator(0)) for _ in range(2)
     )

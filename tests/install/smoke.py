@@ -250,7 +250,7 @@ if keras.__version__.startswith("3."):
 
             with (
                 tempfile.TemporaryDirectory() as folder,
-                mock.patch.object(tso.storage.rows, "PART", 8),
+                mock.patch.object(tso.storage.rows, "CHUNK_ELEMENTS", 8),
             ):
                 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
                     sharded = placed("sharded")
@@ -267,7 +267,7 @@ if keras.__version__.startswith("3."):
             model = self.model(tso.Adam(RATE, idle_rows="defer"))
             fit(model)
             layer, optimizer = model.layers[0], model.optimizer
-            with mock.patch.object(tso.storage.rows, "PART", 8):
+            with mock.patch.object(tso.storage.rows, "CHUNK_ELEMENTS", 8):
                 tso.resize(model, {layer: 20})
             self.assert_table(fit(model)[: len(TABLE)], "Adam", epochs=2, idle_rows="update")
             layer.assign_rows([1, 19], [7, 7, 7, 7])

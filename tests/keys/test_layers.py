@@ -204,7 +204,7 @@ def test_a_function_from_before_a_resize_raises_and_changes_nothing():
 def saved(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("keyed"), keyed.fit(keyed.recommender(), 0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "PART", 30)
+        patch.setattr(rows, "CHUNK_ELEMENTS", 30)
         model.save_weights(folder / "m.weights.h5")
     model.save(folder / "m.keras")
     tf.train.Checkpoint(model=model).write(str(folder / "checkpoint"))
@@ -216,7 +216,7 @@ def test_every_format_resumes_bit_for_bit(way, saved, monkeypatch):
     folder, expected = saved
     model = keras.saving.load_model(folder / "m.keras") if way == "keras" else keyed.recommender(2)
     if way == "weights":
-        monkeypatch.setattr(rows, "PART", 30)
+        monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 30)
         model.load_weights(folder / "m.weights.h5")
     if way == "checkpoint":
         tf.train.Checkpoint(model=model).read(str(folder / "checkpoint"))

@@ -44,7 +44,7 @@ def test_a_key_keeps_its_state_only_with_its_row(name, arguments):
 @pytest.mark.parametrize("count, placement", [(2, None), (3, "sharded"), (2, "host")])
 def test_in_each_placement_and_in_parts(count, placement, monkeypatch):
     loop = Loop(4, "SGD", DEFER, count, placement=placement)
-    loop.run_there_and_back(lambda: monkeypatch.setattr(rows, "PART", 2))
+    loop.run_there_and_back(lambda: monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 2))
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def test_it_depends_on_the_seed_and_is_no_common_keys_row():
 def test_it_is_the_same_in_each_placement(count, placement, is_large, monkeypatch):
     expected = keyed.unknown_row()
     if is_large:
-        monkeypatch.setattr(rows, "PART", 8)
+        monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 8)
     with (strategy := placed.strategy_of(count)).scope():
         model = model_of(20, placement=placement)
     found = strategy.experimental_local_results(strategy.run(lambda: model(ints([77]))[0]))

@@ -24,7 +24,7 @@ SIZE = SHAPE[0] * SHAPE[1]
 @pytest.fixture
 def away(device, monkeypatch):
     """A device that is not the host, on which ops run by default; and its parts are small."""
-    monkeypatch.setattr(rows, "PART", 2**15)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 2**15)
     with tf.device("CPU:1") if device == "CPU" else contextlib.nullcontext():
         yield "CPU:1" if device == "CPU" else "GPU:0"
 
@@ -97,7 +97,7 @@ def test_other_tables_and_slots_go_in_parts_too(kind, away, tmp_path):
 
 
 def test_mirrored_tables_go_in_parts_too(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "PART", 2**15)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 2**15)
     devices = ["CPU:1", "CPU:2"] if device == "CPU" else ["GPU:0", "GPU:1"]
     with tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice()).scope():
         model = trained(tso.Adam(idle_rows="defer"))

@@ -40,7 +40,7 @@ def save_until(model, file, monkeypatch, owner, method, calls):
 @pytest.mark.parametrize("kind", MAKERS)
 @pytest.mark.parametrize("is_built", [False, True])
 def test_after_any_part_of_a_table_or_slot(tmp_path, monkeypatch, kind, is_built):
-    monkeypatch.setattr(rows, "PART", 10)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 10)
     model, loaded = (placed.model_on(1, "replicated", MAKERS[kind], seed=s) for s in (0, 5))
     placed.steps(model)
     if is_built:
@@ -65,7 +65,7 @@ def test_between_two_slots(tmp_path, monkeypatch, kind):
 
 
 def test_a_stock_layer_refuses_it_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "PART", 10)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 10)
     ours, stock = (
         keras.Sequential([keras.Input((), dtype="int64"), source.layers.Embedding(13, 3)])
         for source in (tso, keras)

@@ -24,9 +24,9 @@ MAKERS = {
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "in_parts"])
-def in_parts(request, monkeypatch):
+def in_chunks(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(rows, "PART", 10)
+        monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 10)
 
 
 def save(model, form, folder):
@@ -52,7 +52,7 @@ def load(file, form, count, placement, make):
 @pytest.mark.parametrize("form", ["weights.h5", "keras", "checkpoint"])
 def test_train_on_two_and_resume_on_one_or_three(form, kind, tmp_path, monkeypatch):
     """Three steps end in the middle of an accumulation."""
-    monkeypatch.setattr(rows, "PART", 10)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 10)
     unbroken = train(model_on(2, "sharded", MAKERS[kind]))
     file = save(unbroken, form, tmp_path)
     train(unbroken, seed=1)
@@ -64,7 +64,7 @@ def test_train_on_two_and_resume_on_one_or_three(form, kind, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("count, placement", [(1, "replicated"), (2, "replicated"), (2, "host")])
-def test_loading_into_a_run_that_is_under_way(count, placement, in_parts, tmp_path):
+def test_loading_into_a_run_that_is_under_way(count, placement, in_chunks, tmp_path):
     model = train(model_on(count, placement, MAKERS["defer"]))
     file = save(model, "weights.h5", tmp_path)
     expected = train(model, seed=1).get_weights()
@@ -93,7 +93,7 @@ def test_a_file_is_the_same_in_parts_also_if_its_state_is_still_waiting(
     model = train(model_on(1, "replicated", MAKERS["options"], dtype=dtype))
     file = save(model, "weights.h5", tmp_path)
     whole = contents(file)
-    monkeypatch.setattr(rows, "PART", 10)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 10)
     assert contents(save(model, "weights.h5", tmp_path)) == whole
     waiting = model_on(1, "replicated", MAKERS["options"], dtype=dtype, seed=5)
     waiting.load_weights(file)
@@ -102,7 +102,7 @@ def test_a_file_is_the_same_in_parts_also_if_its_state_is_still_waiting(
 
 
 def test_no_tensor_has_the_size_of_the_table_while_saving_and_loading(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "PART", 20_000)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 20_000)
     model = train(model_on(1, "replicated", lambda: tso.Adam(idle_rows="defer"), rows=50_001))
     sizes = [0]
 
@@ -115,7 +115,7 @@ def test_no_tensor_has_the_size_of_the_table_while_saving_and_loading(tmp_path, 
 
 
 def test_a_file_of_another_size_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "PART", 10)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 10)
     file, model = save(model_on(1, "host"), "weights.h5", tmp_path), model_on(1, "host", rows=14)
     before = model.get_weights()[0]
     with pytest.raises(ValueError, match=r"has shape \(14, 3\), and \(13, 3\) in the file"):
@@ -126,7 +126,7 @@ def test_a_file_of_another_size_is_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["RandomUniform", "TruncatedNormal", "HeNormal", "Orthogonal"])
 @pytest.mark.parametrize("count, placement", [(1, "replicated"), (2, "replicated"), (3, "sharded")])
 def test_a_table_starts_as_a_stock_one(count, placement, name, monkeypatch):
-    monkeypatch.setattr(rows, "PART", 10)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 10)
     initializer = getattr(keras.initializers, name)(seed=3)
     with strategy_of(count).scope():
         layer = tso.layers.Embedding(ROWS, 4, initializer, placement=placement)
@@ -150,7 +150,7 @@ def test_an_export_is_one_table_of_stock_ops(placement, tmp_path):
 
 @pytest.mark.parametrize("placement", ["replicated", "sharded"])
 def test_a_checkpoint_is_read_before_the_layer_is_built(placement, tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "PART", 10)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 10)
     with strategy_of(2).scope():
         saved, layer = (tso.layers.Embedding(ROWS, 4, placement=placement) for _ in range(2))
         saved.build()

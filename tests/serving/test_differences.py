@@ -58,7 +58,7 @@ def test_a_write_that_changes_no_served_value_sends_no_row(tmp_path, quantize):
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_weight_decay_stays_one_factor_across_restarts(tmp_path, monkeypatch, quantize):
-    monkeypatch.setattr(rows, "PART", 1000)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 1000)
     for day in range(4):
         manager = tso.CheckpointManager(model := built(decaying(), seed=day), tmp_path / "run")
         manager.restore(), steps(model, own := [day, 1000 + day]), manager.save()

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*defer")
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize("done", [0, 1, 4])
 def test_an_interrupted_flush_is_run_again(fused, done, monkeypatch):
-    monkeypatch.setattr(rows, "PART", 27)  # Four chunks.
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 27)  # Four chunks.
     model, catch_up, calls = train(make(fused=fused)), backlog.Backlog.settle, []
 
     def interrupted(*arguments):

@@ -20,7 +20,7 @@ SIZES += [("float8_e5m2", 3), ("float8_e4m3fn", 3)]
 
 @pytest.fixture(autouse=True)
 def several_parts(monkeypatch):
-    monkeypatch.setattr(rows, "PART", ROWS)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", ROWS)
 
 
 def places(changes, variables):

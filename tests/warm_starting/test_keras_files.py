@@ -289,7 +289,7 @@ def test_reads_in_parts_through_gfile(is_compressed, tmp_path, monkeypatch):
     if is_compressed:
         rezipped(path)
     tf.io.gfile.copy(path, remote)
-    monkeypatch.setattr(rows, "PART", 8)
+    monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 8)
     assert_reads_as(remote, model)
     tf.io.gfile.remove(remote)
 
@@ -353,7 +353,9 @@ def test_holds_no_copy_of_a_table_or_a_slot(table, tmp_path, monkeypatch):
     model.compile(tso.Adagrad(), "mse")
     model.optimizer.build(model.trainable_variables)
     path, count = saved(model, tmp_path), 0
-    monkeypatch.setattr(rows, "PART", 2**17)  # The allocator keeps a few parts after their use.
+    monkeypatch.setattr(
+        rows, "CHUNK_ELEMENTS", 2**17
+    )  # The allocator keeps a few parts after their use.
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
     before = resident_peak()
     with keras_files.opened(path, model) as source:

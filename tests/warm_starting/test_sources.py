@@ -173,7 +173,10 @@ def test_tables_and_slots_move_in_parts(kind, tmp_path, monkeypatch):
             sizes.setdefault(id(variable), []).append(len(values))
         write(variable, ids, values)
 
-    monkeypatch.setattr(rows, "PART", 100 * WIDTH), monkeypatch.setattr(rows, "write", watch)
+    (
+        monkeypatch.setattr(rows, "CHUNK_ELEMENTS", 100 * WIDTH),
+        monkeypatch.setattr(rows, "write", watch),
+    )
     tso.warm_start(new, source)
     assert sorted(map(sum, sizes.values())) == [900] + [1000] * 3 + [1002] * 4
     assert max(map(max, sizes.values())) == 101

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from tf_sparse_opt.backends.cuda import launch
-from tf_sparse_opt.tables.deferred.pending_steps import CORRECTION
+from tf_sparse_opt.backends.portable.rows import CORRECTION
 
 _SPARSE_READS = frozenset(
     {"ResourceGather", "ResourceGatherNd", "TsoGather", "TsoPool", "TsoPoolDots"}

@@ -18,10 +18,10 @@ from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import read
 
 #: Positions in a backlog's header. `STEPS` holds the steps since the last flush, `LAST_STEP` the
-#: deferring optimizer's own step count at the latest of them, and `OWNER` the number that
-#: identifies that optimizer. From `IN_USE` on, flags say whether the stamps and the slot of each
-#: role are in use.
-STEPS, LAST_STEP, OWNER, IN_USE = range(4)
+#: deferring optimizer's own step count at the latest of them, and `DEFERRING_OPTIMIZER` the number
+#: that identifies that optimizer. From `IN_USE` on, flags say whether the stamps and the slot of
+#: each role are in use.
+STEPS, LAST_STEP, DEFERRING_OPTIMIZER, IN_USE = range(4)
 HEADER_SIZE = IN_USE + 1 + len(ROLES)
 
 

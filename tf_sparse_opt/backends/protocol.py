@@ -56,7 +56,7 @@ class Ungrouped(NamedTuple):
     raw: RawGradient
     parameter: Parameter
     #: Whether the step will update idle rows too, by `with_idle_rows`.
-    sweeps: bool
+    includes_idle_rows: bool
 
 
 class Job(NamedTuple):
@@ -125,7 +125,9 @@ class Backend(abc.ABC):
         """Does `Gradient.update` for some distinct variables of one device."""
 
     @abc.abstractmethod
-    def waiting(self, name: str, parameter: Parameter, region: Region, sweeps: bool) -> Gradient:
+    def waiting(
+        self, name: str, parameter: Parameter, region: Region, includes_idle_rows: bool
+    ) -> Gradient:
         """Returns the accumulated gradient that lies in a region of the state variable `name`."""
 
     @abc.abstractmethod

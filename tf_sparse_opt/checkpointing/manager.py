@@ -17,7 +17,7 @@ import tensorflow as tf
 from tf_sparse_opt.checkpointing import catalog, chains, rates, saves
 from tf_sparse_opt.checkpointing.catalog import Record, SaveInfo
 from tf_sparse_opt.checkpointing.lineage import Lineage
-from tf_sparse_opt.checkpointing.run import Run
+from tf_sparse_opt.checkpointing.live_state import LiveState
 from tf_sparse_opt.core.arguments import check_flag, check_kept
 from tf_sparse_opt.keras3.tasks import require_trainer
 from tf_sparse_opt.keras3.variables import require_model
@@ -117,7 +117,7 @@ class CheckpointManager:
         """
         label, metadata, pin = check_label(label), _as_json(metadata), check_flag("pin", pin)
         require_trainer(self.model, "save")
-        run, lineage = Run(self.model, self._optimizer, "save"), self._lineage
+        run, lineage = LiveState(self.model, self._optimizer, "save"), self._lineage
         lineage.require_whole(self.model)
         run.build()
         number, id = self._next_save(run)
@@ -146,7 +146,7 @@ class CheckpointManager:
         lineage.writers.last_used = self._writer
         return number
 
-    def _next_save(self, run: Run) -> tuple[int, str]:
+    def _next_save(self, run: LiveState) -> tuple[int, str]:
         """Returns a number and an id for the next save, which the chief chooses for all workers.
 
         Raises if the folder's newest save is unknown to this model, since another model wrote it.
@@ -167,7 +167,7 @@ class CheckpointManager:
             )
         return number, id
 
-    def _describe(self, run: Run) -> Description:
+    def _describe(self, run: LiveState) -> Description:
         """Returns the description to save, with the learning rates that the program has given."""
         description, given_to = run.describe(), self._lineage.rates.given_to
         parts = zip(description.optimizers, all_optimizers(run.optimizer), strict=False)
@@ -205,7 +205,7 @@ class CheckpointManager:
         Raises:
             ValueError: If the save is damaged, or does not fit. No value has changed then.
         """
-        run, writer = Run(self.model, self._optimizer, "restore"), self._writer
+        run, writer = LiveState(self.model, self._optimizer, "restore"), self._writer
         self._lineage.rates.meet(run.optimizer)
         with chains.opened(self._folder, run.workers, number, writer.damaged, run.targets) as chain:
             if chain is None:
@@ -221,7 +221,7 @@ class CheckpointManager:
         self._lineage.writers.last_used = writer
         return chain.record.number
 
-    def _load(self, run: Run, chain: chains.Chain) -> None:
+    def _load(self, run: LiveState, chain: chains.Chain) -> None:
         """Writes a save that has been checked, and that fits, into this worker's variables."""
         lineage, last, optimizer = self._lineage, chain.saves[-1], run.optimizer
         saved = run.saved(last.manifest)

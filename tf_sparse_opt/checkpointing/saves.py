@@ -20,7 +20,7 @@ from tf_sparse_opt.core.types import HOST, Array, Tensor
 from tf_sparse_opt.files import npz
 from tf_sparse_opt.files.folder import Folder
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.parameter import COMPUTE_DTYPES
+from tf_sparse_opt.storage.parameter import compute_dtype_of
 from tf_sparse_opt.storage.shards import spans_workers
 from tf_sparse_opt.tables.changes import Change, is_tracked
 from tf_sparse_opt.tables.table import Table
@@ -123,7 +123,7 @@ def load(chain: Sequence[Save], targets: Mapping[int, tf.Variable]) -> None:
     # No optimizer may go on deferring a table whose rows and slots are about to be replaced.
     for variable in targets.values():
         for pending in Table.of(variable).pending_steps():
-            pending.set_owner(None)
+            pending.set_deferring_optimizer(None)
     for place, variable in targets.items():
         if chain[-1].changes[place] is not None and not is_tracked(variable):
             variable.assign(read(chain, place, variable.dtype))
@@ -160,7 +160,7 @@ def _rows_in(chain: Sequence[File], place: int, dtype: tf.DType) -> Iterator[tup
         ids = None if ids_name is None else reader.read(ids_name)
         # The decay of all later saves is applied as one factor, so that each row is rounded once.
         factor = math.prod(change["factor"] for change in changes[i + 1 :])
-        for chunk, values in reader.in_parts(str(place), dtype):
+        for chunk, values in reader.in_chunks(str(place), dtype):
             if factor != 1:
-                values = tf.cast(tf.cast(values, COMPUTE_DTYPES[dtype]) * factor, dtype)
+                values = tf.cast(tf.cast(values, compute_dtype_of(dtype)) * factor, dtype)
             yield np.arange(chunk.start, chunk.stop) if ids is None else ids[chunk], values

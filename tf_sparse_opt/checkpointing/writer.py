@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_sparse_opt.checkpointing import catalog, retention, saves
 from tf_sparse_opt.checkpointing.catalog import Record
 from tf_sparse_opt.checkpointing.chains import ONE_FOLDER
-from tf_sparse_opt.checkpointing.run import Run
+from tf_sparse_opt.checkpointing.live_state import LiveState
 from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.files.folder import Folder, size_of
 from tf_sparse_opt.state.description import Description
@@ -66,13 +66,13 @@ class Writer:
         last = self._chain[-1] if self._chain and numbers else None
         return last is not None and last == self._link(numbers[-1], last.id, workers)
 
-    def build_on(self, save: Record, run: Run) -> None:
+    def build_on(self, save: Record, run: LiveState) -> None:
         """Lets the next save build on one that was just restored into the same places."""
         self._changes = Changes(_saved_here(run.workers, run.variables()))
         links = (*save.parents, (save.number, save.id))
         self._chain = [self._link(number, id, run.workers) for number, id in links]
 
-    def write(self, run: Run, description: Description, record: Record) -> None:
+    def write(self, run: LiveState, description: Description, record: Record) -> None:
         """Writes a save and deletes expired ones. It fills in the `parents` of the record."""
         variables, workers = run.variables(), run.workers
         found: list[Change] = []
@@ -91,7 +91,7 @@ class Writer:
         workers.together("save", lambda: None if workers.index else self._delete_old(record))
 
     def _find_changes(
-        self, run: Run, description: Description, found: list[Change]
+        self, run: LiveState, description: Description, found: list[Change]
     ) -> tuple[str, _Bytes | None]:
         """Appends to `found` the change of each variable that this worker saves.
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+_Choice = TypeVar("_Choice")
 
 
 def check_flag(name: str, value: Any) -> bool:
@@ -13,6 +15,13 @@ def check_flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
         raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
     return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: tuple[_Choice, ...]) -> _Choice:
+    """Returns the value of the argument `name`, and raises unless it is one of the choices."""
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {choices}. Received: {name}={value!r}")
+    return value
 
 
 def check_integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:

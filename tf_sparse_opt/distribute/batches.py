@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_sparse_opt.checks import after_checks, require
 from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.core.types import HOST, Tensor
-from tf_sparse_opt.tf_compat.datasets import Dealer, DealtDataset
+from tf_sparse_opt.tf_compat.datasets import BatchSplitter, SplitDataset
 
 Optional = tf.experimental.Optional
 
@@ -29,7 +29,7 @@ _DIFFERENT_BATCHES = (
 )
 
 
-def split_dataset(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) -> DealtDataset:
+def split_dataset(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) -> SplitDataset:
     """Returns a distributed dataset that gives each replica its part of every batch."""
     are_compared = Workers.of(strategy).are_several
 
@@ -41,7 +41,7 @@ def split_dataset(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) ->
 
     with tf.device(HOST):
         source = dataset.map(prepared)
-    return DealtDataset(source, Dealer(strategy, source.element_spec[1][0], _next_parts))
+    return SplitDataset(source, BatchSplitter(strategy, source.element_spec[1][0], _next_parts))
 
 
 def with_unknown_length(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -146,17 +146,17 @@ def per_replica(strategy: tf.distribute.Strategy, parts: Sequence[Any]) -> Any:
     return tf.nest.map_structure(joined, *parts)
 
 
-def _next_parts(dealer: Dealer, source: tf.data.Iterator) -> Any:
+def _next_parts(splitter: BatchSplitter, source: tf.data.Iterator) -> Any:
     """Returns the next batch as an optional of per-replica values, once the workers agree on it."""
     with tf.device(HOST):
         optional, checks = source.get_next_as_optional(), []
-        if (workers := Workers.of(dealer.strategy)).are_several:
+        if (workers := Workers.of(splitter.strategy)).are_several:
             own = tf.cond(optional.has_value(), lambda: optional.get_value()[0], _no_checksum)
             checks = check_same(workers, own, _DIFFERENT_BATCHES)
         with after_checks(checks):
             has_value = optional.has_value()
         return tf.cond(
             has_value,
-            lambda: Optional.from_value(per_replica(dealer.strategy, optional.get_value()[1])),
-            lambda: Optional.empty(dealer.spec),
+            lambda: Optional.from_value(per_replica(splitter.strategy, optional.get_value()[1])),
+            lambda: Optional.empty(splitter.spec),
         )

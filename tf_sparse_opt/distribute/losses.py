@@ -136,7 +136,7 @@ def _added_loss(batch: Batch, activity_sums: list[Tensor], loss: Tensor) -> Tens
     value = tf.reduce_sum(loss if loss.dtype.is_floating else tf.cast(loss, keras.config.floatx()))
     if any(loss is each for each in activity_sums):
         return value
-    if (count := added_losses.count_behind(loss)) is not None:
+    if (count := added_losses.count_of_mean(loss)) is not None:
         return _weighted(value, batch.fractions([count])[0])
     return _weighted(value, tf.math.divide_no_nan(batch.part_size(), batch.size()))
 

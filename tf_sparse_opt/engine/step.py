@@ -51,7 +51,7 @@ class Step:
     #: Whether the gradients are summed over the replicas already.
     summed: bool = False
     #: Whether a gradient that is not finite makes the step change nothing.
-    guard: bool = False
+    skips_nonfinite: bool = False
     #: Variables to increment if the step is taken, and not skipped.
     counters: Sequence[tf.Variable] = ()
     #: Variables to increment whether the step is taken or skipped.
@@ -64,8 +64,8 @@ class Step:
     #: For each keyed table: the optimizer's state for it, and whether the table has a gradient.
     keyed: Sequence[tuple[OptimizerState, bool]] = ()
     #: Other optimizers' parts of the same step, as in a `SplitOptimizer`. All parts are summed,
-    #: checked and gated together. Their own `summed`, `guard`, counters and `scale` are ignored, so
-    #: those must be set on this step.
+    #: checked and gated together. Their own `summed`, `skips_nonfinite`, counters and `scale` are
+    #: ignored, so those must be set on this step.
     others: Sequence[Step | ExternalPart] = ()
 
 
@@ -170,10 +170,11 @@ def _gate(
 ) -> Gate:
     """Returns whether the step is to be taken; None if nothing can make it skip.
 
-    With `step.guard`, a gradient that is not finite skips the step. Under XLA, which cannot raise,
-    so does an id that is out of range, and that id is recorded for the host to report.
+    With `step.skips_nonfinite`, a gradient that is not finite skips the step. Under XLA, which
+    cannot raise, so does an id that is out of range, and that id is recorded for the host to
+    report.
     """
-    verdicts, guard = [], step.guard
+    verdicts, skips_nonfinite = [], step.skips_nonfinite
     if tf_private.in_xla():
         parameters = (p for part in (step, *step.others) for p in part.parameters)
         unchecked = Table.looked_up()
@@ -182,13 +183,13 @@ def _gate(
                 size = parameter.shape[slices.axis]
                 bad_id = first_bad(tf.cast(slices.indices, tf.int64), size)
                 complaint = out_of_range(parameter.name, size, slices.axis)
-                bad_ids.keep(parameter.variable, bad_id, complaint)
+                Table.of(parameter.variable).keep_bad_id(bad_id, complaint)
                 verdicts.append(tf.equal(bad_id, integer(MASKED)))
                 unchecked.discard(Table.of(parameter.variable))
         bad_ids.share(parameter.variable for parameter, _ in present)
         # For a table that was looked up but has no slices here, a bad id shows only as NaN.
-        guard |= bool(unchecked and present)
-    verdicts += [norms.all_finite(present)] if guard else []
+        skips_nonfinite |= bool(unchecked and present)
+    verdicts += [norms.all_finite(present)] if skips_nonfinite else []
     return ordering.in_one_kernel(functools.reduce(tf.logical_and, verdicts)) if verdicts else None
 
 

@@ -74,7 +74,7 @@ def _begin(update: Update, measured: norms.Measured, begun: dict[Hashable, Any])
     transform = measured.transform._replace(decay=decay)
     if measured.norm is not None:
         square_sum, nonempty = measured.norm
-        group = parameter.shard.owner if parameter.shard else id(update)
+        group = parameter.shard.table_id if parameter.shard else id(update)
         if group not in begun:
             slot_gate = both_gates(gate, nonempty)
             begun[group] = _begin_variable(update, coefficients, square_sum, slot_gate)

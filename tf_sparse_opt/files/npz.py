@@ -14,7 +14,7 @@ import tensorflow as tf
 from numpy.lib import format as npy
 
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.storage.rows import PART, parts
+from tf_sparse_opt.storage.rows import CHUNK_ELEMENTS, chunks
 
 #: The errors from reading a damaged or missing file. Other errors of the file system, such as a
 #: lost connection, say nothing about the file.
@@ -103,7 +103,7 @@ class Reader:
         """Raises `DamageError` unless the named arrays exist and match their checksums."""
         for name in names:
             with self.noting_damage(), self._open(f"{name}.npy") as member:
-                while member.read(4 * PART):
+                while member.read(4 * CHUNK_ELEMENTS):
                     pass
 
     def read(self, name: str) -> Any:
@@ -111,12 +111,12 @@ class Reader:
         with self._open(f"{name}.npy") as member:
             return npy.read_array(member, allow_pickle=False)
 
-    def in_parts(self, name: str, dtype: tf.DType) -> Iterator[tuple[slice, Tensor]]:
+    def in_chunks(self, name: str, dtype: tf.DType) -> Iterator[tuple[slice, Tensor]]:
         """Yields an array in chunks: the range of the rows of each, and their values."""
         with self._open(f"{name}.npy") as member:
             npy.read_magic(member)
             shape = npy.read_array_header_1_0(member)[0]
-            for part in parts(shape):
+            for part in chunks(shape):
                 own = (part.stop - part.start, *shape[1:])
                 data = member.read(math.prod(own) * dtype.size)
                 yield part, tf.constant(np.frombuffer(data, dtype.as_numpy_dtype).reshape(own))

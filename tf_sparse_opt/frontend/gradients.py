@@ -12,7 +12,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.parameter import Parameter
 
 
-def standardise(gradient: Any, parameter: Parameter) -> RawGradient:
+def to_engine_gradient(gradient: Any, parameter: Parameter) -> RawGradient:
     """Returns a gradient as a dense tensor, `Slices` or `PooledSlices`.
 
     Raises if its type or static shape cannot fit the variable. The step checks the indices later.

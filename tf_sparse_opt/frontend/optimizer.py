@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from tf_sparse_opt.core.arguments import check_flag
+from tf_sparse_opt.core.arguments import check_choice, check_flag
 from tf_sparse_opt.core.ranges import FRACTION, NON_NEGATIVE, POSITIVE, Range
 from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.types import Number, Tensor
@@ -31,10 +31,8 @@ def as_number(value: Any) -> Number:
 
 
 def check_idle_rows(idle_rows: Any) -> None:
-    if idle_rows not in (None, *IDLE_ROWS):
-        raise ValueError(
-            f"`idle_rows` must be one of {IDLE_ROWS}. Received: idle_rows={idle_rows!r}"
-        )
+    if idle_rows is not None:
+        check_choice("idle_rows", idle_rows, IDLE_ROWS)
 
 
 def _check_count(name: str, value: Any, least: int) -> None:
@@ -48,7 +46,8 @@ class FrontEnd:
     """Checks and stores an optimizer's arguments, and gives them to the engine and the config.
 
     A constructor calls `_take_keywords`, then Keras's constructor, then `_set_keywords`. After
-    that, the optimizer's `Signature` declares the arguments of its rule, and calls `_ready`.
+    that, the optimizer's `Signature` declares the arguments of its rule, and calls
+    `_check_combination`.
     """
 
     #: The names of Keras's arguments that may be passed by position, after the rule's own.
@@ -80,7 +79,7 @@ class FrontEnd:
         """Stores an argument that may vary. Keras 2 has a store of its own for those."""
         setattr(self, name, value)
 
-    def _calls(self) -> Tensor:
+    def _step_count(self) -> Tensor:
         """Returns the number of steps taken so far, with those that only accumulated gradients."""
         raise NotImplementedError
 
@@ -158,7 +157,7 @@ class FrontEnd:
         """Returns an argument of the rule, or `weight_decay`, as it is stored: not evaluated."""
         return getattr(self, name)
 
-    def _ready(self) -> None:
+    def _check_combination(self) -> None:
         """Raises if the arguments cannot work together. Call it once all are declared."""
 
     def _declared_config(self) -> dict[str, Any]:
@@ -200,7 +199,7 @@ class FrontEnd:
         """
         hyper = self._numbers()
         unscale = times(unscale, 1 / float(self.loss_scale_factor or 1))
-        return Context(self._make_rule(), self._options(), hyper, self._calls(), unscale)
+        return Context(self._make_rule(), self._options(), hyper, self._step_count(), unscale)
 
     def _finish_average(self, parameters: Iterable[Parameter], overwrite: bool) -> None:
         """Brings the moving averages up to date. With `overwrite`, copies them to the weights."""

@@ -19,7 +19,7 @@ from tf_sparse_opt.core.scalars import cast_fields
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Gate, Number, Tensor
 from tf_sparse_opt.engine import norms, padding, replicas, step
-from tf_sparse_opt.frontend.gradients import standardise
+from tf_sparse_opt.frontend.gradients import to_engine_gradient
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.variables import on_device_of
 from tf_sparse_opt.tf_compat import tf_private
@@ -40,7 +40,7 @@ def inverse(scale: Tensor | tf.Variable) -> Tensor:
     return 1 / tf.cast(scale, tf.float64)
 
 
-def step_foreign(
+def step_external(
     parameters: Sequence[Parameter],
     gradients: Sequence[Any],
     unscale: Number,
@@ -80,7 +80,7 @@ def external_part(
     unscale: Number,
     apply: Callable[[list[Any]], None],
 ) -> step.ExternalPart:
-    """Returns an external optimizer's part of a step. The arguments are `step_foreign`'s."""
+    """Returns an external optimizer's part of a step. The arguments are `step_external`'s."""
     for parameter in parameters:
         if parameter.placed and replicas.are_several():
             raise ValueError(
@@ -88,7 +88,7 @@ def external_part(
                 "because of its layer's `placement`. Use one of this package's, such as `tso.Adam`."
             )
     raw = [
-        None if gradient is None else standardise(gradient, parameter)
+        None if gradient is None else to_engine_gradient(gradient, parameter)
         for gradient, parameter in zip(gradients, parameters, strict=True)
     ]
     # Remove the padding now: after summing, padded rows cannot be told from touched ones.

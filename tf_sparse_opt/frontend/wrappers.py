@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 
-def fused_of(part: str) -> property:
+def forwarded_fused(part: str) -> property:
     """Returns a property that forwards `fused` to the optimizer in the attribute named `part`."""
 
     def get(wrapper: Any) -> bool | None:

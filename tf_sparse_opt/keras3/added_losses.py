@@ -8,12 +8,12 @@ from tf_sparse_opt.core.types import Tensor
 
 
 def mean_over(losses: Tensor, count: Tensor) -> Tensor:
-    """The sum of `losses` divided by `count`, or by 1 if that is 0. See also `count_behind`."""
+    """The sum of `losses` divided by `count`, or by 1 if that is 0. See also `count_of_mean`."""
     mean = tf.reduce_sum(losses) / tf.cast(tf.maximum(count, 1), losses.dtype)
     mean._tso_count = count
     return mean
 
 
-def count_behind(loss: Tensor) -> Tensor | None:
+def count_of_mean(loss: Tensor) -> Tensor | None:
     """The `count` of a loss that `mean_over` returned. None for any other loss."""
     return getattr(loss, "_tso_count", None)

@@ -1,9 +1,10 @@
-"""The moments when every callback has seen the end of an epoch or of `fit`.
+"""Finds the moments when every callback has seen the end of an epoch, or the end of `fit`.
 
-Keras has no hooks for them. The `History` that it adds comes after all of the user's callbacks.
-But a `History` that the user has listed takes the place of that one, and may stand anywhere. So
-these signs are used too:
+Keras has no hook for those moments, and a callback cannot see the others. So for one call each,
+this module wraps public methods of the model and of its `History`, relying on these behaviours:
 
+- The `History` that Keras adds comes after all of the user's callbacks. If the user has listed a
+  `History`, Keras adds none.
 - `fit` calls the model's `reset_metrics` after one epoch has ended, and before the next begins.
 - `EarlyStopping` gives `set_weights` the very list that `get_weights` gave it during the `fit`.
 """
@@ -18,7 +19,7 @@ import keras
 
 
 class _Weights(list[Any]):
-    """What `get_weights` gives during the `fit`."""
+    """The list that `get_weights` returns during the `fit`. It records whether it was used."""
 
     is_read = False
 
@@ -31,7 +32,7 @@ class _Weights(list[Any]):
 
 
 class FitEnds:
-    """A callback makes one in `on_train_begin`."""
+    """Runs a callback's actions after the other callbacks. Create one in `on_train_begin`."""
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         model, history = callback.model, getattr(callback.model, "history", None)
@@ -50,14 +51,17 @@ class FitEnds:
         return weights
 
     def before_next_epoch(self, action: Callable[[], None]) -> None:
-        """Call it from `on_epoch_end`. If there is no next epoch, the action is dropped."""
+        """From `on_epoch_end`, schedules the action for just before the next epoch, if any."""
         self._after_history(
             "on_epoch_end",
             lambda: _after_next_call(self._model(), "reset_metrics", lambda *_: action()),
         )
 
     def at_the_end(self, action: Callable[[], None], again: Callable[[], None]) -> None:
-        """Call it from `on_train_end`. If `EarlyStopping` follows the action, `again` does too."""
+        """From `on_train_end`, schedules `action` for after the `History`'s `on_train_end`.
+
+        If an `EarlyStopping` restores its best weights even later, `again` is called after that.
+        """
 
         def after_set_weights(weights: Any = None) -> None:
             if any(each() is weights for each in self._given):
@@ -81,7 +85,7 @@ class FitEnds:
 
 
 def _after_next_call(owner: Any, method: str, action: Callable[..., None]) -> None:
-    """Calls the action once, with the positional arguments of the method's next call."""
+    """After the next call of an object's method, calls `action` with its positional arguments."""
     earlier, reference = vars(owner).get(method), weakref.ref(owner)
 
     def once(*args: Any, **kwargs: Any) -> None:

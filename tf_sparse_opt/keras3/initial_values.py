@@ -101,9 +101,9 @@ def _in_parts(
     """
     is_cut = shard_count > 1 and rows.is_large(shape)
     if is_cut and _is_stock(initializer, *_RANDOM):
-        yield from _random_in_parts(initializer, shape, dtype)
+        yield from _random_in_chunks(initializer, shape, dtype)
     elif is_cut and _is_stock(initializer, *_CONSTANT) and not is_matrix(initializer):
-        for part in rows.parts(shape):
+        for part in rows.chunks(shape):
             yield initializer((part.stop - part.start, *shape[1:]), dtype=dtype.name)
     else:
         yield _whole(initializer, shape, dtype)
@@ -116,7 +116,7 @@ class _OneSeed(keras.random.SeedGenerator):
         self.next = lambda ordered=True: seed
 
 
-def _random_in_parts(
+def _random_in_chunks(
     initializer: Initializer, shape: tuple[int, ...], dtype: tf.DType
 ) -> Iterator[Tensor]:
     """Yields, a few rows at a time, the very values that a random initializer gives a table.
@@ -143,7 +143,9 @@ def _random_in_parts(
     # The counter has 128 bits, in two words of which the low one comes first.
     low, high = map(int, tf.function(lambda: imported({}, counter), autograph=False)().numpy())
     per_row = math.prod(shape[1:]) * _STRIDES[draw.type][draw.outputs[0].dtype.size == 8]
-    length = 4 * next(rows.parts(shape)).stop  # One value of the counter gives up to four elements.
+    length = (
+        4 * next(rows.chunks(shape)).stop
+    )  # One value of the counter gives up to four elements.
     for first in range(0, shape[0], length):
         high_first = divmod(((high << 64) + low + int(first * per_row)) % 2**128, 2**64)
         own_counter = tf.constant(high_first[::-1], tf.uint64)

@@ -25,6 +25,21 @@ STEP_LOSS = "_compute_loss"
 MOMENTS = "_moments"
 #: The function of targets and predictions whose mean a `MeanMetricWrapper` takes.
 METRIC_FUNCTION = "_fn"
+#: The attributes through which code can read the table of an `Embedding`.
+TABLE_ATTRIBUTES = frozenset({"embeddings", "_embeddings"})
+#: The names of an optimizer's children in a checkpoint: its list of variables, and its counters.
+VARIABLES_CHILD, COUNTER_CHILDREN = "_variables", ("_iterations", "_learning_rate")
+#: A checkpoint with any of these children was written by a stock optimizer.
+STOCK_CHILDREN = [
+    "_momentums",
+    "momentums",
+    "_velocities",
+    "_accumulators",
+    "_m",
+    "_accumulated_grads",
+    "_accumulated_gradients",
+    "_model_variables_moving_average",
+]
 
 
 def tf_variable(variable: Any) -> Any:
@@ -171,6 +186,22 @@ def start_fit_at(model: keras.Model, epoch: int | None) -> None:
 def leave_inputs_alone(layer: keras.Layer) -> None:
     """Makes Keras pass lists and arrays to the layer's `call` without converting them."""
     layer._convert_input_args, layer._allow_non_tensor_positional_args = False, True
+
+
+class NoticesModelCalls(keras.Layer):
+    """Mixin for a layer that must know when a new call of its model begins."""
+
+    def _on_model_call(self) -> None:
+        raise NotImplementedError
+
+    def _clear_losses(self) -> None:
+        super()._clear_losses()
+        self._on_model_call()
+
+
+def unpickler(kind: type[keras.Layer]) -> Callable[..., keras.Layer]:
+    """The function with which `pickle` loads a layer, bound to that class."""
+    return kind._unpickle_model
 
 
 def embedding_table(layer: keras.Layer) -> Any:
@@ -324,6 +355,13 @@ def variable_key(optimizer: keras.Optimizer, variable: Any) -> Hashable:
     return keras.Optimizer._var_key(optimizer, tf_variable(variable))
 
 
+class KeyedByInnerVariable:
+    """Mixin for an optimizer, which then finds a Keras variable also by its TensorFlow variable."""
+
+    def _var_key(self, variable: keras.Variable) -> Hashable:
+        return variable_key(self, variable)
+
+
 def call_counter(optimizer: keras.Optimizer) -> Any:
     """The variable that counts the optimizer's calls. `iterations` divides it by accumulation."""
     return optimizer._iterations
@@ -378,6 +416,11 @@ def saved_name(store: Any) -> str | None:
 def averages(optimizer: keras.Optimizer) -> list[Any]:
     """With `use_ema`, the moving average of each variable that the optimizer was built with."""
     return list(optimizer._model_variables_moving_average)
+
+
+def set_averages(optimizer: keras.Optimizer, new: object) -> None:
+    """Gives the optimizer the list of averages that `keras.callbacks.SwapEMAWeights` reads."""
+    optimizer._model_variables_moving_average = new
 
 
 def listed_state(optimizer: keras.Optimizer, variable: Any) -> list[Any]:

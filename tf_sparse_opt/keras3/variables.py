@@ -127,15 +127,15 @@ class _LargeVariable(keras.Variable):
         return super().assign(value)
 
 
-def move_in_parts(variable: keras.Variable) -> None:
+def move_in_chunks(variable: keras.Variable) -> None:
     """Makes whole reads and writes of a variable that may fill its device go a chunk at a time."""
     inner = keras_private.tf_variable(variable)
-    whole_values.move_in_parts(inner)
+    whole_values.move_in_chunks(inner)
     if type(variable) is keras.Variable and whole_values.may_fill_device(inner):
         variable.__class__ = _LargeVariable
 
 
-def keep_on_host(variable: keras.Variable) -> keras.Variable:
+def pass_through_host(variable: keras.Variable) -> keras.Variable:
     """Makes a Keras variable a `PlacedVariable`, and returns it."""
     variable.__class__ = PlacedVariable
     return variable
@@ -154,7 +154,7 @@ def adopt(variable: keras.Variable) -> None:
 
     def start() -> None:
         table_of(variable).adopt(variable.path)
-        move_in_parts(variable)
+        move_in_chunks(variable)
         export_private_variables(variable)
 
     keras_private.once_initialized(variable, start)
@@ -173,7 +173,7 @@ def adopt_converted(variable: keras.Variable, defers: bool) -> None:
         adopt(variable)
     else:
         table_of(variable).adopt_with_stock_traces()
-        move_in_parts(variable)
+        move_in_chunks(variable)
 
 
 def track(variable: keras.Variable) -> None:

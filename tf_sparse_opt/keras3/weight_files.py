@@ -108,7 +108,7 @@ class Store:
         del group[key]
         dataset = group.create_dataset(key, tuple(value.shape), dtype)
         dataset.attrs.update(attributes)
-        for part in rows.parts(value.shape):
+        for part in rows.chunks(value.shape):
             dataset[part] = _rows_at(value, part).view(dtype)
 
     def name(self) -> str | None:
@@ -165,7 +165,7 @@ def assign(variable: keras.Variable, entry: Array | h5py.Dataset) -> None:
     check_shape(variable, entry)
     for pending in table_of(variable).pending_steps():
         pending.flush()  # Training then goes on exactly as after a load in a new process.
-    for part, ids in rows.in_parts(entry.shape):
+    for part, ids in rows.in_chunks(entry.shape):
         rows.write(keras_private.tf_variable(variable), ids, _rows_at(entry, part))
 
 

@@ -119,7 +119,7 @@ def _class_for(stock: type) -> type[Embedding]:
 
         def __reduce__(self) -> Any:
             # Pickle cannot import this class, so it is told to call a method of `Embedding`.
-            return Embedding._unpickle_model, *super().__reduce__()[1:]
+            return keras_private.unpickler(Embedding), *super().__reduce__()[1:]
 
     Converted.__name__ = Converted.__qualname__ = stock.__name__
     # Both classes are saved under one name. It must load as `Embedding`, which is registered last,
@@ -159,7 +159,7 @@ def _names_in_own_calls(layer: keras.layers.Embedding) -> list[set[str]]:
 
 def also_reads_table(layer: keras.layers.Embedding) -> bool:
     """Whether a stock layer's `call` can use all rows, as `ReversibleEmbedding` does in reverse."""
-    return any(names & {"embeddings", "_embeddings"} for names in _names_in_own_calls(layer))
+    return any(names & keras_private.TABLE_ATTRIBUTES for names in _names_in_own_calls(layer))
 
 
 def convert(layer: keras.layers.Embedding, defers: Callable[[keras.Variable], bool]) -> None:

@@ -23,7 +23,7 @@ _NOTES = "table_notes"
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
-class Embedding(TableOwner, keras.layers.Embedding):
+class Embedding(TableOwner, keras_private.NoticesModelCalls, keras.layers.Embedding):
     """`keras.layers.Embedding` that never reads, copies or casts the whole table.
 
     It has the same arguments, masking and weight files. An id that is too large is an error. So is
@@ -70,8 +70,7 @@ class Embedding(TableOwner, keras.layers.Embedding):
         regularizer = getattr(self._table_variable(), "regularizer", None)
         return regularizer if isinstance(regularizer, RowPenalty) else None
 
-    def _clear_losses(self) -> None:
-        super()._clear_losses()
+    def _on_model_call(self) -> None:
         if penalty := self._row_penalty():
             penalty.ids.clear()
 

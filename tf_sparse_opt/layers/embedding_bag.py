@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.backends.portable import pooling
+from tf_sparse_opt.core.arguments import check_choice
 from tf_sparse_opt.frontend.table_warnings import as_integers
 from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import note_rows
 from tf_sparse_opt.layers.embedding import Embedding, with_lora
-from tf_sparse_opt.tables.pooling import Pooler, check_combiner
+from tf_sparse_opt.tables.pooling import COMBINERS, Pooler
 
 
 @keras.saving.register_keras_serializable("tf_sparse_opt")
@@ -60,7 +63,7 @@ class EmbeddingBag(Embedding):
 
     def __init__(self, *args: Any, combiner: str = "mean", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.combiner = check_combiner(combiner)
+        self.combiner = check_choice("combiner", combiner, COMBINERS)
         self.supports_masking = True  # The layer ignores a mask, and Keras need not warn of that.
 
     def quantize(self, mode: Any = None, type_check: bool = True, *args: Any, **kwargs: Any) -> Any:
@@ -76,10 +79,8 @@ class EmbeddingBag(Embedding):
         return tf.cast(rows, self.compute_dtype)
 
     def quantized_call(self, ids: Any, weights: Any = None) -> Any:
-        rows_at = super().quantized_call
-        pooler = Pooler(
-            self.path, self.input_dim, tf.float32, self.combiner, self.mask_zero, rows_at
-        )
+        sums = functools.partial(pooling.pool, rows_at=super().quantized_call)
+        pooler = Pooler(sums, self.path, tf.float32, self.combiner, self.mask_zero)
         ids = as_integers(ids, self.name, self.input_dim)
         return tf.cast(pooler(ids, weights), self.compute_dtype)
 

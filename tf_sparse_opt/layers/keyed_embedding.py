@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_sparse_opt.core.arguments import check_choice
 from tf_sparse_opt.core.keys import PADDING
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
@@ -14,7 +15,8 @@ from tf_sparse_opt.gathering import gather, pool
 from tf_sparse_opt.layers import raw_keys
 from tf_sparse_opt.layers.embedding_bag import check_weights_spec
 from tf_sparse_opt.layers.keyed_lookup import KeyedLookup
-from tf_sparse_opt.tables.pooling import check_combiner
+from tf_sparse_opt.tables.lookup import to_dense
+from tf_sparse_opt.tables.pooling import COMBINERS
 from tf_sparse_opt.tf_compat import converters
 
 
@@ -63,7 +65,7 @@ class KeyedEmbedding(KeyedLookup):
     def _rows_of_any(self, ids: Any) -> Any:
         """The rows at dense, ragged or sparse ids. The gaps of sparse ids give zeros."""
         if isinstance(ids, tf.SparseTensor):
-            return self._rows(_dense(ids), has_padding=True)
+            return self._rows(to_dense(ids), has_padding=True)
         return tf.ragged.map_flat_values(self._rows, ids, has_padding=self.mask_key is not None)
 
     def _rows(self, ids: Tensor, has_padding: bool) -> Tensor:
@@ -85,7 +87,7 @@ class KeyedEmbedding(KeyedLookup):
             return keras.ops.not_equal(inputs, self.mask_key)
         keys = self._checked(inputs)
         is_key = raw_keys.map_keys(lambda keys: tf.not_equal(keys, integer(padding)), keys)
-        return _dense(is_key) if isinstance(is_key, tf.SparseTensor) else is_key
+        return to_dense(is_key) if isinstance(is_key, tf.SparseTensor) else is_key
 
     def compute_output_shape(self, keys_shape: Any) -> tuple[int | None, ...]:
         return (*keys_shape, self.output_dim)
@@ -114,7 +116,7 @@ class KeyedEmbeddingBag(KeyedLookup):
 
     def __init__(self, *args: Any, combiner: str = "mean", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.combiner = check_combiner(combiner)
+        self.combiner = check_choice("combiner", combiner, COMBINERS)
 
     def call(self, keys: Any, weights: Any = None, training: Any = None) -> Any:
         def pooled(ids: Any) -> Any:
@@ -139,10 +141,3 @@ class KeyedEmbeddingBag(KeyedLookup):
     @classmethod
     def _arguments_like(cls, embedding: keras.layers.Embedding) -> dict[str, Any]:
         return {"combiner": getattr(embedding, "combiner", "mean")}
-
-
-def _dense(sparse: tf.SparseTensor) -> Tensor:
-    """The dense form of a sparse tensor, with its static shape."""
-    dense = tf.sparse.to_dense(sparse, validate_indices=False)
-    dense.set_shape(sparse.shape)
-    return dense

@@ -14,14 +14,14 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.portable.keys import unknown_draws
 from tf_sparse_opt.core import keys as layout
-from tf_sparse_opt.core.arguments import check_integer
+from tf_sparse_opt.core.arguments import check_choice, check_integer
 from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import FIRST, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import HOST, Array, Tensor
 from tf_sparse_opt.keras3 import initial_values, keyed_tables, weight_files
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import adopt, keep_on_host, table_of
+from tf_sparse_opt.keras3.variables import adopt, pass_through_host, table_of
 from tf_sparse_opt.layers import raw_keys, vocabularies
 from tf_sparse_opt.layers.table_owner import TableOwner
 from tf_sparse_opt.state.description import Layer
@@ -66,12 +66,8 @@ class KeyedTable(TableOwner):
         super().__init__(placement=placement, **kwargs)
         keras_private.leave_inputs_alone(self)
         self.supports_jit, self.supports_masking = False, True
-        for name, value, allowed in (
-            ("key_dtype", key_dtype, raw_keys.KEY_DTYPES),
-            ("evict", evict, layout.POLICIES),
-        ):
-            if value not in allowed:
-                raise ValueError(f"`{name}` must be one of {allowed}. Received: {name}={value!r}")
+        check_choice("key_dtype", key_dtype, raw_keys.KEY_DTYPES)
+        check_choice("evict", evict, layout.POLICIES)
         if not isinstance(admit, bool):
             raise TypeError(f"`admit` must be True or False. Received: admit={admit!r}")
         self.admit = admit
@@ -142,7 +138,7 @@ class KeyedTable(TableOwner):
     def _add_weight_from(self, make: Callable[..., tf.Variable], **kwargs: Any) -> keras.Variable:
         """As `add_weight`, but `make` creates the `tf.Variable`, from Keras's arguments for it."""
         add = functools.partial(self.add_weight, initializer="zeros", **kwargs)
-        return keep_on_host(keras_private.create_around(add, make))
+        return pass_through_host(keras_private.create_around(add, make))
 
     def _first_table(self, arguments: dict[str, Any]) -> tf.Variable:
         """Creates a table of zeros, except that the unknown row is drawn as a key's row is."""
@@ -176,7 +172,7 @@ class KeyedTable(TableOwner):
         """The variables of the key map, in the order of `KeyWeights`."""
         return [getattr(self, f"_{name}") for name in KeyWeights._fields]
 
-    def _encoded_weights(self) -> dict[int, str]:
+    def encoded_weights(self) -> dict[int, str]:
         """Names the encoding of each weight whose encoding depends on an argument, by its `id`.
 
         `state/models.py` uses the name as the weight's role. A restore clears such a weight if it
@@ -206,12 +202,12 @@ class KeyedTable(TableOwner):
 
     # Weight files.
 
-    def _goes_in_parts(self) -> bool:
+    def _goes_in_chunks(self) -> bool:
         return bool(self.built)
 
     def _file_layout(self) -> dict[str, Any]:
         """What a weight file records about the layer, so that a load can tell whether it fits."""
-        encoding = self._encoded_weights()[id(self._counters)]
+        encoding = self.encoded_weights()[id(self._counters)]
         return {"meaning": meaning_of(self), "counters": encoding}
 
     def save_own_variables(self, store: Any) -> None:

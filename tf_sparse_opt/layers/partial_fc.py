@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.core.arguments import check_integer
+from tf_sparse_opt.core.arguments import check_choice, check_integer
 from tf_sparse_opt.core.ranges import POSITIVE, Range
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import HOST, Tensor
@@ -97,10 +97,7 @@ class PartialFC(TableOwner, SoftmaxHead):
         **kwargs: Any,
     ) -> None:
         super().__init__(chunk_size, seed, placement=placement, **kwargs)
-        if logits not in tuple(_KINDS):
-            raise ValueError(
-                f"`logits` must be one of {tuple(_KINDS)}. Received: logits={logits!r}"
-            )
+        check_choice("logits", logits, tuple(_KINDS))
         default_scale, default_margin, margins = _KINDS[logits]
         self.num_classes = check_integer("num_classes", num_classes, 2)
         self.sample_rate = _RATE.check("sample_rate", sample_rate)

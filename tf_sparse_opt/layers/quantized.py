@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.checks import in_range, zeros_or_nan
 from tf_sparse_opt.gathering import gather
+from tf_sparse_opt.tables.lookup import to_dense
 from tf_sparse_opt.tf_compat import converters, tf_private
 
 #: A quantized layer's variables that are no tables, even if their length happens to be `input_dim`.
@@ -20,8 +21,7 @@ def quantized_rows(layer: keras.layers.Embedding, ids: Any, *args: Any, **kwargs
     if isinstance(ids, tf.RaggedTensor):
         return ids.with_flat_values(quantized_rows(layer, ids.flat_values, *args, **kwargs))
     if isinstance(ids, tf.SparseTensor):
-        shape, ids = ids.shape, tf.sparse.to_dense(ids, validate_indices=False)
-        ids.set_shape(shape)
+        ids = to_dense(ids)
     ids = tf.cast(ids, tf.int64)
     flat = tf.reshape(ids, [-1])
     places = tf.range(tf.size(flat))

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.checks import after_checks, check_equal
-from tf_sparse_opt.core.arguments import check_integer
+from tf_sparse_opt.core.arguments import check_choice, check_integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.added_losses import mean_over
@@ -84,8 +84,7 @@ class SampledSoftmax(SoftmaxHead):
             raise TypeError(
                 f"{type(table).__name__} computes its `embeddings`, so they cannot be read by rows."
             )
-        if sampler not in _SAMPLERS:
-            raise ValueError(f"`sampler` must be one of {_SAMPLERS}. Received: sampler={sampler!r}")
+        check_choice("sampler", sampler, _SAMPLERS)
         self.table, self.sampler = table, sampler
         self.num_sampled = check_integer("num_sampled", num_sampled, 1)
         self.supports_masking = table._is_tied = True
@@ -126,6 +125,7 @@ class SampledSoftmax(SoftmaxHead):
             self.add_loss(mean_over(losses, tf.size(losses)))
             return like_positions(losses, features)
         kept = tf.reduce_all([tf.cast(mask, tf.bool) for mask in masks], axis=0)
+        kept = tf.reshape(kept, tf.shape(as_rows(features))[:1])  # It raises, and never broadcasts.
         # What lies at a masked position may be anything, also NaN or a label out of range.
         rows = tf.where(kept[:, None], as_rows(features), tf.zeros([], features.dtype))
         losses = self._example_losses(rows, labels * tf.cast(kept, labels.dtype), training)

@@ -20,7 +20,7 @@ from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.layers.top_k import PartialFCTopK
 from tf_sparse_opt.storage.shards import Shards, route, shards_of
 from tf_sparse_opt.storage.variables import on_device_of
-from tf_sparse_opt.tables import bad_ids
+from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import converters, tf_private
 from tf_sparse_opt.tf_compat.origin import EVERY_ROW
 
@@ -172,7 +172,8 @@ class SoftmaxHead(TableLayer):
             given, labels = tf.identity(labels), tf.where(valid, labels, tf.zeros_like(labels))
         # XLA cannot raise. There a label out of range reads a row of NaN, which skips the step.
         table = keras_private.variable_in_use(self._table_variable())
-        bad_ids.note_lookup(table, given, self.num_classes, limit, "Label")
+        if isinstance(table, tf.Variable):
+            Table.of(table).watch_ids(given, self.num_classes, limit, "Label")
         true = self._true_logits(features, given, training)
         if training:
             others = self._log_sum_of_sample(features, labels)

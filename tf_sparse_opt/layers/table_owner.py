@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.checks import after_checks, check_all, existing_rows
-from tf_sparse_opt.core.arguments import check_integer
+from tf_sparse_opt.core.arguments import check_choice, check_integer
 from tf_sparse_opt.core.types import Array, Tensor
 from tf_sparse_opt.keras3 import initial_values, weight_files
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import adopt, keep_on_host, table_of
+from tf_sparse_opt.keras3.variables import adopt, pass_through_host, table_of
 from tf_sparse_opt.layers.table_layer import TableLayer
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.tables import placement as placements
@@ -42,7 +42,7 @@ class TableOwner(TableLayer):
 
     def __init__(self, *args: Any, placement: str, **kwargs: Any) -> None:
         # This comes first because Keras's `Embedding`, given `weights`, builds in its constructor.
-        self.placement = placements.check(placement)
+        self.placement = check_choice("placement", placement, placements.PLACEMENTS)
         super().__init__(*args, **kwargs)
         if placement == "host":
             self.supports_jit = False
@@ -84,27 +84,27 @@ class TableOwner(TableLayer):
         initializer = keras.initializers.get(kwargs.get("initializer") or "glorot_uniform")
         make = functools.partial(initial_values.new_table, initializer, shape, self._home)
         variable = keras_private.create_around(add, make)
-        return keep_on_host(variable) if self._home.devices else variable
+        return pass_through_host(variable) if self._home.devices else variable
 
     # Weight files.
 
     def save_own_variables(self, store: Any) -> None:
-        if not self._goes_in_parts():
+        if not self._goes_in_chunks():
             super().save_own_variables(store)
             return
-        with weight_files.Store(store).writing() as in_parts:
-            super().save_own_variables(in_parts)
+        with weight_files.Store(store).writing() as in_chunks:
+            super().save_own_variables(in_chunks)
 
     def load_own_variables(self, store: Any) -> None:
         entries, variables = weight_files.Store(store), keras_private.layer_variables(self)
         entries.check_whole()
-        if not self._goes_in_parts() or len(store.keys()) != len(variables):
+        if not self._goes_in_chunks() or len(store.keys()) != len(variables):
             super().load_own_variables(store)
             return
         for place, variable in enumerate(variables):
             weight_files.assign(variable, entries[str(place)])
 
-    def _goes_in_parts(self) -> bool:
+    def _goes_in_chunks(self) -> bool:
         """Whether the layer is saved and loaded a few rows at a time.
 
         That needs a plain table that is large, and no other large weight.

@@ -14,7 +14,7 @@ from tf_sparse_opt.core.ranges import NON_NEGATIVE
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine import step
-from tf_sparse_opt.frontend.gradients import standardise
+from tf_sparse_opt.frontend.gradients import to_engine_gradient
 from tf_sparse_opt.frontend.optimizer import as_number
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.gradients import Pairs, parameter_of, unscaled
@@ -85,7 +85,7 @@ class SparseOptimizer(Hooks):
         """Returns the names of the Keras 2 hooks that a subclass or this object overrides."""
         return keras_private.overridden(self, SparseOptimizer)
 
-    def _ready(self) -> None:
+    def _check_combination(self) -> None:
         if self.idle_rows == "defer":
             raise ValueError(
                 '`idle_rows="defer"` needs Keras 3. In `legacy`, `idle_rows="update"` gives the '
@@ -150,16 +150,20 @@ class SparseOptimizer(Hooks):
                 f"A hook of {type(self).__name__} returned a gradient for a variable that was not "
                 "passed to `apply_gradients`."
             )
-        return {key: standardise(g, self._parameters[key]) for key, g in given.items()}
+        return {key: to_engine_gradient(g, self._parameters[key]) for key, g in given.items()}
 
     def _make_step(
-        self, pairs: Pairs, aggregate: bool, guard: bool | None = None, unscale: Number = 1.0
+        self,
+        pairs: Pairs,
+        aggregate: bool,
+        skips_nonfinite: bool | None = None,
+        unscale: Number = 1.0,
     ) -> step.Step:
         """Returns the engine's `Step` for these gradients, after any hooks that transform them.
 
         `aggregate` says whether they are yet to be summed over the replicas. Only this package's
-        LossScaleOptimizer passes `guard`, whether to skip a step that is not finite, and `unscale`,
-        the factor that removes its loss scale.
+        LossScaleOptimizer passes `skips_nonfinite`, whether to skip a step that is not finite, and
+        `unscale`, the factor that removes its loss scale.
         """
         keras_private.build(self, [variable for _, variable in pairs])
         context, hooks = self._context(unscale), self._overridden()
@@ -177,7 +181,9 @@ class SparseOptimizer(Hooks):
             list(self._parameters.values()),
             [gradients.get(key) for key in self._parameters],
             summed=not aggregate,
-            guard=self._is_in_stock_scaler() if guard is None else guard,
+            skips_nonfinite=self._is_in_stock_scaler()
+            if skips_nonfinite is None
+            else skips_nonfinite,
             counters=[] if self._steps_taken is None else [self._steps_taken],
             call_counters=[self.iterations],  # As in Keras 2, it counts skipped steps too.
         )
@@ -268,7 +274,7 @@ class SparseOptimizer(Hooks):
         """Returns, by slot name, the state that the rule and the options keep for a variable."""
         parameter = parameter_of(variable)
         specs = step.state(parameter, self._make_rule(), self._options())
-        if tf_private.sharded_owner(parameter.variable) is not None:
+        if tf_private.partitioned_variable_of(parameter.variable) is not None:
             # A checkpoint joins the slots of a partitioned variable along an axis, which a
             # scalar lacks.
             specs = [replace(spec, shape=spec.shape or (1,)) for spec in specs]
@@ -331,7 +337,7 @@ class SparseOptimizer(Hooks):
     def _fixed(self, name: str) -> float | None:
         return None  # Keras 2 keeps hyper-parameters in variables.
 
-    def _calls(self) -> Tensor:
+    def _step_count(self) -> Tensor:
         return read(self.iterations if self._steps_taken is None else self._steps_taken)
 
     def _rate(self) -> Number:

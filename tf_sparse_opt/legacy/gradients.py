@@ -23,7 +23,7 @@ from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.update import Source, Update
 from tf_sparse_opt.frontend import scaling
-from tf_sparse_opt.frontend.gradients import standardise
+from tf_sparse_opt.frontend.gradients import to_engine_gradient
 from tf_sparse_opt.rules.sgd import Sgd
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import WHOLE, along
@@ -61,7 +61,7 @@ def summed_over_replicas(pairs: Pairs) -> Pairs:
         return pairs
     given = [(place, parameter_of(v), g) for place, (g, v) in enumerate(pairs) if g is not None]
     parameters = [parameter for _, parameter, _ in given]
-    raws = [standardise(gradient, parameter) for _, parameter, gradient in given]
+    raws = [to_engine_gradient(gradient, parameter) for _, parameter, gradient in given]
     totals = replicas.run_once(lambda sums: [each[0] for each in sums if each], parameters, raws)
     pairs = list(pairs)
     for (place, parameter, _), raw, total in zip(given, raws, totals, strict=True):
@@ -112,7 +112,7 @@ def clipped(pairs: Iterable[tuple[Any, tf.Variable]], options: Options) -> Pairs
     for place, (gradient, variable) in enumerate(pairs):
         if gradient is not None:
             parameter = parameter_of(variable)
-            raw = standardise(gradient, parameter)
+            raw = to_engine_gradient(gradient, parameter)
             values = sum_duplicates(raw, parameter)[0] if isinstance(raw, Slices) else raw
             part = parts[place] = PortableGradient(WHOLE, tf.cast(values, parameter.compute_dtype))
             updates.append(Update(context, parameter, BACKEND, raw, part, None, [], _source(part)))

@@ -27,7 +27,7 @@ from tf_sparse_opt.engine import norms, replicas, step
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.features import averaging
 from tf_sparse_opt.engine.options import Options
-from tf_sparse_opt.frontend.gradients import standardise
+from tf_sparse_opt.frontend.gradients import to_engine_gradient
 from tf_sparse_opt.frontend.optimizer import FrontEnd
 from tf_sparse_opt.legacy import apply_state as states
 from tf_sparse_opt.legacy import gradients, keras_private
@@ -146,7 +146,7 @@ class Hooks(FrontEnd, SavedState):
             self._refuse(hooks, "`gradient_accumulation_steps`", "most calls update nothing")
         if strategy.num_replicas_in_sync > 1 and not tf_private.can_merge_replicas():
             self._refuse(hooks, "XLA on several replicas", "use `jit_compile=False`")
-        is_partitioned = any(tf_private.sharded_owner(v) is not None for _, v in pairs)
+        is_partitioned = any(tf_private.partitioned_variable_of(v) is not None for _, v in pairs)
         if is_partitioned and self._make_rule().slot_names("variable"):
             self._refuse(hooks, "a partitioned variable", "its shards share one norm")
         if any(isinstance(gradient, ColumnSlices) for gradient, _ in pairs):
@@ -155,7 +155,7 @@ class Hooks(FrontEnd, SavedState):
         super().apply_gradients(pairs, name, aggregate)
 
     def _prepare_local(self, var_device: str, var_dtype: tf.DType, apply_state: Any) -> None:
-        entries = states.make_entries(self._numbers(), self._calls(), var_dtype)
+        entries = states.make_entries(self._numbers(), self._step_count(), var_dtype)
         apply_state[var_device, var_dtype].update(entries)
 
     def _distributed_apply(
@@ -234,7 +234,7 @@ class Hooks(FrontEnd, SavedState):
 
     def _overwrite_with_average(self, frequency: int) -> None:
         """On every `frequency`-th step, replaces the weights by their moving averages."""
-        options, calls = self._options(), self._calls() + 1
+        options, calls = self._options(), self._step_count() + 1
         due = tf.equal(calls % frequency, 0)
         for parameter in self._parameters.values():
             backend = choose(parameter.variable, parameter.name)
@@ -287,7 +287,7 @@ class Hooks(FrontEnd, SavedState):
         if key not in self._parameters:
             keras_private.build(self, [variable])
         parameter = _copy_for(self._parameters[key], variable)
-        raw = standardise(gradient, parameter)
+        raw = to_engine_gradient(gradient, parameter)
         sparse = isinstance(raw, Slices)
         if isinstance(raw, Slices) and raw.axis == 0 and tf_private.in_xla():
             raw = gradients.of_static_length(raw)
@@ -295,7 +295,7 @@ class Hooks(FrontEnd, SavedState):
             # As in Keras 2, the caller of the dense hook applies the constraint afterwards.
             parameter = replace(parameter, constraint=None)
 
-        hyper, calls = self._numbers(), self._calls()
+        hyper, calls = self._numbers(), self._step_count()
         place = variable.device, variable.dtype.base_dtype
         entries = (apply_state or {}).get(place)
         if not entries and "_prepare_local" in self._overridden():

@@ -7,10 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.core.arguments import check_choice
 from tf_sparse_opt.frontend.table_warnings import as_integers, warn_of_regularizer
 from tf_sparse_opt.gathering import gather, pool
 from tf_sparse_opt.legacy import keras_private
-from tf_sparse_opt.tables.pooling import check_combiner
+from tf_sparse_opt.tables.pooling import COMBINERS
 
 __all__ = ["Embedding", "EmbeddingBag"]
 
@@ -96,7 +97,7 @@ class EmbeddingBag(Embedding):
             mask_zero=mask_zero,
             **kwargs,
         )
-        self.combiner = check_combiner(combiner)
+        self.combiner = check_choice("combiner", combiner, COMBINERS)
         if not {"input_shape", "batch_input_shape"} & kwargs.keys() and self.input_length is None:
             # `Embedding` makes up a shape, from which `Sequential` would make a float32 input and
             # round large ids. Without one, the input takes the dtype of the first batch.

@@ -15,7 +15,7 @@ from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.frontend.scale_tracker import GET_SCALED_LOSS, SCALE_LOSS, ScaleTracker
-from tf_sparse_opt.frontend.wrappers import fused_of
+from tf_sparse_opt.frontend.wrappers import forwarded_fused
 from tf_sparse_opt.legacy import keras_private
 from tf_sparse_opt.legacy.base import SparseOptimizer, pairs_with_gradients
 from tf_sparse_opt.legacy.gradients import Pairs, parameter_of, unscaled
@@ -50,7 +50,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
     [0.5 1. ] 0
     """
 
-    fused = fused_of("inner_optimizer")
+    fused = forwarded_fused("inner_optimizer")
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
         aggregate = experimental_aggregate_gradients
         unscale = scaling.inverse(self.loss_scale) if scaled else 1.0
         if isinstance(inner, SparseOptimizer) and not inner._has_late_hooks():
-            plan = inner._make_step(pairs, aggregate, guard=self.dynamic, unscale=unscale)
+            plan = inner._make_step(pairs, aggregate, skips_nonfinite=self.dynamic, unscale=unscale)
             scale = (self._scale, self.dynamic_growth_steps) if self._scale else None
             step.take(replace(plan, scale=scale))
         else:
@@ -162,7 +162,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
                 self._scale.adjust(taken, self.dynamic_growth_steps)
 
         parameters = [parameter_of(variable) for variable in variables]
-        scaling.step_foreign(
+        scaling.step_external(
             parameters,
             gradients,
             unscale,

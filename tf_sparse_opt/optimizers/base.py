@@ -13,9 +13,10 @@ import tensorflow as tf
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine import idle_rows, step
-from tf_sparse_opt.frontend.gradients import standardise
+from tf_sparse_opt.frontend.gradients import to_engine_gradient
 from tf_sparse_opt.frontend.optimizer import FrontEnd, as_number
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.private import KeyedByInnerVariable, variable_key
 from tf_sparse_opt.keras3.variables import (
     describe,
     export_private_variables,
@@ -32,7 +33,7 @@ from tf_sparse_opt.optimizers.variable_state import VariableState, new_slot
 from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 from tf_sparse_opt.storage.variables import read
 from tf_sparse_opt.tables import bad_ids
-from tf_sparse_opt.tables.lookup import is_traced_otherwise
+from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
 
 Variables: TypeAlias = Sequence[keras.Variable | tf.Variable]
@@ -73,7 +74,7 @@ def checked_keys(
     """Returns Keras's key for each variable. Raises for one that is not `known`, or is repeated."""
     keys: dict[Hashable, None] = {}  # A set that keeps its order.
     for variable in variables:
-        key = keras_private.variable_key(optimizer, describe(variable).variable)
+        key = variable_key(optimizer, describe(variable).variable)
         if key not in known:
             raise ValueError(
                 f"Unknown variable: '{name_of(variable)}'. An optimizer updates only the "
@@ -97,7 +98,9 @@ def warn_of_missing_gradients(grads: Sequence[Any], variables: Variables) -> Non
         )
 
 
-class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.Optimizer):
+class SparseOptimizer(
+    FrontEnd, CheckpointedState, RowAccess, KeyedByInnerVariable, keras.optimizers.Optimizer
+):
     """Base class of the Keras 3 optimizers. A subclass also derives from a `Signature`."""
 
     _keras_2 = False
@@ -130,7 +133,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         self._set_keywords(keywords)
         self._registry = Registry(converted, None if callable(rate) else float(rate))
 
-    def _ready(self) -> None:
+    def _check_combination(self) -> None:
         if self.idle_rows == "defer":
             self._require_closed_form()
 
@@ -152,7 +155,9 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
 
         `axis` is the axis along which the variable's gradient would be sparse.
         """
-        parameter = self._registry.parameters().get(self._var_key(variable)) or describe(variable)
+        parameter = self._registry.parameters().get(variable_key(self, variable)) or describe(
+            variable
+        )
         return idle_rows.choose(parameter.shards()[0], self._make_rule(), self._options(), axis)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -189,7 +194,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         if self.built:
             return
         variables = list(variables)
-        self._ready()  # It may raise, so it comes before any change.
+        self._check_combination()  # It may raise, so it comes before any change.
         parameters = [describe(variable) for variable in variables]
         self._registry.converted.match(variables, self._options().idle_rows == "skip")
         # The base class would create dense state of its own for these two options.
@@ -208,20 +213,19 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
             slots[i][spec.name] = new_slot(strategy, parameters[i], spec, self.add_variable)
         # A step that builds its optimizer has traced its lookups already, without knowing of
         # `fused=False`. It must then be traced again.
-        if any(is_traced_otherwise(parameter, self.fused) for parameter in parameters):
+        if any(Table.of(p.variable).is_traced_otherwise(p.name, self.fused) for p in parameters):
             with keras_private.creating_variables(strategy):
                 tf_private.trace_again()
         rule, options = self._make_rule(), self._options()
         for i, variable in enumerate(variables):
             parameter = replace(parameters[i], index=i, decays=keras_private.decays(self, variable))
             state = VariableState(variable, parameter, slots[i], rule, options, strategy)
-            self._registry.states[self._var_key(variable)] = state
+            self._registry.states[variable_key(self, variable)] = state
             state.attach(self.fused)
             state.table.watch_steps(step_counter(self))
             export_private_variables(variable)
         if self.use_ema:
-            # `keras.callbacks.SwapEMAWeights` reads this.
-            self._model_variables_moving_average = Averages(self)
+            keras_private.set_averages(self, Averages(self))
         self._load_waiting_state()
 
     def _state_in_keras_order(self, parameters: list[Parameter]) -> list[tuple[int, StateSpec]]:
@@ -256,7 +260,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         if Layout.of(store).stock:
             return stock_state.restore(self, store, first)
         if fits := super()._restore(store, first):
-            waiting = int(self._calls()) % (self.gradient_accumulation_steps or 1)
+            waiting = int(self._step_count()) % (self.gradient_accumulation_steps or 1)
             self._registry.converted.complete_sums(list(self._registry.states.values()), waiting)
         return fits
 
@@ -272,31 +276,35 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         """
         if len(grads):
             variables = variables_to_update(self, grads, trainable_variables)
-            step.take(self._plan(grads, variables, guard=self._may_be_in_stock_scaler()))
+            step.take(self._plan(grads, variables, skips_nonfinite=self._may_be_in_stock_scaler()))
 
     def _plan(
-        self, grads: Sequence[Any], variables: Variables, guard: bool, unscale: Number = 1.0
+        self,
+        grads: Sequence[Any],
+        variables: Variables,
+        skips_nonfinite: bool,
+        unscale: Number = 1.0,
     ) -> step.Step:
         """Returns the step for the engine to take. It covers all variables, with gradient or not.
 
-        With `guard`, a gradient that is not finite skips the step. `unscale` is the factor that
-        takes a wrapper's loss scale out of the gradients.
+        With `skips_nonfinite`, a gradient that is not finite skips the step. `unscale` is the
+        factor that takes a wrapper's loss scale out of the gradients.
         """
         parameters = self._registry.parameters()
         given = dict(zip(checked_keys(self, variables, parameters), grads, strict=True))
         gradients = [
-            None if given.get(key) is None else standardise(given[key], parameter)
+            None if given.get(key) is None else to_engine_gradient(given[key], parameter)
             for key, parameter in parameters.items()
         ]
         warn_of_missing_gradients(grads, variables)
         self._registry.converted.warn_of_stock_layers(keras_private.built_variables(self))
-        self._ready()
+        self._check_combination()
         states = self._registry.states.values()
         return step.Step(
             self._context(unscale),
             list(parameters.values()),
             gradients,
-            guard=guard,
+            skips_nonfinite=skips_nonfinite,
             counters=[step_counter(self)],
             deferred_slots=[slots for state in states for slots in state.deferred_slots()],
             keyed=[
@@ -313,7 +321,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         bad_ids.report(map(keras_private.tf_variable, var_list))
         self.flush()
         known = self._registry.parameters()
-        keys = (self._var_key(variable) for variable in var_list)
+        keys = (variable_key(self, variable) for variable in var_list)
         self._finish_average([known[key] for key in keys if key in known], overwrite=True)
 
     def get_config(self) -> dict[str, Any]:
@@ -329,10 +337,7 @@ class SparseOptimizer(FrontEnd, CheckpointedState, RowAccess, keras.optimizers.O
         optimizer._registry.is_from_config = True
         return optimizer
 
-    def _var_key(self, variable: keras.Variable) -> Hashable:
-        return keras_private.variable_key(self, variable)
-
-    def _calls(self) -> Tensor:
+    def _step_count(self) -> Tensor:
         return tf.cast(read(step_counter(self)), tf.int64)
 
     def _rate(self) -> Number:

@@ -20,35 +20,23 @@ from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3 import weight_files
+from tf_sparse_opt.keras3.private import COUNTER_CHILDREN, STOCK_CHILDREN, VARIABLES_CHILD
 from tf_sparse_opt.optimizers import saving
 from tf_sparse_opt.optimizers.layout import Layout
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tf_compat import restores, tf_views
 from tf_sparse_opt.tf_compat.restores import SavedObject
 
-#: The names of an optimizer's children in a checkpoint: its list of variables, and its counters.
-_VARIABLES, _COUNTERS = "_variables", ("_iterations", "_learning_rate")
 #: The rule is recorded in the name of a child, after this prefix. That child is the optimizer
 #: itself and holds no value, so a restore's assertions pass whether or not a checkpoint has it.
 _RULE = "_rule="
-#: A checkpoint with any of these children was written by a stock optimizer.
-_STOCK = [
-    "_momentums",
-    "momentums",
-    "_velocities",
-    "_accumulators",
-    "_m",
-    "_accumulated_grads",
-    "_accumulated_gradients",
-    "_model_variables_moving_average",
-]
 
 
 class CheckpointedState(saving.SavedState):
     """Mixin of `SparseOptimizer` that extends `SavedState` to `tf.train.Checkpoint`."""
 
     def _lookup_dependency(self, name: str, *args: Any) -> Any:
-        if name == _VARIABLES or name in _COUNTERS:
+        if name == VARIABLES_CHILD or name in COUNTER_CHILDREN:
             return None  # TensorFlow then hands the child to `_deferred_dependencies`.
         return super()._lookup_dependency(name, *args)  # type: ignore[misc]
 
@@ -56,30 +44,30 @@ class CheckpointedState(saving.SavedState):
     def _deferred_dependencies(self) -> restores.Interceptor:
         """TensorFlow's queue of restores, with the list of variables sent to `_take_checkpoint`."""
         real = super()._deferred_dependencies  # type: ignore[misc]
-        return restores.Interceptor(real, _VARIABLES, self._take_checkpoint)
+        return restores.Interceptor(real, VARIABLES_CHILD, self._take_checkpoint)
 
     def _take_checkpoint(self, saved: SavedObject) -> None:
         """Loads the state of the optimizer that a checkpoint holds, or warns if it does not fit."""
         children = saved.children()
-        variables = list(children[_VARIABLES].children().values())
+        variables = list(children[VARIABLES_CHILD].children().values())
         name = "".join(variables[0].variable_name.split("/")[-2:-1]) or None
         rule = next((key.removeprefix(_RULE) for key in children if key.startswith(_RULE)), "")
-        is_stock = not children.keys().isdisjoint(_STOCK)
-        counters = len(children.keys() & _COUNTERS)
+        is_stock = not children.keys().isdisjoint(STOCK_CHILDREN)
+        counters = len(children.keys() & COUNTER_CHILDREN)
         roles = [] if is_stock else self._roles_in([v.variable_name for v in variables[counters:]])
         layout = Layout(rule, roles, [None] * len(roles), is_stock)
         if not self._check_rule(layout, name):
             return
         is_alike = (counters, roles) == (len(self._counters()), self._layout().roles)
         if self.built and is_alike and not is_stock:
-            children[_VARIABLES].restore_into(keras_private.variable_list(self))
+            children[VARIABLES_CHILD].restore_into(keras_private.variable_list(self))
             self._note_loaded(saved.restore)
             return
         values = ((str(i), np.asarray(each.value())) for i, each in enumerate(variables))
         entries = dict(values) if self.built else weight_files.kept(values)
         layout.write(entries)
         if self._load(entries, saved.restore):
-            mark = functools.partial(saved.mark_used, (children[_VARIABLES], *variables))
+            mark = functools.partial(saved.mark_used, (children[VARIABLES_CHILD], *variables))
             mark(keras_private.own_variables(self))
             if self._waiting is not None:
                 self._waiting.on_use = mark
@@ -108,9 +96,9 @@ class CheckpointedState(saving.SavedState):
         if self._waiting is None:
             return children
         if not (own := self._waiting.children):  # A save asks twice, and needs the same objects.
-            own[_VARIABLES] = _WaitingVariables(self.name, self._counters(), self._waiting)
+            own[VARIABLES_CHILD] = _WaitingVariables(self.name, self._counters(), self._waiting)
             if Layout.of(self._waiting.entries).stock:
-                own[_STOCK[0]] = tf.Module()  # Marks the new checkpoint as stock too.
+                own[STOCK_CHILDREN[0]] = tf.Module()  # Marks the new checkpoint as stock too.
         return children | own
 
 

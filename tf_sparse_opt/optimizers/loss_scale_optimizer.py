@@ -16,7 +16,7 @@ from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.frontend import scaling
 from tf_sparse_opt.frontend.scale_tracker import GET_SCALED_LOSS, SCALE_LOSS, ScaleTracker
-from tf_sparse_opt.frontend.wrappers import fused_of
+from tf_sparse_opt.frontend.wrappers import forwarded_fused
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.variables import describe, require_tensorflow
 from tf_sparse_opt.optimizers.base import SparseOptimizer, Variables, variables_to_update
@@ -75,7 +75,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
     [0.5 1. ] 0
     """
 
-    fused = fused_of("inner_optimizer")
+    fused = forwarded_fused("inner_optimizer")
 
     def __init__(
         self,
@@ -175,7 +175,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
         scaled = self._scale_tracker.are_scaled(grads, scaled)
         unscale = scaling.inverse(self._scale.scale) if scaled else 1.0
         if isinstance(inner, _OURS):
-            plan = inner._plan(grads, variables, guard=True, unscale=unscale)
+            plan = inner._plan(grads, variables, skips_nonfinite=True, unscale=unscale)
             step.take(replace(plan, scale=(self._scale, self.dynamic_growth_steps)))
             return
         parameters = [describe(variable) for variable in variables]
@@ -188,7 +188,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
             self._scale.adjust(taken, self.dynamic_growth_steps)
 
         apply = functools.partial(scaling.apply_in_keras_3, inner, variables, parameters)
-        scaling.step_foreign(parameters, grads, unscale, apply, adjust)
+        scaling.step_external(parameters, grads, unscale, apply, adjust)
 
     def finalize_variable_values(self, var_list: Variables) -> None:
         bad_ids.report(map(keras_private.tf_variable, var_list))  # A stock optimizer would not.

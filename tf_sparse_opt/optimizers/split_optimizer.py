@@ -15,8 +15,9 @@ from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.types import Number, Tensor
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.frontend import scaling
-from tf_sparse_opt.frontend.wrappers import fused_of
+from tf_sparse_opt.frontend.wrappers import forwarded_fused
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.private import KeyedByInnerVariable, variable_key
 from tf_sparse_opt.keras3.variables import describe, require_tensorflow
 from tf_sparse_opt.optimizers import base, split_rates
 from tf_sparse_opt.optimizers.base import SparseOptimizer, Variables
@@ -30,7 +31,7 @@ from tf_sparse_opt.tables import bad_ids
 _OPTIONS_OF_PARTS = set(SparseOptimizer._positional) - {"loss_scale_factor", "name"}
 
 
-class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
+class SplitOptimizer(RowAccess, KeyedByInnerVariable, keras.optimizers.Optimizer):
     """Trains the tables with one optimizer and all other variables with another, in one step.
 
     The two optimizers are called its *parts*, and each has its own options. Every gradient is
@@ -86,7 +87,7 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
     #: See `SavedState._skips_next_load`.
     _skips_next_load = False
 
-    fused = fused_of("tables")
+    fused = forwarded_fused("tables")
 
     def __init__(
         self,
@@ -180,22 +181,20 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
             own=functools.partial(super().build, variables),
         )
         if self.tables.use_ema or self.dense.use_ema:
-            # `keras.callbacks.SwapEMAWeights` reads this.
-            self._model_variables_moving_average = SplitAverages(self)
+            keras_private.set_averages(self, SplitAverages(self))
 
     def _part_by_key(self) -> dict[Hashable, keras.Optimizer]:
         """Returns the part that was built with each variable, by Keras's key for the variable."""
-        return {self._var_key(v): p for p in self._parts for v in keras_private.built_variables(p)}
+        return {
+            variable_key(self, v): p for p in self._parts for v in keras_private.built_variables(p)
+        }
 
     def _part_for(self, variable: keras.Variable) -> keras.Optimizer:
         """Returns the part that trains a variable or, before `build`, the part that would."""
         selected = self.tables if self._choice.selects(variable) else self.dense
         if not self.built:
             return selected
-        return self._part_by_key().get(self._var_key(variable), selected)
-
-    def _var_key(self, variable: keras.Variable) -> Hashable:
-        return keras_private.variable_key(self, variable)
+        return self._part_by_key().get(variable_key(self, variable), selected)
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Variables | None = None) -> None:
@@ -209,10 +208,16 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
         """
         if len(grads):
             variables = base.variables_to_update(self, grads, trainable_variables)
-            step.take(self._plan(grads, variables, guard=self.tables._may_be_in_stock_scaler()))
+            step.take(
+                self._plan(grads, variables, skips_nonfinite=self.tables._may_be_in_stock_scaler())
+            )
 
     def _plan(
-        self, grads: Sequence[Any], variables: Variables, guard: bool, unscale: Number = 1.0
+        self,
+        grads: Sequence[Any],
+        variables: Variables,
+        skips_nonfinite: bool,
+        unscale: Number = 1.0,
     ) -> step.Step:
         """Returns one step that holds both parts. See `SparseOptimizer._plan`."""
         self._check_parts()
@@ -224,10 +229,10 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
             places = [i for i, each in enumerate(parts) if each is part]
             return [grads[i] for i in places], [variables[i] for i in places]
 
-        plan = self.tables._plan(*given_to(self.tables), guard, unscale)
+        plan = self.tables._plan(*given_to(self.tables), skips_nonfinite, unscale)
         counters = [*plan.counters, base.step_counter(self)]
         if isinstance(self.dense, SparseOptimizer):
-            other = self.dense._plan(*given_to(self.dense), guard, unscale)
+            other = self.dense._plan(*given_to(self.dense), skips_nonfinite, unscale)
             return replace(plan, others=[other], counters=[*counters, *other.counters])
         others = _as_external_part(self.dense, *given_to(self.dense), unscale)
         return replace(plan, others=others, counters=counters)
@@ -235,9 +240,9 @@ class SplitOptimizer(RowAccess, keras.optimizers.Optimizer):
     def finalize_variable_values(self, var_list: Variables) -> None:
         """Calls `finalize_variable_values` of each part, with its own among these variables."""
         bad_ids.report(map(keras_private.tf_variable, var_list))  # A stock part would not.
-        given = {self._var_key(variable) for variable in var_list}
+        given = {variable_key(self, variable) for variable in var_list}
         for part in self._parts:
-            own = [v for v in keras_private.built_variables(part) if self._var_key(v) in given]
+            own = [v for v in keras_private.built_variables(part) if variable_key(self, v) in given]
             if isinstance(part, SparseOptimizer):
                 part.finalize_variable_values(own)
             elif own:

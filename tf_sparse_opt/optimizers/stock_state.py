@@ -87,7 +87,7 @@ def assign_slots(
 
     The optimizer must be built, and have the right step count already.
     """
-    calls = int(optimizer._calls())
+    calls = int(optimizer._step_count())
     for place, state in enumerate(optimizer._registry.states.values()):
         parameter = state.parameter
         own = {e.name: value for e, value in zip(order, values, strict=True) if e.place == place}

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.engine.features.averaging import AVERAGE
 from tf_sparse_opt.keras3 import private as keras_private
+from tf_sparse_opt.keras3.private import variable_key
 
 
 class Averages:
@@ -48,10 +49,10 @@ class SplitAverages:
         averages: dict[Hashable, keras.Variable | None] = {}
         for part in (optimizer.tables, optimizer.dense):
             if part.use_ema:
-                keys = map(optimizer._var_key, keras_private.built_variables(part))
+                keys = (variable_key(part, each) for each in keras_private.built_variables(part))
                 averages.update(zip(keys, keras_private.averages(part), strict=True))
         for variable in keras_private.built_variables(optimizer):
-            average = averages.get(optimizer._var_key(variable))
+            average = averages.get(variable_key(optimizer, variable))
             if average is None:
                 inner = keras_private.tf_variable(variable)
                 with keras_private.creating_variables(

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_sparse_opt.engine import step
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.keras3.variables import keep_on_host, move_in_parts
+from tf_sparse_opt.keras3.variables import move_in_chunks, pass_through_host
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import integer_state
 from tf_sparse_opt.storage.parameter import Parameter, StateSpec
@@ -48,11 +48,11 @@ def new_slot(
             slot = keras_private.create_around(
                 add, lambda _: placement.state_for(parameter, spec, name)
             )
-            keep_on_host(slot)
+            pass_through_host(slot)
         else:
             slot = add()
             if Table.of(parameter.variable).state.owned_by_layer:
-                move_in_parts(slot)
+                move_in_chunks(slot)
     integer_state.adopt(keras_private.tf_variable(slot), spec)
     return slot
 

@@ -109,7 +109,7 @@ class _ServedRows:
         self._factor, self._factors = 1.0, np.ones(size if self._decays else 0)
         #: For each row, whether it is not all zeros. A row of zeros says nothing about the factor.
         self._is_used = np.empty(size, bool)
-        for part in rows.parts(weight.shape):
+        for part in rows.chunks(weight.shape):
             values = _flat(weight.decode({name: x[part] for name, x in arrays.items()}, 1.0))
             self._is_used[part] = values.any(1)
             _append(file, values)
@@ -125,7 +125,7 @@ class _ServedRows:
             for name in weight.arrays.keys() - {"values"}
         }
         dtype = weight.arrays["values"].dtype
-        for part, sent in file.in_parts(updates.entry_name(place, "values"), dtype):
+        for part, sent in file.in_chunks(updates.entry_name(place, "values"), dtype):
             arrays = {"values": sent} | {name: tf.constant(x[part]) for name, x in others.items()}
             values = _flat(weight.decode(arrays, tf.constant(self._factor, tf.float64)))
             stored[ids[part]], self._is_used[ids[part]] = values, values.any(1)
@@ -175,7 +175,7 @@ class _ServedRows:
         `live` yields the current rows at `ids`, in chunks.
         """
         stored, differs = self._stored(), np.empty(len(ids), bool)
-        for part, values in zip(rows.parts((len(ids), *self.weight.shape[1:])), live, strict=True):
+        for part, values in zip(rows.chunks((len(ids), *self.weight.shape[1:])), live, strict=True):
             new, old = _flat(self.weight.rounded(values)), stored[ids[part]]
             with np.errstate(all="ignore"):
                 if self._decays:

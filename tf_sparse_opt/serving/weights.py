@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import HOST, Array, Number, Tensor
 from tf_sparse_opt.files.npz import stored_dtype
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.parameter import COMPUTE_DTYPES
+from tf_sparse_opt.storage.parameter import compute_dtype_of
 from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tables.changes import Change, is_tracked
 from tf_sparse_opt.tf_compat import tf_views
@@ -77,7 +77,7 @@ class Plain:
                 assign(variable, next(iter(chunks)))
                 continue
             assign(variable, tf.zeros(variable.shape, variable.dtype))
-            for (_, ids), values in zip(rows.in_parts(self.shape), chunks, strict=True):
+            for (_, ids), values in zip(rows.in_chunks(self.shape), chunks, strict=True):
                 rows.write(variable, ids, values)
             tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
 
@@ -142,7 +142,7 @@ class Scaled(Plain):
 
     def __init__(self, live: tf.Variable, is_quantized: bool) -> None:
         super().__init__(live)
-        self.is_quantized, self._wide = is_quantized, COMPUTE_DTYPES[self.dtype]
+        self.is_quantized, self._wide = is_quantized, compute_dtype_of(self.dtype)
         self.arrays = {
             "values": _blank(self.shape, tf.int8 if is_quantized else self.dtype),
             "scales": _blank((self.shape[0], *[1] * (len(self.shape) - 1)), self._wide),

@@ -147,7 +147,7 @@ def _entries(layer: keras.Layer, places: dict[int, int], depths: dict[int, int])
             the model also has it higher up. If this is empty, all inner layers are skipped.
     """
     # A keyed layer's counters have a role that names their encoding, and are cleared if it changes.
-    encoded: Mapping[int, str] = getattr(layer, "_encoded_weights", dict)()
+    encoded: Mapping[int, str] = getattr(layer, "encoded_weights", dict)()
     weights = keras_private.layer_variables(layer)
     for variable in (*weights, *keras_private.seeds_of(layer)):
         if id(variable) not in places:

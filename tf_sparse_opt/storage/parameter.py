@@ -13,12 +13,7 @@ from tf_sparse_opt.storage.shards import Shard, parts_of, shards_of
 from tf_sparse_opt.storage.variables import copies
 from tf_sparse_opt.tf_compat import tf_private
 
-COMPUTE_DTYPES = {
-    tf.float16: tf.float32,
-    tf.bfloat16: tf.float32,
-    tf.float32: tf.float32,
-    tf.float64: tf.float64,
-}
+FLOAT_DTYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 
 
 def compute_dtype_of(dtype: tf.DType) -> tf.DType:
@@ -72,7 +67,7 @@ class Parameter:
     deferrable: bool = False
 
     def __post_init__(self) -> None:
-        if self.dtype not in COMPUTE_DTYPES or not self.variable.shape.is_fully_defined():
+        if self.dtype not in FLOAT_DTYPES or not self.variable.shape.is_fully_defined():
             raise ValueError(
                 f"Variable '{self.name}' must have a fixed shape and be float16, bfloat16, float32 "
                 f"or float64. Received: shape={self.variable.shape}, dtype={self.dtype.name}"
@@ -101,7 +96,7 @@ class Parameter:
 
     @property
     def compute_dtype(self) -> tf.DType:
-        return COMPUTE_DTYPES[self.dtype]
+        return compute_dtype_of(self.dtype)
 
     @property
     def is_16_bit(self) -> bool:
@@ -111,8 +106,8 @@ class Parameter:
     def norm_group(self) -> Hashable:
         """A key that is equal for all shards of one variable, since they share one norm."""
         if self.shard:
-            return self.shard.owner
-        owner = tf_private.sharded_owner(self.variable)
+            return self.shard.table_id
+        owner = tf_private.partitioned_variable_of(self.variable)
         return id(self.variable if owner is None else owner)
 
     def note_access(self) -> None:

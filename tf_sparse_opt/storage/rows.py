@@ -15,34 +15,34 @@ from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 #: The elements in one chunk of a pass over a table, which bounds its temporaries.
-PART = 1 << 20
+CHUNK_ELEMENTS = 1 << 20
 
 
-def parts(shape: Sequence[int]) -> Iterator[slice]:
+def chunks(shape: Sequence[int]) -> Iterator[slice]:
     """Cuts the rows of a table of that shape into chunks, and yields the slice of each."""
-    size = 1 + PART // max(math.prod(shape[1:]), 1)
+    size = 1 + CHUNK_ELEMENTS // max(math.prod(shape[1:]), 1)
     return (slice(first, min(first + size, shape[0])) for first in range(0, shape[0], size))
 
 
-def in_parts(shape: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
+def in_chunks(shape: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
     """Eagerly yields the slice of each chunk, with its ids on the current device.
 
     The ids are checked, since a pass with wrong ones would miss rows and give no sign of it.
     """
-    for part in parts(shape):
-        ids = tf.range(part.start, part.stop, dtype=tf.int64)
-        if not np.array_equal(ids, np.arange(part.start, part.stop)):
+    for chunk in chunks(shape):
+        ids = tf.range(chunk.start, chunk.stop, dtype=tf.int64)
+        if not np.array_equal(ids, np.arange(chunk.start, chunk.stop)):
             raise RuntimeError(
-                f"Rows {part.start} to {part.stop - 1} were asked for, and device '{ids.device}' "
+                f"Rows {chunk.start} to {chunk.stop - 1} were asked for, and device '{ids.device}' "
                 f"gave the ids {np.array2string(ids.numpy(), threshold=6)}. The pass over the "
                 "variable was stopped."
             )
-        yield part, ids
+        yield chunk, ids
 
 
 def is_large(shape: Sequence[int]) -> bool:
     """Whether a table of that shape has more than one chunk's worth of elements."""
-    return math.prod(shape) > PART
+    return math.prod(shape) > CHUNK_ELEMENTS
 
 
 def distinct(ids: Tensor, size: int) -> Tensor:
@@ -88,5 +88,5 @@ def write(variable: tf.Variable, ids: Tensor, values: Tensor) -> None:
 def copy_common(source: tf.Variable, target: tf.Variable, kept: Tensor | None = None) -> None:
     """Copies the rows that both variables have. With `kept`, copies those to the first rows."""
     shape = min(tuple(source.shape), tuple(target.shape))
-    for part, ids in in_parts(shape if kept is None else (len(kept), *shape[1:])):
-        write(target, ids, read(source, ids if kept is None else kept[part]))
+    for chunk, ids in in_chunks(shape if kept is None else (len(kept), *shape[1:])):
+        write(target, ids, read(source, ids if kept is None else kept[chunk]))

@@ -28,7 +28,7 @@ class Shard(NamedTuple):
     of: int
     #: The shape of the unsharded variable, and a number that tells it from other variables.
     shape: tuple[int, ...]
-    owner: int
+    table_id: int
     workers: Workers
 
     @property

@@ -29,7 +29,7 @@ def may_fill_device(variable: tf.Variable) -> bool:
     return is_away and rows.is_large(variable.shape)
 
 
-def move_in_parts(variable: tf.Variable) -> None:
+def move_in_chunks(variable: tf.Variable) -> None:
     """Makes checkpoints, `numpy` and `assign` work in chunks, if the variable is that large."""
     if may_fill_device(variable):
         for each in (variable, *copies(variable)):  # An export holds a copy by itself.
@@ -47,7 +47,7 @@ def _to_numpy(variable: tf.Variable) -> Array:
     if not tf.executing_eagerly():
         return type(variable).numpy(variable)  # It raises.
     whole = np.empty(variable.shape, variable.dtype.as_numpy_dtype)
-    _read_in_parts(variable, lambda part, _, values: np.copyto(whole[part], values.numpy()))
+    _read_in_chunks(variable, lambda part, _, values: np.copyto(whole[part], values.numpy()))
     return whole
 
 
@@ -57,21 +57,21 @@ def _to_tensor(variable: tf.Variable) -> Tensor:
         if not tf.executing_eagerly():
             return _joined_in_loop(variable)
         whole = tf_views.unmirrored(tf.zeros(variable.shape, variable.dtype), "whole", False)
-        _read_in_parts(variable, lambda _, ids, values: rows.write(whole, ids, values))
+        _read_in_chunks(variable, lambda _, ids, values: rows.write(whole, ids, values))
         return whole.read_value_no_copy()
 
 
-def _read_in_parts(variable: tf.Variable, take: Callable[[slice, Tensor, Tensor], None]) -> None:
+def _read_in_chunks(variable: tf.Variable, take: Callable[[slice, Tensor, Tensor], None]) -> None:
     """Eagerly calls `take` with the slice, the ids and the values of each chunk."""
     with on_device_of(first := copies(variable)[0]):
-        for part, ids in rows.in_parts(variable.shape):
+        for part, ids in rows.in_chunks(variable.shape):
             take(part, ids, rows.read(first, ids))
     _end_use_by_rows(first)
 
 
 def _joined_in_loop(variable: tf.Variable) -> Tensor:
     """In a traced function, puts the value together from chunks, on the current device."""
-    first, parts = copies(variable)[0], list(rows.parts(variable.shape))
+    first, parts = copies(variable)[0], list(rows.chunks(variable.shape))
 
     def add_part(number: Tensor, found: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
         start = tf.cast(number, tf.int64) * parts[0].stop
@@ -115,7 +115,7 @@ def _write(variable: tf.Variable, value: Any) -> Any:
         guard.before_write()
     with tf.device(HOST):
         value = tf.convert_to_tensor(value, variable.dtype)
-        for part, ids in rows.in_parts(variable.shape):
+        for part, ids in rows.in_chunks(variable.shape):
             rows.write(variable, ids, value[part])
     for copy in each:
         _end_use_by_rows(copy)

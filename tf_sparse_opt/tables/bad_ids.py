@@ -6,17 +6,7 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tables.table import Table
-
-
-def note_lookup(variable: object, ids: Tensor, size: int, complaint: str, subject: str) -> None:
-    if isinstance(variable, tf.Variable):
-        Table.of(variable).watch_ids(ids, size, complaint, subject)
-
-
-def keep(variable: tf.Variable, bad_id: Tensor, complaint: str) -> None:
-    Table.of(variable).keep_bad_id(bad_id, complaint)
 
 
 def share(trained: Iterable[tf.Variable]) -> None:

@@ -59,9 +59,9 @@ class Change(NamedTuple):
             return
         shape = self.shape(variable)
         if self.ids is None:
-            yield from (read_share(variable, ids) for _, ids in rows.in_parts(shape))
+            yield from (read_share(variable, ids) for _, ids in rows.in_chunks(shape))
         else:
-            yield from (read_share(variable, tf.constant(self.ids[p])) for p in rows.parts(shape))
+            yield from (read_share(variable, tf.constant(self.ids[p])) for p in rows.chunks(shape))
 
 
 def is_tracked(variable: tf.Variable) -> bool:
@@ -183,7 +183,7 @@ class _Rows:
         that still move, unless their factors are unsafe. So only those rows are read again.
         """
         found, pending = {place for _, place in self._bad_parts}, self._pending()
-        if pending is None or pending.owner is None or not pending.may_have_steps(0):
+        if pending is None or pending.optimizer is None or not pending.may_have_steps(0):
             return found
         roles = {place: role for place, (_, role) in enumerate(self._sources()) if role}
         # A slot that is not finite may spoil any variable of its row.
@@ -193,7 +193,7 @@ class _Rows:
         for_weights = for_slots | (np.arange(len(for_slots)) % 2 == 0)
         stamped = pending.backlogs[0].for_reading().stamps
         with on_device_of(copies(self._variables[0])[0]):
-            for part, ids in rows.in_parts(self.is_changed.shape):
+            for part, ids in rows.in_chunks(self.is_changed.shape):
                 stamps = (2 * _stored_rows(stamped, ids).numpy()).astype(np.int32)
                 for place in roles.keys() - found:
                     is_suspect = for_weights if roles[place] == WEIGHTS else for_slots
@@ -246,7 +246,7 @@ class _Rows:
             stored, role = copies(variable)[0], None
             guard = tf_views.guard_of(stored)
             if isinstance(guard, SlotGuard) and guard.slots.pending is pending:
-                if guard.slots.is_owner():
+                if guard.slots.is_deferring():
                     stored, role = guard.slots.pending.backlogs[0].slots[guard.role], guard.role
             elif variable is self._variables[0] and pending is not None:
                 role = WEIGHTS
@@ -263,7 +263,7 @@ class _Rows:
         threads. The other threads get copies on the host.
         """
         pending, sources = self._pending(), self._sources()
-        has_stamps = pending is not None and pending.owner is not None
+        has_stamps = pending is not None and pending.optimizer is not None
         stamped = pending.backlogs[0].for_reading().stamps if pending and has_stamps else None
 
         def visit_part(part: slice, stored_stamps: Array | None, all_values: list[Tensor]) -> None:
@@ -281,7 +281,7 @@ class _Rows:
         count, first = min(os.cpu_count() or 1, _MOST_THREADS), copies(self._variables[0])[0]
         under_way: deque[Future[None]] = deque()
         with ThreadPoolExecutor(count) as threads, on_device_of(first):
-            for part, ids in rows.in_parts(first.shape):
+            for part, ids in rows.in_chunks(first.shape):
                 stamps = None if stamped is None else _stored_rows(stamped, ids).numpy()
                 values = [rows.to_host(read(ids)) for read, _ in sources]
                 if part.stop == first.shape[0]:  # So a table of one part starts no thread.
@@ -300,7 +300,7 @@ def _stored_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
 
 def _reads_finite(variable: tf.Variable, ids: Array) -> bool:
     """Whether some rows are finite as a read gives them, which is after their pending steps."""
-    parts = rows.parts((len(ids), *variable.shape[1:]))
+    parts = rows.chunks((len(ids), *variable.shape[1:]))
     return all(_is_finite(rows.read(variable, tf.constant(ids[part]))) for part in parts)
 
 

@@ -47,7 +47,7 @@ def items(key_map: KeyMap, table: Table) -> tuple[Array, Array]:
     keys = tf.gather(key_map.weights.keys, ids).numpy()
     order, variable = np.argsort(keys), table.variable
     values = np.empty((len(ids), variable.shape[1]), variable.dtype.as_numpy_dtype)
-    for part in rows.parts(values.shape):
+    for part in rows.chunks(values.shape):
         values[part] = rows.read(variable, tf.constant(ids[order[part]])).numpy()
     return keys[order], values
 
@@ -108,7 +108,7 @@ def assign(key_map: KeyMap, table: Table, keys: Tensor, values: Tensor) -> None:
     marked = new_rows[was_used]
     table.clear_rows(marked)
     ids = tf.tensor_scatter_nd_update(ids, tf.where(is_new), new_rows)
-    for part in rows.parts(values.shape):
+    for part in rows.chunks(values.shape):
         table.assign_rows(ids[part], values[part])
     change = Header(used=len(new_rows) - len(marked), admitted=len(new_rows))
     _note(key_map, vector, change, marked, keys)
@@ -188,7 +188,7 @@ def _rebucketed(counters: Array, buckets: int, most: int) -> Array:
 
 
 def _parts(count: int) -> Iterator[slice]:
-    return rows.parts((count, 2 * BUCKET))
+    return rows.chunks((count, 2 * BUCKET))
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.portable.rows import checked
 from tf_sparse_opt.checks import as_indices
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tables.stores.computed import ComputedStore
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
@@ -28,8 +29,11 @@ def source_of(variable: Any) -> Table | ComputedStore:
     return ComputedStore(functools.partial(tf.nn.embedding_lookup, variable), variable.shape)
 
 
-def is_traced_otherwise(parameter: Any, fused: bool | None) -> bool:
-    return Table.of(parameter.variable).is_traced_otherwise(parameter.name, fused)
+def to_dense(sparse: tf.SparseTensor) -> Tensor:
+    """Returns sparse ids as a dense tensor of the same static shape. As in Keras, a gap is 0."""
+    dense = tf.sparse.to_dense(sparse, validate_indices=False)
+    dense.set_shape(sparse.shape)
+    return dense
 
 
 def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
@@ -38,9 +42,8 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
         if axis != 0:
             raise ValueError(f"Ragged indices need axis=0. Received: axis={axis}")
         return indices.with_flat_values(lookup(variable, indices.flat_values, axis, name))
-    if isinstance(indices, tf.SparseTensor):  # As in Keras, an absent id is 0.
-        shape, indices = indices.shape, tf.sparse.to_dense(indices, validate_indices=False)
-        indices.set_shape(shape)
+    if isinstance(indices, tf.SparseTensor):
+        indices = to_dense(indices)
     rank = variable.shape.rank
     if not isinstance(axis, int) or not -rank <= axis < rank:
         raise ValueError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import tensorflow as tf
 
@@ -18,14 +17,6 @@ from tf_sparse_opt.tf_compat import tf_views
 from tf_sparse_opt.tf_compat.host_variables import HostVariable, InPlace
 
 PLACEMENTS = ("replicated", "sharded", "host")
-
-
-def check(placement: Any) -> str:
-    if placement not in PLACEMENTS:
-        raise ValueError(
-            f"`placement` must be one of {PLACEMENTS}. Received: placement={placement!r}"
-        )
-    return placement
 
 
 @dataclass(frozen=True)
@@ -82,7 +73,7 @@ def table_on(
         with tf.device(HOST):
             first = 0
             for part in parts:
-                for some, ids in rows.in_parts(part.shape):
+                for some, ids in rows.in_chunks(part.shape):
                     rows.write(table, ids + first, part[some])
                 first += len(part)
     Table.of(table).place(home.devices)

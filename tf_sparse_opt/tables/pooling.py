@@ -1,4 +1,4 @@
-"""Pooling bags of ids: their forms, their weights and the combiners, on any back end."""
+"""Pooling bags of ids: dense, ragged and sparse ids, their weights, and the combiners."""
 
 from __future__ import annotations
 
@@ -10,50 +10,26 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.portable import pooling as portable_pooling
 from tf_sparse_opt.checks import after_checks, check_equal
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tables.lookup import lookup, source_of
 from tf_sparse_opt.tf_compat import converters, tf_private, xla_ops
 
 COMBINERS = ("sum", "mean", "sqrtn")
 
 
-def check_combiner(combiner: Any) -> str:
-    if combiner not in COMBINERS:
-        raise ValueError(f"`combiner` must be one of {COMBINERS}. Received: combiner={combiner!r}")
-    return combiner
-
-
 @dataclass(frozen=True, eq=False)
 class Pooler:
-    """Gives a row for each bag, in `dtype`."""
+    """Turns ids of any form into `Bags`, has their rows summed, and applies the combiner."""
 
-    #: The table's, for messages.
+    #: Returns the weighted sum of each bag's rows, as `Table.pool` does.
+    pool: Callable[[Bags], Tensor]
+    #: The name of the table, for errors.
     name: str
-    rows: int
+    #: The dtype of the weights and of the result.
     dtype: tf.DType
     combiner: str
     mask_zero: bool
-    #: The checked rows at some ids, by the table's own lookup.
-    rows_at: Callable[[Tensor], Tensor]
-    #: The table itself, which a back end may be able to read instead.
-    table: Any = None
-
-    @classmethod
-    def of(cls, table: Any, name: str, combiner: str, mask_zero: bool) -> Pooler:
-        """For a variable, or a tensor that stands in for one."""
-        dtype = tf.float64 if table.dtype == tf.float64 else tf.float32
-        return cls(
-            name,
-            table.shape[0],
-            dtype,
-            combiner,
-            mask_zero,
-            lambda ids: lookup(table, ids, 0, name),
-            table,
-        )
 
     def __call__(self, ids: Any, weights: Any = None) -> Any:
         kinds = [
@@ -115,7 +91,7 @@ class Pooler:
                 "Pad them to one length, and mask the padding.",
             )
         bags = Bags(ids, splits, weights, self.mask_zero)
-        sums = self._sums(bags)
+        sums = tf.cast(self.pool(bags), self.dtype)
         if self.combiner == "sum":
             return sums
         total = self._total_weight(bags)
@@ -125,6 +101,7 @@ class Pooler:
         return _divide_no_nan(sums, total)
 
     def _checked(self, weights: Tensor, ids: Tensor) -> Tensor:
+        """Returns the weights, after checking that they have the shape of the ids."""
         if not weights.shape.is_compatible_with(ids.shape):
             raise ValueError(f"{self._must_fit()} Received: {weights.shape} and {ids.shape}")
         if weights.shape.is_fully_defined() and ids.shape.is_fully_defined():
@@ -135,7 +112,7 @@ class Pooler:
             return tf.ensure_shape(weights, ids.shape)
 
     def _total_weight(self, bags: Bags) -> Tensor:
-        """For each bag, the sum of its weights; for `"sqrtn"`, of their squares."""
+        """For each bag, the sum of its weights. For `"sqrtn"`, the sum of their squares."""
         if bags.weights is not None:
             each = tf.square(bags.weights) if self.combiner == "sqrtn" else bags.weights
         elif bags.mask_zero:
@@ -149,14 +126,9 @@ class Pooler:
         places = tf.range(tf.size(bags.ids, tf.int64))
         return tf.math.unsorted_segment_sum(each, bags.bag_of(places), tf.size(bags.splits) - 1)
 
-    def _sums(self, bags: Bags) -> Tensor:
-        if self.table is None:
-            return tf.cast(portable_pooling.pool(bags, self.rows_at), self.dtype)
-        return source_of(self.table).pool(bags, self.name)
-
 
 def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:
-    """Where the entries would lie in the flattened tensor, in rising order, and their values."""
+    """Returns the entries' places in the flattened tensor, in rising order, and their values."""
     is_compiled = tf_private.in_xla()  # It has no `reorder`.
     sparse = sparse if is_compiled else tf.sparse.reorder(sparse)
     strides = tf.math.cumprod(sparse.dense_shape, exclusive=True, reverse=True)
@@ -168,7 +140,11 @@ def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:
 
 
 def _divide_no_nan(sums: Tensor, total: Tensor) -> Tensor:
-    """XLA cannot compile the division for a GPU if the number of bags depends on values."""
+    """Divides each bag's sum by its total, and gives zeros where that is 0.
+
+    XLA cannot compile the division for a GPU if the number of bags depends on values, so it is
+    padded.
+    """
     sizes = total.shape if total.shape.rank and xla_ops.can_pad() else ()
     axes = [axis for axis, size in enumerate(sizes) if size is None]
     full_sums, full_total = (

@@ -22,7 +22,7 @@ from tf_sparse_opt.core.keys import FIRST_STEP
 from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.bad_ids import BadIdRecords
-from tf_sparse_opt.storage.parameter import COMPUTE_DTYPES
+from tf_sparse_opt.storage.parameter import FLOAT_DTYPES
 from tf_sparse_opt.storage.shards import Shards, parts_of
 from tf_sparse_opt.storage.variables import copies, invalidate, on_device_of, renew_handles
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
@@ -141,7 +141,7 @@ class Table:
             tf_private.note_access(copy)
         if isinstance(guard, Store):
             return guard
-        if guard is None and copy.dtype in COMPUTE_DTYPES and copy.shape.is_fully_defined():
+        if guard is None and copy.dtype in FLOAT_DTYPES and copy.shape.is_fully_defined():
             return LocalStore(copy, self._state.fused)
         return ComputedStore(functools.partial(read_rows, copy), copy.shape)
 
@@ -236,7 +236,7 @@ class Table:
         # The optimizer that has been deferring gets its slots back, to be freed with it.
         with tf.init_scope():
             for pending in self.pending_steps():
-                pending.set_owner(None)
+                pending.set_deferring_optimizer(None)
 
     def row_states(self) -> list[RowState]:
         """The state of each of this package's optimizers that is built for the table."""

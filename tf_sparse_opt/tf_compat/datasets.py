@@ -9,14 +9,14 @@ import tensorflow as tf
 from tensorflow.python.distribute import input_lib, values
 
 
-class Dealer(NamedTuple):
+class BatchSplitter(NamedTuple):
     """Describes how the elements of an ordinary iterator are split among a strategy's replicas."""
 
     strategy: tf.distribute.Strategy
     #: The spec of one replica's part of an element.
     part_spec: Any
-    #: Takes the dealer and the iterator, and gives the next element as an optional.
-    deal: Callable[[Dealer, tf.data.Iterator], tf.experimental.Optional]
+    #: Takes the splitter and the iterator, and gives the next element as an optional.
+    split_next: Callable[[BatchSplitter, tf.data.Iterator], tf.experimental.Optional]
 
     @property
     def spec(self) -> Any:
@@ -35,42 +35,42 @@ def spec_of_first_replica(spec: Any) -> Any:
     return tf.nest.map_structure(lambda leaf: getattr(leaf, "_value_specs", [leaf])[0], spec)
 
 
-class _Dealt(tf.__internal__.CompositeTensor):
+class _Distributed(tf.__internal__.CompositeTensor):
     """The base of the distributed dataset and its iterator.
 
     It is a composite tensor, so that a new instance does not make a function that takes it trace
     again.
     """
 
-    def __init__(self, source: Any, dealer: Dealer) -> None:
-        self._source, self._dealer = source, dealer
+    def __init__(self, source: Any, splitter: BatchSplitter) -> None:
+        self._source, self._splitter = source, splitter
 
     @property
     def element_spec(self) -> Any:
-        return self._dealer.spec
+        return self._splitter.spec
 
     @property
     def _type_spec(self) -> _Spec:
-        return _Spec(type(self), tf.type_spec_from_value(self._source), self._dealer)
+        return _Spec(type(self), tf.type_spec_from_value(self._source), self._splitter)
 
 
-class DealtDataset(_Dealt, input_lib.DistributedDataset):
-    """A distributed dataset whose `Dealer` splits each element of a source dataset.
+class SplitDataset(_Distributed, input_lib.DistributedDataset):
+    """A distributed dataset whose `BatchSplitter` splits each element of a source dataset.
 
     It fetches no further ahead than its source does. Keras recognises it by its second base class.
     """
 
     def __iter__(self) -> _Iterator:
         with tf.device("CPU:0"):
-            return _Iterator(iter(self._source), self._dealer)
+            return _Iterator(iter(self._source), self._splitter)
 
     @property
     def cardinality(self) -> int:
         return int(input_lib._cardinality(self._source))
 
 
-class _Iterator(_Dealt, tf.distribute.DistributedIterator):
-    """The iterator of a `DealtDataset`."""
+class _Iterator(_Distributed, tf.distribute.DistributedIterator):
+    """The iterator of a `SplitDataset`."""
 
     def __iter__(self) -> _Iterator:
         return self
@@ -82,7 +82,7 @@ class _Iterator(_Dealt, tf.distribute.DistributedIterator):
             raise StopIteration from None
 
     def get_next_as_optional(self) -> tf.experimental.Optional:
-        return self._dealer.deal(self._dealer, self._source)
+        return self._splitter.split_next(self._splitter, self._source)
 
     def get_next(self, name: str | None = None) -> Any:
         def past_the_end() -> Any:
@@ -100,17 +100,19 @@ class _Iterator(_Dealt, tf.distribute.DistributedIterator):
 
 
 class _Spec(tf.TypeSpec):
-    """The type spec of a `_Dealt`, whose only component is its source."""
+    """The type spec of a `_Distributed`, whose only component is its source."""
 
-    def __init__(self, kind: type[_Dealt], source: tf.TypeSpec, dealer: Dealer) -> None:
-        self._kind, self._source, self._dealer = kind, source, dealer
+    def __init__(
+        self, kind: type[_Distributed], source: tf.TypeSpec, splitter: BatchSplitter
+    ) -> None:
+        self._kind, self._source, self._splitter = kind, source, splitter
 
     @property
-    def value_type(self) -> type[_Dealt]:
+    def value_type(self) -> type[_Distributed]:
         return self._kind
 
     def _serialize(self) -> tuple[Any, ...]:
-        return self._source, id(self._dealer.strategy), id(self._dealer.deal)
+        return self._source, id(self._splitter.strategy), id(self._splitter.split_next)
 
     def most_specific_common_supertype(self, others: Any) -> _Spec | None:
         return self if all(self == other for other in others) else None
@@ -122,8 +124,8 @@ class _Spec(tf.TypeSpec):
     def _component_specs(self) -> tf.TypeSpec:
         return self._source
 
-    def _to_components(self, value: _Dealt) -> Any:
+    def _to_components(self, value: _Distributed) -> Any:
         return value._source
 
-    def _from_components(self, source: Any) -> _Dealt:
-        return self._kind(source, self._dealer)
+    def _from_components(self, source: Any) -> _Distributed:
+        return self._kind(source, self._splitter)

@@ -101,7 +101,7 @@ def is_sharded(variable: Any) -> bool:
     return isinstance(variable, tf.__internal__.distribute.ShardedVariable)
 
 
-def sharded_owner(variable: tf.Variable) -> Any:
+def partitioned_variable_of(variable: tf.Variable) -> Any:
     """The partitioned variable of which this variable is a part, or None."""
     container = getattr(variable, "_sharded_container", None)
     return container and container()

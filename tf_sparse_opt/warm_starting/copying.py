@@ -72,7 +72,7 @@ def fill(target: tf.Variable, value: float | tf.Variable, first: int = 0) -> Non
         target.assign(tf.cast(number, target.dtype))
         return
     with tf.device(HOST):
-        for chunk in rows.parts((target.shape[0] - first, *target.shape[1:])):
+        for chunk in rows.chunks((target.shape[0] - first, *target.shape[1:])):
             ids = tf.constant(np.arange(first + chunk.start, first + chunk.stop), tf.int64)
             if is_number:
                 values = tf.fill([len(ids), *target.shape[1:]], tf.constant(value, target.dtype))

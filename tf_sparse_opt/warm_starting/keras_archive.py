@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.weight_files import Store
-from tf_sparse_opt.storage.rows import PART
+from tf_sparse_opt.storage.rows import CHUNK_ELEMENTS
 
 _WEIGHTS = "model.weights.h5"
 #: The errors that `zipfile`, `json` and `gfile` raise for a damaged file.
@@ -95,7 +95,9 @@ def _open_weights(members: zipfile.ZipFile, file: tf.io.gfile.GFile, folder: str
     if info.compress_type != zipfile.ZIP_STORED:
         return open(members.extract(info, folder), "rb")
     with members.open(info) as member:
-        while member.read(PART):  # `zipfile` compares the CRC when it reaches the member's end.
+        while member.read(
+            CHUNK_ELEMENTS
+        ):  # `zipfile` compares the CRC when it reaches the member's end.
             pass
     file.seek(info.header_offset)
     # A member's ZIP header ends with the lengths of the two fields between it and the data.

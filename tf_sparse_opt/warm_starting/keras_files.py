@@ -79,7 +79,7 @@ class _KerasFile(Source):
         return values.view(tf.as_dtype(entry.dtype).as_numpy_dtype)
 
     def rows(self, entry: Entry) -> Iterator[tuple[Array, Tensor]]:
-        for chunk in rows.parts(entry.shape):
+        for chunk in rows.chunks(entry.shape):
             with tf.device(HOST):
                 values = tf.convert_to_tensor(self.read(entry, chunk))
             yield np.arange(chunk.start, chunk.stop, dtype=np.int64), values

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.checkpointing.run import Run
+from tf_sparse_opt.checkpointing.live_state import LiveState
 from tf_sparse_opt.core import keys as key_layout
 from tf_sparse_opt.core.keys import FIRST, KeyWeights
 from tf_sparse_opt.core.types import HOST, Array
@@ -59,7 +59,7 @@ class LayerLoad:
 class LayerPlan:
     """What a warm start will do with each layer. Nothing changes until `write` is called."""
 
-    def __init__(self, run: Run, source: Source, rename: Mapping[str, str]) -> None:
+    def __init__(self, run: LiveState, source: Source, rename: Mapping[str, str]) -> None:
         self._run, self._source, self._variables = run, source, run.variables()
         self.saved, self.own = source.description, run.describe(source.save_format)
         self._vocabularies = Vocabularies(run.model)
@@ -124,7 +124,7 @@ class LayerPlan:
                 variable = self._variables[pair.own.place]
                 table = Table.of(variable)
                 for pending in table.pending_steps():
-                    pending.set_owner(None)
+                    pending.set_deferring_optimizer(None)
                 if not pair.is_shared:
                     copying.copy(self._source, pair.saved, variable, pair.row_map)
                 if pair.row_map and table.keys:  # A row without a key must be zero.

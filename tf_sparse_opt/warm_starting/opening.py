@@ -13,8 +13,8 @@ import tensorflow as tf
 from tf_sparse_opt.checkpointing import catalog, chains, saves
 from tf_sparse_opt.checkpointing.chains import Chain
 from tf_sparse_opt.checkpointing.lineage import Lineage
+from tf_sparse_opt.checkpointing.live_state import LiveState
 from tf_sparse_opt.checkpointing.manager import CheckpointManager
-from tf_sparse_opt.checkpointing.run import Run
 from tf_sparse_opt.core.types import Array, Tensor
 from tf_sparse_opt.optimizers.row_access import build_if_loaded
 from tf_sparse_opt.state.description import Entry
@@ -25,7 +25,7 @@ from tf_sparse_opt.warm_starting.source import Source
 
 
 @contextlib.contextmanager
-def opened(given: object, save: int | str | None, run: Run) -> Iterator[Source]:
+def opened(given: object, save: int | str | None, run: LiveState) -> Iterator[Source]:
     """Opens what the user gave as `source` to `warm_start`. `run` has the model to be loaded.
 
     Raises if there is no such source, or if it is damaged.
@@ -84,7 +84,7 @@ class _LiveModel(Source):
                 f"The source, model '{model.name}', is not built, so it has no weights."
             )
         Lineage.require_whole(model)
-        run = Run(model, None, "warm_start")
+        run = LiveState(model, None, "warm_start")
         if run.optimizer is not None:
             build_if_loaded(run.optimizer, model.trainable_variables)
         self.description = run.describe()
@@ -96,7 +96,7 @@ class _LiveModel(Source):
         return tf.convert_to_tensor(self._variables[entry.place]).numpy()
 
     def rows(self, entry: Entry) -> Iterator[tuple[Array, Tensor]]:
-        for _, ids in rows.in_parts(entry.shape):
+        for _, ids in rows.in_chunks(entry.shape):
             yield ids.numpy(), rows.to_host(read_common(self._variables[entry.place], ids))
 
 
@@ -105,7 +105,7 @@ class _Save(Source):
 
     chain: Chain
 
-    def __init__(self, chain: Chain, run: Run) -> None:
+    def __init__(self, chain: Chain, run: LiveState) -> None:
         self.chain = chain
         self.description = run.saved(chain.saves[-1].manifest)
         self.save_format = chain.saves[-1].manifest["format"]

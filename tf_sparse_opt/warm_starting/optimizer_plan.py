@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import keras
 
-from tf_sparse_opt.checkpointing.run import Run
+from tf_sparse_opt.checkpointing.live_state import LiveState
 from tf_sparse_opt.engine.features.accumulation import SUM
 from tf_sparse_opt.engine.features.averaging import AVERAGE
 from tf_sparse_opt.keras3 import private as keras_private
@@ -49,7 +49,7 @@ class OptimizerPlan:
     the source may have state for it.
     """
 
-    def __init__(self, run: Run, source: Source, pairs: Sequence[Pair]) -> None:
+    def __init__(self, run: LiveState, source: Source, pairs: Sequence[Pair]) -> None:
         self._source, self._saved = source, source.description.optimizers
         self._pairs = {pair.own.place: pair for pair in pairs}
         #: The report's words on the state that a loaded weight does not get, by its place.
@@ -59,7 +59,7 @@ class OptimizerPlan:
         #: The saved counters to copy, such as the loss scale, by their places in the model.
         self._counters: dict[int, Entry] = {}
         #: The new call count of each optimizer that takes one.
-        self._calls: dict[keras.Optimizer, int] = {}
+        self._step_count: dict[keras.Optimizer, int] = {}
         self._build(run)
         self._weights, self._variables = run.keras_variables(), run.variables()
         described = run.describe().optimizers
@@ -70,10 +70,10 @@ class OptimizerPlan:
                 counter = keras_private.tf_variable(keras_private.call_counter(part))
                 self._plan(part, own, is_shared=id(counter) in source.live_entries)
         for part, own in reversed(self._parts.items()):
-            if any(inner in self._calls for inner in inner_optimizers(part)):
+            if any(inner in self._step_count for inner in inner_optimizers(part)):
                 self._plan_wrapper(part, own)
 
-    def _build(self, run: Run) -> None:
+    def _build(self, run: LiveState) -> None:
         """Builds the model's optimizer if one of its rules trained a loaded weight in the source.
 
         An optimizer that stays unbuilt takes no state, and each weight gets a remark that says why.
@@ -136,8 +136,8 @@ class OptimizerPlan:
             largest = trainers[max(trainers, key=lambda p: math.prod(self._pairs[p].own.shape))]
             calls, saved_steps = self._clock_of(largest, steps)
             # If the accumulation steps differ, keep `iterations`: the calls divided by those steps.
-            self._calls[part] = calls if saved_steps == steps else calls // saved_steps * steps
-            clock = _Clock(self._calls[part], steps)
+            self._step_count[part] = calls if saved_steps == steps else calls // saved_steps * steps
+            clock = _Clock(self._step_count[part], steps)
             self._pair_counters(largest, own)
         for place, saved in trainers.items():
             theirs = _by_role(saved.slots.get(self._pairs[place].saved.place, ()))
@@ -187,7 +187,7 @@ class OptimizerPlan:
         if not isinstance(part, keras.optimizers.LossScaleOptimizer):
             inner = inner_optimizers(part)
             now = (int(keras_private.call_counter(each).numpy()) for each in inner)
-            self._calls[part] = max(map(self._calls.get, inner, now))
+            self._step_count[part] = max(map(self._step_count.get, inner, now))
         elif scaler := next((x for x in self._saved if x.rule.endswith(SCALER)), None):
             self._pair_counters(scaler, own)
 
@@ -213,7 +213,7 @@ class OptimizerPlan:
                     slots.write_sparse(state, self._source, {}, None)
         for place, saved in self._counters.items():
             copying.copy(self._source, saved, self._variables[place])
-        for part, calls in reversed(self._calls.items()):
+        for part, calls in reversed(self._step_count.items()):
             keras_private.call_counter(part).assign(calls)
 
     def _write_stock(self, part: keras.Optimizer, own: Optimizer) -> None:
@@ -222,7 +222,7 @@ class OptimizerPlan:
             pair, taken = self._pairs.get(place), self._slots.get(place)
             # A weight that is not loaded is visited too if the call count changes: Keras starts a
             # moving average from the weights only at a count of zero.
-            if taken is not None or (pair and not pair.is_shared) or part in self._calls:
+            if taken is not None or (pair and not pair.is_shared) or part in self._step_count:
                 own_slots = {entry.role: self._variables[entry.place] for entry in entries}
                 weight, row_map = self._weights[place], pair.row_map if pair else None
                 slots.write_stock(part, weight, own_slots, self._source, taken or {}, row_map)

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import keras
 
 from tf_sparse_opt.checkpointing.lineage import Lineage
+from tf_sparse_opt.checkpointing.live_state import LiveState
 from tf_sparse_opt.checkpointing.manager import CheckpointManager
-from tf_sparse_opt.checkpointing.run import Run
 from tf_sparse_opt.state.description import Layer
 from tf_sparse_opt.warm_starting import opening
 from tf_sparse_opt.warm_starting.layer_plan import LayerPlan
@@ -85,7 +85,7 @@ def warm_start(
     """
     if optimizer is not None and not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(f"`optimizer` must be a Keras 3 optimizer. Received: {optimizer!r}")
-    run, rename = Run(model, optimizer, "warm_start"), _checked_rename(rename)
+    run, rename = LiveState(model, optimizer, "warm_start"), _checked_rename(rename)
     with opening.opened(source, save, run) as opened:
         layers = LayerPlan(run, opened, rename)
         if not any(layer.has_weights for layer in layers.loads):
@@ -118,7 +118,7 @@ def _checked_rename(rename: Mapping[str, str] | None) -> Mapping[str, str]:
     return rename
 
 
-def _write(run: Run, layers: LayerPlan, state: OptimizerPlan, source: Source) -> None:
+def _write(run: LiveState, layers: LayerPlan, state: OptimizerPlan, source: Source) -> None:
     """Carries out both plans, and records in the model's lineage where its state came from.
 
     While the writes are under way, the lineage marks the model as half restored. If they are

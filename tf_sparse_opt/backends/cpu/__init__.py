@@ -88,12 +88,14 @@ class Cpu(Portable):
     def update(self, rule: Rule, jobs: Sequence[tuple[Gradient, Job]]) -> None:
         gradient.update(rule, cast(Sequence[tuple[FusedGradient, Job]], jobs))
 
-    def waiting(self, name: str, parameter: Parameter, region: Region, sweeps: bool) -> Gradient:
-        if region.axis == 0 and not sweeps:
+    def waiting(
+        self, name: str, parameter: Parameter, region: Region, includes_idle_rows: bool
+    ) -> Gradient:
+        if region.axis == 0 and not includes_idle_rows:
             return FusedGradient.waiting_in(name, parameter, region)
         values = region.read(parameter.state[name])
         raw = values if region.axis is None else Slices(values, region.ids, region.axis)
-        return self.group([Ungrouped(raw, parameter, sweeps)])[0]
+        return self.group([Ungrouped(raw, parameter, includes_idle_rows)])[0]
 
     def average(
         self,

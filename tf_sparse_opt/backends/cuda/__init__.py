@@ -63,11 +63,11 @@ class Cuda(Portable):
             return pooling.pool(table, bags, pending)
         return super().pool(table, bags, pending)
 
-    def _group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
-        by_rows = isinstance(raw, Slices) and raw.axis == 0 and not sweeps
+    def _group(self, raw: RawGradient, parameter: Parameter, includes_idle_rows: bool) -> Gradient:
+        by_rows = isinstance(raw, Slices) and raw.axis == 0 and not includes_idle_rows
         if by_rows and raw.indices.shape.num_elements() != 0 and Layout.fits(parameter.shape):
             return CudaGradient(raw, parameter)
-        return super()._group(raw, parameter, sweeps)
+        return super()._group(raw, parameter, includes_idle_rows)
 
     def _sweep(self, pending: Pending, sweep: Sweep) -> None:
         if not Layout.fits(pending.table.shape):

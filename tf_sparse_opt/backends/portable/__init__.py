@@ -54,14 +54,16 @@ class Portable(Backend):
     def group(self, gradients: Sequence[Ungrouped]) -> list[Gradient]:
         return [self._group(*gradient) for gradient in gradients]
 
-    def _group(self, raw: RawGradient, parameter: Parameter, sweeps: bool) -> Gradient:
+    def _group(self, raw: RawGradient, parameter: Parameter, includes_idle_rows: bool) -> Gradient:
         return PortableGradient.of(raw, parameter, summation.needs_static_shapes(parameter))
 
     def update(self, rule: Rule, jobs: Sequence[tuple[Gradient, Job]]) -> None:
         for gradient, job in jobs:
             gradient.update(rule, job)
 
-    def waiting(self, name: str, parameter: Parameter, region: Region, sweeps: bool) -> Gradient:
+    def waiting(
+        self, name: str, parameter: Parameter, region: Region, includes_idle_rows: bool
+    ) -> Gradient:
         return Waiting(region, parameter.state[name])
 
     def average(

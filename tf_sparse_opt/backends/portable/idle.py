@@ -41,10 +41,10 @@ def catch_up(
         return
     # One traced function does it all, or Ctrl-C could come between writing a row and its stamp.
     if (key := (at_epoch, may_rest)) not in pending.traces:
-        any_owner = replace(pending, idle=None)
+        any_optimizer = replace(pending, idle=None)
 
         def traced(ids: Tensor, history: Tensor, gate: Tensor) -> None:
-            _catch_up(any_owner.snapshot(at_epoch), ids, history, gate, may_rest)
+            _catch_up(any_optimizer.snapshot(at_epoch), ids, history, gate, may_rest)
 
         specs = tf.TensorSpec([None], tf.int64), history, tf.TensorSpec([None], tf.bool)
         pending.traces[key] = tf.function(traced, autograph=False).get_concrete_function(*specs)

@@ -46,7 +46,7 @@ class AdadeltaSignature(Signature):
         super().__init__(learning_rate, *args, **kwargs)
         self._hyperparameter("rho", rho, FRACTION)
         self._epsilon(epsilon if self._keras_2 else POSITIVE.check("epsilon", epsilon))
-        self._ready()
+        self._check_combination()
 
     def _make_rule(self) -> Adadelta:
         return Adadelta()

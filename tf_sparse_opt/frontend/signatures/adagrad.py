@@ -47,7 +47,7 @@ class AdagradSignature(Signature):
         super().__init__(learning_rate, *args, **kwargs)
         self._constant("initial_accumulator_value", initial_accumulator_value, NON_NEGATIVE)
         self._epsilon(epsilon)
-        self._ready()
+        self._check_combination()
 
     def _make_rule(self) -> Rule:
         return Adagrad(self.initial_accumulator_value, epsilon_inside=not self._keras_2)

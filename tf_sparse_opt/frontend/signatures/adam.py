@@ -69,7 +69,7 @@ class AdamSignature(Signature):
         self._hyperparameter("beta_2", beta_2, BELOW_ONE)
         self._epsilon(epsilon)
         self._constant("amsgrad", amsgrad)
-        self._ready()
+        self._check_combination()
 
     def _make_rule(self) -> Rule:
         return Adam(self.amsgrad)
@@ -156,7 +156,7 @@ class _BetasSignature(Signature):
         self._hyperparameter("beta_1", beta_1, BELOW_ONE)
         self._hyperparameter("beta_2", beta_2, BELOW_ONE)
         self._epsilon(epsilon)
-        self._ready()
+        self._check_combination()
 
 
 class RowwiseAdamSignature(_BetasSignature):

@@ -19,7 +19,7 @@ class Signature(FrontEnd):
     A public optimizer derives from a signature and then from a front end's `SparseOptimizer`. The
     signature's constructor passes the learning rate and the shared options on to that class,
     declares each argument of the rule with `_hyperparameter` or `_constant`, and ends with
-    `_ready()`.
+    `_check_combination()`.
     """
 
     #: Whether the front end is Keras 2, some of whose formulas differ.

@@ -62,7 +62,7 @@ class FtrlSignature(Signature):
         shrinkage = l2_shrinkage_regularization_strength
         self._constant("l2_shrinkage_regularization_strength", shrinkage, NON_NEGATIVE)
         self._hyperparameter("beta", beta, NON_NEGATIVE)
-        self._ready()
+        self._check_combination()
 
     def _make_rule(self) -> Ftrl:
         return Ftrl(self.initial_accumulator_value, self._fixed("learning_rate_power") == -0.5)

@@ -40,7 +40,7 @@ class LionSignature(Signature):
         super().__init__(learning_rate, *args, **kwargs)
         self._hyperparameter("beta_1", beta_1, FRACTION)
         self._hyperparameter("beta_2", beta_2, FRACTION)
-        self._ready()
+        self._check_combination()
 
     def _make_rule(self) -> Lion:
         return Lion()

@@ -65,7 +65,7 @@ class NovoGradSignature(Signature):
         self._hyperparameter("weight_decay", decay, NON_NEGATIVE)
         self._hyperparameter("grad_averaging", grad_averaging)
         self._constant("amsgrad", amsgrad)
-        self._ready()
+        self._check_combination()
 
     def _make_rule(self) -> NovoGrad:
         return NovoGrad(self.amsgrad)

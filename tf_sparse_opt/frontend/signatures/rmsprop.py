@@ -57,7 +57,7 @@ class RMSpropSignature(Signature):
         self._epsilon(epsilon if self._keras_2 else POSITIVE.check("epsilon", epsilon))
         self._constant("centered", centered)
         self._has_momentum = may_be_nonzero(momentum)
-        self._ready()
+        self._check_combination()
 
     def _make_rule(self) -> RmsProp:
         epsilon_inside = self._has_momentum or not self._keras_2

@@ -46,7 +46,7 @@ class SGDSignature(Signature):
         self._hyperparameter("momentum", momentum, FRACTION)
         self._constant("nesterov", nesterov)
         self._has_momentum = may_be_nonzero(momentum)
-        self._ready()
+        self._check_combination()
 
     def _make_rule(self) -> Rule:
         return Momentum(self.nesterov) if self._has_momentum else Sgd()

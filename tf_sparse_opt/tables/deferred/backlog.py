@@ -17,14 +17,14 @@ from typing import Protocol
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.backends.pending import HEADER_SIZE, OWNER, STEPS, Pending
+from tf_sparse_opt.backends.pending import DEFERRING_OPTIMIZER, HEADER_SIZE, STEPS, Pending
 from tf_sparse_opt.backends.portable import idle as stock_ops
 from tf_sparse_opt.backends.protocol import Backend
 from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.idle import MOVING_ROLES, ROLES, Factors, Idle
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.rows import in_parts, parts
+from tf_sparse_opt.storage.rows import chunks, in_chunks
 from tf_sparse_opt.storage.variables import assign, move_memory, read
 from tf_sparse_opt.tf_compat import tf_private
 from tf_sparse_opt.tf_compat.host_variables import stays_in_place
@@ -73,7 +73,7 @@ class Backlog:
 
     # An optimizer begins or ends deferring. Both methods are eager.
 
-    def open(self, owner: int, idle: Idle, slots: Mapping[str, tf.Variable]) -> None:
+    def open(self, optimizer: int, idle: Idle, slots: Mapping[str, tf.Variable]) -> None:
         """Takes over the memory of an optimizer's slots. No steps may be pending."""
         assign(self._header, self._header.blank)
         for role, variable in self.slots.items():
@@ -82,7 +82,7 @@ class Backlog:
             )
         if "m" in slots:
             m = read(self.slots["m"])
-            marks = tf.concat([stock_ops.rest_marks(m[p]) for p in parts(self.table.shape)], 0)
+            marks = tf.concat([stock_ops.rest_marks(m[p]) for p in chunks(self.table.shape)], 0)
         else:
             marks = tf.fill([self.table.rows], stamps.AT_REST)
         assign(self._stamps, marks)
@@ -90,7 +90,7 @@ class Backlog:
             assign(factors, tf.tile(factors.blank, [stamps.histories(), 1]))
         assign(self._histories, np.tile(np.array(idle.start)[:, None], stamps.histories()))
         in_use = [1, *(int(role in slots) for role in ROLES)]
-        assign(self._header, tf.constant([0, 0, owner, *in_use], tf.int64))
+        assign(self._header, tf.constant([0, 0, optimizer, *in_use], tf.int64))
 
     def close(self) -> None:
         """Makes the backlog blank again. No steps may be pending."""
@@ -102,7 +102,7 @@ class Backlog:
 
     def chunks(self) -> Iterator[Tensor]:
         """Yields the ids of all rows, in chunks."""
-        return (ids for _, ids in in_parts(self.table.shape))
+        return (ids for _, ids in in_chunks(self.table.shape))
 
     # Reads.
 
@@ -122,9 +122,9 @@ class Backlog:
         for variable in self.variables:
             variable.declare_use()
 
-    def is_owned_by(self, owner: int) -> Tensor:
+    def holds_slots_of(self, optimizer: int) -> Tensor:
         """Whether, at run time, the backlog holds the slots of the optimizer with that number."""
-        return tf.equal(self._pending.read_header()[OWNER], owner)
+        return tf.equal(self._pending.read_header()[DEFERRING_OPTIMIZER], optimizer)
 
     def slot_rows(self, backend: Backend, role: str, ids: Tensor) -> Tensor:
         """Returns rows of the deferring optimizer's slot, with their pending steps applied."""

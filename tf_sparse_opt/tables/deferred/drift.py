@@ -41,10 +41,10 @@ class Drift:
 
     @classmethod
     def of(cls, pending: PendingSteps | None) -> Drift:
-        if pending is None or pending.owner is None or not pending.may_have_steps(0):
+        if pending is None or pending.optimizer is None or not pending.may_have_steps(0):
             return cls.none()
         state = pending.backlogs[0].for_reading()
-        exact = pending.owner.idle.factors(tf.unstack(read(state.histories)))
+        exact = pending.optimizer.idle.factors(tf.unstack(read(state.histories)))
         epoch = int(state.read_header()[STEPS]) // stamps.EPOCH
         return cls(
             Factors(*(np.broadcast_to(x, stamps.histories()) for x in exact)),

@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from tf_sparse_opt import kernels
 from tf_sparse_opt.backends.choice import choose
-from tf_sparse_opt.backends.portable import rows
 from tf_sparse_opt.backends.protocol import Backend
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.idle import Idle
@@ -25,13 +24,12 @@ from tf_sparse_opt.tables.deferred.backlog import Backlog
 from tf_sparse_opt.tf_compat import call_hooks, tf_private, tf_views
 from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
-CORRECTION = rows.CORRECTION
 #: Seeds the rounding of a catch-up. No variable of a step has this `Parameter.index`.
 _ROUNDING_INDEX = 2**20 - 2
 
 
 @dataclass(frozen=True)
-class Owner:
+class DeferringOptimizer:
     """The optimizer that defers a table's steps. A table has at most one at a time."""
 
     number: int
@@ -54,7 +52,7 @@ class PendingSteps:
         self._backlogs: list[Backlog] = []
         self._is_retired = False
         self.lock = threading.RLock()
-        self.owner: Owner | None = None
+        self.optimizer: DeferringOptimizer | None = None
         #: The `fused` argument of the table's optimizer.
         self.fused = fused
         #: Gives each optimizer of the table a number.
@@ -77,7 +75,7 @@ class PendingSteps:
     def may_have_steps(self, index: int) -> bool:
         """Whether the copy at `index` has pending steps or, in a trace, may come to have."""
         if tf.executing_eagerly():
-            return self.owner is not None and self._backlogs[index].has_steps()
+            return self.optimizer is not None and self._backlogs[index].has_steps()
         return tf_private.in_lasting_function()
 
     def backend(self, index: int, outside_step: bool = False) -> Backend:
@@ -124,7 +122,7 @@ class PendingSteps:
 
     def retire(self) -> None:
         """Applies the pending steps and frees the backlogs, as the table moves to other memory."""
-        self.set_owner(None)
+        self.set_deferring_optimizer(None)
         self._is_retired = True
         for variable in self.private_variables():
             invalidate(variable)
@@ -137,34 +135,34 @@ class PendingSteps:
                 "converted. Make a new `tf.function`."
             )
 
-    def set_owner(self, owner: Owner | None) -> None:
+    def set_deferring_optimizer(self, optimizer: DeferringOptimizer | None) -> None:
         """Changes the deferring optimizer, or with None ends the deferral. It must be eager.
 
         The table is flushed, the old optimizer gets its slots back, and the new one's move into the
         backlogs. Wherever this is interrupted, the slots are complete in the place where they are
         looked for.
         """
-        if owner == self.owner:
+        if optimizer == self.optimizer:
             return
         with self.lock, tf_private.unrecorded():
-            if self.owner is not None:
+            if self.optimizer is not None:
                 self.flush()
-                for backlog, slots in zip(self.backlogs, self.owner.slots, strict=True):
+                for backlog, slots in zip(self.backlogs, self.optimizer.slots, strict=True):
                     for role, slot in slots.items():
                         move_memory(backlog.slots[role], slot)
-                self.owner = None
+                self.optimizer = None
                 for backlog in self.backlogs:
                     backlog.close()
-            if owner is not None:
+            if optimizer is not None:
                 for copy in self._copies:
                     tf_views.view_eagerly(copy())
-                for backlog, slots in zip(self.backlogs, owner.slots, strict=True):
+                for backlog, slots in zip(self.backlogs, optimizer.slots, strict=True):
                     with on_device_of(backlog.table.variable):
-                        backlog.open(owner.number, owner.idle, slots)
+                        backlog.open(optimizer.number, optimizer.idle, slots)
                     for slot in slots.values():
                         tf_views.view_eagerly(slot)
-                self.owner = owner
-                for slot in (slot for slots in owner.slots for slot in slots.values()):
+                self.optimizer = optimizer
+                for slot in (slot for slots in optimizer.slots for slot in slots.values()):
                     assign(slot, tf.zeros([1, *slot.shape[1:]], slot.dtype))
 
 
@@ -175,7 +173,7 @@ class Flush:
     pending: PendingSteps
 
     def run(self) -> None:
-        if self.pending.owner is not None:
+        if self.pending.optimizer is not None:
             self.pending.flush()
 
     def nest(self) -> None:

@@ -19,9 +19,9 @@ from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region, gated
 from tf_sparse_opt.storage.variables import on_device_of
-from tf_sparse_opt.storage.whole_values import move_in_parts
+from tf_sparse_opt.storage.whole_values import move_in_chunks
 from tf_sparse_opt.tables.deferred.backlog import Backlog
-from tf_sparse_opt.tables.deferred.pending_steps import Flush, Owner, PendingSteps
+from tf_sparse_opt.tables.deferred.pending_steps import DeferringOptimizer, Flush, PendingSteps
 from tf_sparse_opt.tf_compat import call_hooks, tf_private, tf_views
 
 
@@ -48,7 +48,7 @@ class DeferredSlots:
             for role, slot in slots.items():
                 tf_views.view(slot, SlotGuard(self, index, role, tf_views.unguarded_alias(slot)))
         for slot in parameter.state.values():
-            move_in_parts(slot)
+            move_in_chunks(slot)
 
     def for_step(self, parameter: Parameter, idle: Idle | None, terms: Hashable) -> list[Parameter]:
         """Returns the parameter's copies, each with the slots where this step will find them.
@@ -56,23 +56,23 @@ class DeferredSlots:
         With `idle`, the step asks to defer by that closed form, and with the hyper-parameters
         `terms`.
         """
-        wanted = Owner(self.number, terms, idle, self._slots) if idle else None
-        owner = self.claim(wanted)
+        wanted = DeferringOptimizer(self.number, terms, idle, self._slots) if idle else None
+        optimizer = self.claim(wanted)
         deferring = call_hooks.hook_of(self.pending)
-        if (wanted and owner != wanted) or (deferring and deferring.slots is not self):
+        if (wanted and optimizer != wanted) or (deferring and deferring.slots is not self):
             self.warn("the same function also trains it in another way. Train it in one way")
             parameter = replace(parameter, idle_rows="update") if wanted else parameter
         elif wanted and self.pending.had_dense_read:
             self.warn("the step reads all of it. Read it only with `tso.gather`")
         self.pending.had_dense_read = False
-        if owner is None:
+        if optimizer is None:
             return parameter.copies()
         return [
             replace(c, state={**c.state, **{n: backlog.slots[r] for r, n in self.roles.items()}})
             for c, backlog in zip(parameter.copies(), self.pending.backlogs, strict=True)
         ]
 
-    def claim(self, wanted: Owner | None) -> Owner | None:
+    def claim(self, wanted: DeferringOptimizer | None) -> DeferringOptimizer | None:
         """Asks to become the deferring optimizer `wanted`, or with None to stop deferring.
 
         Within one traced function the first request holds. Returns the request that holds, which is
@@ -81,11 +81,11 @@ class DeferredSlots:
         is_taken = call_hooks.hook_of(self.pending) or call_hooks.hook_of(Flush(self.pending))
         claim = call_hooks.hook_of(self) or _Claim(self, None if is_taken else wanted)
         claim.run() if tf.executing_eagerly() else claim.nest()
-        return claim.owner
+        return claim.optimizer
 
-    def is_owner(self) -> bool:
+    def is_deferring(self) -> bool:
         """Whether this optimizer is the deferring one now, so that its slots are in the backlog."""
-        return self.pending.owner is not None and self.pending.owner.number == self.number
+        return self.pending.optimizer is not None and self.pending.optimizer.number == self.number
 
 
 @dataclass(frozen=True)
@@ -93,13 +93,13 @@ class _Claim:
     """The call hook that moves an optimizer's slots to where a traced function expects them."""
 
     slots: DeferredSlots
-    owner: Owner | None
+    optimizer: DeferringOptimizer | None
 
     def nest(self) -> None:
         slots, pending = self.slots, self.slots.pending
-        keys = (slots, pending) if self.owner else (slots,)
+        keys = (slots, pending) if self.optimizer else (slots,)
         # In a loop, an earlier step that relies on a flush before the call would come again.
-        comes_again = self.owner and tf_private.in_loop() and call_hooks.hook_of(Flush(pending))
+        comes_again = self.optimizer and tf_private.in_loop() and call_hooks.hook_of(Flush(pending))
         if any(call_hooks.hook_of(key) not in (None, self) for key in keys) or (
             comes_again and call_hooks.hook_of(pending) is None
         ):
@@ -115,10 +115,14 @@ class _Claim:
     def run(self) -> None:
         slots, pending = self.slots, self.slots.pending
         pending.check_current()
-        if pending.owner is not None and not slots.is_owner() and pending.backlogs[0].has_steps():
+        if (
+            pending.optimizer is not None
+            and not slots.is_deferring()
+            and pending.backlogs[0].has_steps()
+        ):
             slots.warn("another optimizer trains it as well. Train it with one")
-        if self.owner is not None or slots.is_owner():
-            pending.set_owner(self.owner)
+        if self.optimizer is not None or slots.is_deferring():
+            pending.set_deferring_optimizer(self.optimizer)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +147,7 @@ class SlotGuard:
             rows = backlog.slot_rows(backend, self.role, ids)
             if self._is_known():
                 return rows
-            moved = backlog.is_owned_by(self.slots.number)
+            moved = backlog.holds_slots_of(self.slots.number)
             own = Region(0, ids * tf.cast(~moved, tf.int64)).read(self.own)
             return tf.where(moved, rows, own)
 
@@ -168,7 +172,7 @@ class SlotGuard:
                     backlog.mark_rest(ids, may_rest=False)
                 Region(0, ids).write(backlog.slots[self.role], values)
             else:
-                moved = backlog.is_owned_by(self.slots.number)
+                moved = backlog.holds_slots_of(self.slots.number)
                 for variable, holds in ((backlog.slots[self.role], moved), (self.own, ~moved)):
                     region = Region(0, ids * tf.cast(holds, tf.int64))
                     region.write(variable, gated(holds, values, region.read(variable)))
@@ -197,7 +201,7 @@ class SlotGuard:
     def _may_have_moved(self) -> bool:
         """Whether the slot is in the backlog or, in a trace, may be there when that runs."""
         if tf.executing_eagerly():
-            return self.slots.is_owner()
+            return self.slots.is_deferring()
         if not tf_private.in_lasting_function():
             return False
         return not self._is_known() or self.slots.claim(None) is not None

@@ -13,7 +13,7 @@ from tf_sparse_opt.backends.protocol import Backend
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.variables import copies
-from tf_sparse_opt.storage.whole_values import move_in_parts
+from tf_sparse_opt.storage.whole_values import move_in_chunks
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
 from tf_sparse_opt.tables.stores.local import LocalStore
 from tf_sparse_opt.tf_compat import tf_private, tf_views
@@ -31,7 +31,7 @@ def allow_deferral(variable: tf.Variable, name: str, fused: bool | None) -> Pend
     steps = PendingSteps(variable, name, fused)
     for index, copy in enumerate(copies(variable)):
         tf_views.view(copy, DeferredStore(copy, steps, index))
-    move_in_parts(variable)
+    move_in_chunks(variable)
     return steps
 
 

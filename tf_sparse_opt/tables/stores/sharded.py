@@ -223,7 +223,7 @@ class ShardedStore(Shards, Store):
             if not (tf.executing_eagerly() and rows.is_large(self.shape)):
                 return self.read(tf.range(self.shape[0], dtype=tf.int64), self._name)
             return tf.concat(
-                [self.read(ids, self._name) for _, ids in rows.in_parts(self.shape)], 0
+                [self.read(ids, self._name) for _, ids in rows.in_chunks(self.shape)], 0
             )
 
     def write_rows(self, ids: Tensor, values: Tensor) -> None:
@@ -243,7 +243,7 @@ class ShardedStore(Shards, Store):
                 if tf.executing_eagerly() and rows.is_large(value.shape):
                     for guard in filter(None, map(tf_views.guard_of, self.parts)):
                         guard.before_write()
-                    for part, ids in rows.in_parts(value.shape):
+                    for part, ids in rows.in_chunks(value.shape):
                         self.write_rows(ids, value[part])
                 else:
                     for shard, variable in self:

@@ -28,7 +28,7 @@ def workers_of_model(model: keras.Model) -> Workers:
     return next((w for w in of_tables if w.are_several), Workers.of(model.distribute_strategy))
 
 
-class Run:
+class LiveState:
     """A live model and its optimizer, as a save or a warm start sees them.
 
     Each variable has a *place*, which is its position in this order: the model's weights and seeds,
