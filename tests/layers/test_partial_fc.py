@@ -296,3 +296,14 @@ def test_the_kernel_of_a_dense_layer_gives_its_logits():
 def test_the_example_learns():
     arguments = "--classes 2000 --seen 64 --sample-rate 0.1 --epochs 5"
     assert large_classifier.main(arguments.split()) > 0.9
+
+
+@pytest.mark.parametrize("features, labels", [(1, 3), (3, 1)])
+def test_labels_are_never_broadcast_in_a_batch_of_unknown_size(features, labels):
+    head = tso.layers.PartialFC(5)
+    head.build((None, 2))
+    specs = tf.TensorSpec([None, 2]), tf.TensorSpec([None], tf.int64)
+    losses = tf.function(lambda x, y: head(x, y), input_signature=specs)
+    assert losses(tf.ones([3, 2]), np.ones(3, np.int64)).shape == [3]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="one label"):
+        losses(tf.ones([features, 2]), np.ones(labels, np.int64))

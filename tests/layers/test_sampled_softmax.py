@@ -146,3 +146,19 @@ def test_a_table_inside_a_nested_model_is_still_tied_after_loading(tmp_path):
 def test_training_without_being_told_so_warns():
     with tf.GradientTape(), pytest.warns(UserWarning, match="`training` argument"):
         make()(np.ones((2, 3)), np.zeros(2, int))
+
+
+@pytest.mark.parametrize("features, labels", [(1, 3), (3, 1)])
+@pytest.mark.parametrize("mask_zero", [False, True])
+def test_labels_are_never_broadcast_in_a_batch_of_unknown_size(features, labels, mask_zero):
+    head = make(mask_zero=mask_zero)
+
+    @tf.function(
+        input_signature=[tf.TensorSpec([None, 3], "float64"), tf.TensorSpec([None], "int64")]
+    )
+    def losses(x, y):
+        return head(x, y, features_mask=None if mask_zero else tf.ones_like(x[:, 0], tf.bool))
+
+    assert losses(np.ones((3, 3)), np.ones(3, np.int64)).shape == [3]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="one label"):
+        losses(np.ones((features, 3)), np.ones(labels, np.int64))

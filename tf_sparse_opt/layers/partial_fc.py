@@ -155,6 +155,7 @@ class PartialFC(TableOwner, SoftmaxHead):
     ) -> Tensor:
         labels = tf.convert_to_tensor(labels)
         self._check_labels(features, labels)
+        labels = self._one_for_each_position(labels, features)
         losses = self._example_losses(features, labels, training)
         losses = self._weighted(losses, sample_weight, features)
         self.add_loss(mean_over(losses, tf.size(losses)))

@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.checks import after_checks, check_equal
 from tf_sparse_opt.core.arguments import check_choice, check_integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.keras3 import private as keras_private
@@ -116,18 +115,19 @@ class SampledSoftmax(SoftmaxHead):
                 "own loop pass `training=True`.",
                 stacklevel=2,
             )
-        labels, training = tf.reshape(self._checked(features, labels), [-1]), bool(training)
+        self._check_labels(features, labels)
+        rows, training = as_rows(features), bool(training)
+        labels = tf.reshape(self._one_for_each_position(labels, features), [-1])
         masks = [tf.reshape(m, [-1]) for m in (features_mask, labels_mask) if m is not None]
         masks += [tf.not_equal(labels, 0)] if self.table.mask_zero else []
         if not masks:
-            losses = self._example_losses(as_rows(features), labels, training)
+            losses = self._example_losses(rows, labels, training)
             losses = self._weighted(losses, sample_weight, features)
             self.add_loss(mean_over(losses, tf.size(losses)))
             return like_positions(losses, features)
         kept = tf.reduce_all([tf.cast(mask, tf.bool) for mask in masks], axis=0)
-        kept = tf.reshape(kept, tf.shape(as_rows(features))[:1])  # It raises, and never broadcasts.
         # What lies at a masked position may be anything, also NaN or a label out of range.
-        rows = tf.where(kept[:, None], as_rows(features), tf.zeros([], features.dtype))
+        rows = tf.where(kept[:, None], rows, tf.zeros([], features.dtype))
         losses = self._example_losses(rows, labels * tf.cast(kept, labels.dtype), training)
         losses = self._weighted(losses, sample_weight, features)
         losses = tf.where(kept, losses, tf.zeros([], losses.dtype))
@@ -138,7 +138,7 @@ class SampledSoftmax(SoftmaxHead):
         return None
 
     def compute_output_spec(self, features: Any, labels: Any, **kwargs: Any) -> keras.KerasTensor:
-        self._checked(features, labels)
+        self._check_labels(features, labels)
         self._check_weights(features, kwargs.get("sample_weight"))
         return keras.KerasTensor(features.shape[:-1], self._wide_dtype)
 
@@ -183,24 +183,19 @@ class SampledSoftmax(SoftmaxHead):
                 f"{width}], since that is the width of its table. Received shape {tuple(shape)}"
             )
 
-    def _checked(self, features: Any, labels: Any) -> Any:
-        """Checks that there is one integer label for each position, and returns the labels."""
+    def _check_labels(self, features: Any, labels: Any) -> None:
+        """Checks, by their static shapes, that there is one integer label for each position."""
         if any(isinstance(x, tf.RaggedTensor | tf.SparseTensor) for x in (features, labels)):
             raise TypeError(f"Layer '{self.name}' needs padded features and labels, with a mask.")
         self._check_features(features.shape)
         self._check_label_dtype(labels)
         positions = list(features.shape[:-1])
         fitting = map(tf.TensorShape(labels.shape).is_compatible_with, (positions, [*positions, 1]))
-        problem = f"Layer `{self.name}` needs one label for each position of the features."
         if not any(fitting):
             raise ValueError(
-                f"{problem} Received labels of shape {labels.shape} and features of shape "
-                f"{features.shape}"
+                f"Layer `{self.name}` needs one label for each position of the features. Received "
+                f"labels of shape {labels.shape} and features of shape {features.shape}"
             )
-        if isinstance(labels, keras.KerasTensor) or len(positions) == 1:
-            return labels
-        with after_checks(check_equal(tf.shape(labels)[:2], tf.shape(features)[:2], problem)):
-            return tf.identity(labels)
 
     def _table_variable(self) -> keras.Variable:
         return keras_private.embedding_table(self.table)

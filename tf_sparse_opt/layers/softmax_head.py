@@ -162,6 +162,18 @@ class SoftmaxHead(TableLayer):
                 f'`keras.Input((), dtype="int32")`. Received: {dtype.name}'
             )
 
+    def _one_for_each_position(self, labels: Tensor, features: Tensor) -> Tensor:
+        """Returns the labels, after a check at run time where static shapes leave it open.
+
+        A reshape would not do, since TensorFlow may drop it and then broadcast a single label.
+        """
+        if labels.shape.is_fully_defined() and features.shape.is_fully_defined():
+            return labels
+        problem = f"Layer `{self.name}` needs one label for each position of the features."
+        positions = tf.shape(labels)[: features.shape.rank - 1]
+        with after_checks(check_equal(positions, tf.shape(features)[:-1], problem)):
+            return tf.identity(labels)
+
     def _example_losses(self, features: Tensor, labels: Tensor, training: bool) -> Tensor:
         """The loss of each row of a matrix of features."""
         features = self._prepared(features)
