@@ -338,3 +338,14 @@ def test_adams_closed_form_where_it_is_hardest(betas):
             run.function(other)
     np.testing.assert_allclose(runs[0].weights, runs[1].weights, rtol=TOLERANCE)
     assert AdamIdle(False).worst_error(*betas) <= TOLERANCE
+
+
+def test_a_loss_scaler_flushes_the_optimizers_within_a_multi_optimizer():
+    layer = tso.layers.Embedding(3, 1, "ones")
+    optimizer = tso.LossScaleOptimizer(in_multi(tso.SGD(0.5, weight_decay=1.0, idle_rows="defer")))
+    with tf.GradientTape() as tape:
+        loss = optimizer.scale_loss(tf.reduce_sum(layer(tf.constant([0]))))
+    optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+    assert harness.stored(layer.embeddings.value).ravel().tolist() == [0, 1, 1]
+    optimizer.flush()
+    assert harness.stored(layer.embeddings.value).ravel().tolist() == [0, 0.5, 0.5]

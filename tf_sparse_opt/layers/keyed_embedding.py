@@ -60,8 +60,11 @@ class KeyedEmbedding(KeyedLookup):
     """
 
     def call(self, keys: Any, training: Any = None) -> Any:
-        return self._look_up(keys, training, self._rows_of_any)
+        ids, is_unadmitted = self._ids(keys, training)
+        rows = self._rows_of_any(ids)
+        return self._unadmitted(rows) if is_unadmitted else rows
 
+    @tf.autograph.experimental.do_not_convert
     def _rows_of_any(self, ids: Any) -> Any:
         """The rows at dense, ragged or sparse ids. The gaps of sparse ids give zeros."""
         if isinstance(ids, tf.SparseTensor):
@@ -119,11 +122,10 @@ class KeyedEmbeddingBag(KeyedLookup):
         self.combiner = check_choice("combiner", combiner, COMBINERS)
 
     def call(self, keys: Any, weights: Any = None, training: Any = None) -> Any:
-        def pooled(ids: Any) -> Any:
-            sums = pool(self.embeddings, ids, weights, self.combiner, self.mask_key is not None)
-            return tf.cast(sums, self._row_dtype)
-
-        return self._look_up(keys, training, pooled)
+        ids, is_unadmitted = self._ids(keys, training)
+        sums = pool(self.embeddings, ids, weights, self.combiner, self.mask_key is not None)
+        sums = tf.cast(sums, self._row_dtype)
+        return self._unadmitted(sums) if is_unadmitted else sums
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> None:
         return None

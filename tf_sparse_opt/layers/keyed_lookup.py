@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -81,14 +80,15 @@ class KeyedLookup(KeyedTable):
     # Lookups.
 
     @tf.autograph.experimental.do_not_convert
-    def _look_up(self, keys: Any, training: Any, read: Callable[[Any], Any]) -> Any:
-        """Finds the id of each key's row, and returns `read(ids)`. In training, it admits keys.
+    def _ids(self, keys: Any, training: Any) -> tuple[Any, bool]:
+        """Returns the id of each key's row. In training, it first admits keys.
 
-        The ids have the shape of the keys, and are ragged or sparse if the keys are.
+        The ids have the shape of the keys, and are ragged or sparse if the keys are. It also
+        returns whether the rows at those ids must go through `_unadmitted`.
         """
         keys = self._checked(keys)
         if tf_private.in_dry_run():  # The weights may have no values yet.
-            return read(raw_keys.map_keys(tf.zeros_like, keys))
+            return raw_keys.map_keys(tf.zeros_like, keys), False
         if tf.executing_eagerly():
             self._refuse_narrow_input(keys.dtype)
         else:
@@ -106,11 +106,13 @@ class KeyedLookup(KeyedTable):
             model = keras_private.outermost_layer()
             if model is not None and tf_private.local_replica() is not None:
                 keras_private.keep_losses_apart(model)
-            return read(raw_keys.map_keys(self._ids_in_training, keys))
-        rows = read(self._ids_in_inference(keys))
-        if tf_private.in_saved_model():
-            return rows
-        return tf.ragged.map_flat_values(key_map.lookups.unadmitted, rows)
+            return raw_keys.map_keys(self._ids_in_training, keys), False
+        return self._ids_in_inference(keys), not tf_private.in_saved_model()
+
+    @tf.autograph.experimental.do_not_convert
+    def _unadmitted(self, rows: Any) -> Any:
+        """Returns the result of a call that admitted no keys. A step that trains it will raise."""
+        return tf.ragged.map_flat_values(key_map_of(self.embeddings).lookups.unadmitted, rows)
 
     def _ids_in_training(self, keys: Tensor) -> Tensor:
         """Counts a vector of keys as seen, admits those that are due, and returns their ids."""

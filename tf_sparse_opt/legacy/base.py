@@ -176,14 +176,14 @@ class SparseOptimizer(Hooks):
             context.options = self._leave_clipping_to_hook(context.options)
             pairs = list(self._transform_gradients(pairs))
         gradients = self._by_parameter(pairs)
+        if skips_nonfinite is None:
+            skips_nonfinite = self._is_in_stock_scaler()
         return step.Step(
             context,
             list(self._parameters.values()),
             [gradients.get(key) for key in self._parameters],
             summed=not aggregate,
-            skips_nonfinite=self._is_in_stock_scaler()
-            if skips_nonfinite is None
-            else skips_nonfinite,
+            skips_nonfinite=skips_nonfinite,
             counters=[] if self._steps_taken is None else [self._steps_taken],
             call_counters=[self.iterations],  # As in Keras 2, it counts skipped steps too.
         )

@@ -114,6 +114,11 @@ def _cells(rows: int, columns: Tensor) -> Tensor:
 WHOLE = Region()
 
 
+def stored_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
+    """Reads rows by the variable's handle: past any guard, and unseen by tapes and exports."""
+    return Region(0, ids).read(variable)
+
+
 class Write(NamedTuple):
     """Values for a region of a variable, which are computed but not yet stored."""
 

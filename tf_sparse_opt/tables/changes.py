@@ -22,7 +22,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.types import HOST, Array, Tensor
 from tf_sparse_opt.rules.idle import Factors
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.regions import stored_rows
 from tf_sparse_opt.storage.shards import parts_of, share_shape, spans_workers
 from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tables.deferred.drift import WEIGHTS, Drift
@@ -194,7 +194,7 @@ class _Rows:
         stamped = pending.backlogs[0].for_reading().stamps
         with on_device_of(copies(self._variables[0])[0]):
             for part, ids in rows.in_chunks(self.is_changed.shape):
-                stamps = (2 * _stored_rows(stamped, ids).numpy()).astype(np.int32)
+                stamps = (2 * stored_rows(stamped, ids).numpy()).astype(np.int32)
                 for place in roles.keys() - found:
                     is_suspect = for_weights if roles[place] == WEIGHTS else for_slots
                     if is_suspect.any():
@@ -253,7 +253,7 @@ class _Rows:
             elif guard is not None:
                 sources.append((functools.partial(rows.read, stored), role))
                 continue
-            sources.append((functools.partial(_stored_rows, stored), role))
+            sources.append((functools.partial(stored_rows, stored), role))
         return sources
 
     def _visit(self, visit: Callable[[slice, Array, Any], None]) -> None:
@@ -282,7 +282,7 @@ class _Rows:
         under_way: deque[Future[None]] = deque()
         with ThreadPoolExecutor(count) as threads, on_device_of(first):
             for part, ids in rows.in_chunks(first.shape):
-                stamps = None if stamped is None else _stored_rows(stamped, ids).numpy()
+                stamps = None if stamped is None else stored_rows(stamped, ids).numpy()
                 values = [rows.to_host(read(ids)) for read, _ in sources]
                 if part.stop == first.shape[0]:  # So a table of one part starts no thread.
                     visit_part(part, stamps, values)
@@ -292,10 +292,6 @@ class _Rows:
                     under_way.popleft().result()
         for future in under_way:
             future.result()
-
-
-def _stored_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
-    return Region(0, ids).read(variable)
 
 
 def _reads_finite(variable: tf.Variable, ids: Array) -> bool:

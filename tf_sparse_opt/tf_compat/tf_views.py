@@ -130,7 +130,7 @@ def guard_of(variable: tf.Variable) -> Guard | None:
     return variable._guard if isinstance(variable, _View) else None
 
 
-def stored_rows(variable: tf.Variable, ids: Tensor) -> Tensor:
+def unguarded_sparse_read(variable: tf.Variable, ids: Tensor) -> Tensor:
     """TensorFlow's own `sparse_read` of the variable, which goes past any guard."""
     if isinstance(variable, _View):
         return variable._unviewed.sparse_read(variable, ids)

@@ -11,7 +11,7 @@ from tf_sparse_opt.backends.portable.idle import caught_up
 from tf_sparse_opt.checks import MASKED, at_static_length, check_range, in_range, zeros_or_nan
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.parameter import Parameter
-from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.regions import stored_rows
 from tf_sparse_opt.tf_compat import ordering, tf_private, tf_views, xla_ops
 
 #: The name scope of the ops that apply pending steps to a read. `audit` looks for it.
@@ -21,10 +21,10 @@ CORRECTION = "tso_correction"
 def lookup(table: Parameter, ids: Tensor, pending: Pending | None) -> Tensor:
     """Carries out `Backend.lookup`."""
     if table.shard:  # The sharded store has checked the ids, and supplies the gradient.
-        return with_pending_steps(pending, ids, Region(0, ids).read(table.variable))
+        return with_pending_steps(pending, ids, stored_rows(table.variable, ids))
 
     def current(ids: Tensor) -> Tensor:
-        return with_pending_steps(pending, ids, tf_views.stored_rows(table.variable, ids))
+        return with_pending_steps(pending, ids, tf_views.unguarded_sparse_read(table.variable, ids))
 
     shape = table.variable.shape
     return checked(lambda ids: read_rows(table.variable, ids, current), ids, table.name, shape)

@@ -5,6 +5,7 @@ Bags are pooled where their rows lie, so that only partial sums travel.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from tf_sparse_opt.core.bags import Bags, Spread
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows
-from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.regions import stored_rows
 from tf_sparse_opt.storage.shards import Shard, Shards, route
 from tf_sparse_opt.storage.variables import assign, on_device_of, read
 from tf_sparse_opt.tables.stores.local import LocalStore
@@ -283,10 +284,7 @@ def _pool_shard(
 
 def _rows_of_shard(part: tf.Variable, ids: Tensor) -> Tensor:
     """Reads a shard by its handle, which keeps an export from saving it as a further variable."""
-
-    def stored(ids: Tensor) -> Tensor:
-        return Region(0, ids).read(part)
-
+    stored = functools.partial(stored_rows, part)
     with on_device_of(part):
         guard = tf_views.guard_of(part)
         found = stored(ids) if guard is None else guard.rows(stored, ids)
