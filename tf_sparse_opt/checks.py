@@ -44,7 +44,7 @@ def without_zeros(ids: Tensor) -> Tensor:
 
 
 def zeros_or_nan(ids: Tensor, dtype: tf.DType) -> Tensor:
-    """Under XLA, what ids give that are out of range: zero if they are masked, else NaN."""
+    """Under XLA, returns the value for each id out of range: zero if it is masked, else NaN."""
     if not dtype.is_floating:
         return tf.zeros_like(ids, dtype)
     return tf.where(tf.equal(ids, integer(MASKED)), *(tf.constant(x, dtype) for x in (0, np.nan)))
@@ -86,7 +86,7 @@ def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[tf.Operati
 
 
 def worst_id(ids: Tensor) -> Tensor:
-    """Returns one of the ids: if any is out of range, such a one. Without ids it returns 0."""
+    """Returns an id that is out of range if there is one, else any id, or 0 for no ids."""
     return _flipped(_most_unsigned(ids))
 
 

@@ -94,7 +94,7 @@ class Weight:
 
     @property
     def size(self) -> int:
-        """Its size in bytes."""
+        """The size of the weight in bytes."""
         return math.prod(self.variable.shape) * self.dtype.size
 
     def finding(self, cause: str, fix: str) -> Finding:

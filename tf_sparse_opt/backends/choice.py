@@ -27,7 +27,7 @@ def choose(
 ) -> Backend:
     """Returns the back end of the highest rank that can serve every copy of the variable.
 
-    `fused` is the optimizer's argument. If it is True and only stock ops can serve, a step raises.
+    `fused` is the optimizer's option. If it is True and only stock ops can serve, a step raises.
     A read, for which `rule` is None, takes the stock ops.
     """
     *own_kernels, stock_ops = _by_rank()

@@ -149,7 +149,8 @@ class CheckpointManager:
     def _next_save(self, run: LiveState) -> tuple[int, str]:
         """Returns a number and an id for the next save, which the chief chooses for all workers.
 
-        Raises if the folder's newest save is unknown to this model, since another model wrote it.
+        Raises if another model wrote the folder's newest save, and this model has not been restored
+        from the folder since.
         """
 
         def look() -> tuple[int, str, Record | None]:

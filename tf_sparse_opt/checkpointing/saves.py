@@ -106,7 +106,7 @@ class Save(File):
         """Opens the shard file of the worker with the index `only`. None stands for all workers."""
         for worker in range(self.manifest.get("workers", 0)) if only is None else [only]:
             file = File(shard_path(self._folder, self._number, self.manifest["id"], worker))
-            file.close()  # There may be thousands in a chain. A read opens it again.
+            file.close()  # A chain may have thousands of shard files. A read opens the file again.
             if (file.manifest["id"], file.manifest.get("worker")) != (self.manifest["id"], worker):
                 raise npz.DamageError(f"'{file.reader.path}' belongs to another save or worker")
             self.shards.append(file)

@@ -45,7 +45,7 @@ class OnRunningServer(CollectiveAllReduceExtended):
     """
 
     _std_server_started = True
-    _enable_check_health = False  # The server's heartbeat does it.
+    _enable_check_health = False  # The server's heartbeat finds dead workers.
 
 
 def adapt_launchers(strategy: tf.distribute.Strategy) -> None:

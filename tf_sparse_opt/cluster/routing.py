@@ -1,8 +1,7 @@
 """Sorting ids by the worker that has their rows. Of n workers, worker i % n has row i.
 
-A worker's share of a table is the rows that it holds, in order, so row i is row i
-n of a share. A *segment* is the ids of one bag that belong to one worker, which sends back one sum
-for it.
+A worker's share of a table is the rows that it holds, in order, so row i is row `i // n` of
+a share. A *segment* is the ids of one bag whose rows lie on one worker, which sends back their sum.
 """
 
 from __future__ import annotations

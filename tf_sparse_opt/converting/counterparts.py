@@ -71,7 +71,8 @@ def turn_into(optimizer: keras.Optimizer, counterpart: SparseOptimizer) -> None:
             keras_private.call_counter(optimizer).assign(0)
             rate = keras_private.rate(optimizer)
             optimizer._take_checkpoint(waiting)
-            if keras_private.rate_variable(optimizer) is not None:  # It may have been set since.
+            # The program may have set the rate since the restore.
+            if keras_private.rate_variable(optimizer) is not None:
                 optimizer.learning_rate = rate
         return
     order, slots = _slot_order(optimizer, counterpart), _slots(optimizer)
@@ -80,7 +81,7 @@ def turn_into(optimizer: keras.Optimizer, counterpart: SparseOptimizer) -> None:
     keras_private.convert_in_place(optimizer, counterpart)
     optimizer.build(variables)
     for slot in slots:
-        for copy in copies(slot):  # So that reading it makes no copy.
+        for copy in copies(slot):  # Keeps a read of the slot from duplicating its memory.
             tf.raw_ops.DisableCopyOnRead(resource=copy.handle)
     stock_state.assign_slots(optimizer, order, list(map(read, slots)))
     # Empty the old slots, so that a step that was traced earlier raises instead of using them.

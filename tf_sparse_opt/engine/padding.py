@@ -33,10 +33,11 @@ _DENSE_WARNING = (
 def remove(
     parameter: Parameter, gradient: RawGradient | None, context: Context | None = None
 ) -> RawGradient | None:
-    """Returns the gradient without its padding, or unchanged if it has none.
+    """Returns the gradient without the rows of zeros that a branch or a loop has padded it with.
 
-    It warns of padding once for each table. `context` is None when an external optimizer, such as a
-    stock one, will apply the gradient.
+    The gradient is returned unchanged if the step would visit every row anyway. Padding costs as
+    much as the whole table, so this warns of it, once for each table. `context` is None when an
+    external optimizer, such as a stock one, will apply the gradient.
     """
     if gradient is None or parameter.overwrite or not all(parameter.shape or [0]):
         return gradient

@@ -43,7 +43,7 @@ class Update:
     backend: Backend
     #: This step's gradient as it was given; None if there is none.
     raw: RawGradient | None
-    #: The same gradient, after the back end has found its duplicates.
+    #: `raw`, after the back end has found its duplicates.
     gradient: Gradient | None = None
     #: Whether the step is taken, and not skipped.
     gate: Gate = None
@@ -114,4 +114,4 @@ class Feature:
         """Called once after the rule has been applied to every part of the gradient."""
 
     def close(self, update: Update) -> None:
-        """Called after all variables are updated, even if the rule was not applied to this one."""
+        """Called after all variables are written, even if the rule left `update.parameter` out."""

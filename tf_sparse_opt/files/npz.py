@@ -81,7 +81,7 @@ def writing(path: str) -> Iterator[Writer]:
             yield Writer(archive)
             archive.close()
         finally:
-            archive.fp = None  # After an error, closing it would raise another in its place.
+            archive.fp = None  # After an error, closing the archive would raise another error.
 
 
 class Reader:

@@ -41,7 +41,7 @@ class FitEnds:
         is_later = is_of_this_fit and not hasattr(history, "epoch")
         self._later_history = weakref.ref(history) if is_later else None
         self._model, self._given = weakref.ref(model), list[weakref.ref[_Weights]]()
-        vars(model).pop("reset_metrics", None)  # A `fit` that failed may have left it.
+        vars(model).pop("reset_metrics", None)  # A failed `fit` may have left our wrapper.
         vars(model)["get_weights"] = self._get_weights
 
     def _get_weights(self) -> list[Any]:

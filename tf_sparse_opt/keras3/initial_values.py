@@ -122,10 +122,10 @@ def _random_in_chunks(
     """Yields, a few rows at a time, the very values that a random initializer gives a table.
 
     A stateless random op computes each element from a counter. So this runs the initializer's own
-    graph once for each part, with the counter set to where that part begins.
+    graph once for each chunk, with the counter set to where that chunk begins.
     """
     if isinstance(initializer.seed, keras.random.SeedGenerator):
-        # The generator must advance once for the table, and not once for each part.
+        # The generator must advance once for the table, and not once for each chunk.
         initializer = copy.copy(initializer)
         initializer.seed = _OneSeed(initializer.seed.next())
     graph = _traced(initializer, shape, dtype).graph

@@ -148,7 +148,7 @@ class _WithinThisFunction(dict[int, Any]):
 
 @contextlib.contextmanager
 def standing_in(pairs: Sequence[tuple[Any, tf.Variable]]) -> Iterator[None]:
-    """Within the block, this thread reads and writes each Keras variable's partner instead."""
+    """In the block, this thread uses the second variable of each pair in place of the first."""
     with keras.StatelessScope(initialize_variables=False) as scope:
         scope.state_mapping = _WithinThisFunction()
         scope.state_mapping.update((id(variable), other) for variable, other in pairs)

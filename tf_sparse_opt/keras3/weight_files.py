@@ -47,7 +47,7 @@ class Store:
     @contextlib.contextmanager
     def writing(self) -> Iterator[Store]:
         """A block in which to write entries. Unless it runs to its end, `check_whole` raises."""
-        if keras_private.h5_group(self._store) is None:  # Then no entry is written in parts.
+        if keras_private.h5_group(self._store) is None:  # Only HDF5 is written in chunks.
             yield self
             return
         self[_UNFINISHED] = np.zeros([], np.uint8)

@@ -1,4 +1,4 @@
-"""Choosing the classes of one softmax step, in static shapes and at the cost of the sample."""
+"""Choosing one softmax step's classes, in static shapes, at a cost that follows their number."""
 
 from __future__ import annotations
 

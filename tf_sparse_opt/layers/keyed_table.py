@@ -129,14 +129,15 @@ class KeyedTable(TableOwner):
                 make, name=name, shape=shape, dtype=dtype.name, trainable=False
             )
             setattr(self, f"_{name}", weight)
-        keras_private.once_initialized(self._counters, self._connect)  # The last to get a value.
+        # Of all the weights, the counters are the last to get a value.
+        keras_private.once_initialized(self._counters, self._connect)
         self.built = True
 
     def _table_variable(self) -> keras.Variable:
         return self.embeddings
 
     def _add_weight_from(self, make: Callable[..., tf.Variable], **kwargs: Any) -> keras.Variable:
-        """As `add_weight`, but `make` creates the `tf.Variable`, from Keras's arguments for it."""
+        """Adds a weight whose `tf.Variable` is created by `make`, from Keras's arguments."""
         add = functools.partial(self.add_weight, initializer="zeros", **kwargs)
         return pass_through_host(keras_private.create_around(add, make))
 

@@ -204,7 +204,7 @@ class SampledSoftmax(SoftmaxHead):
         return self._prepared(rows_of(self.table, classes))
 
     def _correction(self, classes: Tensor) -> Tensor:
-        """What to add to the logit of each class, to make up for its chance of being sampled."""
+        """Returns the term for each class's logit that makes up for its chance of being sampled."""
         return -log_expected_count(self.sampler, classes, self.num_classes, self.num_sampled)
 
     def _true_logits(self, features: Tensor, labels: Tensor, training: bool) -> Tensor:

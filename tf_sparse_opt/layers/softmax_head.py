@@ -353,7 +353,7 @@ class SoftmaxHead(TableLayer):
             lambda start, done: (start + size, fold(done, start + tf.range(size, dtype=tf.int64))),
             (tf.zeros([], tf.int64), initial),
             name=EVERY_ROW,
-            parallel_iterations=1,  # More would hold as many chunks in memory.
+            parallel_iterations=1,  # Each parallel iteration would hold a chunk in memory.
             maximum_iterations=math.ceil(count / size),
         )[1]
 

@@ -185,7 +185,8 @@ class SparseOptimizer(Hooks):
             summed=not aggregate,
             skips_nonfinite=skips_nonfinite,
             counters=[] if self._steps_taken is None else [self._steps_taken],
-            call_counters=[self.iterations],  # As in Keras 2, it counts skipped steps too.
+            # As in Keras 2, `iterations` counts skipped steps too.
+            call_counters=[self.iterations],
         )
 
     def _is_in_stock_scaler(self) -> bool:

@@ -90,7 +90,7 @@ class Adamax(adam.AdamaxSignature, SparseOptimizer):
 class Lion(lion.LionSignature, SparseOptimizer):
     def __init__(
         self,
-        learning_rate: Any = 0.0001,  # Keras 2's, which is a tenth of Keras 3's.
+        learning_rate: Any = 0.0001,  # Keras 2's default, a tenth of Keras 3's.
         beta_1: Any = 0.9,
         beta_2: Any = 0.99,
         *args: Any,

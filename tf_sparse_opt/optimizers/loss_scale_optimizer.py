@@ -191,7 +191,8 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
         scaling.step_external(parameters, grads, unscale, apply, adjust)
 
     def finalize_variable_values(self, var_list: Variables) -> None:
-        bad_ids.report(map(keras_private.tf_variable, var_list))  # A stock optimizer would not.
+        # A stock inner optimizer would not report bad ids.
+        bad_ids.report(map(keras_private.tf_variable, var_list))
         if tf.executing_eagerly():
             self._scale.warn_if_stuck()
         super().finalize_variable_values(var_list)

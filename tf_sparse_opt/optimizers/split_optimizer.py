@@ -107,7 +107,8 @@ class SplitOptimizer(RowAccess, KeyedByInnerVariable, keras.optimizers.Optimizer
         super().__init__(lambda: 0.0, loss_scale_factor=loss_scale_factor, name=name)
         self.tables, self.dense, self._choice = tables, dense, choice
         self._check_parts()
-        # Loss scalers leave their signs in the registry. `tables` reads them for both parts.
+        # The registry records whether a loss scaler wraps this optimizer. `tables` reads that for
+        # both parts.
         self._registry = tables._registry
         self._registry.scaling_taken_over = False
         unknown = keras.initializers.Constant(split_rates.UNKNOWN)
@@ -239,7 +240,8 @@ class SplitOptimizer(RowAccess, KeyedByInnerVariable, keras.optimizers.Optimizer
 
     def finalize_variable_values(self, var_list: Variables) -> None:
         """Calls `finalize_variable_values` of each part, with its own among these variables."""
-        bad_ids.report(map(keras_private.tf_variable, var_list))  # A stock part would not.
+        # A stock part would not report bad ids.
+        bad_ids.report(map(keras_private.tf_variable, var_list))
         given = {variable_key(self, variable) for variable in var_list}
         for part in self._parts:
             own = [v for v in keras_private.built_variables(part) if variable_key(self, v) in given]

@@ -61,7 +61,8 @@ class AdamIdle(Idle):
         mean, second, third = (tf.math.divide_no_nan(x, total) for x in (first, second, third))
         variance = second - mean * mean
         skew = third - mean * (3 * variance + mean * mean)
-        variance += 1e-12  # Keeps it above rounding noise in a history of one step or none.
+        # Keeps the variance above rounding noise in a history of one step or none.
+        variance += 1e-12
         middle = skew / (2 * variance)
         reach = tf.sqrt(middle * middle + variance)
         near, far = 1 - mean - middle + reach, 1 - mean - middle - reach

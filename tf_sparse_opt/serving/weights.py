@@ -128,7 +128,8 @@ class Plain:
             ids = tf.reshape(entries["ids"], [-1])
             values = tf.reshape(values, [-1, *variable.shape[1:]])
             write = tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
-            with tf.control_dependencies([write]):  # Or each dense read would copy the variable.
+            # After a scatter, each dense read would copy the variable unless that is turned off.
+            with tf.control_dependencies([write]):
                 writes.append(tf.raw_ops.DisableCopyOnRead(resource=handle))
         return writes
 

@@ -27,7 +27,7 @@ class BadIdRecord:
     def __init__(self, device: str) -> None:
         self.device = device
         with tf.init_scope(), tf.device(device):
-            #: The id and the place of its message. Both are `MASKED` while there is none.
+            #: The bad id, and its place in `_messages`. Both are `MASKED` while no id is kept.
             self.variable = PrivateVariable(integer([MASKED, MASKED]), "bad_id")
         self._messages: list[tuple[str, str]] = []
         self._calls, self._was_training = itertools.count(), True

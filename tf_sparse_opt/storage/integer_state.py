@@ -45,7 +45,10 @@ def write(variable: tf.Variable, region: Region, values: Tensor) -> None:
 
 
 def _twin_of(variable: tf.Variable) -> _Twin | None:
-    """Returns the variable's `_Twin`, or None. A SavedModel holds the variable without it."""
+    """Returns the guard that holds the variable's numbers as float64, or None if it has none.
+
+    It also returns None while a function is traced for a SavedModel, which uses the integers.
+    """
     guard = None if tf_private.in_saved_model() else tf_views.guard_of(variable)
     return guard if isinstance(guard, _Twin) else None
 

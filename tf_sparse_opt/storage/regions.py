@@ -53,12 +53,12 @@ class Region:
 
     def _gather(self, variable: tf.Variable, axis: int) -> Tensor:
         handle, dtype = variable.handle, variable.dtype
-        if variable.shape[axis] == 0 and tf_private.in_xla():  # It refuses an empty axis.
+        if variable.shape[axis] == 0 and tf_private.in_xla():  # XLA refuses an empty axis.
             shape = [tf.size(self.ids) if i == axis else n for i, n in enumerate(variable.shape)]
             return tf.zeros(shape, dtype)
         if axis == 0:
             return tf.raw_ops.ResourceGather(resource=handle, indices=self.ids, dtype=dtype)
-        if tf_private.in_xla():  # It has no ResourceGatherNd, and there a read copies nothing.
+        if tf_private.in_xla():  # XLA has no ResourceGatherNd, and its reads copy nothing.
             return tf.gather(read(variable), self.ids, axis=1)
         cells = _cells(variable.shape[0], self.ids)
         return tf.raw_ops.ResourceGatherNd(resource=handle, indices=cells, dtype=dtype)

@@ -1,4 +1,4 @@
-"""Reads and writes of some rows of any variable, at the cost of just those rows."""
+"""Reads and writes of some rows of any variable, at a cost that follows their number."""
 
 from __future__ import annotations
 

@@ -1,9 +1,8 @@
 """How the rows of a sharded variable are laid out. tables/stores/sharded.py reads them.
 
-Of n shards, shard i % n has row i, as its row i
-n. Of w workers, worker k has the shards k, k + w and so on, which make up its share (see
-cluster/routing.py). The variable itself stores nothing, but to files, exports and gradient tapes it
-looks like an ordinary one.
+Of n shards, shard i % n has row i, as its row `i // n`. Of w workers, worker k has the shards k,
+k + w and so on, which make up its share (see cluster/routing.py). The variable itself stores
+nothing, but to files, exports and gradient tapes it looks like an ordinary one.
 """
 
 from __future__ import annotations
@@ -51,7 +50,7 @@ def route(ids: Tensor, count: int, only: int | None = None) -> list[tuple[Tensor
 
     For each shard, returns the places of its ids in the vector, and their rows within the shard.
     """
-    own = ids // integer(count)  # The slowest op here, so there is only one.
+    own = ids // integer(count)  # Division is the slowest op here, so it is done only once.
     owners = ids - own * integer(count)
     numbers = range(count) if only is None else [only]
     places = [tf.reshape(tf.where(tf.equal(owners, integer(i))), [-1]) for i in numbers]

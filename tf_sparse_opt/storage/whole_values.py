@@ -32,7 +32,8 @@ def may_fill_device(variable: tf.Variable) -> bool:
 def move_in_chunks(variable: tf.Variable) -> None:
     """Makes checkpoints, `numpy` and `assign` work in chunks, if the variable is that large."""
     if may_fill_device(variable):
-        for each in (variable, *copies(variable)):  # An export holds a copy by itself.
+        # An export saves a single copy of a mirrored variable, so each copy is redirected too.
+        for each in (variable, *copies(variable)):
             _redirect(each)
 
 
@@ -45,7 +46,7 @@ def _redirect(variable: tf.Variable) -> None:
 
 def _to_numpy(variable: tf.Variable) -> Array:
     if not tf.executing_eagerly():
-        return type(variable).numpy(variable)  # It raises.
+        return type(variable).numpy(variable)  # Raises TensorFlow's own error.
     whole = np.empty(variable.shape, variable.dtype.as_numpy_dtype)
     _read_in_chunks(variable, lambda part, _, values: np.copyto(whole[part], values.numpy()))
     return whole

@@ -273,7 +273,7 @@ class _Rows:
                 with tf.device(HOST):
                     own = tf.fingerprint(values).numpy().view(np.uint64)[:, 0]
                 checksums = checksums * _ODD + own
-                if role == "mean":  # It moves `u`, so a row that has one is not at rest.
+                if role == "mean":  # A nonzero `mean` changes `u`, so its row is not at rest.
                     stamps = stamps & ~np.any(values.numpy().reshape(len(own), -1), 1).astype(int)
             self._note_bad(part, checksums, all_values)
             visit(part, checksums, stamps)
@@ -284,11 +284,12 @@ class _Rows:
             for part, ids in rows.in_chunks(first.shape):
                 stamps = None if stamped is None else stored_rows(stamped, ids).numpy()
                 values = [rows.to_host(read(ids)) for read, _ in sources]
-                if part.stop == first.shape[0]:  # So a table of one part starts no thread.
+                # The last chunk is visited in this thread, so a table of one chunk starts no other.
+                if part.stop == first.shape[0]:
                     visit_part(part, stamps, values)
                     break
                 under_way.append(threads.submit(visit_part, part, stamps, values))
-                if len(under_way) > count:  # Or the host could come to hold the whole table.
+                if len(under_way) > count:  # Wait, or chunks could pile up on the host.
                     under_way.popleft().result()
         for future in under_way:
             future.result()

@@ -65,7 +65,7 @@ class OptimizerState(abc.ABC):
         return Table.of(self.parameter.variable)
 
     def attach(self, fused: bool | None) -> None:
-        """Registers the state with the variable's table. `fused` is the optimizer's argument."""
+        """Registers the state, and the optimizer's `fused` option, with the variable's table."""
         self.table.attach(self, fused)
         self.deferred_slots()
 

@@ -63,7 +63,7 @@ class Pooler:
             ours, theirs = (tf.concat([at, x.dense_shape], 0) for at, x in pairs)
             with after_checks(check_equal(ours, theirs, self._must_fit())):
                 weights = tf.identity(given)
-            if tf_private.in_xla():  # It cannot raise.
+            if tf_private.in_xla():  # XLA cannot raise.
                 fits = tf.reduce_all(tf.equal(ours, theirs))
                 weights = tf.where(fits, tf.cast(weights, self.dtype), math.nan)
         outer = ids.dense_shape[:-1]
@@ -106,7 +106,7 @@ class Pooler:
             raise ValueError(f"{self._must_fit()} Received: {weights.shape} and {ids.shape}")
         if weights.shape.is_fully_defined() and ids.shape.is_fully_defined():
             return weights
-        if tf_private.in_xla():  # It cannot raise, but it refuses to stack different shapes.
+        if tf_private.in_xla():  # XLA cannot raise, but refuses to stack different shapes.
             return tf.stack([weights, tf.cast(ids, self.dtype)])[0]
         with after_checks(check_equal(tf.shape(weights), tf.shape(ids), self._must_fit())):
             return tf.ensure_shape(weights, ids.shape)
@@ -129,7 +129,7 @@ class Pooler:
 
 def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:
     """Returns the entries' places in the flattened tensor, in rising order, and their values."""
-    is_compiled = tf_private.in_xla()  # It has no `reorder`.
+    is_compiled = tf_private.in_xla()  # XLA has no `tf.sparse.reorder`.
     sparse = sparse if is_compiled else tf.sparse.reorder(sparse)
     strides = tf.math.cumprod(sparse.dense_shape, exclusive=True, reverse=True)
     places = tf.reduce_sum(sparse.indices * strides, axis=1)

@@ -1,4 +1,4 @@
-"""`RowSet`: a set of rows or columns that lasts between steps, and costs only its members."""
+"""`RowSet`: a set of rows or columns that lasts between steps, at a cost that follows its size."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ class RowSet:
 
     It is the sparse set of Briggs and Torczon (1993), which is emptied by setting its count to
     zero. Id `i` is a member if `places[i] < count` and `members[places[i]] == i`. The header holds
-    the count, the axis of the members, and whether the set is dense. A dense set stands for all
-    rows; a dense gradient makes it so, as do gradients along both axes. The shards of a table share
-    one set, of which each worker has a copy.
+    the count, whether the ids are of rows or of columns, and whether the set is dense. A dense set
+    stands for all rows. A set becomes dense by a dense gradient, or by gradients of both rows and
+    columns. The shards of a table use one set, and each worker holds the whole of it.
     """
 
     def __init__(self, parameter: Parameter, name: str) -> None:
@@ -46,7 +46,7 @@ class RowSet:
     @staticmethod
     def state(parameter: Parameter, name: str) -> list[StateSpec]:
         """The state variables that a parameter needs for a set of that name."""
-        # One more entry than there are ids takes the writes that must have no effect.
+        # The vectors have one spare entry at the end, for writes that must have no effect.
         size = 1 + (max(parameter.shape) if len(parameter.shape) == 2 else parameter.rows)
         header, *vectors = RowSet.names(name)
         return [
@@ -116,7 +116,10 @@ class RowSet:
             assign(self.header, gated(gate, tf.zeros([3], tf.int64), read(self.header)))
 
     def remove_rows(self, ids: Tensor) -> None:
-        """Takes distinct rows out, at their cost alone. The last members fill the gaps."""
+        """Removes distinct ids from the set, at a cost that follows their number.
+
+        The last entries of `members` move into the places that become free.
+        """
         count, axis, dense = tf.unstack(read(self.header))
         spare = integer(self.places.shape[0] - 1)
         places, present = integer_state.read(self.places, Region(0, ids)), self.holds(ids)
@@ -125,7 +128,7 @@ class RowSet:
         integer_state.write(self.members, Region(0, gaps), tf.zeros_like(gaps) + spare)
         beyond = left + tf.cumsum(tf.ones_like(ids), exclusive=True)
         movers = tf.where(beyond < count, self._members_at(tf.minimum(beyond, spare)), spare)
-        # There are as many of each, and the spare entries sort last.
+        # There are as many gaps as movers, and the spare entries sort last.
         gaps, movers = tf.sort(tf.where(gaps < left, gaps, spare)), tf.sort(movers)
         integer_state.write(self.members, Region(0, gaps), movers)
         integer_state.write(self.places, Region(0, movers), gaps)

@@ -136,7 +136,7 @@ class Table:
         copy = tf_private.local_copy(self.variable if variable is None else variable)
         guard = tf_views.guard_of(copy)
         if isinstance(guard, Shards):
-            if tf_private.in_saved_model():  # There the variable holds all its rows itself.
+            if tf_private.in_saved_model():  # In an export, the variable holds all rows itself.
                 return LocalStore(copy, fused=False)
             tf_private.note_access(copy)
         if isinstance(guard, Store):
@@ -185,7 +185,10 @@ class Table:
         self._keys = keys
 
     def adopt(self, name: str) -> None:
-        """A layer has just created the variable, or has called `cut_off_traces` for it."""
+        """Records that a layer owns the variable, and lets its steps be deferred.
+
+        The layer must have just created the variable, or have called `cut_off_traces` for it.
+        """
         for table in (self, *self.parts()):
             if not table.state.owned_by_layer:
                 table._change(tracking=Tracking.OWNED)
@@ -193,14 +196,15 @@ class Table:
             part._allow_deferral(name)
 
     def adopt_with_stock_traces(self) -> None:
-        """`convert` has given the variable to a layer, and lets earlier traces go on reading it."""
+        """Records that `convert` gave the variable to a layer, but left earlier traces working."""
         self._change(tracking=Tracking.OWNED_WITH_STOCK_TRACES)
 
     def cut_off_traces(self) -> None:
         """Makes every function that was traced with the variable so far raise when it is called."""
         self._retire()
         for old in renew_handles(self.variable):
-            if kernels.fused_available():  # A scalar stops lookups, but not what broadcasts.
+            # The scalar behind the old handle makes lookups raise, but not ops that broadcast it.
+            if kernels.fused_available():
                 with on_device_of(old):  # A fresh tensor, since a gather would copy a shared one.
                     kernels.ops().tso_invalidate(old.handle, tf.logical_not(True))
         self._change(tracking=Tracking.UNTRACKED)
@@ -225,7 +229,10 @@ class Table:
         self._step_counters.append(counter)
 
     def was_trained(self) -> bool:
-        """Whether one of this package's optimizers has stepped it; for a keyed table, any has."""
+        """Whether one of this package's optimizers has trained the table.
+
+        For a keyed table, a step of any other optimizer counts too.
+        """
         has_key_steps = self._keys and self._keys.weights.read_header().step > FIRST_STEP
         return bool(has_key_steps) or any(counter.numpy() for counter in self._step_counters)
 
@@ -328,7 +335,10 @@ class Table:
     # Lookups and steps.
 
     def is_traced_otherwise(self, name: str, fused: bool | None) -> bool:
-        """Whether the function being traced has looked it up on another back end than `fused`'s."""
+        """Whether the function being traced has read the table on another back end.
+
+        The comparison is with the back end that an optimizer with this `fused` option would get.
+        """
         variable = self.variable
         if not (self._state.by_rows and any(map(tf_private.is_captured, copies(variable)))):
             return False
@@ -348,7 +358,10 @@ class Table:
         return {table for graph in tf_private.traced_graphs() for table in _looked_up_in(graph)}
 
     def note_use(self, by_rows: bool) -> None:
-        """A lookup or a step is about to use the variable."""
+        """Records that a lookup or a step is about to use the variable, by rows or whole.
+
+        Raises under XLA if the table is sharded or has `placement="host"`.
+        """
         state = self._state
         if state.devices and tf_private.in_xla() and not tf_private.in_saved_model():
             raise ValueError(
@@ -363,7 +376,7 @@ class Table:
         self._change(updates_idle_rows=True)
 
     def note_enclosing_step(self) -> None:
-        """A step is being traced. The branches and loops around it are not differentiated."""
+        """Notes that the open branches and loops enclose a step, and so pad no gradient."""
         self._change(control_flow=self._state.control_flow - open_control_flow())
 
     def remember(self, key: Hashable, compute: Callable[[], _Value]) -> _Value:

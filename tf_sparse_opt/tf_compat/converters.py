@@ -43,7 +43,7 @@ def refused_by_onnx(tensor: Tensor, reason: str) -> Tensor:
         return tensor
 
     def cannot_be_exported_to_onnx() -> None:
-        """`tf.saved_model.load` needs the function to exist."""
+        """The attribute must name a real function, for `tf.saved_model.load`."""
 
     function = tf.function(cannot_be_exported_to_onnx, autograph=False).get_concrete_function()
     function.add_to_graph()

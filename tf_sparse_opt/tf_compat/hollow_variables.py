@@ -36,7 +36,7 @@ def creating() -> contextlib.AbstractContextManager[Any]:
 
     def creator(create: Callable[..., Any], **arguments: Any) -> Any:
         if callable(initializer := arguments["initial_value"]):
-            with tf.__internal__.FuncGraph("initial_value").as_default():  # It is never run.
+            with tf.__internal__.FuncGraph("initial_value").as_default():  # This graph never runs.
                 value = tf.convert_to_tensor(initializer())
             if value.shape.rank:
                 return hollow(value.shape, arguments["dtype"] or value.dtype, arguments["name"])

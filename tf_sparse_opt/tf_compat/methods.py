@@ -12,8 +12,8 @@ from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMeth
 def unwrapped(method: Any) -> tuple[Any, Callable[..., Any]]:
     """Returns the object that a method is bound to, and the method without its `tf.function`.
 
-    The object is None for a plain function. A `tf.function` that XLA compiles is returned as it is,
-    also with None.
+    The returned method is still bound to the object. For a plain function, the object is None. A
+    method that XLA compiles keeps its `tf.function`, and is also returned with None as its object.
     """
     target = getattr(getattr(method, "__wrapped__", None), "__self__", None)
     if not isinstance(target, TfMethodTarget):

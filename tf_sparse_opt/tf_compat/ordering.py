@@ -22,7 +22,8 @@ _CALLS = ("StatefulPartitionedCall", "If", "Case", "While")
 
 def finish_read(variable: tf.Variable, values: Tensor) -> Tensor:
     """Ends a read of the variable in a barrier. Use the result in place of `values`."""
-    if tf_private.in_xla() and not tf_private.in_vectorized_map():  # It cannot convert a barrier.
+    # `tf.vectorized_map` cannot convert a barrier.
+    if tf_private.in_xla() and not tf_private.in_vectorized_map():
         (values,) = xla_ops.barrier([values])
         _pending().setdefault(id(variable.handle), []).append(values)
     return values

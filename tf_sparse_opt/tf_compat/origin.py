@@ -106,7 +106,8 @@ class _Search:
         index = next(i for i, tensor in enumerate(graph.inputs) if tensor is place.tensor)
         if caller.type in _LOOPS:
             yield place._replace(tensor=graph.outputs[index])
-        passed = caller.inputs[index + (caller.type in _BRANCHES)]  # The first picks the branch.
+        # A branch op's first input picks the branch, and is not passed on.
+        passed = caller.inputs[index + (caller.type in _BRANCHES)]
         yield _Place(passed, place.callers[:-1], place.is_indices)
 
     def _results(self, place: _Place) -> Iterator[_Place]:
@@ -132,7 +133,8 @@ class _Search:
             yield place._replace(tensor=op.inputs[0])
         elif op.type == "ConcatV2":
             yield from (_Place(tensor, place.callers, True) for tensor in op.inputs[:-1])
-        elif op.type == "Range" and place.values is not None:  # A lookup's come from a Reshape.
+        # A range is padding, since a lookup's indices come from a Reshape.
+        elif op.type == "Range" and place.values is not None:
             self.padded = True
             yield _Place(place.values, place.callers, False)
         else:

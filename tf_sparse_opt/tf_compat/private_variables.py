@@ -53,7 +53,7 @@ class _StandIn:
     def __init__(self, handle: Tensor, blank: Tensor) -> None:
         self.handle, self.numpy = handle, blank.numpy
         self.shape, self.dtype = blank.shape, blank.dtype
-        #: Whether a function has been traced with it; and whether one is now being saved.
+        #: Whether a function has been traced with the variable; and whether one is being saved.
         self.is_declared = self.is_being_saved = False
 
     @property

@@ -33,10 +33,10 @@ class Guard(Protocol):
         """Returns the rows at `ids`. `stored` gathers rows from the variable's own memory."""
 
     def dense(self, stored: Callable[[], Tensor], rows: Callable[[Tensor], Tensor]) -> Tensor:
-        """Returns the whole value. `stored` reads the memory itself, and `rows` the view."""
+        """Returns the whole value. `stored` reads the raw memory; `rows` reads through the view."""
 
     def write_rows(self, ids: Tensor, values: Tensor) -> None:
-        """Replaces some distinct rows, at the cost of just those rows."""
+        """Replaces some distinct rows, at a cost that follows their number."""
 
     def before_write(self) -> tf.Variable | None:
         """Prepares for any other write. It may return another variable to write to instead."""

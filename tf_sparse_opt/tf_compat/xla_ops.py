@@ -29,7 +29,8 @@ def at_length_of(like: tf.Tensor, full: tf.Tensor, axis: int = 0) -> tf.Tensor:
     return full[(slice(None),) * axis + (slice(tf.shape(like, tf.int32)[axis]),)]
 
 
-with contextlib.suppress(KeyError):  # TensorFlow gives it no gradient; another library may have.
+# TensorFlow gives this op no gradient, but another library may have registered one.
+with contextlib.suppress(KeyError):
 
     @tf.RegisterGradient("XlaRemoveDynamicDimensionSize")
     def _at_full_length_gradient(op: Any, upstream: tf.Tensor) -> tuple[tf.Tensor, None]:

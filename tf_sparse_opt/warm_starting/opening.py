@@ -26,7 +26,7 @@ from tf_sparse_opt.warm_starting.source import Source
 
 @contextlib.contextmanager
 def opened(given: object, save: int | str | None, run: LiveState) -> Iterator[Source]:
-    """Opens what the user gave as `source` to `warm_start`. `run` has the model to be loaded.
+    """Opens what the user gave as `source` to `warm_start`. `run.model` is the model to be loaded.
 
     Raises if there is no such source, or if it is damaged.
     """

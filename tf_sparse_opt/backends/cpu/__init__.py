@@ -125,7 +125,7 @@ class Cpu(Portable):
             by_elements()
         elif len(shares) == 1:
             by_rows()
-        else:  # A row has one share, unless some of its columns were caught up on their own.
+        else:  # A whole row keeps one fraction, unless some columns were caught up on their own.
             tf.cond(tf.reduce_any(shares[1] > 0), lambda: by_elements(), by_rows)
 
     def add_step(self, job: Job) -> None:

@@ -71,7 +71,8 @@ def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
     if pending is not None:
         state = {"stamps": pending.stamps, **pending.slots}
         variables |= {field: state[role] for role, field in _STATE.items()}
-        tensors[arguments.FACTORS] = read_variable(pending.factors)  # A blank one has one row.
+        # A blank backlog's factors have one row.
+        tensors[arguments.FACTORS] = read_variable(pending.factors)
     tensors |= {field: variable.handle for field, variable in variables.items()}
     if bags.weights is not None:
         tensors["weights"] = tf.reshape(bags.weights, [-1])
@@ -86,7 +87,8 @@ def pool(table: Parameter, bags: Bags, pending: Pending | None) -> Tensor:
     size = bags.ids.shape[-1] if bags.splits is None else None
     rows, width = table.shape
     read = _Read(table.name, rows, width, table.dtype.name, bags.mask_zero, size, bool(pending))
-    if tf_private.in_xla():  # A gradient that is taken in this function sees the table of now.
+    # A gradient that is taken later in this function sees the table as it is now.
+    if tf_private.in_xla():
         _tables_at_lookup()[tensors["ids"].ref()] = read.layout.read(tensors, all_in_use=False)
     sums = _sums(read, tensors)
     for variable in variables.values():
@@ -110,7 +112,7 @@ def _sums(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
                 inputs["splits"] = tf.range(tf.cast(bags + 1, tf.int64)) * inputs.pop("length")
         if "splits" in inputs:
             inputs["splits"] = padded(inputs["splits"], 0)
-        else:  # Only its length counts.
+        else:  # The kernel uses only the length of `bags`.
             inputs["bags"] = padded(tf.zeros([bags]))
         return under_xla(_launch_pool, read, inputs)[:bags]
 
@@ -181,7 +183,8 @@ def _bag_of(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
     inner = tensors["splits"][1:-1]
     if not tf_private.in_xla():
         return tf.searchsorted(inner, tf.range(count, dtype=tf.int64), side="right")
-    # XLA's search compares each id with each bag. Its sum needs a segment, also without any id.
+    # XLA's `searchsorted` compares each id with each bag, so count the bags' starts instead. XLA's
+    # segment sum needs at least one segment, even if there is no id.
     starts = tf.math.unsorted_segment_sum(tf.ones_like(inner, tf.int32), inner, count + 1)
     return tf.cumsum(starts)[:-1]
 
@@ -218,7 +221,7 @@ def _if_unchanged(read: _Read, tensors: dict[str, Tensor], sums: Tensor, dots: T
     """Returns `dots`, but raises if the table has changed since `sums`. XLA gives NaN instead."""
     if tensors["ids"].ref() in _tables_at_lookup():
         return dots
-    with tf_private.unrecorded():  # A catch-up in between may round otherwise.
+    with tf_private.unrecorded():  # A catch-up since the lookup may have changed the rounding.
         slack = 1e-5 * tf.reduce_max(tf.abs(sums), axis=1, keepdims=True)
         changed = tf.reduce_any(tf.abs(_sums(read, tensors) - sums) > slack)
     if tf_private.in_xla():

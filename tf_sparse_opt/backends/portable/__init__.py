@@ -79,7 +79,8 @@ class Portable(Backend):
         weights = precision.load(parameter, region)
         new = kept * region.read(average) + (1 - kept) * weights
         region.write(average, new)
-        # It has read all the weights, which are about to change. For a GPU, XLA fuses both passes.
+        # `new` reads all the weights, so their next write must wait for it. For a GPU, XLA fuses
+        # both passes.
         if region.axis is None and not variables.is_on_gpu(average):
             ordering.write_only_after([new])
         if overwrite:

@@ -32,7 +32,10 @@ class Sweep(NamedTuple):
 
 
 def plan_sweep(pending: Pending, gate: Gate) -> Sweep:
-    """Returns the rows that this step sweeps. None of them is due if `gate` is false."""
+    """Returns the rows that this step's sweep visits, and which of them it must catch up.
+
+    If `gate` is false, the step is skipped, and no row is to be caught up.
+    """
     assert pending.idle is not None
     rows, is_exact = pending.table.rows, pending.idle.is_exact
     share = -(-rows // stamps.EPOCH)
@@ -60,7 +63,8 @@ def _due_stamps(epoch: Tensor, epoch_factors: Tensor, is_exact: bool) -> Tensor:
     of_last_epoch = (places - 1 - (epoch - 1) * stamps.EPOCH) % stamps.recent() < stamps.EPOCH
     expires = tf.where(is_recent, of_last_epoch, tf.equal(places, stamps.of_epoch(epoch + 1)))
     moves_on = ~is_recent & tf.not_equal(places, stamps.of_epoch(epoch))
-    if is_exact:  # Then a moving row needs rewriting only once its momentum has died out.
+    # With an exact closed form, a moving row needs rewriting only once its momentum has died out.
+    if is_exact:
         factors = Factors(*tf.unstack(epoch_factors, axis=1))
         moves_on &= tf.equal(factors.m_kept, 0) & tf.equal(factors.m_from_w, 0)
     return tf.reshape(tf.stack([expires | moves_on, expires], axis=1), [-1]) & (epoch > 0)

@@ -218,7 +218,7 @@ class AdamaxSignature(_BetasSignature):
 
 
 class NadamSignature(_BetasSignature):
-    """Adam with Nesterov's momentum, at a cost that follows the rows a batch touches.
+    """Adam with Nesterov's momentum. A step visits every row, unless you pass `idle_rows="skip"`.
 
         mu(t) = beta_1 * (1 - 0.96**t / 2);  p(t) = mu(1) * ... * mu(t)
         m = beta_1 * m + (1 - beta_1) * g

@@ -10,7 +10,7 @@ from tf_sparse_opt.rules.lion import Lion
 
 
 class LionSignature(Signature):
-    """Lion, at a cost that follows the rows a batch touches.
+    """Lion. A step visits every row of a table, unless you pass `idle_rows="skip"`.
 
         w -= learning_rate * sign(beta_1 * m + (1 - beta_1) * g)
         m = beta_2 * m + (1 - beta_2) * g

@@ -20,7 +20,7 @@ from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
 WEIGHTS = "w"
 #: For each role, the name of the factor by which idle steps multiply a row at rest.
 _KEPT = {WEIGHTS: "w_kept", "v": "v_kept", "row_v": "v_kept", "u": "u_kept", "mean": "u_kept"}
-#: Far above the rounding of histories, and far below that of float32.
+#: A relative error far above the rounding of idle histories, and far below that of float32.
 _TOLERANCE = 1e-10
 
 
@@ -28,7 +28,8 @@ _TOLERANCE = 1e-10
 class Drift:
     """The factors of all idle histories at one moment."""
 
-    #: In float64, and then rounded as reads apply them, with a row for each history.
+    #: `exact` has the factors in float64. `rounded` has them as reads apply them, with a row for
+    #: each history.
     exact: Factors
     rounded: Array
     #: A history that began recently and will not be reused soon. `since` measures by it.

@@ -168,7 +168,8 @@ class SlotGuard:
             self.slots.pending.before_outside_write(self.index, ids)
             backlog = self._backlog()
             if self._is_known():
-                if self.role == "m" and tf.executing_eagerly():  # In case of an interruption.
+                # Mark the rows as moving first, in case the write is interrupted.
+                if self.role == "m" and tf.executing_eagerly():
                     backlog.mark_rest(ids, may_rest=False)
                 Region(0, ids).write(backlog.slots[self.role], values)
             else:

@@ -19,7 +19,7 @@ from tf_sparse_opt.tables.stores.protocol import Store
 class LocalStore(Store):
     """Chooses the back end for one copy or one shard of a table, and has it read the rows.
 
-    `fused` is the argument of the table's optimizer.
+    `fused` is the `fused` option of the table's optimizer: whether to use this package's kernels.
     """
 
     #: Whether steps of the table can be deferred.
