@@ -136,14 +136,14 @@ class Backend(abc.ABC):
         parameter: Parameter,
         average: tf.Variable,
         region: Region,
-        shares: Sequence[Tensor],
+        fractions: Sequence[Tensor],
         gate: Gate,
         overwrite: bool,
     ) -> None:
         """Moves a moving average towards the weights. With `overwrite`, the weights then take it.
 
-        `shares` says what fraction of the old average is kept: it has a tensor for the rows and, in
-        a matrix, one for the columns. An element keeps the larger of its two fractions.
+        `fractions` says what fraction of the old average is kept: it has a tensor for the rows and,
+        in a matrix, one for the columns. An element keeps the larger of its two fractions.
         """
 
     @abc.abstractmethod

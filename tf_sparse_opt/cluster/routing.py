@@ -42,8 +42,8 @@ class Segments(NamedTuple):
 def by_worker(ids: Tensor, count: int) -> tuple[Tensor, Parcel]:
     """Sorts ids among `count` workers. Returns that order, and their rows within the shares."""
     own = ids // integer(count)
-    owners = tf.cast(ids - own * integer(count), tf.int32)
-    places = tf.dynamic_partition(tf.range(tf.size(ids)), owners, count)
+    holders = tf.cast(ids - own * integer(count), tf.int32)
+    places = tf.dynamic_partition(tf.range(tf.size(ids)), holders, count)
     order = tf.concat(places, 0)
     return order, Parcel(tf.gather(own, order), tf.stack(tf.shape_n(places))[:, 0])
 

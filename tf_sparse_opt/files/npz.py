@@ -116,10 +116,10 @@ class Reader:
         with self._open(f"{name}.npy") as member:
             npy.read_magic(member)
             shape = npy.read_array_header_1_0(member)[0]
-            for part in chunks(shape):
-                own = (part.stop - part.start, *shape[1:])
+            for chunk in chunks(shape):
+                own = (chunk.stop - chunk.start, *shape[1:])
                 data = member.read(math.prod(own) * dtype.size)
-                yield part, tf.constant(np.frombuffer(data, dtype.as_numpy_dtype).reshape(own))
+                yield chunk, tf.constant(np.frombuffer(data, dtype.as_numpy_dtype).reshape(own))
 
     def _open(self, name: str) -> IO[bytes]:
         if self._archive.getinfo(name).compress_type != zipfile.ZIP_STORED:

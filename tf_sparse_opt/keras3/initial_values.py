@@ -103,8 +103,8 @@ def _in_parts(
     if is_cut and _is_stock(initializer, *_RANDOM):
         yield from _random_in_chunks(initializer, shape, dtype)
     elif is_cut and _is_stock(initializer, *_CONSTANT) and not is_matrix(initializer):
-        for part in rows.chunks(shape):
-            yield initializer((part.stop - part.start, *shape[1:]), dtype=dtype.name)
+        for chunk in rows.chunks(shape):
+            yield initializer((chunk.stop - chunk.start, *shape[1:]), dtype=dtype.name)
     else:
         yield _whole(initializer, shape, dtype)
 

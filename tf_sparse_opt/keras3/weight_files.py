@@ -108,8 +108,8 @@ class Store:
         del group[key]
         dataset = group.create_dataset(key, tuple(value.shape), dtype)
         dataset.attrs.update(attributes)
-        for part in rows.chunks(value.shape):
-            dataset[part] = _rows_at(value, part).view(dtype)
+        for chunk in rows.chunks(value.shape):
+            dataset[chunk] = _rows_at(value, chunk).view(dtype)
 
     def name(self) -> str | None:
         """The name of the optimizer that wrote the entries, if it is known."""
@@ -165,8 +165,8 @@ def assign(variable: keras.Variable, entry: Array | h5py.Dataset) -> None:
     check_shape(variable, entry)
     for pending in table_of(variable).pending_steps():
         pending.flush()  # Training then goes on exactly as after a load in a new process.
-    for part, ids in rows.in_chunks(entry.shape):
-        rows.write(keras_private.tf_variable(variable), ids, _rows_at(entry, part))
+    for chunk, ids in rows.in_chunks(entry.shape):
+        rows.write(keras_private.tf_variable(variable), ids, _rows_at(entry, chunk))
 
 
 def _is_unread(value: Any) -> bool:
@@ -174,11 +174,11 @@ def _is_unread(value: Any) -> bool:
     return isinstance(value, h5py.Dataset) and rows.is_large(value.shape)
 
 
-def _rows_at(value: keras.Variable | h5py.Dataset, part: slice) -> Array:
+def _rows_at(value: keras.Variable | h5py.Dataset, chunk: slice) -> Array:
     """Reads a range of rows from a Keras variable or from an HDF5 dataset."""
     if isinstance(value, keras.Variable):
         with tf.device(HOST):
-            ids = tf.range(part.start, part.stop, dtype=tf.int64)
+            ids = tf.range(chunk.start, chunk.stop, dtype=tf.int64)
             return rows.read(keras_private.tf_variable(value), ids).numpy()
     is_bfloat16 = value.dtype.kind == "V"  # HDF5 holds it as two bytes.
-    return value[part].view(tf.bfloat16.as_numpy_dtype) if is_bfloat16 else value[part]
+    return value[chunk].view(tf.bfloat16.as_numpy_dtype) if is_bfloat16 else value[chunk]

@@ -172,7 +172,7 @@ class TableOwner(TableLayer):
     # Writing rows.
 
     def assign_rows(self, ids: Any, values: Any = None) -> None:
-        """Writes some rows of the table, at their cost alone. See also `optimizer.reset_rows`.
+        """Writes some rows of the table, and touches no other. See also `optimizer.reset_rows`.
 
         With `use_ema` it also replaces their moving average, once the optimizer is built. An
         initializer of your own is called as it is, with the shape of just these rows. So if it has

@@ -109,9 +109,9 @@ class _ServedRows:
         self._factor, self._factors = 1.0, np.ones(size if self._decays else 0)
         #: For each row, whether it is not all zeros. A row of zeros says nothing about the factor.
         self._is_used = np.empty(size, bool)
-        for part in rows.chunks(weight.shape):
-            values = _flat(weight.decode({name: x[part] for name, x in arrays.items()}, 1.0))
-            self._is_used[part] = values.any(1)
+        for chunk in rows.chunks(weight.shape):
+            values = _flat(weight.decode({name: x[chunk] for name, x in arrays.items()}, 1.0))
+            self._is_used[chunk] = values.any(1)
             _append(file, values)
 
     def apply(self, file: npz.Reader, place: int) -> None:
@@ -125,10 +125,10 @@ class _ServedRows:
             for name in weight.arrays.keys() - {"values"}
         }
         dtype = weight.arrays["values"].dtype
-        for part, sent in file.in_chunks(updates.entry_name(place, "values"), dtype):
-            arrays = {"values": sent} | {name: tf.constant(x[part]) for name, x in others.items()}
+        for chunk, sent in file.in_chunks(updates.entry_name(place, "values"), dtype):
+            arrays = {"values": sent} | {name: tf.constant(x[chunk]) for name, x in others.items()}
             values = _flat(weight.decode(arrays, tf.constant(self._factor, tf.float64)))
-            stored[ids[part]], self._is_used[ids[part]] = values, values.any(1)
+            stored[ids[chunk]], self._is_used[ids[chunk]] = values, values.any(1)
 
     def change_of(self, variable: tf.Variable, known: Change) -> Change:
         """Returns the rows of the live variable that must be sent, and its factor.
@@ -175,14 +175,16 @@ class _ServedRows:
         `live` yields the current rows at `ids`, in chunks.
         """
         stored, differs = self._stored(), np.empty(len(ids), bool)
-        for part, values in zip(rows.chunks((len(ids), *self.weight.shape[1:])), live, strict=True):
-            new, old = _flat(self.weight.rounded(values)), stored[ids[part]]
+        for chunk, values in zip(
+            rows.chunks((len(ids), *self.weight.shape[1:])), live, strict=True
+        ):
+            new, old = _flat(self.weight.rounded(values)), stored[ids[chunk]]
             with np.errstate(all="ignore"):
                 if self._decays:
-                    ratios = (factor / self._factors[ids[part], None]).astype(self._wide.dtype)
+                    ratios = (factor / self._factors[ids[chunk], None]).astype(self._wide.dtype)
                     old = (old * ratios).astype(new.dtype, copy=False)
                 is_same = (old == new).all(1) if factor == 1 else _are_close(old, new, self._wide)
-            differs[part] = ~is_same
+            differs[chunk] = ~is_same
         return differs
 
     def _stored(self) -> Array:

@@ -51,9 +51,9 @@ def route(ids: Tensor, count: int, only: int | None = None) -> list[tuple[Tensor
     For each shard, returns the places of its ids in the vector, and their rows within the shard.
     """
     own = ids // integer(count)  # Division is the slowest op here, so it is done only once.
-    owners = ids - own * integer(count)
+    holders = ids - own * integer(count)
     numbers = range(count) if only is None else [only]
-    places = [tf.reshape(tf.where(tf.equal(owners, integer(i))), [-1]) for i in numbers]
+    places = [tf.reshape(tf.where(tf.equal(holders, integer(i))), [-1]) for i in numbers]
     return [(among, tf.gather(own, among)) for among in places]
 
 

@@ -65,8 +65,8 @@ def _to_tensor(variable: tf.Variable) -> Tensor:
 def _read_in_chunks(variable: tf.Variable, take: Callable[[slice, Tensor, Tensor], None]) -> None:
     """Eagerly calls `take` with the slice, the ids and the values of each chunk."""
     with on_device_of(first := copies(variable)[0]):
-        for part, ids in rows.in_chunks(variable.shape):
-            take(part, ids, rows.read(first, ids))
+        for chunk, ids in rows.in_chunks(variable.shape):
+            take(chunk, ids, rows.read(first, ids))
     _end_use_by_rows(first)
 
 
@@ -116,8 +116,8 @@ def _write(variable: tf.Variable, value: Any) -> Any:
         guard.before_write()
     with tf.device(HOST):
         value = tf.convert_to_tensor(value, variable.dtype)
-        for part, ids in rows.in_chunks(variable.shape):
-            rows.write(variable, ids, value[part])
+        for chunk, ids in rows.in_chunks(variable.shape):
+            rows.write(variable, ids, value[chunk])
     for copy in each:
         _end_use_by_rows(copy)
     return None

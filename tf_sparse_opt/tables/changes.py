@@ -169,9 +169,9 @@ class _Rows:
         with np.errstate(all="ignore"):  # The factors of a run that has diverged are not finite.
             factors, holds = drift.since(self._drift, roles)
 
-        def compare(part: slice, checksums: Array, stamps: Array) -> None:
-            self.is_changed[part] |= (checksums != self._checksums[part]) | ~holds.ravel()[stamps]
-            self._checksums[part] = checksums
+        def compare(chunk: slice, checksums: Array, stamps: Array) -> None:
+            self.is_changed[chunk] |= (checksums != self._checksums[chunk]) | ~holds.ravel()[stamps]
+            self._checksums[chunk] = checksums
 
         self._visit(compare)
         self._drift, self.factors = drift, self.factors * factors
@@ -193,12 +193,12 @@ class _Rows:
         for_weights = for_slots | (np.arange(len(for_slots)) % 2 == 0)
         stamped = pending.backlogs[0].for_reading().stamps
         with on_device_of(copies(self._variables[0])[0]):
-            for part, ids in rows.in_chunks(self.is_changed.shape):
+            for chunk, ids in rows.in_chunks(self.is_changed.shape):
                 stamps = (2 * stored_rows(stamped, ids).numpy()).astype(np.int32)
                 for place in roles.keys() - found:
                     is_suspect = for_weights if roles[place] == WEIGHTS else for_slots
                     if is_suspect.any():
-                        suspects = part.start + np.flatnonzero(is_suspect.take(stamps))
+                        suspects = chunk.start + np.flatnonzero(is_suspect.take(stamps))
                         if not _reads_finite(self._variables[place], suspects):
                             found.add(place)
         return found
@@ -217,15 +217,15 @@ class _Rows:
         self._drift = Drift.none()
         self._visit(self._note)
 
-    def _note(self, part: slice, checksums: Array, stamps: Array) -> None:
-        self._checksums[part] = checksums
+    def _note(self, chunk: slice, checksums: Array, stamps: Array) -> None:
+        self._checksums[chunk] = checksums
 
-    def _note_bad(self, part: slice, checksums: Array, all_values: list[Tensor]) -> None:
+    def _note_bad(self, chunk: slice, checksums: Array, all_values: list[Tensor]) -> None:
         """Records whether a chunk is finite. If it was before, only changed rows are checked."""
-        new = np.flatnonzero(checksums != self._checksums[part])
+        new = np.flatnonzero(checksums != self._checksums[chunk])
         are_few = _FEW * len(new) < len(checksums)
         for place, values in enumerate(all_values):
-            key = part.start, place
+            key = chunk.start, place
             if are_few and key not in self._bad_parts:
                 values = np.asarray(values)[new]
             if _is_finite(values):
@@ -266,29 +266,29 @@ class _Rows:
         has_stamps = pending is not None and pending.optimizer is not None
         stamped = pending.backlogs[0].for_reading().stamps if pending and has_stamps else None
 
-        def visit_part(part: slice, stored_stamps: Array | None, all_values: list[Tensor]) -> None:
+        def visit_part(chunk: slice, stored_stamps: Array | None, all_values: list[Tensor]) -> None:
             stamps = 1 if stored_stamps is None else (2 * stored_stamps).astype(np.int64)
-            checksums = (np.zeros(part.stop - part.start, np.int64) + stamps // 2).view(np.uint64)
+            checksums = (np.zeros(chunk.stop - chunk.start, np.int64) + stamps // 2).view(np.uint64)
             for values, (_, role) in zip(all_values, sources, strict=True):
                 with tf.device(HOST):
                     own = tf.fingerprint(values).numpy().view(np.uint64)[:, 0]
                 checksums = checksums * _ODD + own
                 if role == "mean":  # A nonzero `mean` changes `u`, so its row is not at rest.
                     stamps = stamps & ~np.any(values.numpy().reshape(len(own), -1), 1).astype(int)
-            self._note_bad(part, checksums, all_values)
-            visit(part, checksums, stamps)
+            self._note_bad(chunk, checksums, all_values)
+            visit(chunk, checksums, stamps)
 
         count, first = min(os.cpu_count() or 1, _MOST_THREADS), copies(self._variables[0])[0]
         under_way: deque[Future[None]] = deque()
         with ThreadPoolExecutor(count) as threads, on_device_of(first):
-            for part, ids in rows.in_chunks(first.shape):
+            for chunk, ids in rows.in_chunks(first.shape):
                 stamps = None if stamped is None else stored_rows(stamped, ids).numpy()
                 values = [rows.to_host(read(ids)) for read, _ in sources]
                 # The last chunk is visited in this thread, so a table of one chunk starts no other.
-                if part.stop == first.shape[0]:
-                    visit_part(part, stamps, values)
+                if chunk.stop == first.shape[0]:
+                    visit_part(chunk, stamps, values)
                     break
-                under_way.append(threads.submit(visit_part, part, stamps, values))
+                under_way.append(threads.submit(visit_part, chunk, stamps, values))
                 if len(under_way) > count:  # Wait, or chunks could pile up on the host.
                     under_way.popleft().result()
         for future in under_way:

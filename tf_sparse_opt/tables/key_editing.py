@@ -47,8 +47,8 @@ def items(key_map: KeyMap, table: Table) -> tuple[Array, Array]:
     keys = tf.gather(key_map.weights.keys, ids).numpy()
     order, variable = np.argsort(keys), table.variable
     values = np.empty((len(ids), variable.shape[1]), variable.dtype.as_numpy_dtype)
-    for part in rows.chunks(values.shape):
-        values[part] = rows.read(variable, tf.constant(ids[order[part]])).numpy()
+    for chunk in rows.chunks(values.shape):
+        values[chunk] = rows.read(variable, tf.constant(ids[order[chunk]])).numpy()
     return keys[order], values
 
 
@@ -84,7 +84,7 @@ def assign(key_map: KeyMap, table: Table, keys: Tensor, values: Tensor) -> None:
     weights, vector = key_map.weights, read(key_map.weights.header)
     portable = PortableKeys(weights, key_map.policy)
     step, parts = portable.header.step, list(_parts(len(keys)))
-    ids = tf.concat([keys[:0], *(portable.live_rows(keys[part]) for part in parts)], 0)
+    ids = tf.concat([keys[:0], *(portable.live_rows(keys[chunk]) for chunk in parts)], 0)
     known, is_new = Region(0, ids[ids > 0]), tf.equal(ids, 0)
     stamps, new_keys = known.read(weights.stamps), keys[is_new]
     try:
@@ -102,14 +102,14 @@ def assign(key_map: KeyMap, table: Table, keys: Tensor, values: Tensor) -> None:
     was_used = new_rows < FIRST + portable.header.used
     marks = tf.cast(was_used, tf.int64) * layout.MARK
     Region(0, new_rows).write(weights.stamps, layout.with_step(marks, step - 1))
-    for part in _parts(len(new_keys)):
-        portable.forget_counts(new_keys[part])
-        portable.replace(new_rows[part], new_keys[part])
+    for chunk in _parts(len(new_keys)):
+        portable.forget_counts(new_keys[chunk])
+        portable.replace(new_rows[chunk], new_keys[chunk])
     marked = new_rows[was_used]
     table.clear_rows(marked)
     ids = tf.tensor_scatter_nd_update(ids, tf.where(is_new), new_rows)
-    for part in rows.chunks(values.shape):
-        table.assign_rows(ids[part], values[part])
+    for chunk in rows.chunks(values.shape):
+        table.assign_rows(ids[chunk], values[chunk])
     change = Header(used=len(new_rows) - len(marked), admitted=len(new_rows))
     _note(key_map, vector, change, marked, keys)
 
@@ -173,8 +173,8 @@ def resized(name: str, old: KeyWeights, policy: Policy, capacity: int) -> tuple[
         ]
     )
     portable, ids = PortableKeys(new, policy), FIRST + tf.range(len(live), dtype=tf.int64)
-    for part in _parts(len(live)):
-        portable.replace(ids[part], tf.gather(old.keys, live[part]), tf.zeros_like(ids[part]))
+    for chunk in _parts(len(live)):
+        portable.replace(ids[chunk], tf.gather(old.keys, live[chunk]), tf.zeros_like(ids[chunk]))
     return new, kept
 
 

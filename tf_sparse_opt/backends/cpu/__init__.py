@@ -102,12 +102,12 @@ class Cpu(Portable):
         parameter: Parameter,
         average: tf.Variable,
         region: Region,
-        shares: Sequence[Tensor],
+        fractions: Sequence[Tensor],
         gate: Gate,
         overwrite: bool,
     ) -> None:
         by_elements = functools.partial(
-            super().average, parameter, average, region, shares, gate, overwrite
+            super().average, parameter, average, region, fractions, gate, overwrite
         )
 
         def by_rows() -> None:
@@ -115,7 +115,7 @@ class Cpu(Portable):
                 average.handle,
                 parameter.variable.handle,
                 region.ids,
-                tf.reshape(shares[0], [-1, 1]),
+                tf.reshape(fractions[0], [-1, 1]),
                 True if gate is None else gate,
                 overwrite=overwrite,
                 **attributes.of_one(parameter),
@@ -123,10 +123,10 @@ class Cpu(Portable):
 
         if region.axis != 0 or parameter.is_16_bit:
             by_elements()
-        elif len(shares) == 1:
+        elif len(fractions) == 1:
             by_rows()
         else:  # A whole row keeps one fraction, unless some columns were caught up on their own.
-            tf.cond(tf.reduce_any(shares[1] > 0), lambda: by_elements(), by_rows)
+            tf.cond(tf.reduce_any(fractions[1] > 0), lambda: by_elements(), by_rows)
 
     def add_step(self, job: Job) -> None:
         """Does nothing, since `TsoApply` has already done the sweep and recorded the step."""

@@ -71,11 +71,11 @@ class Portable(Backend):
         parameter: Parameter,
         average: tf.Variable,
         region: Region,
-        shares: Sequence[Tensor],
+        fractions: Sequence[Tensor],
         gate: Gate,
         overwrite: bool,
     ) -> None:
-        kept = gated(gate, functools.reduce(tf.maximum, shares), 1)
+        kept = gated(gate, functools.reduce(tf.maximum, fractions), 1)
         weights = precision.load(parameter, region)
         new = kept * region.read(average) + (1 - kept) * weights
         region.write(average, new)

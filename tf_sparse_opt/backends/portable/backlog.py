@@ -38,16 +38,16 @@ def plan_sweep(pending: Pending, gate: Gate) -> Sweep:
     """
     assert pending.idle is not None
     rows, is_exact = pending.table.rows, pending.idle.is_exact
-    share = -(-rows // stamps.EPOCH)
+    per_step = -(-rows // stamps.EPOCH)
 
     def plan(header: Tensor, sizes: Tensor, factors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (rows, share), epoch = tf.unstack(sizes), header[STEPS] // stamps.EPOCH
-        first = tf.minimum(header[STEPS] % stamps.EPOCH * share, rows - share)
+        (rows, per_step), epoch = tf.unstack(sizes), header[STEPS] // stamps.EPOCH
+        first = tf.minimum(header[STEPS] % stamps.EPOCH * per_step, rows - per_step)
         return first, _due_stamps(epoch, factors, is_exact), stamps.of_epoch(epoch)
 
-    inputs = pending.read_header(), integer([rows, share]), _read_factors(pending.epoch_factors)
+    inputs = pending.read_header(), integer([rows, per_step]), _read_factors(pending.epoch_factors)
     first, due, history = _call_shared(("sweep", is_exact, inputs[-1].dtype), plan, *inputs)
-    ids = first + tf.range(share, dtype=tf.int64)
+    ids = first + tf.range(per_step, dtype=tf.int64)
     places = tf.cast(Region(0, ids).read(pending.stamps) * 2, tf.int64)
     return Sweep(ids, both_gates(tf.gather(due, places), gate), history)
 

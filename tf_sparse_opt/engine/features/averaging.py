@@ -110,12 +110,12 @@ def catch_up(
 
     With `overwrite`, the region's weights are then set to that average.
     """
-    shares, old = [], []
+    fractions, old = [], []
     for axis, name in enumerate(name for name in STAMPS if name in parameter.state):
         old.append(integer_state.read(parameter.state[name], region.of_axis(axis)))
-        share = tf.cast(_fraction_kept(old[axis], options, calls), parameter.compute_dtype)
-        shares.append(along(share, axis, len(parameter.shape)))
-    backend.average(parameter, parameter.state[AVERAGE], region, shares, gate, overwrite)
+        fraction = tf.cast(_fraction_kept(old[axis], options, calls), parameter.compute_dtype)
+        fractions.append(along(fraction, axis, len(parameter.shape)))
+    backend.average(parameter, parameter.state[AVERAGE], region, fractions, gate, overwrite)
     axis = region.axis or 0
     stamps = parameter.state[STAMPS[axis]]
     new = tf.zeros_like(old[axis]) + ordering.after_reads([stamps], calls)
@@ -125,7 +125,7 @@ def catch_up(
 def _fraction_kept(stamps: Tensor, options: Options, calls: Tensor) -> Tensor:
     """For each stamp, returns the fraction of the stored average that is left by step `calls`."""
     momentum = tf.constant(options.ema_momentum, tf.float64)
-    share = momentum ** tf.cast(tf.maximum(calls - stamps, 0), tf.float64)
+    fraction = momentum ** tf.cast(tf.maximum(calls - stamps, 0), tf.float64)
     # As in Keras, the average is the weight itself until the rule has first been applied.
     unstarted = (stamps < options.accumulation_steps) & (stamps < tf.maximum(calls, 1))
-    return tf.where(unstarted, tf.zeros_like(share), share)
+    return tf.where(unstarted, tf.zeros_like(fraction), fraction)

@@ -23,18 +23,18 @@ class Fading(Feature):
     def begin(self, update: Update, gate: Gate) -> None:
         assert update.source is not None
         context, parameter = update.context, update.parameter
-        shares = context.rule.fading(context.coefficients(parameter.decays)[0])
+        fractions = context.rule.fading(context.coefficients(parameter.decays)[0])
         kept = {
-            name: gated(gate, tf.cast(share, parameter.compute_dtype), 1)
-            for name, share in shares.items()
+            name: gated(gate, tf.cast(fraction, parameter.compute_dtype), 1)
+            for name, fraction in fractions.items()
         }
-        for name, share in kept.items():
-            WHOLE.write(parameter.state[name], WHOLE.read(parameter.state[name]) * share)
+        for name, fraction in kept.items():
+            WHOLE.write(parameter.state[name], WHOLE.read(parameter.state[name]) * fraction)
 
         def undo(part: Gradient) -> float:
-            for name, share in kept.items():
+            for name, fraction in kept.items():
                 slot = parameter.state[name]
-                part.region.write(slot, tf.math.divide_no_nan(part.region.read(slot), share))
+                part.region.write(slot, tf.math.divide_no_nan(part.region.read(slot), fraction))
             return 0.0
 
         update.source.over_parts(undo)

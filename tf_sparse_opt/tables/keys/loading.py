@@ -137,5 +137,5 @@ def _renew_rows(states: Iterable[RowState], ids: Array) -> None:
     for state in states:
         widest = max((tuple(variable.shape[1:]) for variable in state.by_rows()), default=())
         with tf.device(HOST):
-            for part in rows.chunks((len(ids), *widest)):
-                state.renew_rows(tf.constant(ids[part], tf.int64))
+            for chunk in rows.chunks((len(ids), *widest)):
+                state.renew_rows(tf.constant(ids[chunk], tf.int64))

@@ -244,8 +244,8 @@ class ShardedStore(Shards, Store):
                 if tf.executing_eagerly() and rows.is_large(value.shape):
                     for guard in filter(None, map(tf_views.guard_of, self.parts)):
                         guard.before_write()
-                    for part, ids in rows.in_chunks(value.shape):
-                        self.write_rows(ids, value[part])
+                    for chunk, ids in rows.in_chunks(value.shape):
+                        self.write_rows(ids, value[chunk])
                 else:
                     for shard, variable in self:
                         variable.assign(value[shard.number :: shard.of])
