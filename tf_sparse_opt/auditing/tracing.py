@@ -190,9 +190,10 @@ def _refuse_to_build(layer: keras.Layer) -> None:
 
 
 def _spare_loss_and_metrics(model: keras.Model) -> dict[str, Any]:
-    """Returns new loss and metric objects to use in place of those that `compile` set, by name.
+    """Returns throwaway loss and metric objects, by the name of the model's attribute for each.
 
-    The trace would build the model's own ones.
+    They stand in for those that `compile` set. Otherwise the trace would build the model's own loss
+    and metrics, and so change the model.
     """
     with model.distribute_strategy.scope():
         spare = keras.Model(name="audit")

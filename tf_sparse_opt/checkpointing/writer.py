@@ -67,7 +67,10 @@ class Writer:
         return last is not None and last == self._link(numbers[-1], last.id, workers)
 
     def build_on(self, save: Record, run: LiveState) -> None:
-        """Lets the next save build on one that was just restored into the same places."""
+        """Lets the next save be an increment of `save`, which has just been restored.
+
+        Each variable must have the same place in `run` as in `save`.
+        """
         self._changes = Changes(_saved_here(run.workers, run.variables()))
         links = (*save.parents, (save.number, save.id))
         self._chain = [self._link(number, id, run.workers) for number, id in links]

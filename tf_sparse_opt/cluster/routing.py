@@ -40,7 +40,11 @@ class Segments(NamedTuple):
 
 
 def by_worker(ids: Tensor, count: int) -> tuple[Tensor, Parcel]:
-    """Sorts ids among `count` workers. Returns that order, and their rows within the shares."""
+    """Sorts ids by which of `count` workers holds their row.
+
+    Returns the permutation that sorts them, and a parcel of their row numbers within each worker's
+    share.
+    """
     own = ids // integer(count)
     holders = tf.cast(ids - own * integer(count), tf.int32)
     places = tf.dynamic_partition(tf.range(tf.size(ids)), holders, count)

@@ -159,7 +159,10 @@ class Workers:
     def _deliver(
         self, parcels: Sequence[Parcel], counts: Sequence[Tensor], longest: Tensor
     ) -> list[Parcel]:
-        """Sends parcels whose incoming `counts` are known, in messages of over `longest` words."""
+        """Sends the parcels, and returns those that have come in, whose `counts` are known already.
+
+        Each message is padded to one length, which is more than `longest` 32-bit words.
+        """
         step = 2 ** tf.reduce_sum(tf.cast(longest // _LENGTHS >= 2 ** np.arange(1, 25), tf.int32))
         length = (longest // step + 1) * step
         sizes = [parcel.counts * _words(parcel.values) for parcel in parcels]

@@ -24,7 +24,7 @@ class Bags:
     splits: Tensor | None
     #: A weight for each id, with the shape of `ids` and the table's compute dtype; or None.
     weights: Tensor | None
-    #: Whether id 0 is left out.
+    #: Whether id 0 is padding, which is not pooled.
     mask_zero: bool
 
     def bag_of(self, places: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ class Bags:
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """Many rows that are given as picks from a few: `rows[picks] * scales[:, None]`.
+    """A matrix in compact form, whose rows are scaled repeats: `rows[picks] * scales[:, None]`.
 
     The gradient of a pooled lookup has this form, since each id gets the gradient of its bag.
     """
@@ -47,7 +47,7 @@ class Spread:
 
     @functools.cached_property
     def values(self) -> Tensor:
-        """The rows in full, one for each pick."""
+        """Computes `rows[picks]`, with each row multiplied by its entry of `scales`, if any."""
         picked = tf.gather(self.rows, self.picks, name=PICKED)
         if self.scales is None:
             return picked

@@ -239,9 +239,9 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
 
 
 def _noting_access(parameter: Parameter, total: Total) -> Parameter:
-    """Tells the table whether the gradient is sparse, and returns the parameter with the result.
+    """Tells the table whether its gradient is sparse, and returns an updated parameter.
 
-    Once anything has used a table by rows, its parameter has `sparse_access`.
+    The parameter's `sparse_access` is true once anything has used the table by rows.
     """
     table = Table.of(parameter.variable)
     table.note_use(by_rows=bool(total and isinstance(total[0], Slices)))

@@ -106,7 +106,11 @@ def _write(batch: Sequence[Update], jobs: Sequence[Job]) -> None:
 
 
 def _begin_variable(update: Update, coefficients: Any, square_sum: Tensor, gate: Gate) -> Any:
-    """Updates the slots that hold one number for the variable. Returns the new coefficients."""
+    """Updates the slots that hold one number for the whole variable, such as NovoGrad's `v`.
+
+    Returns the rule's coefficients, adjusted for the new values of those slots. `square_sum` is the
+    squared norm of the gradient.
+    """
     rule = update.context.rule
     slots = [update.parameter.state[name] for name in rule.slot_names("variable")]
     old = [tf.cast(tf.reshape(read(slot), []), tf.float64) for slot in slots]

@@ -32,7 +32,11 @@ class _Weights(list[Any]):
 
 
 class FitEnds:
-    """Runs a callback's actions after the other callbacks. Create one in `on_train_begin`."""
+    """Puts off a callback's work at the end of an epoch or of `fit` until the others have run.
+
+    The callback creates one in `on_train_begin`, and passes its work to `before_next_epoch` or
+    `at_the_end`.
+    """
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         model, history = callback.model, getattr(callback.model, "history", None)

@@ -474,7 +474,7 @@ def creating_variables(
 
 
 def member_for(optimizer: keras.Optimizer, variable: Any) -> Any:
-    """The member of a `MultiOptimizer` that trains the variable. Others return themselves."""
+    """The member of a `MultiOptimizer` that trains the variable; any other optimizer as it is."""
     if not _is_multi(optimizer):
         return optimizer
     # Once it is built the map is not asked again, and a callable may answer differently.

@@ -74,7 +74,7 @@ class RowPenalty(keras.regularizers.Regularizer):
 def note_rows(table: keras.Variable, ids: Any, mask_zero: bool = False) -> None:
     """Tells the table's `RowPenalty`, if it has one, that a layer is looking up these ids.
 
-    With `mask_zero`, id 0 is left out.
+    With `mask_zero`, id 0 does not count as looked up.
     """
     if isinstance(penalty := getattr(table, "regularizer", None), RowPenalty):
         while isinstance(ids, tf.RaggedTensor | tf.SparseTensor):

@@ -50,7 +50,8 @@ class EmbeddingBag(Embedding):
     Args:
         combiner: `"sum"` adds the weighted rows. `"mean"` then divides by the sum of the weights,
             and `"sqrtn"` by the root of the sum of their squares. Without weights, each is 1.
-        *args, **kwargs: As for `Embedding`. With `mask_zero`, id 0 and its weight are left out.
+        *args, **kwargs: As for `Embedding`. With `mask_zero`, id 0 is not pooled, and its entry in
+            `weights` is ignored.
 
     Example:
 

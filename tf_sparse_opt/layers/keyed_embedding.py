@@ -107,7 +107,8 @@ class KeyedEmbeddingBag(KeyedLookup):
 
     Args:
         combiner: `"sum"`, `"mean"` or `"sqrtn"`, as for `EmbeddingBag`.
-        *args, **kwargs: As for `KeyedEmbedding`. The `mask_key` and its weight are left out.
+        *args, **kwargs: As for `KeyedEmbedding`. A key that equals `mask_key` is not pooled, and
+            its entry in `weights` is ignored.
 
     Example:
 

@@ -40,7 +40,7 @@ class LossScaleOptimizer(SavedState, RowAccess, keras.optimizers.LossScaleOptimi
     After `dynamic_growth_steps` steps in a row without a skip, the scale doubles, up to 2**32.
 
     - A skipped step does not count in `iterations`. In `tso.legacy` it does, as in Keras 2.
-    - After 50 skips in a row at a scale of 1 there is a warning, which may come up to 16 steps
+    - After 50 skips in a row at a scale of 1 there is a warning, which may be as many as 16 steps
       late.
     - The scale and the counters are saved with the optimizer.
     - A stock inner optimizer gets sparse gradients as `tf.IndexedSlices` without duplicate ids.

@@ -17,7 +17,7 @@ from tf_sparse_opt.keras3.private import variable_key
 
 
 class Averages:
-    """The moving averages of a `SparseOptimizer`. Each iteration first brings them up to date."""
+    """An iterable of a `SparseOptimizer`'s moving averages. Iterating brings them up to date."""
 
     def __init__(self, optimizer: keras.Optimizer) -> None:
         self._optimizer = optimizer

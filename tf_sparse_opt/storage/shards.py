@@ -58,7 +58,7 @@ def route(ids: Tensor, count: int, only: int | None = None) -> list[tuple[Tensor
 
 
 def shards_of(variable: Any) -> Shards | None:
-    """Returns the variable's shards, or None if it has none. Within a SavedModel none has."""
+    """Returns the variable's shards; None if it has none, or while a SavedModel is traced."""
     guard = None if tf_private.in_saved_model() else tf_views.guard_of(variable)
     return guard if isinstance(guard, Shards) else None
 

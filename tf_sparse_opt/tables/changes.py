@@ -302,7 +302,7 @@ def _reads_finite(variable: tf.Variable, ids: Array) -> bool:
 
 
 def _are_safe(factors: Factors) -> Array | np.bool_:
-    """For each idle history, whether it leaves finite slots and finite rows at rest finite."""
+    """For each idle history, whether applying it keeps slots and rows at rest finite."""
     kept = factors.w_kept, factors.m_kept, factors.m_from_w, factors.v_kept, factors.u_kept
     with np.errstate(all="ignore"):
         most_pull = (abs(factors.near_weight) + abs(factors.far_weight)) / factors.epsilon

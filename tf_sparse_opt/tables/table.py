@@ -158,9 +158,9 @@ class Table:
     # Ids that are out of range under XLA, which cannot raise.
 
     def watch_ids(self, ids: Tensor, size: int, complaint: str, subject: str = "Index") -> None:
-        """Keeps the first of these int64 ids that is out of range, if a compiled step has them.
+        """In a step under XLA, records the first int64 id that is out of range, for a later error.
 
-        A function that may be exported is no step, and gets no such state.
+        A function that may be exported is no step, and records nothing.
         """
         if tf_private.in_xla() and tf_private.in_step() and not tf_private.in_vectorized_map():
             self.keep_bad_id(first_bad(ids, size), complaint, subject, tf_private.under_tape())

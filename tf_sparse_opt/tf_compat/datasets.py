@@ -10,7 +10,7 @@ from tensorflow.python.distribute import input_lib, values
 
 
 class BatchSplitter(NamedTuple):
-    """Describes how the elements of an ordinary iterator are split among a strategy's replicas."""
+    """The function and spec by which a `SplitDataset` gives each replica its part of a batch."""
 
     strategy: tf.distribute.Strategy
     #: The spec of one replica's part of an element.
@@ -86,10 +86,11 @@ class _Iterator(_Distributed, tf.distribute.DistributedIterator):
 
     def get_next(self, name: str | None = None) -> Any:
         def past_the_end() -> Any:
-            """The source raises `OutOfRangeError`, so the rest never runs.
+            """The branch for an exhausted source, whose `get_next` raises `OutOfRangeError`.
 
-            But with a collective in this branch, a traced step with collectives waits for it.
-            Otherwise the step's counter might advance first, and on some workers only.
+            The rest of the branch never runs, but it puts a collective into the branch, so a traced
+            step with collectives waits for the branch. Otherwise the step's counter might advance
+            first, and on some workers only.
             """
             with tf.control_dependencies(tf.nest.flatten(self._source.get_next())[:1]):
                 return self.get_next_as_optional().get_value()

@@ -25,7 +25,7 @@ _LOOPS = frozenset({"While", "StatelessWhile"})
 
 
 class Origin(enum.Enum):
-    """Where a gradient of the size of a table has come from."""
+    """What the traced graph shows of a gradient: whether control flow has padded it with zeros."""
 
     #: Nothing but lookups add to it, and control flow fills in zeros for the other rows.
     PADDED = enum.auto()
@@ -42,12 +42,18 @@ def open_control_flow() -> set[str]:
 
 
 def of_dense(gradient: Tensor, shape: tuple[int, ...]) -> Origin:
-    """The origin of the dense gradient of a variable of that shape."""
+    """Returns whether a dense gradient is padded, plain or hidden, judged by the traced graph.
+
+    `shape` is the shape of the gradient's variable.
+    """
     return _Search(shape).run(_Place(gradient, (), False))
 
 
 def of_indices(indices: Tensor, shape: tuple[int, ...]) -> Origin:
-    """The origin of the slices that have these indices."""
+    """Returns whether a sparse gradient is padded, plain or hidden, judged by the traced graph.
+
+    `indices` are the gradient's indices, and `shape` is the shape of its variable.
+    """
     return _Search(shape).run(_Place(indices, (), True))
 
 

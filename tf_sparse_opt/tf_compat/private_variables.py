@@ -87,7 +87,7 @@ class _Children:
         return children
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Children, ()  # A copy of the variable has no private ones.
+        return _Children, ()  # A copy of the variable has no private variables.
 
 
 class _Blank(tf.saved_model.experimental.TrackableResource):

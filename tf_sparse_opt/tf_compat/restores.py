@@ -45,7 +45,7 @@ class SavedObject:
 
     @property
     def restore(self) -> int:
-        """The number of the restore that is reading it. See `last_restore_of`."""
+        """The number of the restore that is reading this saved object. See `last_restore_of`."""
         return self._checkpoint.restore_uid
 
     @property

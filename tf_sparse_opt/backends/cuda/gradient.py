@@ -123,13 +123,13 @@ def _functors() -> dict[str | None, str]:
 
 
 def _tasks(runs: dict[str, Tensor]) -> int | None:
-    """Returns the number of tasks that cover the entries; None if their number is not static."""
+    """Returns how many tasks of `TASK` sorted entries a gradient has; None if not static."""
     entries = runs[_KEYS].shape[0]
     return entries and -(-entries // TASK)
 
 
 def _runs_type(layout: Layout, runs: dict[str, Tensor]) -> str:
-    """Returns the C++ type of `Runs` for these arguments."""
+    """Returns the C++ type of the sorted gradient `runs`: a `Runs` of kernels/cuda/runs.h."""
     value = launch.TYPES[runs[_VALUES].dtype].cpp
     return f"Runs<{layout.team}, {value}, {FAN}, {TASK}>"
 

@@ -134,7 +134,10 @@ def _dots(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
 
 
 def _tables_at_lookup() -> dict[Hashable, dict[str, Tensor]]:
-    """The values that the table's variables had at each lookup of this graph, by its ids."""
+    """Returns the values that a table's variables had at each lookup of this graph under XLA.
+
+    The key is the `ref()` of the lookup's tensor of ids.
+    """
     return tf_private.once_per_graph(__name__, dict)
 
 
@@ -218,7 +221,11 @@ def _gradient(
 
 
 def _if_unchanged(read: _Read, tensors: dict[str, Tensor], sums: Tensor, dots: Tensor) -> Tensor:
-    """Returns `dots`, but raises if the table has changed since `sums`. XLA gives NaN instead."""
+    """Returns the gradient `dots` of the ids' weights, if the table is as it was at the lookup.
+
+    `sums` is the lookup's result. If pooling again gives other sums, this raises or, under XLA,
+    returns NaN.
+    """
     if tensors["ids"].ref() in _tables_at_lookup():
         return dots
     with tf_private.unrecorded():  # A catch-up since the lookup may have changed the rounding.
@@ -237,7 +244,7 @@ def _if_unchanged(read: _Read, tensors: dict[str, Tensor], sums: Tensor, dots: T
 def _of_table(
     read: _Read, tensors: dict[str, Tensor], by_bag: Tensor, by_id: Tensor | None
 ) -> tf.IndexedSlices:
-    """Returns the table's gradient, from that of the bags and the weight of each id."""
+    """Returns the table's gradient, from the bags' gradient `by_bag` and the weights `by_id`."""
     ids, picks, dtype = tensors["ids"], _bag_of(read, tensors), read.layout.dtype
     scales = None if by_id is None else tf.cast(by_id, dtype)
     if read.mask_zero and tf_private.in_xla():

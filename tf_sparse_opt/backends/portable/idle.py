@@ -140,7 +140,8 @@ def _may_branch(snapshot: Snapshot, stored: Tensor) -> bool:
 def _in_branch(snapshot: Snapshot, ids: Tensor, stored: Tensor, any_steps: Tensor) -> Tensor:
     """Computes `caught_up` with a `tf.cond`, which reads no slot while nothing is pending.
 
-    `any_steps` is 1 if steps are pending, and otherwise 0.
+    `stored` holds the rows at `ids` as they lie in memory. `any_steps` is 1 if steps are pending,
+    and otherwise 0.
     """
     # These small ops wait for the gather of `stored`. Run beside it, they would hold it up.
     with tf.control_dependencies([stored]):

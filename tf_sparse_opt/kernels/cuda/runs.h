@@ -55,7 +55,8 @@ struct Runs {
     return sum;
   }
 
-  // Writes the sum of a span, if it lies within a run. A long one needs those of its short ones.
+  // Writes the sum of a span, if it lies within a run. A long span adds up the sums of its short
+  // spans, which must have been written before.
   template <uint32_t kSpan>
   void SumSpan(uint32_t begin) const {
     if (begin + kSpan > Entries() || keys[begin] != keys[begin + kSpan - 1]) return;

@@ -16,7 +16,7 @@ namespace tso {
 namespace {
 
 // The grouping of one gradient. Only the op's own thread may ask TensorFlow for anything, so the
-// steps that do so take turns with `Find` and `Write`, which run on any.
+// methods that call TensorFlow take turns with `Find` and `Write`, which run on any thread.
 class Job {
  public:
   // `bags` and `scales` are the numbers of those inputs, or -1.

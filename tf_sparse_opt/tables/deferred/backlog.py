@@ -32,7 +32,7 @@ from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 
 class Watcher(Protocol):
-    """Something that tracks changes of rows, and must not take a flush for one."""
+    """A tracker of changed rows, which is told of a flush so as not to count it as a change."""
 
     def around_flush(self) -> contextlib.AbstractContextManager[None]: ...
 

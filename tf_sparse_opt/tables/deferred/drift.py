@@ -26,7 +26,7 @@ _TOLERANCE = 1e-10
 
 @dataclass(frozen=True, eq=False)
 class Drift:
-    """The factors of all idle histories at one moment."""
+    """A snapshot of the factors by which each idle history of a table would change a row."""
 
     #: `exact` has the factors in float64. `rounded` has them as reads apply them, with a row for
     #: each history.
@@ -54,7 +54,7 @@ class Drift:
         )
 
     def since(self, earlier: Drift, roles: Sequence[str | None]) -> tuple[Array, Array]:
-        """Compares with an earlier moment, for variables that have these roles.
+        """Compares with an earlier snapshot. `roles` has the role of each variable of interest.
 
         Returns the factor by which pending steps have scaled each variable in between. Also returns
         two bools for each idle history: whether that factor is the whole change of its moving rows,
