@@ -137,6 +137,19 @@ def check_equal(first: Tensor, second: Tensor, message: str) -> list[tf.Operatio
     return require(tf.reduce_all(same) & tf.equal(tf.size(first), tf.size(second)), [message])
 
 
+def with_shape_of(like: Tensor, values: Tensor, message: str) -> Tensor:
+    """Returns `values`, after a check at run time that they have the shape of `like`.
+
+    The caller compares the static shapes. A reshape would not do, since TensorFlow may drop it.
+    """
+    if values.shape.is_fully_defined() and like.shape.is_fully_defined():
+        return values
+    if tf_private.in_xla():  # XLA cannot raise, but refuses to stack different shapes.
+        return tf.stack([values, tf.cast(like, values.dtype)])[0]
+    with after_checks(check_equal(tf.shape(values), tf.shape(like), message)):
+        return tf.ensure_shape(values, like.shape)
+
+
 def after_checks(checks: list[tf.Operation]) -> contextlib.AbstractContextManager[Any]:
     """Makes the ops that are created within the block wait for all the checks."""
     traced = checks and not tf.executing_eagerly()

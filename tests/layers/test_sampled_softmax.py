@@ -148,17 +148,19 @@ def test_training_without_being_told_so_warns():
         make()(np.ones((2, 3)), np.zeros(2, int))
 
 
-@pytest.mark.parametrize("features, labels", [(1, 3), (3, 1)])
+@pytest.mark.parametrize(
+    "positions, labels", [((1,), (3,)), ((3,), (1,)), ((1,), (1, 2)), ((4, 2), (2, 4))], ids=str
+)
 @pytest.mark.parametrize("mask_zero", [False, True])
-def test_labels_are_never_broadcast_in_a_batch_of_unknown_size(features, labels, mask_zero):
-    head = make(mask_zero=mask_zero)
-
-    @tf.function(
-        input_signature=[tf.TensorSpec([None, 3], "float64"), tf.TensorSpec([None], "int64")]
+@pytest.mark.parametrize("xla", [False, True])
+def test_labels_are_never_broadcast_where_shapes_are_open(positions, labels, mask_zero, xla):
+    head, ranks = make(mask_zero=mask_zero), (len(positions), len(labels))
+    specs = (
+        tf.TensorSpec([None] * ranks[0] + [3], "float64"),
+        tf.TensorSpec([None] * ranks[1], "int64"),
     )
-    def losses(x, y):
-        return head(x, y, features_mask=None if mask_zero else tf.ones_like(x[:, 0], tf.bool))
-
-    assert losses(np.ones((3, 3)), np.ones(3, np.int64)).shape == [3]
-    with pytest.raises(tf.errors.InvalidArgumentError, match="one label"):
-        losses(np.ones((features, 3)), np.ones(labels, np.int64))
+    losses = tf.function(lambda x, y: head(x, y), input_signature=specs, jit_compile=xla)
+    features, fitting = np.ones((*positions, 3)), (*positions, 1)[: ranks[1]]
+    assert losses(features, np.ones(fitting, np.int64)).shape == positions
+    with pytest.raises(tf.errors.InvalidArgumentError, match="[Ss]hapes" if xla else "one label"):
+        losses(features, np.ones(labels, np.int64))

@@ -175,6 +175,18 @@ def test_fresh_rows_follow_the_axes_of_the_fans(mode, axes):
     assert table[:50].std() == pytest.approx(table[50:].std(), rel=0.05)
 
 
+def test_fresh_rows_of_a_subclassed_initializer_repeat_no_other_row():
+    class Small(keras.initializers.RandomNormal):
+        def __init__(self):
+            super().__init__(stddev=0.01)
+
+    layer = tso.layers.Embedding(8, 4, Small())
+    layer.build()
+    layer.assign_rows([5])
+    layer.assign_rows([6])
+    assert len(np.unique(layer.get_weights()[0], axis=0)) == 8
+
+
 def test_rows_from_a_constant_and_one_row_for_all():
     start = np.arange(8.0).reshape(4, 2)
     head = tso.layers.PartialFC(4, centers_initializer=keras.initializers.Constant(start))

@@ -210,9 +210,12 @@ def fresh_rows(initializer: Initializer, table: tf.Variable, ids: Tensor) -> Ten
         raise ValueError(f"{type(initializer).__name__} makes only whole tables. Pass `values`.")
     if is_matrix(initializer):
         return tf.gather(tf.convert_to_tensor(initializer.value), ids)
-    if not _is_stock(initializer, *_RANDOM):
-        return initializer(tuple(old.shape), dtype=table.dtype.name)
     # With the old rows as the seed, every worker draws the same, and a second call draws anew.
     generator = np.random.default_rng(zlib.crc32(ids.numpy().tobytes() + old.numpy().tobytes()))
+    if not _is_stock(initializer, *_RANDOM):
+        if hasattr(initializer, "seed"):  # Keras fixes one, even if the user has given none.
+            initializer = copy.copy(initializer)
+            initializer.seed = int(generator.integers(2**31))
+        return initializer(tuple(old.shape), dtype=table.dtype.name)
     size, width = table.shape
     return rows_from_draws(initializer, width, size)(tf.constant(generator.random(old.shape)))

@@ -38,7 +38,8 @@ class EmbeddingBag(Embedding):
     In these cases the layer does store a row for each id, and gives the same results:
 
     - in both passes, wherever stock ops run: with `fused=False`, under XLA on a CPU, in a
-      SavedModel, in forward mode and in `tf.vectorized_map`;
+      SavedModel, in forward mode and in `tf.vectorized_map`, which with `mask_zero` raises unless
+      all its examples have equally many zeros;
     - in a function that is traced without a tape, so that it can be frozen or converted. That
       includes `predict` and `evaluate` on a CPU, but not on a GPU;
     - in a gradient that you change, also by `get_unscaled_gradients`, or give to a stock optimizer;

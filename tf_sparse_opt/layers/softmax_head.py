@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_sparse_opt.checks import after_checks, check_all, check_equal, in_range
+from tf_sparse_opt.checks import after_checks, check_all, check_equal, in_range, with_shape_of
 from tf_sparse_opt.core.arguments import check_integer
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
@@ -163,16 +163,11 @@ class SoftmaxHead(TableLayer):
             )
 
     def _one_for_each_position(self, labels: Tensor, features: Tensor) -> Tensor:
-        """Returns the labels, after a check at run time where static shapes leave it open.
-
-        A reshape would not do, since TensorFlow may drop it and then broadcast a single label.
-        """
-        if labels.shape.is_fully_defined() and features.shape.is_fully_defined():
-            return labels
+        """Returns the labels, after a check at run time that each position has exactly one."""
         problem = f"Layer `{self.name}` needs one label for each position of the features."
-        positions = tf.shape(labels)[: features.shape.rank - 1]
-        with after_checks(check_equal(positions, tf.shape(features)[:-1], problem)):
-            return tf.identity(labels)
+        has_last_axis = labels.shape.rank == features.shape.rank
+        positions = tf.stop_gradient(features[..., :1] if has_last_axis else features[..., 0])
+        return with_shape_of(positions, labels, problem)
 
     def _example_losses(self, features: Tensor, labels: Tensor, training: bool) -> Tensor:
         """The loss of each row of a matrix of features."""

@@ -175,13 +175,13 @@ class TableOwner(TableLayer):
         """Writes some rows of the table, and touches no other. See also `optimizer.reset_rows`.
 
         With `use_ema` it also replaces their moving average, once the optimizer is built. An
-        initializer of your own is called as it is, with the shape of just these rows. So if it has
-        a fixed seed, it gives the same values in each call.
+        initializer of your own is called with the shape of just these rows and, if it has an
+        attribute `seed`, with a new seed each time.
 
         Args:
             ids: The rows, as integers of any shape.
-            values: A row for each id, or one for all. By default, fresh draws from the initializer;
-                in a `tf.function`, it must be given.
+            values: A row for each id, or a single row that all ids get. By default, fresh draws
+                from the initializer; in a `tf.function`, it must be given.
 
         Example:
 

@@ -65,7 +65,8 @@ class RowAccess:
 
         You rarely need it: reads and saved files are up to date without it, and the end of `fit`
         calls it. Call it before a save if a resumed run must equal an unbroken one bit for bit. It
-        also makes lookups cheaper until the next step. A wrapper flushes all optimizers within it.
+        also makes lookups cheaper until the next step.
+        `tso.LossScaleOptimizer` and `SplitOptimizer` flush all optimizers within them.
 
         Example:
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.checks import after_checks, check_equal
+from tf_sparse_opt.checks import after_checks, check_equal, with_shape_of
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tf_compat import converters, tf_private, xla_ops
@@ -104,12 +104,7 @@ class Pooler:
         """Returns the weights, after checking that they have the shape of the ids."""
         if not weights.shape.is_compatible_with(ids.shape):
             raise ValueError(f"{self._must_fit()} Received: {weights.shape} and {ids.shape}")
-        if weights.shape.is_fully_defined() and ids.shape.is_fully_defined():
-            return weights
-        if tf_private.in_xla():  # XLA cannot raise, but refuses to stack different shapes.
-            return tf.stack([weights, tf.cast(ids, self.dtype)])[0]
-        with after_checks(check_equal(tf.shape(weights), tf.shape(ids), self._must_fit())):
-            return tf.ensure_shape(weights, ids.shape)
+        return with_shape_of(ids, weights, self._must_fit())
 
     def _total_weight(self, bags: Bags) -> Tensor:
         """For each bag, the sum of its weights. For `"sqrtn"`, the sum of their squares."""
