@@ -26,10 +26,18 @@ class Bags:
     weights: Tensor | None
     #: Whether id 0 is padding, which is not pooled.
     mask_zero: bool
+    #: For ragged bags: the number of each id's bag, if the caller has it. That saves a search.
+    numbers: Tensor | None = None
 
     def bag_of(self, places: Tensor) -> Tensor:
         """For ragged bags: returns the number of the bag at each int64 position in `ids`."""
         return tf.searchsorted(self.splits, places, side="right") - 1
+
+    def bag_of_each(self) -> Tensor:
+        """For ragged bags: returns the number of each id's bag."""
+        if self.numbers is not None:
+            return self.numbers
+        return self.bag_of(tf.range(tf.size(self.ids, tf.int64)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -118,8 +118,7 @@ class Pooler:
             return tf.cast(bags.ids.shape[-1] or tf.shape(bags.ids)[-1], self.dtype)
         if bags.splits is None:
             return tf.reduce_sum(each, -1)
-        places = tf.range(tf.size(bags.ids, tf.int64))
-        return tf.math.unsorted_segment_sum(each, bags.bag_of(places), tf.size(bags.splits) - 1)
+        return tf.math.unsorted_segment_sum(each, bags.bag_of_each(), tf.size(bags.splits) - 1)
 
 
 def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:

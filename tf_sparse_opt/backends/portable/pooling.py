@@ -21,8 +21,7 @@ def pool(bags: Bags, rows_at: Callable[[Tensor], Tensor]) -> Tensor:
     rows = _weighted(rows_at(ids), bags.weights)
     if bags.splits is None:
         return tf.reduce_sum(rows, -2)
-    bag_of = bags.bag_of(tf.range(tf.size(ids, tf.int64)))
-    return tf.math.unsorted_segment_sum(rows, bag_of, tf.size(bags.splits) - 1)
+    return tf.math.unsorted_segment_sum(rows, bags.bag_of_each(), tf.size(bags.splits) - 1)
 
 
 def _pool_unmasked(bags: Bags, rows_at: Callable[[Tensor], Tensor]) -> Tensor:

@@ -263,7 +263,7 @@ def _entries(bags: Bags) -> Entries:
         numbers = tf.range(tf.reduce_prod(shape[:-1]))[:, None]
         of_each = tf.reshape(tf.tile(numbers, [1, shape[-1]]), [-1])
     else:
-        of_each = bags.bag_of(tf.range(tf.size(ids, tf.int64)))
+        of_each = bags.bag_of_each()
     weights = None if bags.weights is None else tf.reshape(bags.weights, [-1])
     entries = Entries(ids, of_each, weights)
     if not bags.mask_zero:
@@ -279,7 +279,8 @@ def _pool_shard(
     guard = tf_views.guard_of(part)
     store = guard if isinstance(guard, LocalStore) else LocalStore(part, fused=False)
     with on_device_of(part):
-        return store.pool(Bags(entries.ids, splits, entries.weights, mask_zero=False), name, shard)
+        bags = Bags(entries.ids, splits, entries.weights, mask_zero=False, numbers=entries.bags)
+        return store.pool(bags, name, shard)
 
 
 def _rows_of_shard(part: tf.Variable, ids: Tensor) -> Tensor:
