@@ -53,13 +53,9 @@ class DynamicScale:
         stuck = tf.cast(scale <= FLOOR, tf.int64) * (1 - good)
         assign(self.skips_at_floor, (read(self.skips_at_floor) + 1) * stuck)
         # The host checks only now and then, so that it need not wait for the device in each step.
-        self.run() if tf.executing_eagerly() else self.nest()
+        call_hooks.run_or_schedule(self._check_now_and_then)
 
-    def nest(self) -> None:
-        """Makes this a call hook of the functions that are being traced."""
-        call_hooks.before_each_call(self, self)
-
-    def run(self) -> None:
+    def _check_now_and_then(self) -> None:
         """Checks for endless skipping, on one call in every `LOOK_EVERY`."""
         if next(self._calls) % LOOK_EVERY == 0:
             self.warn_if_stuck()

@@ -15,7 +15,12 @@ from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.files.npz import DamageError
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.tasks import require_trainer
-from tf_sparse_opt.keras3.variables import require_built_model, require_model, variables_of
+from tf_sparse_opt.keras3.variables import (
+    is_table_of_layer,
+    require_built_model,
+    require_model,
+    variables_of,
+)
 from tf_sparse_opt.serving import server, updates
 from tf_sparse_opt.serving.catalog import Catalog, ExportChain
 from tf_sparse_opt.serving.mirror import Mirror
@@ -249,7 +254,7 @@ def _served_weights(model: keras.Model, quantizes: bool) -> dict[int, Plain]:
 def _is_quantizable(variable: keras.Variable) -> bool:
     """Returns whether a variable is a float matrix, and a table of this package's layers."""
     is_matrix = len(variable.shape) == 2 and tf.as_dtype(variable.dtype).is_floating
-    return is_matrix and Table.of(keras_private.tf_variable(variable)).state.owned_by_layer
+    return is_matrix and is_table_of_layer(variable)
 
 
 def _check_quantizable(model: keras.Model) -> None:

@@ -17,7 +17,7 @@ from tf_sparse_opt.checkpointing.live_state import LiveState
 from tf_sparse_opt.engine.features.accumulation import SUM
 from tf_sparse_opt.engine.features.averaging import AVERAGE
 from tf_sparse_opt.keras3 import private as keras_private
-from tf_sparse_opt.optimizers.base import SparseOptimizer
+from tf_sparse_opt.optimizers.base import SparseOptimizer, step_counter
 from tf_sparse_opt.optimizers.row_access import (
     all_optimizers,
     build_if_loaded,
@@ -67,8 +67,7 @@ class OptimizerPlan:
         self._parts = dict(zip(all_optimizers(run.optimizer), described, strict=False))
         for part, own in self._parts.items():
             if not inner_optimizers(part):
-                counter = keras_private.tf_variable(keras_private.call_counter(part))
-                self._plan(part, own, is_shared=id(counter) in source.live_entries)
+                self._plan(part, own, is_shared=id(step_counter(part)) in source.live_entries)
         for part, own in reversed(self._parts.items()):
             if any(inner in self._step_count for inner in inner_optimizers(part)):
                 self._plan_wrapper(part, own)
