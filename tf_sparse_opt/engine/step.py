@@ -219,7 +219,11 @@ def _group(step: Step, totals: Sequence[Total]) -> Grouped:
     def write(gate: Gate) -> None:
         for state, _ in step.keyed:  # The lookup has admitted keys even if the step is skipped.
             assert state.table.keys is not None
-            state.table.keys.end_step(state)
+            renew = state.table.keys.end_step(state)
+            own = [shard.variable for shard in state.parameter.shards()]
+            for parameter, each in zip(step.parameters, by_copy, strict=True):
+                for copy in each if any(parameter.variable is part for part in own) else ():
+                    renew(copy)
         measured: dict[int, norms.Measured] = {}
         for device in range(max(map(len, by_copy), default=0)):
             updates, regrouped = {}, []

@@ -16,6 +16,8 @@ from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 #: The elements in one chunk of a pass over a table, which bounds its temporaries.
 CHUNK_ELEMENTS = 1 << 20
+#: An id past the end of any keyed table. Under XLA, a write to it is dropped.
+NO_ROW = 2**31 - 1
 
 
 def chunks(shape: Sequence[int]) -> Iterator[slice]:

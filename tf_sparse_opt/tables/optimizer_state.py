@@ -7,17 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
+from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.parameter import Parameter, StateSpec
 from tf_sparse_opt.storage.precision import MASTER
-from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.shards import read_common
+from tf_sparse_opt.storage.regions import Region, along
+from tf_sparse_opt.storage.shards import read_common, route, shards_of
 from tf_sparse_opt.storage.variables import copies, on_device_of
 from tf_sparse_opt.tables.deferred.slots import DeferredSlots
 from tf_sparse_opt.tables.row_set import RowSet
 from tf_sparse_opt.tables.table import Table
-from tf_sparse_opt.tf_compat import tf_private
+from tf_sparse_opt.tf_compat import compiled_calls, ordering, tf_private
+from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 
 def cost_warning(parameter: Parameter) -> Callable[[str], None]:
@@ -93,31 +95,49 @@ class OptimizerState(abc.ABC):
 
     def reset_rows(self, ids: Tensor) -> None:
         """Catches up some distinct rows, and gives their state its initial values."""
-        self._write_rows(ids, [spec for spec in self.specs if spec.name != MASTER], None)
+        _renew(self.parameter, [spec for spec in self.specs if spec.name != MASTER], ids)
 
     def renew_rows(self, ids: Tensor, sources: Tensor | None = None) -> None:
         """Resets all state of distinct rows that have new weights, their master weights too.
 
         With `sources`, the first of the rows take over the state of those other rows instead.
         """
-        self._write_rows(ids, self.specs, sources)
+        _renew(self.parameter, self.specs, ids, sources)
 
-    def _write_rows(self, ids: Tensor, specs: Sequence[StateSpec], sources: Tensor | None) -> None:
-        for spec in (spec for spec in specs if spec.by_rows):
-            variable = self.parameter.state[spec.name]
-            with on_device_of(copies(variable)[0]):
-                initial = tf.constant(spec.initial, spec.dtype)
-                values = tf.fill([tf.size(ids), *spec.shape[1:]], initial)
-                if sources is not None:
-                    first = tf.range(tf.size(sources))
-                    values = rows.replaced(values, first, read_common(variable, sources))
-            rows.write(variable, ids, values)
-        for each in RowSet.all_of(self.parameter):
-            with on_device_of(each.header):
-                heirs = None if sources is None else ids[: tf.size(sources)][each.holds(sources)]
-                each.remove_rows(ids)
-                if heirs is not None:
-                    each.add(Region(0, heirs), tf.size(heirs) > 0)
+    def renewal(self, ids: Tensor, sources: Tensor, pads: bool) -> Callable[[Parameter], None]:
+        """Prepares `renew_rows` for a step, and returns a function that does one copy or shard.
+
+        The rows must be caught up already, as those are that a lookup has written since the last
+        step. The function takes a copy whose `state` has the slots where the step finds them. With
+        `pads` it also works in a compiled call.
+        """
+        if shards_of(self.parameter.variable) is None:
+            by_shard = [(ids, sources)]
+        elif not pads:
+            self.renew_rows(ids, sources)
+            return lambda copy: None
+        else:
+            # State may have to move between devices, which is rare and no compiled call can do.
+            moves = tf.size(sources)
+            heirs, ids = ids[:moves], ids[moves:]
+            tf.cond(moves > 0, lambda: self.renew_rows(heirs, sources), lambda: None)
+            _renew(self.parameter, (), ids)
+            shards = (each.shard for each in self.parameter.shards() if each.shard)
+            by_shard = [(route(ids, shard.of, shard.number)[0][1], None) for shard in shards]
+        packed = [_packed(*each) for each in by_shard if pads]
+
+        def renew(copy: Parameter) -> None:
+            place = copy.shard.place if copy.shard else 0
+            ids, sources = by_shard[place]
+            with on_device_of(copy.variable):
+                if tf_private.in_xla():
+                    ids, sources = packed[place][:, 0], None if copy.shard else packed[place][:, 1]
+                _renew(copy, self.specs, ids, sources)
+                if isinstance(copy.state.get(self._roles.get("m", "")), PrivateVariable):
+                    (pending,) = Table.of(copy.variable).pending_steps()
+                    pending.backlogs[copy.copy].mark_rest(ids)
+
+        return renew
 
     def resize(self, variable: tf.Variable, kept: Tensor | None) -> Callable[[], None]:
         """Copies the state for a resized table. Returns the function that puts it in place."""
@@ -146,3 +166,48 @@ class OptimizerState(abc.ABC):
     @abc.abstractmethod
     def _install(self, new: Parameter) -> None:
         """Gives the optimizer the state of that parameter, and frees the old state."""
+
+
+def _packed(ids: Tensor, sources: Tensor | None) -> Tensor:
+    """Returns the ids and any sources as the columns of one padded tensor."""
+    columns = [ids]
+    if sources is not None:
+        missing = tf.fill([tf.size(ids) - tf.size(sources)], integer(rows.NO_ROW))
+        columns.append(tf.concat([sources, missing], 0))
+    return compiled_calls.padded([tf.stack(columns, 1)], [rows.NO_ROW])[0]
+
+
+def _renew(
+    parameter: Parameter, specs: Sequence[StateSpec], ids: Tensor, sources: Tensor | None = None
+) -> None:
+    """Carries out `OptimizerState.renew_rows` for a table, or for one copy or shard of it.
+
+    Under XLA there are as many sources as ids, and `rows.NO_ROW` stands for none.
+    """
+    for spec in (spec for spec in specs if spec.by_rows):
+        variable = parameter.state[spec.name]
+        with on_device_of(copies(variable)[0]):
+            rows.write(variable, ids, _new_state(variable, spec, ids, sources))
+    for each in () if parameter.shard else RowSet.all_of(parameter):  # Shards share their sets.
+        with on_device_of(each.header):
+            inherits = None if sources is None else each.holds(sources)
+            each.remove_rows(ids)
+            if inherits is not None:
+                each.add(Region(0, ids[: tf.size(inherits)], inherits), tf.reduce_any(inherits))
+
+
+def _new_state(
+    variable: tf.Variable, spec: StateSpec, ids: Tensor, sources: Tensor | None
+) -> Tensor:
+    """Returns the values that `_renew` writes to one state variable."""
+    initial = tf.constant(spec.initial, spec.dtype)
+    if sources is None:
+        return tf.fill([tf.size(ids), *spec.shape[1:]], initial)
+    if isinstance(variable, PrivateVariable):
+        moved = Region(0, sources).read(variable)
+    else:
+        moved = ordering.finish_read(variable, read_common(variable, sources))
+    if tf_private.in_xla():
+        return tf.where(along(sources < rows.NO_ROW, 0, len(spec.shape)), moved, initial)
+    fresh = tf.fill([tf.size(ids) - tf.size(sources), *spec.shape[1:]], initial)
+    return tf.concat([moved, fresh], 0)

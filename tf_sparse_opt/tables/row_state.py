@@ -8,6 +8,7 @@ from typing import Protocol
 import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tables.table_state import TableState
 
 
@@ -21,6 +22,8 @@ class RowState(Protocol):
     def reset_rows(self, ids: Tensor) -> None: ...
 
     def renew_rows(self, ids: Tensor, sources: Tensor | None = None) -> None: ...
+
+    def renewal(self, ids: Tensor, sources: Tensor, pads: bool) -> Callable[[Parameter], None]: ...
 
     def resize(self, variable: tf.Variable, kept: Tensor | None) -> Callable[[], None]: ...
 

@@ -19,6 +19,7 @@ from tf_sparse_opt.core.keys import Admission, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows
+from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.storage.shards import read_common
 from tf_sparse_opt.storage.variables import assign, read
@@ -153,11 +154,20 @@ class KeyMap:
 
     # The end of a step.
 
-    def end_step(self, state: RowState) -> None:
-        """Resets the marked rows in the state of the optimizer that steps, and counts the step."""
+    def end_step(self, state: RowState, pads: bool = False) -> Callable[[Parameter], None]:
+        """Counts the step, and returns a function that resets the marked rows in `state`.
+
+        The step must call that function once for each copy or shard of the table, before it uses
+        that one's state, and even if it is skipped. With `pads`, the function also works inside a
+        compiled call on that one's device.
+        """
         self._refuse_xla()
         call_hooks.run_or_schedule(self._take_turn, state)
-        _at_once(lambda: state.renew_rows(*self._next_step(is_stock=False)))
+        if tf.executing_eagerly():  # Ctrl-C must not come between the marks and the resets.
+            uninterrupted(lambda: state.renew_rows(*self._next_step(is_stock=False)))
+            return lambda copy: None
+        with ordering.unclustered(), tf.device(HOST):
+            return state.renewal(*self._next_step(is_stock=False), pads)
 
     def end_stock_step(self) -> None:
         """Counts a stock optimizer's step. With such an optimizer no row passes to another key."""
