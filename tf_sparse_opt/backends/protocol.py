@@ -113,7 +113,7 @@ class Backend(abc.ABC):
 
         `exempt` are distinct keys that need not wait for `min_count`. All back ends write the same
         bits, and admit keys in the order in which they first occur. A key that finds no room keeps
-        its count.
+        its count. The key map's header is brought up to date.
         """
 
     @abc.abstractmethod

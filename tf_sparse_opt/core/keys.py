@@ -158,7 +158,7 @@ class Policy:
 
 
 class Admission(NamedTuple):
-    """The result of admitting a batch's keys. The caller must still update the key map's header."""
+    """The result of admitting a batch's keys."""
 
     #: The row of each key of the batch.
     ids: Tensor
@@ -170,6 +170,5 @@ class Admission(NamedTuple):
     #: For each element of the new keys' rows, a pseudo-random float32 between 0 and 1 from which to
     #: initialise it. A row's numbers depend only on the salt and the key.
     draws: Tensor
-    #: The amounts to add to `Header.unknown` and `Header.turned_away`.
-    unknown: Tensor
+    #: How many of the keys found no room.
     turned_away: Tensor

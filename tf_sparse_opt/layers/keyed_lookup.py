@@ -118,7 +118,7 @@ class KeyedLookup(KeyedTable):
         """Counts a vector of keys as seen, admits those that are due, and returns their ids."""
         table, key_map = table_of(self.embeddings), key_map_of(self.embeddings)
         if self.admit:
-            return key_map.admit(table, keys)
+            return key_map.admit(table, keys)[0]
         with on_device_of(key_map.weights.header):
             ids = PortableKeys(key_map.weights, self._policy).ids(keys)
             # The keys that have rows still count as seen, so that they do not expire.

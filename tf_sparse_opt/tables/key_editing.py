@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_opt.backends.portable.keys import PortableKeys, positions
+from tf_sparse_opt.backends.portable.keys import PortableKeys, add_to_header, positions
 from tf_sparse_opt.core import keys as layout
 from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import BUCKET, FIRST, Header, KeyWeights, Policy
@@ -18,7 +18,7 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import HOST, Array, Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.variables import read
+from tf_sparse_opt.tables.keys.journal import Entries
 from tf_sparse_opt.tables.keys.key_map import KeyMap
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_views
@@ -81,7 +81,7 @@ def _whole_edit(edit: Callable[..., None]) -> Callable[..., None]:
 @_whole_edit
 def assign(key_map: KeyMap, table: Table, keys: Tensor, values: Tensor) -> None:
     """Writes the rows of distinct keys, which then count as seen in the last step."""
-    weights, vector = key_map.weights, read(key_map.weights.header)
+    weights = key_map.weights
     portable = PortableKeys(weights, key_map.policy)
     step, parts = portable.header.step, list(_parts(len(keys)))
     ids = tf.concat([keys[:0], *(portable.live_rows(keys[chunk]) for chunk in parts)], 0)
@@ -111,12 +111,12 @@ def assign(key_map: KeyMap, table: Table, keys: Tensor, values: Tensor) -> None:
     for chunk in rows.chunks(values.shape):
         table.assign_rows(ids[chunk], values[chunk])
     change = Header(used=len(new_rows) - len(marked), admitted=len(new_rows))
-    _note(key_map, vector, change, marked, keys)
+    _note(key_map, change, marked, keys)
 
 
 @_whole_edit
 def remove(key_map: KeyMap, table: Table, keys: Tensor) -> None:
-    vector, portable = read(key_map.weights.header), PortableKeys(key_map.weights, key_map.policy)
+    portable = PortableKeys(key_map.weights, key_map.policy)
     if portable.header.stock_steps and not table.has_optimizer:
         raise ValueError(
             f"Layer '{key_map.name}' is trained by a stock optimizer, which would hand the state "
@@ -126,24 +126,22 @@ def remove(key_map: KeyMap, table: Table, keys: Tensor) -> None:
     removed = tf.math.count_nonzero(portable.live_rows(keys))
     marked = portable.remove(keys)
     table.clear_rows(marked)
-    _note(key_map, vector, Header(removed=removed), marked, keys)
+    _note(key_map, Header(removed=removed), marked, keys)
 
 
-def _note(key_map: KeyMap, vector: Tensor, change: Header, marked: Tensor, keys: Tensor) -> None:
+def _note(key_map: KeyMap, change: Header, marked: Tensor, keys: Tensor) -> None:
     """Records an edit in the header and the journal.
 
     An edit may come between a lookup and its step. The journal then forgets what the edit has
     replaced, so that the step does not bring it back.
     """
-    entries = key_map.journal.read(vector)
-    kept = positions(entries.evicted[:, 0], keys) < 0
+    entries, zeros = Entries.of(key_map.journal.read()), tf.zeros_like(marked)
     entries = entries._replace(
-        moves=entries.moves[positions(entries.moves[:, 0], marked) < 0],
-        evicted=entries.evicted[kept],
-        weights=entries.weights[kept],
+        sources=tf.where(positions(entries.rows, marked) < 0, entries.sources, 0),
+        places=tf.where(positions(entries.old_keys, keys) < 0, entries.places, 0),
     )
-    change = change._replace(marked=len(marked))
-    key_map.add_to_header(vector, change, entries.extended(marked=marked))
+    add_to_header(key_map.weights, change._replace(marked=len(marked)))
+    key_map.journal.write(tf.stack(entries, 1), Entries(marked, zeros, zeros, zeros, zeros))
 
 
 def resized(name: str, old: KeyWeights, policy: Policy, capacity: int) -> tuple[KeyWeights, Tensor]:

@@ -78,7 +78,7 @@ class Cpu(Portable):
             width=width,
             threads=kernels.threads(),
         )
-        for tensor, shape in zip(result, (*[[None]] * 5, [None, width], [], []), strict=True):
+        for tensor, shape in zip(result, (*[[None]] * 5, [None, width], []), strict=True):
             tensor.set_shape(shape)
         return Admission(*result)
 

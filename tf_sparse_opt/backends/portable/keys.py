@@ -14,6 +14,7 @@ from tf_sparse_opt.core.keys import BLOCK, FIRST, Admission, Header, KeyWeights,
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.variables import assign, read
 
 
 class _Counted(NamedTuple):
@@ -28,7 +29,7 @@ class _Counted(NamedTuple):
 
 
 class PortableKeys:
-    """The operations on a key map, whose header is read once and never written.
+    """The operations on a key map, whose header is read once. Only `admit` writes it.
 
     Keys and rows are int64 vectors. Row 0, the padding row, stands for "no row".
     """
@@ -77,7 +78,11 @@ class PortableKeys:
         turned_away = tf.cast(tf.size(due) - tf.size(first) + tf.size(refused), tf.int64)
         ids = tf.gather(self._ids(distinct, live), group)
         drawn = draws(self.header, new_keys, width)
-        return Admission(ids, new_keys, new_rows, old_keys, old_stamps, drawn, unknown, turned_away)
+        count = tf.size(new_rows, tf.int64)
+        used = tf.minimum(count, integer(self.weights.capacity) - self.header.used)
+        change = Header(used=used, admitted=count, unknown=unknown, turned_away=turned_away)
+        add_to_header(self.weights, change._replace(marked=count))
+        return Admission(ids, new_keys, new_rows, old_keys, old_stamps, drawn, turned_away)
 
     def choose(self, count: Tensor, thorough: bool = False) -> Tensor:
         """Returns up to `count` rows for new keys. It writes nothing.
@@ -213,6 +218,11 @@ class PortableKeys:
         worth = self.policy.worth(stamps, step)
         may = tf.equal(worth, 0) if self.policy.evict is None else layout.step_of(stamps) < step
         return rows[may], worth[may]
+
+
+def add_to_header(weights: KeyWeights, change: Header) -> None:
+    amounts = tf.stack([x if tf.is_tensor(x) else integer(x) for x in change])
+    assign(weights.header, read(weights.header) + amounts)
 
 
 def draws(header: Header, keys: Tensor, width: int) -> Tensor:

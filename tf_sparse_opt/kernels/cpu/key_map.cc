@@ -288,9 +288,13 @@ KeyMap::Admission KeyMap::Admit(const int64_t* batch, int64_t count, std::vector
   done.rows = Choose(*this, due.size());
   Replace(*this, due, done);
   if (policy.min_count > 1) KeepCounts(*this, newcomers);
+  Header& after = done.header = header;
+  const int64_t admitted = done.rows.size();
+  after.used = std::min(header.used + admitted, capacity);
+  after.admitted += admitted, after.marked += admitted, after.turned_away += done.turned_away;
   for (const auto& [position, which] : sightings) {
     ids[position] = newcomers[which].id;
-    done.unknown += ids[position] == kUnknown;
+    after.unknown += ids[position] == kUnknown;
   }
   return done;
 }

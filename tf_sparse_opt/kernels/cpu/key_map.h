@@ -27,7 +27,8 @@ struct KeyMap {
   };
   struct Admission {
     std::vector<int64_t> keys, rows, old_keys, old_stamps;
-    int64_t unknown = 0, turned_away = 0;
+    int64_t turned_away = 0;
+    Header header;  // As it is after the admission.
   };
 
   // See `Backend.admit` in backends/protocol.py. It fills in `ids`.

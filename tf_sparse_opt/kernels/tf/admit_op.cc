@@ -29,20 +29,20 @@ class AdmitOp {
   void Compute(Call& call) {
     const Tensor batch = call.Input(kBatch), exempt = call.Input(kExempt);
     Require(batch.size() <= kMostInt32, "A lookup takes at most ", kMostInt32, " keys.");
-    const KeyMap map = Take(call.Variables(kBatch));
+    const std::vector<Tensor>& variables = call.Variables(kBatch);
+    const KeyMap map = Take(variables);
     const Tensor ids = call.Output(0, TF_INT64, batch.shape());
     const int64_t* const first = exempt.data<int64_t>();
     const KeyMap::Admission done = map.Admit(batch.data<int64_t>(), batch.size(),
                                              {first, first + exempt.size()}, ids.data<int64_t>());
+    *variables[kHeader].data<KeyMap::Header>() = done.header;
     const int64_t count = done.rows.size();
     int output = 0;
     for (const auto* each : {&done.keys, &done.rows, &done.old_keys, &done.old_stamps}) {
       std::copy_n(each->data(), count, call.Output(++output, TF_INT64, {count}).data<int64_t>());
     }
     map.Draw(done.keys, width_, call.Output(++output, TF_FLOAT, {count, width_}).data<float>());
-    for (int64_t number : {done.unknown, done.turned_away}) {
-      *call.Output(++output, TF_INT64, {}).data<int64_t>() = number;
-    }
+    *call.Output(++output, TF_INT64, {}).data<int64_t>() = done.turned_away;
   }
 
  private:
@@ -89,7 +89,7 @@ void RegisterAdmitOp() {
   Register<AdmitOp>(
       "TsoAdmit", /*stateful=*/true, {"variables: N * resource", "batch: int64", "exempt: int64"},
       {"ids: int64", "keys: int64", "rows: int64", "old_keys: int64", "old_stamps: int64",
-       "draws: float", "unknown: int64", "turned_away: int64"},
+       "draws: float", "turned_away: int64"},
       {"N: int >= 1", "min_count: int >= 1", "evict: {'', 'lru', 'lfu'}", "max_idle_steps: int",
        "mask_key: list(int)", "width: int >= 0", "threads: int >= 0"});
 }

@@ -21,47 +21,49 @@ from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 
 class Entries(NamedTuple):
-    """The contents of a journal."""
+    """The columns of a journal, which has an int64 entry for each time that a row was marked."""
 
-    #: The ids of the marked rows. One may occur more than once.
-    marked: Tensor
-    #: For each key that has come back with its state: its new row and its old.
-    moves: Tensor
-    #: For each evicted key: the key, its row and its stamp. `weights` has the values of those rows.
-    evicted: Tensor
-    weights: Tensor
+    rows: Tensor
+    #: If the row's key has come back with its state: the row in which that state lies. Otherwise 0.
+    sources: Tensor
+    #: If a key was evicted from the row: the place of its weights in the stash of
+    #: tables/keys/new_rows.py, counted from 1. Otherwise 0.
+    places: Tensor
+    #: The key and the stamp that the row had before.
+    old_keys: Tensor
+    old_stamps: Tensor
 
-    def extended(self, **more: Tensor) -> Entries:
-        """Returns the entries with more rows appended to the fields that are named."""
-        return self._replace(**{name: _joined(getattr(self, name), more[name]) for name in more})
+    @classmethod
+    def of(cls, matrix: Tensor) -> Entries:
+        return cls(*tf.unstack(matrix, len(cls._fields), axis=1))
 
-
-def _joined(first: Tensor, second: Tensor) -> Tensor:
-    """Concatenates two tensors, without a copy if the first is empty, as it mostly is."""
-    return tf.cond(tf.size(first) > 0, lambda: tf.concat([first, second], 0), lambda: second)
+    @classmethod
+    def of_evicted(cls, matrix: Tensor) -> Entries:
+        """The entries of the rows from which a key was evicted."""
+        return cls.of(tf.gather_nd(matrix, tf.where(cls.of(matrix).places)))
 
 
 class Journal:
-    """Private variables that hold `Entries` from a step's lookups until the step."""
+    """Private variables that hold the entries, as a matrix, from a step's lookups to the step."""
 
-    def __init__(self, width: int, dtype: tf.DType) -> None:
+    def __init__(self, header: tf.Variable) -> None:
+        self._header = header
         with tf.init_scope(), tf.device(HOST):
-            integers = (tf.zeros(shape, tf.int64) for shape in ([0], [0, 2], [0, 3]))
-            self.blank = Entries._make([*integers, tf.zeros([0, width], dtype)])
-            self._variables = [PrivateVariable(blank, "journal") for blank in self.blank]
-            self._header = PrivateVariable(tf.zeros([len(Header())], tf.int64), "journal")
+            self._matrix = PrivateVariable(tf.zeros([0, len(Entries._fields)], tf.int64), "journal")
+            self._valid_for = PrivateVariable(tf.zeros([len(Header())], tf.int64), "journal")
 
-    def read(self, header: Tensor) -> Entries:
-        """Returns the entries, or none if the key map's `header` has changed since `write`."""
-        is_current = tf.cast(tf.reduce_all(tf.equal(read(self._header), header)), tf.int32)
-        return Entries._make(x[: tf.shape(x)[0] * is_current] for x in map(read, self._variables))
+    def read(self) -> Tensor:
+        """Returns the entries, or none if the key map's header has changed since `write`."""
+        is_same = tf.equal(read(self._valid_for), read(self._header))
+        end = tf.where(tf.reduce_all(is_same, keepdims=True), tf.int32.max, 0)
+        matrix = tf.strided_slice(read(self._matrix), [0], end)
+        matrix.set_shape(self._matrix.shape)
+        return matrix
+
+    def write(self, earlier: Tensor, more: Entries) -> None:
+        """Stores a matrix of entries and some more, for the header as it is now."""
+        assign(self._matrix, tf.concat([earlier, tf.stack(more, 1)], 0))
+        assign(self._valid_for, read(self._header))
 
     def clear(self) -> None:
-        """Empties the journal, and ties it to a header of zeros, which no key map has."""
-        self.write(self._header.blank, self.blank)
-
-    def write(self, header: Tensor, entries: Entries) -> None:
-        for variable, value in zip(
-            (*self._variables, self._header), (*entries, header), strict=True
-        ):
-            assign(variable, value)
+        assign(self._matrix, self._matrix.blank)

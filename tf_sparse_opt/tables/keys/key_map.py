@@ -11,20 +11,19 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.fused import reads_may_be_fused
-from tf_sparse_opt.backends.portable.keys import positions
+from tf_sparse_opt.backends.portable.keys import add_to_header, positions
 from tf_sparse_opt.backends.protocol import Backend
 from tf_sparse_opt.core import keys as layout
 from tf_sparse_opt.core.interrupts import uninterrupted
 from tf_sparse_opt.core.keys import Admission, Header, KeyWeights, Policy
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import HOST, Tensor
-from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
-from tf_sparse_opt.storage.shards import read_common
-from tf_sparse_opt.storage.variables import assign, read
+from tf_sparse_opt.storage.variables import assign, copies, read
 from tf_sparse_opt.tables.keys.journal import Entries, Journal
 from tf_sparse_opt.tables.keys.loading import Loader
+from tf_sparse_opt.tables.keys.new_rows import NewRows, RowWriter, Writer
 from tf_sparse_opt.tables.keys.replicas import on_joined_batch
 from tf_sparse_opt.tables.keys.taped_lookups import TapedLookups
 from tf_sparse_opt.tables.row_state import KeyedRows, RowState
@@ -49,8 +48,9 @@ class KeyMap:
         policy: Policy,
         new_rows: Callable[[Tensor], Tensor],
     ) -> None:
-        self.name, self.weights, self.policy, self._new_rows = name, weights, policy, new_rows
-        self.journal = Journal(table.shape[1], table.dtype)
+        self.name, self.weights, self.policy = name, weights, policy
+        self._writer = RowWriter(table, policy.evict is not None, new_rows)
+        self.journal = Journal(weights.header)
         self.loader = Loader(name, weights, self.journal)
         self.lookups = TapedLookups(name)
         #: The optimizers that have stepped the table, numbered in the order of their first steps.
@@ -66,74 +66,73 @@ class KeyMap:
         with tf.device(HOST):
             return tf.where(layout.is_marked(read(self.weights.stamps)))[:, 0]
 
-    def admit(self, table: KeyedRows, keys: Tensor) -> Tensor:
-        """Counts a vector of keys, admits those that are due, and returns the row id of each."""
+    def admit(
+        self, table: KeyedRows, keys: Tensor, may_wait: bool = False
+    ) -> tuple[Tensor, Writer | None]:
+        """Counts a vector of keys, admits those that are due, and returns the row id of each.
+
+        With `may_wait`, it may leave the new rows unwritten, and also return their writer. Each
+        replica must then have its lookup call that writer first.
+        """
         self._refuse_xla()
         self.loader.check_whole()
         fused = table.state.fused if reads_may_be_fused() else False
         backend = choose(self.weights.header, self.name, fused=fused)
-        return on_joined_batch(functools.partial(_at_once, self._admit, table, backend), keys)
+        # Outside the replicas, a lookup reads only one of the copies.
+        may_wait &= len(copies(table.variable)) == 1 or tf_private.local_replica() is not None
+        admit = functools.partial(_at_once, self._admit, table, backend, may_wait)
+        return on_joined_batch(admit, keys)
 
-    def _admit(self, table: KeyedRows, backend: Backend, keys: Tensor) -> Tensor:
+    def _admit(
+        self, table: KeyedRows, backend: Backend, may_wait: bool, keys: Tensor
+    ) -> tuple[Tensor, Writer | None]:
         with tf_private.unrecorded(), ordering.unclustered(), tf.device(HOST):
-            vector, variable = read(self.weights.header), table.variable
-            header, entries = Header(*tf.unstack(vector)), self.journal.read(vector)
-            done = backend.admit(
-                self.weights, self.policy, keys, entries.evicted[:, 0], variable.shape[1]
-            )
-            values, count = tf.cast(self._new_rows(done.draws), variable.dtype), _size(done.rows)
-            change = Header(
-                used=tf.minimum(count, integer(self.weights.capacity) - header.used),
-                admitted=count,
-                unknown=done.unknown,
-                turned_away=done.turned_away,
-                marked=count,
-            )
-            entries = entries.extended(marked=done.rows)
-            if self.policy.evict is not None:
-                values, entries, returned = self._bring_back(done, values, entries)
-                change = change._replace(admitted=count - returned)
-                entries = self._keep_evicted(table, done, header, entries)
-            rows.write(variable, done.rows, values)
-            self.add_to_header(vector, change, entries)
+            variable, policy, compiles = table.variable, self.policy, self._writer.compiles()
+            header, earlier = Header(*tf.unstack(read(self.weights.header))), self.journal.read()
+            exempt = Entries.of_evicted(earlier).old_keys if policy.min_count > 1 else integer([])
+            width = 0 if compiles else variable.shape[1]
+            done = backend.admit(self.weights, policy, keys, exempt, width)
+            sources = kept_at = found_at = origins = zeros = tf.zeros_like(done.rows)
+            if policy.evict is not None:
+                sources, found_at, origins, last = tf.cond(
+                    tf.size(earlier) > 0,
+                    lambda: self._bring_back(done, Entries.of_evicted(earlier)),
+                    lambda: (zeros, zeros, zeros, integer(0)),
+                )
+                was_live = tf.cast(policy.is_live(done.old_stamps, header.step), tf.int64)
+                kept_at = (last + tf.cumsum(was_live)) * was_live
+            more = Entries(done.rows, sources, kept_at, done.old_keys, done.old_stamps)
+            self.journal.write(earlier, more)
+            seeds = tf.bitwise.bitwise_xor(done.keys, header.salt)
+            new, writer = NewRows(done.rows, seeds, kept_at, found_at), None
+            self._writer.prepare(variable, new, origins)
+            if compiles:
+                writer = self._writer.in_compiled_calls(variable, new, now=not may_wait)
+            else:
+                self._writer.write(variable, new, done.draws)
             self._warn_if_full(table, done.turned_away)
-            return done.ids
+            return done.ids, writer
 
-    def _bring_back(
-        self, done: Admission, values: Tensor, entries: Entries
-    ) -> tuple[Tensor, Entries, Tensor]:
-        """Gives their old weights to new keys that an earlier lookup of this step has evicted.
+    def _bring_back(self, done: Admission, evicted: Entries) -> tuple[Tensor, ...]:
+        """Finds the new keys that an earlier lookup of this step has evicted, and corrects counts.
 
-        Returns the values of the new rows, the journal's entries, and the number of such keys.
+        For each new key it returns its `Entries.sources`, the place of its weights in the stash and
+        its old row, all 0 if it was not evicted. Last comes the highest place that is in use.
         """
-        found = positions(done.keys, entries.evicted[:, 0])
-        which = tf.where(found >= 0)
-        found, targets = tf.gather_nd(found, which), tf.gather_nd(done.rows, which)
-        _, sources, stamps = tf.unstack(tf.gather(entries.evicted, found), 3, axis=1)
+        found = positions(done.keys, evicted.old_keys) + 1
+        origins, found_at, stamps = (
+            tf.gather(tf.concat([integer([0]), column], 0), found)
+            for column in (evicted.rows, evicted.places, evicted.old_stamps)
+        )
         if self.policy.evict == "lfu":
-            region = Region(0, targets)
+            region = Region(0, done.rows)
             counted = layout.with_more_sightings(
                 region.read(self.weights.stamps), layout.count_of(stamps)
             )
             region.write(self.weights.stamps, counted)
-        has_state = tf.where(~layout.is_marked(stamps))
-        moves = tf.gather_nd(tf.stack([targets, sources], 1), has_state)
-        values = rows.replaced(values, which, tf.gather(entries.weights, found))
-        return values, entries.extended(moves=moves), _size(found)
-
-    def _keep_evicted(
-        self, table: KeyedRows, done: Admission, header: Header, entries: Entries
-    ) -> Entries:
-        """Returns the journal's entries, with the keys that this lookup has evicted added."""
-        was_live = tf.where(self.policy.is_live(done.old_stamps, header.step))
-        evicted = tf.gather_nd(tf.stack([done.old_keys, done.rows, done.old_stamps], 1), was_live)
-        return entries.extended(evicted=evicted, weights=read_common(table.variable, evicted[:, 1]))
-
-    def add_to_header(self, vector: Tensor, change: Header, entries: Entries) -> None:
-        """Writes the header as its old value `vector` plus `change`, and the journal's entries."""
-        vector += tf.stack([x if tf.is_tensor(x) else integer(x) for x in change])
-        assign(self.weights.header, vector)
-        self.journal.write(vector, entries)
+        add_to_header(self.weights, Header(admitted=-tf.math.count_nonzero(found)))
+        sources = origins * tf.cast(~layout.is_marked(stamps), tf.int64)
+        return sources, found_at, origins, tf.maximum(tf.reduce_max(evicted.places), 0)
 
     def _warn_if_full(self, table: KeyedRows, turned_away: Tensor) -> None:
         cause = "One step has more keys than it has rows"
@@ -178,16 +177,24 @@ class KeyMap:
         """Clears the marks and counts the step. Returns the arguments for `renew_rows`."""
         with ordering.unclustered(), tf.device(HOST):
             vector, stamps = read(self.weights.header), self.weights.stamps
-            header, entries = Header(*tf.unstack(vector)), self.journal.read(vector)
-            is_lost = tf.cast(tf.not_equal(_size(entries.marked), header.marked), tf.int64)
-            searched = Region(0, tf.range(integer(stamps.shape[0]) * is_lost)).read(stamps)
-            found = tf.reshape(tf.where(layout.is_marked(searched)), [-1])
-            targets, sources = tf.unstack(entries.moves, 2, axis=1)
-            marked = Region(0, tf.unique(tf.concat([targets, entries.marked, found], 0)).y)
+            entries = Entries.of(self.journal.read())
+            is_lost = tf.not_equal(
+                tf.size(entries.rows, tf.int64), Header(*tf.unstack(vector)).marked
+            )
+            searched = Region(0, tf.range(tf.where(is_lost, integer(stamps.shape[0]), 0))).read(
+                stamps
+            )
+            found = tf.reshape(
+                tf.where(tf.bitwise.bitwise_and(searched, integer(layout.MARK))), [-1]
+            )
+            moves = tf.where(entries.sources)
+            targets, sources = (tf.gather_nd(x, moves) for x in (entries.rows, entries.sources))
+            marked = Region(0, tf.unique(tf.concat([targets, entries.rows, found], 0)).y)
             marked.write(stamps, tf.bitwise.bitwise_and(marked.read(stamps), integer(~layout.MARK)))
-            stock_steps = 1 if is_stock else -header.stock_steps
-            change = Header(step=1, marked=-header.marked, stock_steps=stock_steps)
-            self.add_to_header(vector, change, self.journal.blank)
+            kept = Header(*[1] * len(Header()))._replace(marked=0, stock_steps=int(is_stock))
+            added = Header(step=1, stock_steps=int(is_stock))
+            assign(self.weights.header, vector * integer(list(kept)) + integer(list(added)))
+            self.journal.clear()
             return marked.ids, sources
 
     def _take_turn(self, state: RowState) -> None:
@@ -219,7 +226,3 @@ def _at_once(write: Callable[..., _Result], *arguments: object) -> _Result:
     """Calls `write` so that Ctrl-C cannot stop it halfway. A traced function is safe anyway."""
     action = functools.partial(write, *arguments)
     return uninterrupted(action) if tf.executing_eagerly() else action()
-
-
-def _size(vector: Tensor) -> Tensor:
-    return tf.size(vector, tf.int64)
