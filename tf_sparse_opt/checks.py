@@ -85,6 +85,18 @@ def check_range(ids: Tensor, name: str, size: int, axis: int) -> list[tf.Operati
     return require(most < integer(tf.int64.min + size), ["Index", _flipped(most), limit])
 
 
+def bad_id_or_zero(ids: Tensor, size: int) -> Tensor:
+    """Returns the id that `check_range` would report, or 0 if there is none. It serves XLA."""
+    worst = worst_id(ids)
+    return tf.where(in_range(worst, size), integer(0), worst)
+
+
+def check_is_zero(bad_id: Tensor, name: str, size: int) -> list[tf.Operation]:
+    """Returns the ops that raise for a result of `bad_id_or_zero`. They all run on the host."""
+    with tf.device("CPU:0"):
+        return require(tf.equal(bad_id, 0), ["Index", bad_id, out_of_range(name, size, 0)])
+
+
 def worst_id(ids: Tensor) -> Tensor:
     """Returns an id that is out of range if there is one, else any id, or 0 for no ids."""
     return _flipped(_most_unsigned(ids))
@@ -146,7 +158,10 @@ def with_shape_of(like: Tensor, values: Tensor, message: str) -> Tensor:
         return values
     if tf_private.in_xla():  # XLA cannot raise, but refuses to stack different shapes.
         return tf.stack([values, tf.cast(like, values.dtype)])[0]
-    with after_checks(check_equal(tf.shape(values), tf.shape(like), message)):
+    shapes = tf.shape(values), tf.shape(like)
+    with tf.device("CPU:0"):  # Shapes lie on the host, which then need not wait for a GPU.
+        checks = check_equal(*shapes, message)
+    with after_checks(checks):
         return tf.ensure_shape(values, like.shape)
 
 

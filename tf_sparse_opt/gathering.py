@@ -11,6 +11,8 @@ from tf_sparse_opt._keras_version import HAS_KERAS_3
 from tf_sparse_opt.storage.parameter import compute_dtype_of
 from tf_sparse_opt.tables.lookup import lookup, source_of
 from tf_sparse_opt.tables.pooling import Pooler
+from tf_sparse_opt.tables.stores.protocol import UNPREPARED, Preparation
+from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
 
 if HAS_KERAS_3:
@@ -54,11 +56,28 @@ def gather(variable: Any, indices: Any, axis: int = 0) -> Any:
 
 
 @tf.autograph.experimental.do_not_convert
-def pool(variable: Any, ids: Any, weights: Any, combiner: str, mask_zero: bool) -> Any:
+def gather_prepared(variable: Any, ids: Any, preparation: Preparation) -> Any:
+    """Like `gather` along axis 0, for a layer that prepares its lookups."""
+    table, name, dtype = _resolved(variable, 0)
+    return tf.cast(lookup(table, ids, 0, name, preparation), dtype)
+
+
+@tf.autograph.experimental.do_not_convert
+def pool(
+    variable: Any,
+    ids: Any,
+    weights: Any,
+    combiner: str,
+    mask_zero: bool,
+    preparation: Preparation = UNPREPARED,
+) -> Any:
     """Returns one row for each bag of ids, in at least 32 bits. See `EmbeddingBag`."""
     table, name, _ = _resolved(variable, 0)
-    sums = functools.partial(source_of(table).pool, name=name)
-    return Pooler(sums, name, compute_dtype_of(table.dtype), combiner, mask_zero)(ids, weights)
+    source = source_of(table)
+    rows = functools.partial(source.pool, name=name)
+    if isinstance(source, Table):
+        rows = functools.partial(source.pool, name=name, preparation=preparation)
+    return Pooler(rows, name, compute_dtype_of(table.dtype), combiner, mask_zero)(ids, weights)
 
 
 def _resolved(variable: Any, axis: int) -> tuple[Any, str, Any]:

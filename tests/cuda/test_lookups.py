@@ -263,7 +263,8 @@ def test_without_xla_the_ops_around_the_kernels_run_on_a_gpu(read):
 
     specs = tf.TensorSpec([None, None], tf.int64), tf.TensorSpec([None, None])
     graph = tf.function(step, autograph=False).get_concrete_function(*specs).graph
-    assert gpu_kernels.missing(graph.get_operations()) == set()
+    unpinned = (op for op in graph.get_operations() if "CPU:0" not in op.device)
+    assert gpu_kernels.missing(unpinned) == set()
 
 
 def test_a_pooled_gradient_with_other_indices_is_refused():

@@ -9,11 +9,19 @@ import tensorflow as tf
 
 from tf_sparse_opt import kernels
 from tf_sparse_opt.backends.protocol import Gradient
+from tf_sparse_opt.checks import after_checks, require
 from tf_sparse_opt.core.scalars import times
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.tf_compat import tf_private
+
+_PART_OF_STEP = "part of a step"
+
+
+def declare_step() -> None:
+    """Declares that the function being traced is part of a step, though no tape can see it."""
+    tf_private.notes_of_function().add(_PART_OF_STEP)
 
 
 def reads_may_be_fused(*inputs: tf.Variable | Tensor | None, in_any_step: bool = False) -> bool:
@@ -24,9 +32,32 @@ def reads_may_be_fused(*inputs: tf.Variable | Tensor | None, in_any_step: bool =
     no vectorised form, and no forward-mode derivative.
     """
     stays = tf_private.in_step() if in_any_step else tf_private.under_tape()
+    stays = stays or _PART_OF_STEP in tf_private.notes_of_function()
     if not (stays or tf.executing_eagerly() or kernels.in_use()) or tf_private.in_vectorized_map():
         return False
     return not any(tf_private.has_tangent(x) for x in inputs if x is not None)
+
+
+def differ(pooled: Tensor, again: Tensor) -> Tensor:
+    """Whether pooling some bags again has given other rows, which shows that the table changed."""
+    with tf_private.unrecorded():  # A catch-up since the lookup may have changed the rounding.
+        slack = 1e-5 * tf.reduce_max(tf.abs(pooled), axis=-1, keepdims=True)
+        return tf.reduce_any(tf.abs(again - pooled) > slack)
+
+
+def if_unchanged(gradient: Tensor, has_changed: Tensor, name: str) -> Tensor:
+    """Returns the gradient of the ids' weights, unless the table has changed since the lookup.
+
+    In that case it raises or, under XLA, returns NaN.
+    """
+    if tf_private.in_xla():
+        return tf.where(has_changed, tf.constant(math.nan, gradient.dtype), gradient)
+    message = (
+        f"Variable '{name}' has changed since it was pooled, so the gradient of the ids' "
+        "weights is lost. Take all gradients before you apply any."
+    )
+    with after_checks(require(~has_changed, [message])):
+        return tf.identity(gradient)
 
 
 class UnsummedGradient(Gradient):

@@ -28,6 +28,8 @@ class Bags:
     mask_zero: bool
     #: For ragged bags: the number of each id's bag, if the caller has it. That saves a search.
     numbers: Tensor | None = None
+    #: What each bag's sum is divided by: see tables/combiners.py. Back ends ignore it.
+    combiner: str = "sum"
 
     def bag_of(self, places: Tensor) -> Tensor:
         """For ragged bags: returns the number of the bag at each int64 position in `ids`."""
@@ -38,6 +40,17 @@ class Bags:
         if self.numbers is not None:
             return self.numbers
         return self.bag_of(tf.range(tf.size(self.ids, tf.int64)))
+
+
+def bag_numbers(splits: Tensor, count: Tensor) -> Tensor:
+    """Returns the int32 number of the bag of each of `count` ids, in the form that suits XLA.
+
+    XLA's `searchsorted` compares each id with each bag, so this counts the bags' starts instead.
+    """
+    inner = splits[1:-1]
+    # XLA's segment sum needs at least one segment, even if there is no id.
+    starts = tf.math.unsorted_segment_sum(tf.ones_like(inner, tf.int32), inner, count + 1)
+    return tf.cumsum(starts)[:-1]
 
 
 @dataclass(frozen=True, eq=False)

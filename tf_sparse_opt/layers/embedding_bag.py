@@ -15,6 +15,7 @@ from tf_sparse_opt.gathering import pool
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.keras3.regularizers import note_rows
 from tf_sparse_opt.layers.embedding import Embedding, with_lora
+from tf_sparse_opt.tables.combiners import combined
 from tf_sparse_opt.tables.pooling import COMBINERS, Pooler
 
 
@@ -82,7 +83,8 @@ class EmbeddingBag(Embedding):
 
     def quantized_call(self, ids: Any, weights: Any = None) -> Any:
         sums = functools.partial(pooling.pool, rows_at=super().quantized_call)
-        pooler = Pooler(sums, self.path, tf.float32, self.combiner, self.mask_zero)
+        rows = functools.partial(combined, sums)
+        pooler = Pooler(rows, self.path, tf.float32, self.combiner, self.mask_zero)
         ids = as_integers(ids, self.name, self.input_dim)
         return tf.cast(pooler(ids, weights), self.compute_dtype)
 

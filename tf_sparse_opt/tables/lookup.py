@@ -11,6 +11,7 @@ from tf_sparse_opt.backends.portable.rows import checked
 from tf_sparse_opt.checks import as_indices
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.tables.stores.computed import ComputedStore
+from tf_sparse_opt.tables.stores.protocol import UNPREPARED, Preparation
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import tf_private
 
@@ -36,12 +37,18 @@ def to_dense(sparse: tf.SparseTensor) -> Tensor:
     return dense
 
 
-def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
-    """Carries out `tso.gather` on anything that `source_of` takes. Errors call that `name`."""
+def lookup(
+    variable: Any, indices: Any, axis: int, name: str, preparation: Preparation = UNPREPARED
+) -> Any:
+    """Carries out `tso.gather` on anything that `source_of` takes. Errors call that `name`.
+
+    The preparation counts only for the rows of one variable.
+    """
     if isinstance(indices, tf.RaggedTensor):
         if axis != 0:
             raise ValueError(f"Ragged indices need axis=0. Received: axis={axis}")
-        return indices.with_flat_values(lookup(variable, indices.flat_values, axis, name))
+        rows = lookup(variable, indices.flat_values, axis, name, preparation)
+        return indices.with_flat_values(rows)
     if isinstance(indices, tf.SparseTensor):
         indices = to_dense(indices)
     rank = variable.shape.rank
@@ -55,7 +62,7 @@ def lookup(variable: Any, indices: Any, axis: int, name: str) -> Any:
     if isinstance(variable, tf.Variable):
         table = Table.of(variable)
         if axis == 0:
-            return table.read(indices, name, variable)
+            return table.read(indices, name, preparation, variable)
         return table.read_columns(indices, name, axis, variable)
     if axis == 0:
         return source_of(variable).read(indices, name)

@@ -1,8 +1,7 @@
-"""Pooling bags of ids: dense, ragged and sparse ids, their weights, and the combiners."""
+"""Pooling bags of ids: dense, ragged and sparse ids, and their weights."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,9 +19,9 @@ COMBINERS = ("sum", "mean", "sqrtn")
 
 @dataclass(frozen=True, eq=False)
 class Pooler:
-    """Turns ids of any form into `Bags`, has their rows summed, and applies the combiner."""
+    """Turns ids of any form into `Bags`, and has them pooled."""
 
-    #: Returns the weighted sum of each bag's rows, as `Table.pool` does.
+    #: Returns a row for each bag, as `Table.pool` does.
     pool: Callable[[Bags], Tensor]
     #: The name of the table, for errors.
     name: str
@@ -42,7 +41,7 @@ class Pooler:
             return self._of_ragged(ids, weights)
         if isinstance(ids, tf.SparseTensor):
             return self._of_sparse(ids, weights)
-        return self._combined(ids, None, weights)
+        return self._pooled(ids, None, weights)
 
     def _must_fit(self) -> str:
         return f"The weights for variable `{self.name}` must have the shape and form of the ids."
@@ -53,7 +52,7 @@ class Pooler:
                 weights = tf.identity(weights.values)
         if ids.shape.rank > 2:
             return ids.with_values(self(ids.values, weights))
-        return self._combined(ids.values, tf.cast(ids.row_splits, tf.int64), weights)
+        return self._pooled(ids.values, tf.cast(ids.row_splits, tf.int64), weights)
 
     def _of_sparse(self, ids: tf.SparseTensor, weights: tf.SparseTensor | None) -> Tensor:
         places, values = _in_order(ids)
@@ -69,12 +68,12 @@ class Pooler:
         outer = ids.dense_shape[:-1]
         bag_of = places // tf.maximum(ids.dense_shape[-1], 1)
         splits = tf.searchsorted(bag_of, tf.range(tf.reduce_prod(outer) + 1), out_type=tf.int64)
-        pooled = self._combined(values, splits, weights)
+        pooled = self._pooled(values, splits, weights)
         result = tf.reshape(pooled, tf.concat([outer, tf.shape(pooled, tf.int64)[1:]], 0))
         result.set_shape(ids.shape[:-1].concatenate(pooled.shape[1:]))
         return result
 
-    def _combined(self, ids: Any, splits: Tensor | None, weights: Any) -> Tensor:
+    def _pooled(self, ids: Any, splits: Tensor | None, weights: Any) -> Tensor:
         ids = tf.cast(ids, tf.int64)
         if ids.shape.rank == 0:
             raise ValueError(f"The ids for variable `{self.name}` need an axis to pool.")
@@ -82,43 +81,20 @@ class Pooler:
             weights = self._checked(
                 tf.cast(tf.convert_to_tensor(weights, dtype_hint=self.dtype), self.dtype), ids
             )
-            if self.mask_zero:
-                weights = tf.where(tf.not_equal(ids, 0), weights, tf.zeros([], self.dtype))
         if splits is not None:
             splits = converters.refused_by_onnx(
                 splits,
                 f"The ragged or sparse bags of variable `{self.name}` cannot be exported to ONNX. "
                 "Pad them to one length, and mask the padding.",
             )
-        bags = Bags(ids, splits, weights, self.mask_zero)
-        sums = tf.cast(self.pool(bags), self.dtype)
-        if self.combiner == "sum":
-            return sums
-        total = self._total_weight(bags)
-        if self.combiner == "sqrtn":  # The root has no derivative at zero.
-            is_zero = tf.cast(tf.equal(total, 0), self.dtype)
-            total = tf.sqrt(total + is_zero) - is_zero
-        return _divide_no_nan(sums, total)
+        bags = Bags(ids, splits, weights, self.mask_zero, combiner=self.combiner)
+        return tf.cast(self.pool(bags), self.dtype)
 
     def _checked(self, weights: Tensor, ids: Tensor) -> Tensor:
         """Returns the weights, after checking that they have the shape of the ids."""
         if not weights.shape.is_compatible_with(ids.shape):
             raise ValueError(f"{self._must_fit()} Received: {weights.shape} and {ids.shape}")
         return with_shape_of(ids, weights, self._must_fit())
-
-    def _total_weight(self, bags: Bags) -> Tensor:
-        """For each bag, the sum of its weights. For `"sqrtn"`, the sum of their squares."""
-        if bags.weights is not None:
-            each = tf.square(bags.weights) if self.combiner == "sqrtn" else bags.weights
-        elif bags.mask_zero:
-            each = tf.cast(tf.not_equal(bags.ids, 0), self.dtype)
-        elif bags.splits is not None:
-            return tf.cast(bags.splits[1:] - bags.splits[:-1], self.dtype)
-        else:
-            return tf.cast(bags.ids.shape[-1] or tf.shape(bags.ids)[-1], self.dtype)
-        if bags.splits is None:
-            return tf.reduce_sum(each, -1)
-        return tf.math.unsorted_segment_sum(each, bags.bag_of_each(), tf.size(bags.splits) - 1)
 
 
 def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:
@@ -131,18 +107,3 @@ def _in_order(sparse: tf.SparseTensor) -> tuple[Tensor, Tensor]:
         return places, sparse.values
     places, order = xla_ops.sort_by_key(places, tf.range(tf.size(places)))
     return places, tf.gather(sparse.values, order)
-
-
-def _divide_no_nan(sums: Tensor, total: Tensor) -> Tensor:
-    """Divides each bag's sum by its total, and gives zeros where that is 0.
-
-    XLA cannot compile the division for a GPU if the number of bags depends on values, so it is
-    padded.
-    """
-    sizes = total.shape if total.shape.rank and xla_ops.can_pad() else ()
-    axes = [axis for axis, size in enumerate(sizes) if size is None]
-    full_sums, full_total = (
-        functools.reduce(xla_ops.at_full_length, axes, x) for x in (sums, total)
-    )
-    quotient = tf.math.divide_no_nan(full_sums, tf.expand_dims(full_total, -1))
-    return functools.reduce(lambda x, axis: xla_ops.at_length_of(sums, x, axis), axes, quotient)

@@ -28,10 +28,11 @@ from tf_sparse_opt.storage.variables import copies, invalidate, on_device_of, re
 from tf_sparse_opt.tables.deferred.pending_steps import PendingSteps
 from tf_sparse_opt.tables.keys.key_map import KeyMap
 from tf_sparse_opt.tables.row_state import RowState
+from tf_sparse_opt.tables.stores.compiled import prepare
 from tf_sparse_opt.tables.stores.computed import ComputedStore
 from tf_sparse_opt.tables.stores.deferred import allow_deferral
 from tf_sparse_opt.tables.stores.local import LocalStore
-from tf_sparse_opt.tables.stores.protocol import Store
+from tf_sparse_opt.tables.stores.protocol import UNPREPARED, Preparation, Store
 from tf_sparse_opt.tables.table_state import TableState, Tracking
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 from tf_sparse_opt.tf_compat.origin import open_control_flow
@@ -103,22 +104,28 @@ class Table:
 
     # Reads. These are the one way to a table's rows.
 
-    def read(self, ids: Tensor, name: str, variable: tf.Variable | None = None) -> Tensor:
+    def read(
+        self,
+        ids: Tensor,
+        name: str,
+        preparation: Preparation = UNPREPARED,
+        variable: tf.Variable | None = None,
+    ) -> Tensor:
         """Returns the rows at int64 ids of any shape. See `Store`.
 
         It reads the copy of the current replica, unless `variable` is one particular copy.
         """
         with self._lookup(ids, name):
-            return self._store(variable).read(ids, name)
+            return self._prepared_store(preparation, variable).read(ids, name)
 
-    def pool(self, bags: Bags, name: str) -> Tensor:
-        """Returns the weighted sum of each bag's rows. See `Store`."""
+    def pool(self, bags: Bags, name: str, preparation: Preparation = UNPREPARED) -> Tensor:
+        """Returns a row for each bag. See `Store`."""
         ids = bags.ids
         if tf_private.in_xla():  # The gradient has these very ids, so XLA checks them only once.
             ids = tf.reshape(ids, [-1])
             ids = without_zeros(ids) if bags.mask_zero else ids
         with self._lookup(ids, name):
-            return self._store().pool(bags, name)
+            return self._prepared_store(preparation).pool(bags, name)
 
     def read_columns(self, ids: Tensor, name: str, axis: int, variable: tf.Variable) -> Tensor:
         """Returns the slices at int64 indices into another axis than the first."""
@@ -132,8 +139,15 @@ class Table:
         with self._lookup(ids, name, axis):
             return checked(columns_at, ids, name, copy.shape, axis)
 
-    def _store(self, variable: tf.Variable | None = None) -> Store:
+    def _prepared_store(self, preparation: Preparation, variable: Any = None) -> Store:
+        """Returns the store for a lookup. Unless that is a compiled one, it prepares the rows."""
         copy = tf_private.local_copy(self.variable if variable is None else variable)
+        store = self._store(copy)
+        if (compiled := store.compiled(preparation)) is None:
+            prepare(parts_of(copy), preparation)
+        return compiled or store
+
+    def _store(self, copy: tf.Variable) -> Store:
         guard = tf_views.guard_of(copy)
         if isinstance(guard, Shards):
             if tf_private.in_saved_model():  # In an export, the variable holds all rows itself.

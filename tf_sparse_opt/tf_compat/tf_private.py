@@ -184,7 +184,12 @@ def unrecorded() -> contextlib.AbstractContextManager[None]:
 
 
 def in_vectorized_map() -> bool:
-    return any(_VECTORIZED.search(graph.get_name_scope()) for graph in traced_graphs())
+    return any(is_vectorized_scope(graph.get_name_scope()) for graph in traced_graphs())
+
+
+def is_vectorized_scope(name: str) -> bool:
+    """Whether the name of a scope or of an op lies within a function that is being vectorised."""
+    return bool(_VECTORIZED.search(name))
 
 
 def vectorizes_sparse_reads() -> bool:

@@ -10,9 +10,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.checks import at_static_length
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tf_compat import ordering, tf_private, xla_ops
-
-_LENGTHS = [1 << bits for bits in range(6, 31)]
+from tf_sparse_opt.tf_compat import compiled_calls, ordering, tf_private, xla_ops
 
 
 def under_xla(function: Callable[..., Any], fixed: Hashable, tensors: Mapping[str, Tensor]) -> Any:
@@ -36,16 +34,11 @@ def padded(tensor: Tensor, fill: int | None = None) -> Tensor:
     that depends on values is padded to its bound. A traced tensor of static length is returned as
     it is. Without `fill`, the added rows may hold anything.
     """
-    if tensor.shape[0] is not None and not tf.executing_eagerly():
+    if not tf_private.in_xla():
+        return compiled_calls.padded([tensor], [fill or 0])[0]
+    if tensor.shape[0] is not None:
         return tensor
-    if tf_private.in_xla():
-        full = xla_ops.at_full_length(tensor) if fill is None else at_static_length(tensor, fill)
-    else:
-        length, value = tf.shape(tensor, tf.int32)[0], tf.constant(fill or 0, tensor.dtype)
-        lengths = tf.constant([*_LENGTHS, tf.int32.max])
-        added = tf.reduce_min(tf.where(lengths >= length, lengths, tf.int32.max)) - length
-        # Not `tf.pad`, which has no GPU kernel for int64.
-        full = tf.concat([tensor, tf.fill([added, *tensor.shape[1:]], value)], 0)
+    full = xla_ops.at_full_length(tensor) if fill is None else at_static_length(tensor, fill)
     full.set_shape([None, *tensor.shape[1:]])
     return full
 

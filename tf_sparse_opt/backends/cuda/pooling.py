@@ -7,19 +7,19 @@ dot product of each id's row with a vector of its bag. Each gives the gradient o
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
 
+from tf_sparse_opt.backends import fused
 from tf_sparse_opt.backends.cuda import arguments, launch
 from tf_sparse_opt.backends.cuda.arguments import WEIGHTS, Layout, length, sizes
 from tf_sparse_opt.backends.cuda.compiling import padded, under_xla
 from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.pooled_gradients import as_slices
-from tf_sparse_opt.checks import MASKED, after_checks, check_equal, check_range, without_zeros
-from tf_sparse_opt.core.bags import Bags, Spread
+from tf_sparse_opt.checks import MASKED, after_checks, check_range, without_zeros
+from tf_sparse_opt.core.bags import Bags, Spread, bag_numbers
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.parameter import Parameter, compute_dtype_of
 from tf_sparse_opt.storage.variables import read as read_variable
@@ -183,13 +183,9 @@ def _bag_of(read: _Read, tensors: dict[str, Tensor]) -> Tensor:
     if "splits" not in tensors:
         size = read.length or tf.maximum(tf.cast(tensors["length"], tf.int32), 1)
         return tf.range(count) // size
-    inner = tensors["splits"][1:-1]
-    if not tf_private.in_xla():
-        return tf.searchsorted(inner, tf.range(count, dtype=tf.int64), side="right")
-    # XLA's `searchsorted` compares each id with each bag, so count the bags' starts instead. XLA's
-    # segment sum needs at least one segment, even if there is no id.
-    starts = tf.math.unsorted_segment_sum(tf.ones_like(inner, tf.int32), inner, count + 1)
-    return tf.cumsum(starts)[:-1]
+    if tf_private.in_xla():
+        return bag_numbers(tensors["splits"], count)
+    return tf.searchsorted(tensors["splits"][1:-1], tf.range(count, dtype=tf.int64), side="right")
 
 
 def _differentiable(run: Callable[[], Tensor], read: _Read, tensors: dict[str, Tensor]) -> Tensor:
@@ -228,17 +224,9 @@ def _if_unchanged(read: _Read, tensors: dict[str, Tensor], sums: Tensor, dots: T
     """
     if tensors["ids"].ref() in _tables_at_lookup():
         return dots
-    with tf_private.unrecorded():  # A catch-up since the lookup may have changed the rounding.
-        slack = 1e-5 * tf.reduce_max(tf.abs(sums), axis=1, keepdims=True)
-        changed = tf.reduce_any(tf.abs(_sums(read, tensors) - sums) > slack)
-    if tf_private.in_xla():
-        return tf.where(changed, tf.constant(math.nan, dots.dtype), dots)
-    message = (
-        f"Variable '{read.name}' has changed since it was pooled, so the gradient of the ids' "
-        "weights is lost. Take all gradients before you apply any."
-    )
-    with after_checks(check_equal(changed, False, message)):
-        return tf.identity(dots)
+    with tf_private.unrecorded():
+        again = _sums(read, tensors)
+    return fused.if_unchanged(dots, fused.differ(sums, again), read.name)
 
 
 def _of_table(

@@ -20,13 +20,17 @@ CORRECTION = "tso_correction"
 
 def lookup(table: Parameter, ids: Tensor, pending: Pending | None) -> Tensor:
     """Carries out `Backend.lookup`."""
-    if table.shard:  # The sharded store has checked the ids, and supplies the gradient.
+
+    def of_shard(ids: Tensor) -> Tensor:
         return with_pending_steps(pending, ids, stored_rows(table.variable, ids))
 
     def current(ids: Tensor) -> Tensor:
         return with_pending_steps(pending, ids, tf_views.unguarded_sparse_read(table.variable, ids))
 
     shape = table.variable.shape
+    # The sharded store checks the ids, and supplies the gradient. Under XLA, it masks some ids.
+    if table.shard:
+        return checked(of_shard, ids, table.name, shape) if tf_private.in_xla() else of_shard(ids)
     return checked(lambda ids: read_rows(table.variable, ids, current), ids, table.name, shape)
 
 

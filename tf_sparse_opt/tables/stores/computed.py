@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_sparse_opt.backends.portable import pooling, rows
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tables.combiners import combined
 from tf_sparse_opt.tables.stores.protocol import Store
 
 
@@ -30,4 +31,4 @@ class ComputedStore(Store):
 
     def pool(self, bags: Bags, name: str) -> Tensor:
         read = functools.partial(rows.checked, self.rows_at, name=name, shape=self.shape)
-        return pooling.pool(bags, read)
+        return combined(functools.partial(pooling.pool, rows_at=read), bags)

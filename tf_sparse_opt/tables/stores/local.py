@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import weakref
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -13,7 +16,10 @@ from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.shards import Shard
-from tf_sparse_opt.tables.stores.protocol import Store
+from tf_sparse_opt.tables.combiners import combined
+from tf_sparse_opt.tables.stores.compiled import CompiledStore, may_compile
+from tf_sparse_opt.tables.stores.protocol import Preparation, Store
+from tf_sparse_opt.tf_compat import python_gradients, tf_private
 
 
 class LocalStore(Store):
@@ -28,18 +34,43 @@ class LocalStore(Store):
     def __init__(self, variable: tf.Variable, fused: bool | None) -> None:
         # A deferred store is held by its variable, and a cycle would keep the memory for longer.
         self._variable, self._fused = weakref.ref(variable), fused
+        self._shard: Shard | None = None
+
+    @property
+    def variable(self) -> tf.Variable:
+        return self._variable()
 
     def _backend(self, name: str) -> Backend:
-        return choose(self._variable(), name, fused=self._fused)
+        return choose(self.variable, name, fused=self._fused)
 
     def pending(self) -> Pending | None:
         """The pending steps that a read must apply. None if there can be none."""
         return None
 
     def read(self, ids: Tensor, name: str) -> Tensor:
-        table = Parameter(name, self._variable(), deferrable=self.deferrable)
+        table = Parameter(name, self.variable, shard=self._shard, deferrable=self.deferrable)
         return self._backend(name).lookup(table, ids, self.pending())
 
-    def pool(self, bags: Bags, name: str, shard: Shard | None = None) -> Tensor:
-        table = Parameter(name, self._variable(), shard=shard)
+    def pool(self, bags: Bags, name: str) -> Tensor:
+        return combined(functools.partial(self.sums, name=name), bags)
+
+    def sums(self, bags: Bags, name: str) -> Tensor:
+        """Returns the weighted sum of each bag's rows, whatever the combiner."""
+        table = Parameter(name, self.variable, shard=self._shard)
         return self._backend(name).pool(table, bags, self.pending())
+
+    def as_shard(self, shard: Shard) -> LocalStore:
+        """Returns the same store for a shard, whose reads tapes and exports do not see."""
+        store = copy.copy(self)
+        store._shard = shard
+        return store
+
+    def compiled(self, preparation: Preparation) -> Store | None:
+        if not may_compile([variable := self.variable]):
+            return None
+
+        def tie(rows: Tensor, slices_of: Callable[[Tensor], tf.IndexedSlices]) -> Tensor:
+            tf_private.note_access(variable)
+            return python_gradients.also_for(variable.handle, rows, slices_of)
+
+        return CompiledStore([self], tuple(variable.shape), preparation, self, tie)

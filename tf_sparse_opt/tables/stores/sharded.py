@@ -21,10 +21,12 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import stored_rows
-from tf_sparse_opt.storage.shards import Shard, Shards, route
+from tf_sparse_opt.storage.shards import Shards, route
 from tf_sparse_opt.storage.variables import assign, on_device_of, read
+from tf_sparse_opt.tables.combiners import combined
+from tf_sparse_opt.tables.stores.compiled import CompiledStore, may_compile
 from tf_sparse_opt.tables.stores.local import LocalStore
-from tf_sparse_opt.tables.stores.protocol import Store
+from tf_sparse_opt.tables.stores.protocol import Preparation, Store
 from tf_sparse_opt.tf_compat import tf_private, tf_views
 
 
@@ -68,6 +70,19 @@ class ShardedStore(Shards, Store):
         return result
 
     def pool(self, bags: Bags, name: str) -> Tensor:
+        return combined(functools.partial(self._sums, name=name), bags)
+
+    def compiled(self, preparation: Preparation) -> Store | None:
+        if self.workers.are_several or not may_compile(self.parts):
+            return None
+        return CompiledStore(self._stores(), self.shape, preparation, self, self._with_gradient)
+
+    def _stores(self) -> list[LocalStore]:
+        """Returns the store of each of this worker's shards."""
+        return [_store_of(part).as_shard(shard) for shard, part in self]
+
+    def _sums(self, bags: Bags, name: str) -> Tensor:
+        """Returns the weighted sum of each bag's rows."""
         outer = tf.shape(bags.ids)[:-1] if bags.splits is None else tf.shape(bags.splits) - 1
         entries, count = _entries(bags), tf.reduce_prod(outer)
         fixed = entries._replace(
@@ -148,8 +163,8 @@ class ShardedStore(Shards, Store):
         by_shard = [entries]
         if len(self.parts) > 1:
             by_shard = [entries.at(*each) for each in route(entries.ids, len(self.parts))]
-        pairs = zip(self, by_shard, strict=True)
-        return tf.add_n([_pool_shard(*shard, own, count, name) for shard, own in pairs])
+        pairs = zip(self._stores(), by_shard, strict=True)
+        return tf.add_n([_pool_shard(store, own, count, name) for store, own in pairs])
 
     # Gradients.
 
@@ -272,15 +287,21 @@ def _entries(bags: Bags) -> Entries:
     return entries.at(places, tf.gather(ids, places))
 
 
-def _pool_shard(
-    shard: Shard, part: tf.Variable, entries: Entries, count: Tensor, name: str
-) -> Tensor:
-    splits = tf.searchsorted(entries.bags, tf.range(count + 1), out_type=tf.int64)
+def _store_of(part: tf.Variable) -> LocalStore:
     guard = tf_views.guard_of(part)
-    store = guard if isinstance(guard, LocalStore) else LocalStore(part, fused=False)
-    with on_device_of(part):
-        bags = Bags(entries.ids, splits, entries.weights, mask_zero=False, numbers=entries.bags)
-        return store.pool(bags, name, shard)
+    return guard if isinstance(guard, LocalStore) else LocalStore(part, fused=False)
+
+
+def _as_bags(entries: Entries, count: Tensor) -> Bags:
+    """Returns `count` ragged bags. The entries must be sorted by bag."""
+    splits = tf.searchsorted(entries.bags, tf.range(count + 1), out_type=tf.int64)
+    return Bags(entries.ids, splits, entries.weights, mask_zero=False, numbers=entries.bags)
+
+
+def _pool_shard(store: LocalStore, entries: Entries, count: Tensor, name: str) -> Tensor:
+    bags = _as_bags(entries, count)
+    with on_device_of(store.variable):
+        return store.sums(bags, name)
 
 
 def _rows_of_shard(part: tf.Variable, ids: Tensor) -> Tensor:
