@@ -58,7 +58,7 @@ def parts_of(slices: Slices) -> list[Compact]:
 
 def _are_aligned(parts: list[Compact]) -> bool:
     """Whether each piece of joined ids is sure to belong to the same piece of the joined values."""
-    return sum(not part.is_checked for part in parts) <= 1
+    return sum(not part.is_checked and part.picks is None for part in parts) <= 1
 
 
 def _pieces(tensor: Tensor) -> list[Tensor]:

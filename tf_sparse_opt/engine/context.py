@@ -36,6 +36,10 @@ class Context:
         self.due = None if steps == 1 else tf.equal((calls + 1) % steps, 0)
         self._by_decay: dict[bool, tuple[Any, Number]] = {}
 
+    def afresh(self) -> Context:
+        """Returns a context with nothing computed yet, for a compiled call to compute its own."""
+        return Context(self.rule, self.options, self._hyper, self.calls, self.unscale)
+
     @functools.cached_property
     def idle(self) -> Idle | None:
         """The closed form of the rule's idle steps, or None if it has none."""

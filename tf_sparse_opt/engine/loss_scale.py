@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.bad_ids import LOOK_EVERY
-from tf_sparse_opt.storage.variables import assign, increment, read
+from tf_sparse_opt.storage.variables import assign, copy_on, increment, read
 from tf_sparse_opt.tf_compat import call_hooks
 
 FLOOR, CEILING = 1.0, 2.0**32
@@ -40,18 +40,26 @@ class DynamicScale:
         self.skipped_steps, self.skips_at_floor = skipped_steps, skips_at_floor
         self._calls, self._warned = itertools.count(), False
 
-    def adjust(self, finite: Tensor, growth_steps: int) -> None:
-        """Halves the scale unless `finite`, and doubles it after `growth_steps` finite steps."""
-        scale, good = read(self.scale), tf.cast(finite, tf.int64)
-        streak = (read(self.good_steps) + 1) * good
+    @property
+    def variables(self) -> tuple[tf.Variable, ...]:
+        return self.scale, self.good_steps, self.skipped_steps, self.skips_at_floor
+
+    def adjust(self, finite: Tensor, growth_steps: int, device: str | None = None) -> None:
+        """Halves the scale unless `finite`, and doubles it after `growth_steps` finite steps.
+
+        With `device`, it changes only the copies that lie there.
+        """
+        variable, good_steps, skipped, at_floor = (copy_on(v, device) for v in self.variables)
+        scale, good = read(variable), tf.cast(finite, tf.int64)
+        streak = (read(good_steps) + 1) * good
         grow = streak >= growth_steps
         larger = tf.maximum(scale, tf.minimum(scale * 2, CEILING))
         smaller = tf.maximum(scale / 2, FLOOR)
-        assign(self.scale, tf.where(finite, tf.where(grow, larger, scale), smaller))
-        assign(self.good_steps, streak * tf.cast(~grow, tf.int64))
-        increment(self.skipped_steps, 1 - good)
+        assign(variable, tf.where(finite, tf.where(grow, larger, scale), smaller))
+        assign(good_steps, streak * tf.cast(~grow, tf.int64))
+        increment(skipped, 1 - good)
         stuck = tf.cast(scale <= FLOOR, tf.int64) * (1 - good)
-        assign(self.skips_at_floor, (read(self.skips_at_floor) + 1) * stuck)
+        assign(at_floor, (read(at_floor) + 1) * stuck)
         # The host checks only now and then, so that it need not wait for the device in each step.
         call_hooks.run_or_schedule(self._check_now_and_then)
 

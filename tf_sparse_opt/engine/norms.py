@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -29,14 +29,34 @@ class Measured(NamedTuple):
     norm: tuple[Tensor, Gate] | None
 
 
-def all_finite(gradients: Sequence[tuple[Parameter, Gradient]]) -> Tensor:
-    """Returns a bool scalar: whether all gradients are finite, also in other workers' shards."""
-    verdicts = []
+#: Squared norms of gradients, each with the parameter whose gradient it is.
+Squares: TypeAlias = list[tuple[Parameter, Tensor]]
+#: The key of the global norm among the results of `shared`.
+_GLOBAL = "global"
+
+
+def all_finite(
+    gradients: Sequence[tuple[Parameter, Gradient]],
+    verdicts: Sequence[Tensor] = (),
+    checked: Sequence[Parameter] = (),
+) -> Tensor:
+    """Returns a bool scalar: whether all gradients are finite, also in other workers' shards.
+
+    `verdicts` are results of `finite_here` for the gradients of the further parameters `checked`.
+    """
+    workers = _workers_of_shards([*checked, *(parameter for parameter, _ in gradients)])
+    return workers.all("finiteness", finite_here(gradients, verdicts))
+
+
+def finite_here(
+    gradients: Sequence[tuple[Parameter, Gradient]], verdicts: Sequence[Tensor] = ()
+) -> Tensor:
+    """Returns whether these gradients are finite, and the `verdicts` true. Nothing is sent."""
+    verdicts = list(verdicts)
     for parameter, gradient in gradients:
         with on_device_of(parameter.variable):
             verdicts.append(gradient.is_finite(parameter))
-    verdict = tf.reduce_all(verdicts) if len(verdicts) > 1 else verdicts[0]
-    return _workers_of_shards(parameter for parameter, _ in gradients).all("finiteness", verdict)
+    return tf.reduce_all(verdicts) if len(verdicts) > 1 else verdicts[0]
 
 
 def _workers_of_shards(parameters: Iterable[Parameter]) -> Workers:
@@ -44,22 +64,57 @@ def _workers_of_shards(parameters: Iterable[Parameter]) -> Workers:
     return next((p.workers for p in parameters if p.workers.are_several), Workers())
 
 
-def measure(context: Context, updates: Sequence[Update]) -> list[Measured]:
-    """Works out how each update's gradient is unscaled and clipped. Shards share one norm."""
+def squares_to_share(context: Context, updates: Sequence[Update]) -> Squares:
+    """Measures those of one device's gradients that count in a norm of other devices too."""
+    options, squares = context.options, []
+    for update in updates if options.accumulation_steps == 1 else ():
+        parameter = update.parameter
+        is_shard = parameter.shard and parameter.in_compiled_call
+        is_shared = options.global_clipnorm or (options.clipnorm and is_shard)
+        if is_shared and update.gradient and parameter.copy == 0 and not parameter.overwrite:
+            with on_device_of(parameter.variable):
+                squares.append(
+                    (parameter, update.gradient.square_sum(parameter, _unclipped(context)))
+                )
+    return squares
+
+
+def shared(context: Context, squares: Squares) -> dict[Hashable, Tensor]:
+    """Adds up the results of `squares_to_share` from all devices, for `measure` to use."""
+    groups: dict[Hashable, Squares] = {}
+    for parameter, square in squares:
+        key = _GLOBAL if context.options.global_clipnorm else parameter.norm_group
+        groups.setdefault(key, []).append((parameter, square))
+    return {key: _total(group) for key, group in groups.items()}
+
+
+def _unclipped(context: Context) -> Transform:
+    """Returns what is done to a gradient before its norm is taken for clipping."""
     options = context.options
     scale = context.unscale if options.accumulation_steps == 1 else 1 / options.accumulation_steps
-    unclipped = Transform(scale, options.clipvalue or math.inf)
-    shared: Number = 1.0
-    if options.global_clipnorm and updates:
-        shared = _clip_factor(_square_sum(updates, unclipped), options.global_clipnorm)
+    return Transform(scale, options.clipvalue or math.inf)
+
+
+def measure(
+    context: Context, updates: Sequence[Update], known: Mapping[Hashable, Tensor] | None = None
+) -> list[Measured]:
+    """Works out how each update's gradient is unscaled and clipped. Shards share one norm.
+
+    `known` has the squared norms that `shared` has added up already.
+    """
+    options, unclipped = context.options, _unclipped(context)
+
+    def clip_factor(key: Hashable, group: Sequence[Update], limit: float | None) -> Number:
+        if not (limit and group):
+            return 1.0
+        square_sum = known[key] if known and key in known else _square_sum(group, unclipped)
+        return limit / tf.maximum(tf.sqrt(square_sum), limit)
+
+    common = clip_factor(_GLOBAL, updates, options.global_clipnorm)
 
     def of_group(shards: Sequence[Update]) -> Measured:
-        own = (
-            _clip_factor(_square_sum(shards, unclipped), options.clipnorm)
-            if options.clipnorm
-            else 1.0
-        )
-        transform = unclipped._replace(shrink=times(shared, own), l2=options.l2)
+        own = clip_factor(shards[0].parameter.norm_group, shards, options.clipnorm)
+        transform = unclipped._replace(shrink=times(common, own), l2=options.l2)
         if not context.rule.slot_names("variable"):
             return Measured(transform, None)
         nonempty = _is_nonempty(shards) if options.idle_rows == "skip" else None
@@ -72,11 +127,6 @@ def measure(context: Context, updates: Sequence[Update]) -> list[Measured]:
     return [measured[update.parameter.norm_group] for update in updates]
 
 
-def _clip_factor(square_sum: Tensor, limit: float) -> Tensor:
-    """Returns the factor that brings a norm down to `limit`, given the norm's square."""
-    return limit / tf.maximum(tf.sqrt(square_sum), limit)
-
-
 def _square_sum(updates: Sequence[Update], transform: Transform) -> Tensor:
     """Returns the squared norm of all the transformed gradients together, over all workers."""
 
@@ -84,10 +134,14 @@ def _square_sum(updates: Sequence[Update], transform: Transform) -> Tensor:
         with on_device_of(parameter.variable):
             return source.over_parts(lambda part: part.square_sum(parameter, transform))
 
-    pairs = [(update.parameter, update.source) for update in updates if update.source]
-    sums = [of(*pair) for pair in pairs if not pair[0].workers.are_several]
-    if shares := [of(*pair) for pair in pairs if pair[0].workers.are_several]:
-        sums.append(_workers_of_shards(p for p, _ in pairs).sum("norm", tf.add_n(shares)))
+    return _total([(u.parameter, of(u.parameter, u.source)) for u in updates if u.source])
+
+
+def _total(squares: Squares) -> Tensor:
+    """Returns the sum of squared norms. Those of shards are summed over all workers."""
+    sums = [square for parameter, square in squares if not parameter.workers.are_several]
+    if shares := [square for parameter, square in squares if parameter.workers.are_several]:
+        sums.append(_workers_of_shards(p for p, _ in squares).sum("norm", tf.add_n(shares)))
     return tf.add_n(sums) if len(sums) > 1 else sums[0]
 
 

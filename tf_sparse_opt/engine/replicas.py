@@ -114,8 +114,10 @@ def _outgoing(gradient: RawGradient, parameter: Parameter, fill: bool) -> Tensor
 def _incoming(parts: Sequence[tf.IndexedSlices], axis: int, filled: bool) -> Slices:
     """Joins slices from `_outgoing` into one gradient along `axis`. `filled` drops filler rows."""
     # `tf.concat` of one tensor makes an identity op, which would hide a pooled gradient's origin.
-    values = tf.concat([part.values for part in parts], 0) if parts[1:] else parts[0].values
-    indices = tf.concat([part.indices for part in parts], 0)
+    values, indices = parts[0].values, parts[0].indices
+    if parts[1:]:
+        values = tf.concat([part.values for part in parts], 0)
+        indices = tf.concat([part.indices for part in parts], 0)
     if filled:
         real = tf.where(tf.not_equal(indices, integer(_FILLER)))[:, 0]
         values, indices = tf.gather(values, real), tf.gather(indices, real)

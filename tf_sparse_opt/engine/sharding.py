@@ -61,6 +61,8 @@ def _checked(p: Parameter, gradient: RawGradient) -> RawGradient:
         with after_checks(check_shape(gradient, p)):
             dense = tf.ensure_shape(gradient, p.shape)
         return Slices(dense, tf.range(p.rows, dtype=tf.int64), 0) if leaves else dense
+    if p.in_compiled_call and not leaves:  # engine/call_inputs.py checks it.
+        return gradient
     ids, spread = tf.cast(gradient.indices, tf.int64), spread_of(gradient)
     checks = [] if spread else check_shape(gradient.values, p, gradient)
     with after_checks(checks + ([] if leaves else check_range(ids, p.name, p.rows, 0))):
@@ -124,7 +126,9 @@ def _to_shards(
 ) -> list[tuple[Parameter, RawGradient | None]]:
     """Splits the gradient of this worker's share, and pairs each local shard with its part."""
     parts = parameter.shards()
-    if gradient is None or len(parts) == 1:
+    # In a compiled call each shard is given all the slices, and masks those of the other shards.
+    is_masked = parameter.in_compiled_call and isinstance(gradient, Slices)
+    if gradient is None or len(parts) == 1 or is_masked:
         return [(part, gradient) for part in parts]
     if not isinstance(gradient, Slices):
         return [(part, gradient[place :: len(parts)]) for place, part in enumerate(parts)]

@@ -2,7 +2,7 @@
 
 The step partitions the gradients of sharded tables, sums over replicas, finds duplicate ids and
 checks the gradients. Only when all have passed does engine/writing.py change any variable. Last,
-the step is counted and the loss scale adjusted.
+the step is counted and the loss scale adjusted. engine/on_gpus.py compiles each GPU's part of that.
 """
 
 from __future__ import annotations
@@ -15,29 +15,30 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse_opt.backends.choice import choose
 from tf_sparse_opt.backends.pooled_gradients import stored_values
-from tf_sparse_opt.backends.protocol import Gradient, Ungrouped
+from tf_sparse_opt.backends.protocol import Gradient
 from tf_sparse_opt.checks import MASKED, after_checks, at_static_length, first_bad, out_of_range
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.slices import RawGradient, Slices
-from tf_sparse_opt.core.types import Gate, Tensor
-from tf_sparse_opt.engine import idle_rows, norms, padding, replicas, sharding, writing
+from tf_sparse_opt.core.types import Gate
+from tf_sparse_opt.engine import compilable, norms, padding, replicas, sharding
 from tf_sparse_opt.engine.context import Context
+from tf_sparse_opt.engine.counting import Counts
 from tf_sparse_opt.engine.features import FEATURES
 from tf_sparse_opt.engine.loss_scale import DynamicScale
+from tf_sparse_opt.engine.on_gpus import GpuCalls
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.engine.replicas import Total
-from tf_sparse_opt.engine.update import Update, batches
+from tf_sparse_opt.engine.update import Update
+from tf_sparse_opt.engine.work import Work, plan
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage.parameter import Parameter, StateSpec
-from tf_sparse_opt.storage.variables import copies, increment, on_device_of
+from tf_sparse_opt.storage.variables import copies
 from tf_sparse_opt.tables import bad_ids
 from tf_sparse_opt.tables.deferred.slots import DeferredSlots
 from tf_sparse_opt.tables.optimizer_state import OptimizerState
 from tf_sparse_opt.tables.table import Table
 from tf_sparse_opt.tf_compat import ordering, tf_private
-from tf_sparse_opt.tf_compat.rewrites import as_written
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ class Step:
 
 
 class Grouped(NamedTuple):
-    """One optimizer's part of a step, after duplicates are found and before anything is written."""
+    """An external optimizer's part of a step, after its duplicates are summed."""
 
     #: The gradients that must be checked.
     gradients: Sequence[tuple[Parameter, Gradient]]
@@ -104,13 +105,7 @@ def take(step: Step) -> None:
 
     def once(totals: Sequence[Total]) -> None:
         with tf_private.unrecorded():  # Forward mode has no derivative for a sparse read.
-            taken = apply(step, totals)
-        for counter in step.call_counters:
-            increment(counter, tf.logical_or(taken, True))
-        for counter in step.counters:
-            increment(counter, taken)
-        if step.scale:
-            step.scale[0].adjust(taken, step.scale[1])
+            apply(step, totals)
 
     parts = [step, *step.others]
     parameters = [parameter for part in parts for parameter in part.parameters]
@@ -122,16 +117,14 @@ def _by_shards(step: Step) -> Step:
     """Returns the step with no padding in its gradients, and each shard as a separate variable."""
     given = zip(step.parameters, step.gradients, strict=True)
     gradients = [padding.remove(parameter, gradient, step.context) for parameter, gradient in given]
-    parameters, gradients = sharding.partition(step.parameters, gradients)
+    parameters = compilable.marked(step.context, step.parameters, gradients)
+    parameters, gradients = sharding.partition(parameters, gradients)
     others = [_by_shards(part) if isinstance(part, Step) else part for part in step.others]
     return replace(step, parameters=parameters, gradients=gradients, others=others)
 
 
-def apply(step: Step, totals: Sequence[Total]) -> Tensor:
-    """Applies the summed gradients to every copy of the variables.
-
-    Returns whether the step was taken, as a tensor that exists only once all checks have passed.
-    """
+def apply(step: Step, totals: Sequence[Total]) -> None:
+    """Applies the summed gradients to every copy of the variables, and counts the step."""
     parts = [step, *step.others]
     unplaced = [p for part in parts for p in part.parameters if not p.placed]
     if len({len(copies(p.variable)) for p in unplaced}) > 1:
@@ -142,17 +135,29 @@ def apply(step: Step, totals: Sequence[Total]) -> Tensor:
     if tf_private.in_xla():
         ordering.begin_step([stored_values(total[0]) for total in totals if total])
         totals = [total and list(map(_at_static_length, total)) for total in totals]
-    grouped, remaining = [], iter(totals)
+    works, external, remaining = [], [], iter(totals)
     for part in parts:
         own = list(itertools.islice(remaining, len(part.parameters)))
-        grouped.append(part.group(own) if isinstance(part, ExternalPart) else _group(part, own))
+        if isinstance(part, ExternalPart):
+            external.append(part.group(own))
+        else:
+            works.append(_planned(part, own))
+    updates = [update for work in works for each in work.variables for update in each]
+    gpus = GpuCalls(works, step.skips_nonfinite, bool(external))
+    for work in works:
+        work.group()
 
+    grouped: list[Work | Grouped] = [*works, *external]
     present = [pair for each in grouped for pair in each.gradients]
-    with after_checks([check for _, gradient in present for check in gradient.checks]):
-        gate = _gate(step, totals, present)
+    counts = Counts(step.counters, step.call_counters, step.scale)
+    with after_checks(gpus.checks + [check for _, each in present for check in each.checks]):
+        gate = None if gpus.are_self_contained else _gate(step, totals, present, gpus)
+        _end_keyed_steps([part for part in parts if isinstance(part, Step)], updates)
+        gate, is_counted = gpus.write(gate, counts)
         for each in grouped:
             each.write(gate)
-        return tf.identity(True) if gate is None else gate
+        if not is_counted:
+            counts.count(gate)
 
 
 def _at_static_length(gradient: RawGradient) -> RawGradient:
@@ -166,7 +171,10 @@ def _at_static_length(gradient: RawGradient) -> RawGradient:
 
 
 def _gate(
-    step: Step, totals: Sequence[Total], present: Sequence[tuple[Parameter, Gradient]]
+    step: Step,
+    totals: Sequence[Total],
+    present: Sequence[tuple[Parameter, Gradient]],
+    gpus: GpuCalls,
 ) -> Gate:
     """Returns whether the step is to be taken; None if nothing can make it skip.
 
@@ -189,69 +197,26 @@ def _gate(
         bad_ids.share(parameter.variable for parameter, _ in present)
         # For a table that was looked up but has no slices here, a bad id shows only as NaN.
         skips_nonfinite |= bool(unchecked and present)
-    verdicts += [norms.all_finite(present)] if skips_nonfinite else []
+    of_gpus = gpus.measure()
+    if skips_nonfinite:
+        verdicts.append(norms.all_finite(present, of_gpus, gpus.parameters))
     return ordering.in_one_kernel(functools.reduce(tf.logical_and, verdicts)) if verdicts else None
 
 
-def _group(step: Step, totals: Sequence[Total]) -> Grouped:
-    """Chooses each variable's back end and mode for idle rows, and finds its duplicate ids."""
-    context = step.context
+def _planned(step: Step, totals: Sequence[Total]) -> Work:
+    """Chooses each variable's back end and mode for idle rows. It makes no op."""
     for state, has_gradient in step.keyed:
         assert state.table.keys is not None
         if has_gradient:
             applied = (g.values if isinstance(g, Slices) else g for t in totals for g in t or ())
             state.table.keys.lookups.check_trained(applied)
-    firsts, by_copy = [], []
-    for place, (parameter, total) in enumerate(zip(step.parameters, totals, strict=True)):
-        parameter = _noting_access(parameter, total)
-        # `fused=True` must not raise for a variable that has no gradient in this step.
-        fused = context.options.fused if total or not context.options.fused else None
-        backend = choose(parameter.variable, parameter.name, context.rule, fused)
-        raw = total[0] if total else None
-        if total or context.due is not None:
-            slots = step.deferred_slots[place] if step.deferred_slots else None
-            by_copy.append(idle_rows.prepare(parameter, raw, context, slots))
-        else:
-            by_copy.append(parameter.copies())
-        firsts.append(Update(context, by_copy[-1][0], backend, raw))
-    _find_duplicates(firsts)
-
-    def write(gate: Gate) -> None:
-        for state, _ in step.keyed:  # The lookup has admitted keys even if the step is skipped.
-            assert state.table.keys is not None
-            state.table.keys.end_step(state)
-        measured: dict[int, norms.Measured] = {}
-        for device in range(max(map(len, by_copy), default=0)):
-            updates, regrouped = {}, []
-            for place, (first, each, total) in enumerate(zip(firsts, by_copy, totals, strict=True)):
-                if device >= len(each):  # A variable with one copy was written with device 0.
-                    continue
-                updates[place] = replace(first, parameter=each[device], gate=gate)
-                # Duplicates are summed on one device, so that replicas get the very same sums.
-                if device and total and not isinstance(first.raw, Slices):
-                    updates[place].raw = total[min(device, len(total) - 1)]
-                    regrouped.append(updates[place])
-            _find_duplicates(regrouped)
-            with as_written(replicas.are_several()):  # Every copy must get the same bits.
-                measured = writing.on_device(context, updates, measured)
-
-    return Grouped([(first.parameter, first.gradient) for first in firsts if first.gradient], write)
+    slots = step.deferred_slots or [None] * len(totals)
+    given = zip(step.parameters, totals, slots, strict=True)
+    return Work(step.context, [plan(step.context, *each) for each in given])
 
 
-def _noting_access(parameter: Parameter, total: Total) -> Parameter:
-    """Tells the table whether its gradient is sparse, and returns an updated parameter.
-
-    The parameter's `sparse_access` is true once anything has used the table by rows.
-    """
-    table = Table.of(parameter.variable)
-    table.note_use(by_rows=bool(total and isinstance(total[0], Slices)))
-    return replace(parameter, sparse_access=table.state.by_rows)
-
-
-def _find_duplicates(updates: Sequence[Update]) -> None:
-    """Sets `gradient` on each update that has a raw gradient, by calling its back end."""
-    for batch in batches(update for update in updates if update.raw is not None):
-        with on_device_of(batch[0].parameter.variable):
-            given = [Ungrouped(u.raw, u.parameter, u.includes_idle_rows) for u in batch]
-            for update, gradient in zip(batch, batch[0].backend.group(given), strict=True):
-                update.gradient = gradient
+def _end_keyed_steps(parts: Sequence[Step], updates: Sequence[Update]) -> None:
+    """Ends the step of each keyed table. The lookup has admitted keys even if it is skipped."""
+    for state, _ in (each for part in parts for each in part.keyed):
+        assert state.table.keys is not None
+        state.table.keys.end_step(state)

@@ -19,7 +19,10 @@ from tf_sparse_opt.storage.variables import assign, on_device_of, read
 
 
 def on_device(
-    context: Context, updates: Mapping[int, Update], measured: dict[int, norms.Measured]
+    context: Context,
+    updates: Mapping[int, Update],
+    measured: dict[int, norms.Measured],
+    shared_norms: Mapping[Hashable, Tensor],
 ) -> dict[int, norms.Measured]:
     """Applies a step to one device's copies of the variables, and returns the measured norms.
 
@@ -27,6 +30,7 @@ def on_device(
         updates: The updates, by the position of their parameter in the step.
         measured: Empty for the first device, which measures the gradients. Every other device is
             given the first one's result, so that all copies are clipped alike.
+        shared_norms: The result of `norms.shared`, if other gradients count in these norms.
     """
     for update in updates.values():
         with on_device_of(update.parameter.variable):
@@ -34,7 +38,8 @@ def on_device(
     # Every norm is taken before any weight moves: with `l2`, it depends on all shards' weights.
     moving = {place: update for place, update in updates.items() if update.source}
     if not measured:
-        measured = dict(zip(moving, norms.measure(context, list(moving.values())), strict=True))
+        results = norms.measure(context, list(moving.values()), shared_norms)
+        measured = dict(zip(moving, results, strict=True))
     norm_of = {update: measured[place] for place, update in moving.items()}
     begun: dict[Hashable, Any] = {}
     for batch in batches(moving.values()):

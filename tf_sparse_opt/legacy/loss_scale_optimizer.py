@@ -207,8 +207,7 @@ class LossScaleOptimizer(keras_private.LossScaleOptimizer):
     # An `.h5` model holds the optimizer's `weights`, so these include the scale and its counters.
 
     def _scale_weights(self) -> list[tf.Variable]:
-        s = self._scale
-        return [s.scale, s.good_steps, s.skipped_steps, s.skips_at_floor] if s else []
+        return list(self._scale.variables) if self._scale else []
 
     @property
     def weights(self) -> list[tf.Variable]:

@@ -65,6 +65,8 @@ class Parameter:
     shard: Shard | None = None
     #: For a lookup: whether the table is one whose steps can be deferred.
     deferrable: bool = False
+    #: Whether the step updates it in compiled calls of its own. See engine/on_gpus.py.
+    in_compiled_call: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in FLOAT_DTYPES or not self.variable.shape.is_fully_defined():

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse_opt.checks import MASKED
 from tf_sparse_opt.cluster.workers import Workers
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
@@ -39,6 +40,13 @@ class Shard(NamedTuple):
     def is_last_here(self) -> bool:
         """Whether it is the last of this worker's shards."""
         return self.number + self.workers.count >= self.of
+
+    def own_ids(self, ids: Tensor) -> Tensor:
+        """Converts rows of this worker's share to rows of the shard. All others become `MASKED`."""
+        count = integer(self.of // self.workers.count)
+        own = ids // count
+        is_own = (ids >= 0) & tf.equal(ids - own * count, integer(self.place))
+        return tf.where(is_own, own, integer(MASKED))
 
     def unsharded_ids(self, own: Tensor) -> Tensor:
         """Converts numbers of rows within the shard to ids of the whole table."""

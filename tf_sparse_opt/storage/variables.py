@@ -19,6 +19,11 @@ def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     return tuple(variable.values[:1] if tf_private.in_saved_model() else variable.values)
 
 
+def copy_on(variable: tf.Variable, device: str | None) -> tf.Variable:
+    """Returns the copy that lies on the device. For None it returns the whole variable."""
+    return next(c for c in copies(variable) if c.device == device) if device else variable
+
+
 def is_on_gpu(variable: tf.Variable) -> bool:
     return "GPU" in variable.device
 

@@ -65,7 +65,10 @@ def padded(tensors: Sequence[tf.Tensor], fills: Sequence[int]) -> list[tf.Tensor
     if not places:
         return result
     varying = [tensors[i] for i in places]
-    shapes = [tf.shape(x, tf.int32) for x in varying]
+    shapes = []
+    for tensor in varying:
+        with tf.device(tensor.device):
+            shapes.append(tf.shape(tensor, tf.int32))
     with tf.device("CPU:0"):
         ranks = [x.shape.rank for x in varying]
         sizes = tf.concat(shapes, 0) if shapes[1:] else shapes[0]
@@ -75,8 +78,8 @@ def padded(tensors: Sequence[tf.Tensor], fills: Sequence[int]) -> list[tf.Tensor
         added = tf.where(is_length, wanted - sizes, sizes) if max(ranks) > 1 else wanted - sizes
         added = tf.split(added, ranks) if ranks[1:] else [added]
     for i, tensor, shape in zip(places, varying, added, strict=True):
-        # Not `tf.pad`, which has no GPU kernel for int64.
-        result[i] = tf.concat([tensor, tf.fill(shape, tf.constant(fills[i], tensor.dtype))], 0)
+        with tf.device(tensor.device):  # Not `tf.pad`, which has no GPU kernel for int64.
+            result[i] = tf.concat([tensor, tf.fill(shape, tf.constant(fills[i], tensor.dtype))], 0)
         result[i].set_shape([None, *tensor.shape[1:]])
     return result
 

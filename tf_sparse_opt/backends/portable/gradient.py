@@ -67,7 +67,10 @@ class PortableGradient(Gradient):
     def square_sum(self, parameter: Parameter, transform: Transform) -> Tensor:
         w = precision.load(parameter, self.region) if transform.l2 else None
         g = cast_fields(transform, parameter.compute_dtype).gradient(self.values, w)
-        return tf.cast(tf.reduce_sum(tf.square(self.region.once(g))), tf.float64)
+        squares = tf.square(self.region.once(g))
+        if parameter.in_compiled_call and self.region.ids is not None:
+            squares = tf.cast(squares, tf.float64)  # The order of the sum depends on the padding.
+        return tf.cast(tf.reduce_sum(squares), tf.float64)
 
     def update(self, rule: Rule, job: Job) -> None:
         parameter, pending = job.parameter, job.pending

@@ -18,6 +18,8 @@ from tf_sparse_opt.tf_compat import tf_private
 
 #: On a GPU, a sum is first formed in pieces of at most this many entries.
 _STRETCH = 256
+#: In a compiled call, a pass of a sum adds up this many entries.
+_FAN = 8
 
 
 def needs_static_shapes(parameter: Parameter) -> bool:
@@ -48,6 +50,7 @@ def sum_duplicates(
 
     if static and slices.indices.shape.num_elements() != 0:
         add_up = _sum_compactly if tf_private.in_xla() else _sum_for_each
+        add_up = _sum_in_fixed_order if parameter.in_compiled_call else add_up
         ids, counted, sums = add_up(*_sorted(ids, size), values, size)
     else:
         ids, groups = tf.unique(ids) if not static else (ids, ids)
@@ -106,6 +109,29 @@ def _sum_compactly(
     distinct = tf.tensor_scatter_nd_update(tf.fill([count], integer(size)), groups[:, None], ids)
     sums = tf.math.unsorted_segment_sum(tf.gather(values, order), groups, count)
     return distinct, distinct < integer(size), sums
+
+
+def _sum_in_fixed_order(
+    ids: Tensor, order: Tensor, values: Tensor, size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Like `_sum_compactly`, but without the atomics in which XLA's sum ends on a GPU.
+
+    Each pass multiplies by `_FAN` the number of its id's later entries that an entry includes. So
+    the first entry of an id ends up with the whole sum, and all others become spare.
+    """
+    count = tf.size(ids, tf.int64)
+    across = (..., *[None] * (values.shape.rank - 1))
+
+    def widen(stride: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+        places = tf.range(count)[:, None] + stride * integer(list(range(_FAN)))
+        is_same = (places < count) & tf.equal(tf.gather(ids, places), ids[:, None])
+        terms = tf.where(is_same[across], tf.gather(sums, places), tf.zeros([], sums.dtype))
+        return stride * _FAN, tf.ensure_shape(tf.reduce_sum(terms, 1), sums.shape)
+
+    start = integer(1), tf.gather(values, order)
+    _, sums = tf.while_loop(lambda stride, _: stride < count, widen, start)
+    is_first = tf.not_equal(ids, tf.concat([integer([-1]), ids], 0)[:-1]) & (ids < integer(size))
+    return tf.where(is_first, ids, integer(size)), is_first, sums
 
 
 def _sum_for_each(

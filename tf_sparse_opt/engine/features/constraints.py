@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -24,6 +25,9 @@ _ELEMENTWISE = frozenset(
     Sigmoid Sign Softplus Sqrt Square SquaredDifference StopGradient Sub Tanh ZerosLike""".split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset({"All", "Any", "EuclideanNorm", "Max", "Mean", "Min", "Prod", "Sum"})
+_PLAIN_ARITHMETIC = (
+    _ELEMENTWISE | _REDUCTIONS | {"Const", "Fill", "Placeholder", "Select", "Softmax"}
+)
 #: A constraint that changes a weight by no more than this fraction has only rounded it, or added
 #: its epsilon.
 _ROUNDING = {tf.float16: 2**-9, tf.bfloat16: 2**-6, tf.float32: 1e-5, tf.float64: 1e-5}
@@ -129,12 +133,9 @@ def acts_on_slices(
     The answer comes from the ops that the constraint traces to, so it holds for users' own
     functions too. An op that is not known to keep slices apart counts as mixing them.
     """
-    spec = tf.TensorSpec([None if i == axis else size for i, size in enumerate(shape)], dtype)
-    try:
-        with tf.init_scope():
-            graph = tf.function(lambda w: constraint(w)).get_concrete_function(spec).graph
-    except (TypeError, ValueError):
-        return False  # The constraint needs the full shape, or eager values.
+    graph = _traced(constraint, [None if i == axis else n for i, n in enumerate(shape)], dtype)
+    if graph is None:
+        return False
     derived = {graph.inputs[0].op}
     for op in graph.get_operations():
         if any(tensor.op in derived for tensor in op.inputs):
@@ -142,6 +143,30 @@ def acts_on_slices(
                 return False
             derived.add(op)
     return graph.outputs[0].op in derived
+
+
+def is_plain_arithmetic(parameter: Parameter) -> bool:
+    """Whether the parameter's constraint has only ops that XLA is known to compile."""
+    constraint = parameter.constraint
+    assert constraint is not None
+
+    def examine() -> tuple[object, bool]:
+        graph, known = _traced(constraint, parameter.shape, parameter.dtype), _PLAIN_ARITHMETIC
+        return constraint, bool(graph) and all(op.type in known for op in graph.get_operations())
+
+    return Table.of(parameter.variable).remember((id(constraint), "compiles"), examine)[1]
+
+
+def _traced(
+    constraint: Callable[[Tensor], Tensor], shape: Sequence[int | None], dtype: tf.DType
+) -> Any:
+    """Returns the constraint's graph; None if it needs a fuller shape, or eager values."""
+    try:
+        with tf.init_scope():
+            traced = tf.function(lambda w: constraint(w))
+            return traced.get_concrete_function(tf.TensorSpec(shape, dtype)).graph
+    except (TypeError, ValueError):
+        return None
 
 
 def _keeps_slices_apart(op: tf.Operation, derived: set[tf.Operation], axis: int, rank: int) -> bool:
