@@ -31,21 +31,18 @@ def marked(
 
 
 def _can_be_compiled(context: Context, parameter: Parameter, gradient: RawGradient | None) -> bool:
+    options, is_sharded = context.options, shards_of(parameter.variable) is not None
+    # Shards share these slots, which lie on the host. A call gets and returns their values.
+    shared = context.rule.slot_names("variable") if is_sharded else ()
     for copy in (copy for shard in parameter.shards() for copy in shard.copies()):
-        is_beside = all(each.device == copy.variable.device for each in copy.state.values())
-        if not (variables.is_on_gpu(copy.variable) and is_beside):
+        devices = {slot.device for name, slot in copy.state.items() if name not in shared}
+        if not variables.is_on_gpu(copy.variable) or devices - {copy.variable.device}:
             return False
-    if tf_private.partitioned_variable_of(parameter.variable) is not None:
+    # These options keep more state on the host for all shards, or need a further exchange of norms.
+    has_state = options.accumulation_steps > 1 or options.ema_momentum is not None
+    if is_sharded and (has_state or (shared and options.l2)):
         return False
-    if shards_of(parameter.variable) and _has_state_for_all_shards(context):
-        return False
-    if parameter.overwrite and isinstance(gradient, Slices):
+    is_partitioned = tf_private.partitioned_variable_of(parameter.variable) is not None
+    if is_partitioned or (parameter.overwrite and isinstance(gradient, Slices)):
         return False
     return parameter.constraint is None or is_plain_arithmetic(parameter)
-
-
-def _has_state_for_all_shards(context: Context) -> bool:
-    """Whether the optimizer keeps state that a table's shards use together, on the host."""
-    options = context.options
-    has_options = options.accumulation_steps > 1 or options.ema_momentum is not None
-    return has_options or bool(context.rule.slot_names("variable"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -29,10 +29,17 @@ class Measured(NamedTuple):
     norm: tuple[Tensor, Gate] | None
 
 
-#: Squared norms of gradients, each with the parameter whose gradient it is.
-Squares: TypeAlias = list[tuple[Parameter, Tensor]]
-#: The key of the global norm among the results of `shared`.
-_GLOBAL = "global"
+class Term(NamedTuple):
+    """What one gradient adds to a sum that spans devices, such as the square of a global norm."""
+
+    #: Says which sum. That of one table's shards has their `norm_group`.
+    key: Hashable
+    parameter: Parameter
+    value: Tensor
+
+
+#: The key of the global norm; and a part of the key that counts a table's shards with any entry.
+_GLOBAL, _NONEMPTY = "global", "nonempty"
 
 
 def all_finite(
@@ -64,27 +71,32 @@ def _workers_of_shards(parameters: Iterable[Parameter]) -> Workers:
     return next((p.workers for p in parameters if p.workers.are_several), Workers())
 
 
-def squares_to_share(context: Context, updates: Sequence[Update]) -> Squares:
+def terms_to_share(context: Context, updates: Sequence[Update]) -> list[Term]:
     """Measures those of one device's gradients that count in a norm of other devices too."""
-    options, squares = context.options, []
+    options, terms = context.options, []
     for update in updates if options.accumulation_steps == 1 else ():
-        parameter = update.parameter
+        parameter, gradient = update.parameter, update.gradient
+        if gradient is None or parameter.copy or parameter.overwrite:
+            continue
         is_shard = parameter.shard and parameter.in_compiled_call
-        is_shared = options.global_clipnorm or (options.clipnorm and is_shard)
-        if is_shared and update.gradient and parameter.copy == 0 and not parameter.overwrite:
-            with on_device_of(parameter.variable):
-                squares.append(
-                    (parameter, update.gradient.square_sum(parameter, _unclipped(context)))
-                )
-    return squares
+        keys: list[Hashable] = [_GLOBAL] if options.global_clipnorm else []
+        if is_shard and (options.clipnorm or update.variable_slots):
+            keys.append(parameter.norm_group)
+        with on_device_of(parameter.variable):
+            square_sum = gradient.square_sum(parameter, _unclipped(context)) if keys else None
+            terms += [Term(key, parameter, square_sum) for key in keys]
+            needs_entries = is_shard and update.variable_slots and options.idle_rows == "skip"
+            if needs_entries and (is_nonempty := gradient.region.is_nonempty()) is not None:
+                count = tf.cast(is_nonempty, tf.float64)
+                terms.append(Term((_NONEMPTY, parameter.norm_group), parameter, count))
+    return terms
 
 
-def shared(context: Context, squares: Squares) -> dict[Hashable, Tensor]:
-    """Adds up the results of `squares_to_share` from all devices, for `measure` to use."""
-    groups: dict[Hashable, Squares] = {}
-    for parameter, square in squares:
-        key = _GLOBAL if context.options.global_clipnorm else parameter.norm_group
-        groups.setdefault(key, []).append((parameter, square))
+def shared(terms: Sequence[Term]) -> dict[Hashable, Tensor]:
+    """Adds up the results of `terms_to_share` from all devices, for `measure` to use."""
+    groups: dict[Hashable, list[tuple[Parameter, Tensor]]] = {}
+    for key, parameter, value in terms:
+        groups.setdefault(key, []).append((parameter, value))
     return {key: _total(group) for key, group in groups.items()}
 
 
@@ -100,23 +112,28 @@ def measure(
 ) -> list[Measured]:
     """Works out how each update's gradient is unscaled and clipped. Shards share one norm.
 
-    `known` has the squared norms that `shared` has added up already.
+    `known` has the sums that `shared` has added up already.
     """
-    options, unclipped = context.options, _unclipped(context)
+    options, unclipped, sums = context.options, _unclipped(context), known or {}
 
     def clip_factor(key: Hashable, group: Sequence[Update], limit: float | None) -> Number:
         if not (limit and group):
             return 1.0
-        square_sum = known[key] if known and key in known else _square_sum(group, unclipped)
+        square_sum = sums[key] if key in sums else _square_sum(group, unclipped)
         return limit / tf.maximum(tf.sqrt(square_sum), limit)
 
     common = clip_factor(_GLOBAL, updates, options.global_clipnorm)
 
     def of_group(shards: Sequence[Update]) -> Measured:
-        own = clip_factor(shards[0].parameter.norm_group, shards, options.clipnorm)
+        key = shards[0].parameter.norm_group
+        own = clip_factor(key, shards, options.clipnorm)
         transform = unclipped._replace(shrink=times(common, own), l2=options.l2)
         if not context.rule.slot_names("variable"):
             return Measured(transform, None)
+        if key in sums:  # There is no `l2` then, so clipping only scales the norm.
+            square_sum = times(times(transform.shrink, transform.shrink), sums[key])
+            count = sums.get((_NONEMPTY, key))
+            return Measured(transform, (square_sum, None if count is None else count > 0))
         nonempty = _is_nonempty(shards) if options.idle_rows == "skip" else None
         return Measured(transform, (_square_sum(shards, transform), nonempty))
 
@@ -137,7 +154,7 @@ def _square_sum(updates: Sequence[Update], transform: Transform) -> Tensor:
     return _total([(u.parameter, of(u.parameter, u.source)) for u in updates if u.source])
 
 
-def _total(squares: Squares) -> Tensor:
+def _total(squares: Sequence[tuple[Parameter, Tensor]]) -> Tensor:
     """Returns the sum of squared norms. Those of shards are summed over all workers."""
     sums = [square for parameter, square in squares if not parameter.workers.are_several]
     if shares := [square for parameter, square in squares if parameter.workers.are_several]:

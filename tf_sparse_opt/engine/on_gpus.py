@@ -18,8 +18,10 @@ from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.engine import norms
 from tf_sparse_opt.engine.call_inputs import CallInputs
 from tf_sparse_opt.engine.counting import Counts
+from tf_sparse_opt.engine.update import Update
 from tf_sparse_opt.engine.work import Work
 from tf_sparse_opt.storage.regions import Region
+from tf_sparse_opt.storage.variables import assign, read
 from tf_sparse_opt.tf_compat import compiled_calls, ordering
 
 
@@ -55,9 +57,12 @@ class GpuCalls:
         has_all = not (has_external_part or any(work.variables for work in works)) and all(
             len(each) == len(self._by_device) and not each[0].parameter.shard for each in taken
         )
+        #: The shards whose rule has per-variable slots, which lie on the host.
+        self._shards = [u for u, *_ in taken if u.parameter.shard and u.variable_slots]
         clips = any(w.context.options.clipnorm or w.context.options.global_clipnorm for w in works)
+        has_scalars = skips_nonfinite or clips or self._shards
         #: Whether the calls find the gate and the norms by themselves, with no call of `measure`.
-        self.are_self_contained = bool(taken) and (has_all or not (skips_nonfinite or clips))
+        self.are_self_contained = bool(taken) and (has_all or not has_scalars)
 
     def measure(self) -> list[Tensor]:
         """Has each GPU group, check and measure its gradients. Returns each one's verdict, if any.
@@ -65,41 +70,53 @@ class GpuCalls:
         The norms that several devices share are added up, and given to all works.
         """
         verdicts = []
-        squares: list[norms.Squares] = [[] for _ in self._works]
+        terms: list[list[norms.Term]] = [[] for _ in self._works]
         for device, works in self._by_device.items():
             measure = functools.partial(self._measured, works)
             verdict, measured, tensors = compiled_calls.call(measure, device, "tso_measure")
             for gradient, fields in zip(_gradients_of(works), tensors, strict=True):
                 _set_fields(gradient, fields)
             verdicts += [] if verdict is None else [verdict]
-            for total, own in zip(squares, measured, strict=True):
+            for total, own in zip(terms, measured, strict=True):
                 total += own
         for place, work in enumerate(self._works if self._by_device else ()):
-            plain = norms.squares_to_share(work.context, work.firsts)
-            shared = norms.shared(work.context, squares[place] + plain)
+            shared = norms.shared(terms[place] + norms.terms_to_share(work.context, work.firsts))
             for each in (work, *(works[place] for works in self._by_device.values())):
                 each.shared_norms = shared
         return verdicts
 
     def write(self, gate: Gate, counts: Counts) -> tuple[Gate, bool]:
         """Has each GPU write its variables. Returns the gate, and whether the step was counted."""
-        is_counted = counts.lie_on(self._by_device)
+        is_counted, gates = counts.lie_on(self._by_device), []
+        for shard in self._shards:
+            shard.host_slots = list(map(read, shard.variable_slots))
+        for device in self._by_device:
+            write = functools.partial(self._write, device, gate, counts if is_counted else None)
+            own_gate, host_slots = compiled_calls.call(write, device, "tso_write")
+            gates.append(own_gate)
+            for shard, values in zip(self._first_shards_on(device), host_slots, strict=True):
+                for slot, value in zip(shard.variable_slots, values, strict=True):
+                    assign(slot, value)
+        return gates[0] if self.are_self_contained else gate, is_counted
 
-        def write(device: str) -> Gate:
-            works, own = self._by_device[device], gate
-            if self.are_self_contained:
-                own = self._grouped(works)
-            own = None if own is None else ordering.in_one_kernel(own)
-            for work in works:
-                work.context = work.context.afresh()
-                work.write(own)
-            if is_counted:
-                counts.count(own, device)
-            return own if self.are_self_contained and not is_counted else gate
+    def _write(self, device: str, gate: Gate, counts: Counts | None) -> tuple[Gate, list[Any]]:
+        """The body of a call of `write`. Returns the gate, and the new values of host slots."""
+        works = self._by_device[device]
+        gate = self._grouped(works) if self.are_self_contained else gate
+        gate = None if gate is None else ordering.in_one_kernel(gate)
+        for work in works:
+            work.context = work.context.afresh()
+            work.write(gate)
+        if counts:
+            counts.count(gate, device)
+        return gate, [shard.host_slots for shard in self._first_shards_on(device)]
 
-        calls = ((functools.partial(write, device), device) for device in self._by_device)
-        gates = [compiled_calls.call(*call, "tso_write") for call in calls]
-        return gates[0] if gates else gate, is_counted
+    def _first_shards_on(self, device: str) -> list[Update]:
+        """Returns the shards with host slots that lie there and are their table's first."""
+        on_device = (each for each in self._shards if each.parameter.variable.device == device)
+        return [
+            each for each in on_device if each.parameter.shard and not each.parameter.shard.place
+        ]
 
     def _grouped(self, works: Sequence[Work]) -> Gate:
         """Inside a call, groups one GPU's gradients. Returns whether they let the step be taken."""
@@ -110,11 +127,11 @@ class GpuCalls:
         present = [pair for work in works for pair in work.gradients]
         return norms.finite_here(present) if present and self._skips_nonfinite else None
 
-    def _measured(self, works: Sequence[Work]) -> tuple[Gate, list[norms.Squares], list[Any]]:
+    def _measured(self, works: Sequence[Work]) -> tuple[Gate, list[Any], list[Any]]:
         """The body of a call of `measure`. Its last result carries the gradients to `write`."""
         verdict = self._grouped(works)
-        squares = [norms.squares_to_share(work.context, work.firsts) for work in works]
-        return verdict, squares, list(map(_fields_of, _gradients_of(works)))
+        terms = [norms.terms_to_share(work.context, work.firsts) for work in works]
+        return verdict, terms, list(map(_fields_of, _gradients_of(works)))
 
 
 def _gradients_of(works: Sequence[Work]) -> list[Gradient]:

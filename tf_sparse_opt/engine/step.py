@@ -219,4 +219,8 @@ def _end_keyed_steps(parts: Sequence[Step], updates: Sequence[Update]) -> None:
     """Ends the step of each keyed table. The lookup has admitted keys even if it is skipped."""
     for state, _ in (each for part in parts for each in part.keyed):
         assert state.table.keys is not None
-        state.table.keys.end_step(state)
+        tables = {Table.of(shard.variable) for shard in state.parameter.shards()}
+        own = [update for update in updates if Table.of(update.parameter.variable) in tables]
+        renew = state.table.keys.end_step(state, pads=own[0].parameter.in_compiled_call)
+        for update in own:
+            update.renew = renew

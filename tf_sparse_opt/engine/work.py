@@ -65,6 +65,9 @@ class Work:
 
     def write(self, gate: Gate) -> None:
         """Applies the gradients to every copy, if the gate is open."""
+        for update in (update for copies in self.variables for update in copies):
+            if update.renew:
+                update.renew(update.parameter)
         measured: dict[int, norms.Measured] = {}
         for copy in range(max(map(len, self.variables), default=0)):
             updates, regrouped = {}, []

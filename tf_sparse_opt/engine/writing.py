@@ -116,10 +116,12 @@ def _begin_variable(update: Update, coefficients: Any, square_sum: Tensor, gate:
     Returns the rule's coefficients, adjusted for the new values of those slots. `square_sum` is the
     squared norm of the gradient.
     """
-    rule = update.context.rule
-    slots = [update.parameter.state[name] for name in rule.slot_names("variable")]
-    old = [tf.cast(tf.reshape(read(slot), []), tf.float64) for slot in slots]
+    rule, slots = update.context.rule, update.variable_slots
+    stored = update.host_slots or list(map(read, slots))
+    old = [tf.cast(tf.reshape(value, []), tf.float64) for value in stored]
     coefficients, *new = rule.begin_variable(coefficients, square_sum, *old)
-    for slot, value, before in zip(slots, new, old, strict=True):
-        assign(slot, tf.reshape(tf.cast(gated(gate, value, before), slot.dtype), slot.shape))
+    for place, (slot, value, before) in enumerate(zip(slots, new, old, strict=True)):
+        stored[place] = tf.reshape(tf.cast(gated(gate, value, before), slot.dtype), slot.shape)
+        if not update.host_slots:
+            assign(slot, stored[place])
     return coefficients
