@@ -125,7 +125,7 @@ def test_overflows_bad_ids_and_short_batches(fused, placement, name, option, cal
         loop.step([0, 1, 2, placed.ROWS])
     assert_identical(placed.state(loop.optimizer), before)
     loop.run()
-    assert int(loop.optimizer.skipped_steps) == 1
+    assert int(loop.optimizer.skipped_steps.numpy()) == 1
     assert_replicas_identical(two_gpus(), loop.variables[placement != "replicated" :])
     assert calls_of_step(loop.function.get_concrete_function().graph) == calls
 
@@ -186,7 +186,10 @@ def test_keras_2_takes_the_same_way_unless_a_hook_is_overridden(fused, kind, cal
     assert calls_of_step(run.graph(*parts)) == calls
     parts[1][1][0] = np.inf
     assert_close(run.step(*parts), expected.weights)
-    assert (int(run.optimizer.iterations), int(run.optimizer.skipped_steps.numpy())) == (2, 1)
+    assert (int(run.optimizer.iterations.numpy()), int(run.optimizer.skipped_steps.numpy())) == (
+        2,
+        1,
+    )
 
 
 @each_path

@@ -1,4 +1,4 @@
-"""The form that a step takes on GPUs, on CPUs. The first CPU is the host, and two others are GPUs."""
+"""A step in its form for GPUs, on CPUs. The first CPU is the host, and two others are GPUs."""
 
 import contextlib
 import functools

@@ -1,11 +1,13 @@
 """One worker of a MultiWorkerMirroredStrategy, or with the default strategy one device."""
 
+import contextlib
+
 import keras
 import numpy as np
 import tensorflow as tf
 
 import tf_sparse_opt as tso
-from support import harness
+from support import cuda, harness
 from support.clusters.launch import own_folder, record
 from support.speed import speed_up
 
@@ -160,4 +162,5 @@ def main():
 
 if __name__ == "__main__":
     speed_up()
-    main()
+    with cuda.on_host() if "CPU" in harness.CUDA_DEVICES else contextlib.nullcontext():
+        main()

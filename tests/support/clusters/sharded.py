@@ -369,5 +369,6 @@ def strategy_with(devices):
 if __name__ == "__main__":
     speed_up()
     cluster = strategy_with(int(sys.argv[2]))
-    for case in sys.argv[3:]:
-        record(case, CASES[case], cluster)
+    with cuda.on_host() if "CPU" in harness.CUDA_DEVICES else contextlib.nullcontext():
+        for case in sys.argv[3:]:
+            record(case, CASES[case], cluster)
