@@ -55,10 +55,21 @@ _FILTERED = [
     for layer, bag in (("Embedding", 1), ("EmbeddingBag", Case.bag))
     for count in (1, 64)
 ]
+#: The compiled calls of steps that XLA does not compile whole. A stock part makes them two.
+_CALLS = [
+    replace(case, label=f"{case.label}_{call}", call=f"tso_{call}", idle_rows="defer", mixed=True)
+    for layer in ("Embedding", "EmbeddingBag")
+    for case, calls in (
+        (Case("static", layer=layer), ["write"]),
+        (Case("any_batch", layer=layer, any_batch=True), ["write"]),
+        (Case("split", layer=layer, any_batch=True, split=True), ["measure", "write"]),
+    )
+    for call in calls
+]
 
 
 def all_cases() -> Iterator[Case]:
-    yield from _DEFAULTS + _FILTERED
+    yield from _DEFAULTS + _FILTERED + _CALLS
     for case, mode, mixed in itertools.product(
         [*_RULES, *_OPTIONS, *_LAYERS, *_ANY_BATCH, _BAGS],
         ("skip", "defer", "update"),

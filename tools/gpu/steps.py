@@ -49,6 +49,8 @@ class Case:
     any_batch: bool = False
     #: Whether values decide which examples the table gets, so that XLA must pad their number.
     filtered: bool = False
+    #: For a step that XLA does not compile whole: the name of the compiled call to look at.
+    call: str | None = None
 
     @property
     def name(self) -> str:
@@ -94,6 +96,8 @@ def batch_for(case: Case, model: keras.Model) -> Any:
 
 
 def hlo_of(case: Case, model: keras.Model) -> str:
+    if case.call:
+        return _hlo_of_call(case, model)
     step, batch = train_step(case, model), batch_for(case, model)
     text = step.experimental_get_compiler_ir(batch)("hlo")
     if not case.predicts:
@@ -109,7 +113,27 @@ def train_step(case: Case, model: keras.Model) -> Any:
         return tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype)
 
     specs = [tf.nest.map_structure(any_size, batch_for(case, model))] if case.any_batch else None
-    return tf.function(model.train_step, specs, jit_compile=True, autograph=False)
+    return tf.function(model.train_step, specs, jit_compile=not case.call, autograph=False)
+
+
+def _hlo_of_call(case: Case, model: keras.Model) -> str:
+    """Each length that varies is taken to be the number of ids."""
+    traced = train_step(case, model).get_concrete_function(batch_for(case, model))
+    graph = traced.graph
+    handles = {
+        x.ref(): y for x, y in zip(graph.internal_captures, traced.captured_inputs, strict=True)
+    }
+    calls = (op for op in graph.get_operations() if "PartitionedCall" in op.type)
+    call = next(op for op in calls if f"_{case.call}_" in op.get_attr("f").name)
+    function = graph._get_function(call.get_attr("f").name)
+
+    def argument(tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.dtype == tf.resource:
+            return handles[tensor.ref()]
+        return tf.zeros([case.ids if n is None else n for n in tensor.shape], tensor.dtype)
+
+    alone = tf.function(function.call_flat, jit_compile=True, autograph=False)
+    return alone.experimental_get_compiler_ir(*map(argument, call.inputs))("hlo")
 
 
 def _optimizer(case: Case) -> Any:
