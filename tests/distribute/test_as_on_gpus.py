@@ -1,40 +1,25 @@
 """What a step needs on GPUs, tried on CPUs. The first CPU is the host, and two others are GPUs."""
 
-import functools
-from unittest import mock
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_sparse_opt as tso
-from support import cuda, harness, reference
+from support import as_on_gpus, cuda, harness, reference
+from support.as_on_gpus import each_path, is_off_host, two_gpus
 from support.clusters import fits
 from support.gpu_kernels import missing, needs_registry
 from support.harness import KERAS_3, LEGACY, RATE, assert_close, random_sparse
 from support.replicas import Replicas, assert_replicas_identical
-from tf_sparse_opt.storage import variables
 
 WEIGHTS = [np.random.default_rng(0).normal(size=shape) for shape in [(9, 7), (5,)]]
-#: The portable path; and the default, where the CUDA kernels have their stand-in.
-PATHS = {"portable": False} | ({"cuda": None} if "CPU" in harness.CUDA_DEVICES else {})
-each_path = pytest.mark.parametrize("fused", PATHS.values(), ids=PATHS)
-
-
-def is_off_host(placed):
-    return not placed.device.endswith("CPU:0")
 
 
 @pytest.fixture(autouse=True)
 def _gpus():
-    with mock.patch.object(variables, "is_on_gpu", is_off_host):
+    with as_on_gpus.scope():
         yield
-
-
-@functools.cache
-def two_gpus():
-    return tso.distribute.MirroredStrategy(["CPU:1", "CPU:2"])
 
 
 def without_kernels(graph):
