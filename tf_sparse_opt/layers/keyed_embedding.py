@@ -11,12 +11,13 @@ from tf_sparse_opt.core.arguments import check_choice
 from tf_sparse_opt.core.keys import PADDING
 from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.gathering import gather, pool
+from tf_sparse_opt.gathering import gather_prepared, pool
 from tf_sparse_opt.layers import raw_keys
 from tf_sparse_opt.layers.embedding_bag import check_weights_spec
 from tf_sparse_opt.layers.keyed_lookup import KeyedLookup
 from tf_sparse_opt.tables.lookup import to_dense
 from tf_sparse_opt.tables.pooling import COMBINERS
+from tf_sparse_opt.tables.stores.protocol import Preparation
 from tf_sparse_opt.tf_compat import converters
 
 
@@ -60,20 +61,20 @@ class KeyedEmbedding(KeyedLookup):
     """
 
     def call(self, keys: Any, training: Any = None) -> Any:
-        ids, is_unadmitted = self._ids(keys, training)
-        rows = self._rows_of_any(ids)
+        ids, preparation, is_unadmitted = self._ids(keys, training)
+        rows = self._rows_of_any(ids, preparation)
         return self._unadmitted(rows) if is_unadmitted else rows
 
     @tf.autograph.experimental.do_not_convert
-    def _rows_of_any(self, ids: Any) -> Any:
+    def _rows_of_any(self, ids: Any, preparation: Preparation) -> Any:
         """The rows at dense, ragged or sparse ids. The gaps of sparse ids give zeros."""
         if isinstance(ids, tf.SparseTensor):
-            return self._rows(to_dense(ids), has_padding=True)
-        return tf.ragged.map_flat_values(self._rows, ids, has_padding=self.mask_key is not None)
+            return self._rows(to_dense(ids), preparation, has_padding=True)
+        return tf.ragged.map_flat_values(self._rows, ids, preparation, self.mask_key is not None)
 
-    def _rows(self, ids: Tensor, has_padding: bool) -> Tensor:
+    def _rows(self, ids: Tensor, preparation: Preparation, has_padding: bool) -> Tensor:
         """The rows at dense ids. With `has_padding`, the id `PADDING` gives zeros."""
-        rows = tf.cast(gather(self.embeddings, ids), self._row_dtype)
+        rows = tf.cast(gather_prepared(self.embeddings, ids, preparation), self._row_dtype)
         if not has_padding:
             return rows
         rows = converters.without_bfloat16(rows)
@@ -123,8 +124,10 @@ class KeyedEmbeddingBag(KeyedLookup):
         self.combiner = check_choice("combiner", combiner, COMBINERS)
 
     def call(self, keys: Any, weights: Any = None, training: Any = None) -> Any:
-        ids, is_unadmitted = self._ids(keys, training)
-        sums = pool(self.embeddings, ids, weights, self.combiner, self.mask_key is not None)
+        # Weights that do not fit would stop the lookup, which so must not write the new rows.
+        ids, preparation, is_unadmitted = self._ids(keys, training, may_wait=weights is None)
+        is_masked = self.mask_key is not None
+        sums = pool(self.embeddings, ids, weights, self.combiner, is_masked, preparation)
         sums = tf.cast(sums, self._row_dtype)
         return self._unadmitted(sums) if is_unadmitted else sums
 

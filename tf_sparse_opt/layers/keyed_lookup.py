@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -18,7 +19,11 @@ from tf_sparse_opt.keras3.variables import table_of
 from tf_sparse_opt.layers import raw_keys
 from tf_sparse_opt.layers.keyed_table import KeyedTable
 from tf_sparse_opt.storage.variables import on_device_of
+from tf_sparse_opt.tables.stores.protocol import Preparation
 from tf_sparse_opt.tf_compat import converters, tf_private
+
+#: A key map gives no id that is out of range.
+_VALID = Preparation(ids_are_valid=True)
 
 
 class KeyedLookup(KeyedTable):
@@ -80,15 +85,18 @@ class KeyedLookup(KeyedTable):
     # Lookups.
 
     @tf.autograph.experimental.do_not_convert
-    def _ids(self, keys: Any, training: Any) -> tuple[Any, bool]:
+    def _ids(
+        self, keys: Any, training: Any, may_wait: bool = True
+    ) -> tuple[Any, Preparation, bool]:
         """Returns the id of each key's row. In training, it first admits keys.
 
         The ids have the shape of the keys, and are ragged or sparse if the keys are. It also
-        returns whether the rows at those ids must go through `_unadmitted`.
+        returns the preparation that their lookup must be given, and whether the rows at those ids
+        must go through `_unadmitted`. With `may_wait`, that lookup may write the new rows.
         """
         keys = self._checked(keys)
         if tf_private.in_dry_run():  # The weights may have no values yet.
-            return raw_keys.map_keys(tf.zeros_like, keys), False
+            return raw_keys.map_keys(tf.zeros_like, keys), _VALID, False
         if tf.executing_eagerly():
             self._refuse_narrow_input(keys.dtype)
         else:
@@ -106,24 +114,31 @@ class KeyedLookup(KeyedTable):
             model = keras_private.outermost_layer()
             if model is not None and tf_private.local_replica() is not None:
                 keras_private.keep_losses_apart(model)
-            return raw_keys.map_keys(self._ids_in_training, keys), False
-        return self._ids_in_inference(keys), not tf_private.in_saved_model()
+            return *self._ids_in_training(keys, may_wait), False
+        return self._ids_in_inference(keys), _VALID, not tf_private.in_saved_model()
 
     @tf.autograph.experimental.do_not_convert
     def _unadmitted(self, rows: Any) -> Any:
         """Returns the result of a call that admitted no keys. A step that trains it will raise."""
         return tf.ragged.map_flat_values(key_map_of(self.embeddings).lookups.unadmitted, rows)
 
-    def _ids_in_training(self, keys: Tensor) -> Tensor:
-        """Counts a vector of keys as seen, admits those that are due, and returns their ids."""
-        table, key_map = table_of(self.embeddings), key_map_of(self.embeddings)
-        if self.admit:
-            return key_map.admit(table, keys)[0]
+    def _ids_in_training(self, keys: Any, may_wait: bool) -> tuple[Any, Preparation]:
+        """Counts keys as seen, and admits those that are due. The results are as for `_ids`."""
+        table, key_map, writer = table_of(self.embeddings), key_map_of(self.embeddings), None
+
+        def ids_of(keys: Tensor) -> Tensor:
+            nonlocal writer
+            if self.admit:
+                ids, writer = key_map.admit(table, keys, may_wait)
+            else:
+                ids = PortableKeys(key_map.weights, self._policy).ids(keys)
+                # The keys that have rows still count as seen, so that they do not expire.
+                key_map.admit(table, keys[ids >= FIRST], may_wait)
+            return ids
+
         with on_device_of(key_map.weights.header):
-            ids = PortableKeys(key_map.weights, self._policy).ids(keys)
-            # The keys that have rows still count as seen, so that they do not expire.
-            key_map.admit(table, keys[ids >= FIRST])
-        return ids
+            ids = raw_keys.map_keys(ids_of, keys)
+        return ids, replace(_VALID, first=writer)
 
     def _ids_in_inference(self, keys: Any) -> Any:
         """The ids of the keys' rows, by stock ops that change nothing.

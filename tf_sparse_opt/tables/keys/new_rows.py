@@ -26,6 +26,9 @@ from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 #: Writes the new rows of the copy or shard that it is given, unless it has done so before.
 Writer = Callable[[tf.Variable], None]
 
+#: The length of a new stash. XLA compiles a lookup again for each length that it grows to.
+_FIRST_LENGTH = 64
+
 
 class NewRows(NamedTuple):
     """The int64 vectors that describe the rows which one lookup has given to keys."""
@@ -122,7 +125,7 @@ def _pieces(table: tf.Variable) -> list[tuple[Shard | None, tf.Variable]]:
 def _stash(table: tf.Variable, device: str) -> tf.Variable:
     """Creates a stash. Its first row takes the writes that have no place."""
     with tf.init_scope(), tf.device(device):
-        return PrivateVariable(tf.zeros([1, table.shape[1]], table.dtype), "stash")
+        return PrivateVariable(tf.zeros([_FIRST_LENGTH, table.shape[1]], table.dtype), "stash")
 
 
 def _make_room(stash: tf.Variable, last: Tensor) -> None:
