@@ -131,6 +131,23 @@ def test_a_key_admitted_in_a_skipped_step_inherits_nothing(scaler, tmp_path):
         assert_close([each(ints(KEYS[1:2])).numpy()], [keyed.first_rows()[1:2] - 2])
 
 
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_a_traced_step_resets_new_keys_though_the_table_has_no_gradient():
+    layer, other, optimizer = layer_of(1), keras.Variable(1.0), tso.SGD(1.0, 0.5, **SKIP)
+    layer(ints([1]), training=True)
+    weights = [layer.embeddings, other]
+    optimizer.apply([tf.ones_like(layer.embeddings), tf.ones([])], weights)
+
+    @tf.function(autograph=False)
+    def step():
+        with tf.GradientTape():
+            layer(ints([2]), training=True)
+        optimizer.apply([None, tf.ones([])], weights)
+
+    step()
+    assert not np.asarray(optimizer.get_slot(layer.embeddings, "momentum"))[-1].any()
+
+
 def test_a_master_weight_does_not_outlive_its_key():
     layer = tso.layers.KeyedEmbedding(1, 1, "ones", dtype="bfloat16")
     optimizer = tso.SGD(2.0**-10, master_weights=True)

@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_opt.backends import portable
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.idle import Idle
 from tf_sparse_opt.storage.parameter import Parameter
@@ -143,10 +144,11 @@ class SlotGuard:
             if not self._may_have_moved():
                 return stored(ids)
             backlog, ids = self._backlog(), tf.cast(ids, tf.int64)
-            backend = self.slots.pending.backend(self.index, outside_step=True)
-            rows = backlog.slot_rows(backend, self.role, ids)
             if self._is_known():
-                return rows
+                backend = self.slots.pending.backend(self.index, outside_step=True)
+                return backlog.slot_rows(backend, self.role, ids)
+            # The kernel would raise if the backlog turned out not to hold such a slot.
+            rows = backlog.slot_rows(portable.BACKEND, self.role, ids)
             moved = backlog.holds_slots_of(self.slots.number)
             own = Region(0, ids * tf.cast(~moved, tf.int64)).read(self.own)
             return tf.where(moved, rows, own)
