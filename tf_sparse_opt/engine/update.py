@@ -6,10 +6,12 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import tensorflow as tf
+
 from tf_sparse_opt.backends.pending import Pending
 from tf_sparse_opt.backends.protocol import Backend, Gradient, Job
 from tf_sparse_opt.core.slices import RawGradient
-from tf_sparse_opt.core.types import Gate
+from tf_sparse_opt.core.types import Gate, Tensor
 from tf_sparse_opt.engine.context import Context
 from tf_sparse_opt.engine.options import Options
 from tf_sparse_opt.storage.parameter import Parameter, StateSpec
@@ -53,6 +55,11 @@ class Update:
     source: Source | None = None
     #: If the step defers: the table's pending steps, which touched rows must get before the rule.
     pending: Pending | None = None
+    #: For a keyed table: resets the optimizer state of the rows that have passed to new keys.
+    renew: Callable[[Parameter], None] | None = None
+    #: For a shard in a compiled call, which cannot reach the host: the values of the rule's
+    #: per-variable slots. The step replaces them by the new values.
+    host_slots: list[Tensor] | None = None
 
     @property
     def includes_idle_rows(self) -> bool:
@@ -65,6 +72,11 @@ class Update:
         if self.gradient is not None:
             return self.gradient.region.axis
         return 0 if self.parameter.shape else None
+
+    @property
+    def variable_slots(self) -> list[tf.Variable]:
+        """The rule's slots that hold one number for the whole variable, such as NovoGrad's `v`."""
+        return [self.parameter.state[name] for name in self.context.rule.slot_names("variable")]
 
     def before_write(self, region: Region, gate: Gate) -> None:
         """Tells each feature that the weights of a region are about to change."""

@@ -19,7 +19,10 @@ from tf_sparse_opt.storage.variables import assign, on_device_of, read
 
 
 def on_device(
-    context: Context, updates: Mapping[int, Update], measured: dict[int, norms.Measured]
+    context: Context,
+    updates: Mapping[int, Update],
+    measured: dict[int, norms.Measured],
+    shared_norms: Mapping[Hashable, Tensor],
 ) -> dict[int, norms.Measured]:
     """Applies a step to one device's copies of the variables, and returns the measured norms.
 
@@ -27,6 +30,7 @@ def on_device(
         updates: The updates, by the position of their parameter in the step.
         measured: Empty for the first device, which measures the gradients. Every other device is
             given the first one's result, so that all copies are clipped alike.
+        shared_norms: The result of `norms.shared`, if other gradients count in these norms.
     """
     for update in updates.values():
         with on_device_of(update.parameter.variable):
@@ -34,7 +38,8 @@ def on_device(
     # Every norm is taken before any weight moves: with `l2`, it depends on all shards' weights.
     moving = {place: update for place, update in updates.items() if update.source}
     if not measured:
-        measured = dict(zip(moving, norms.measure(context, list(moving.values())), strict=True))
+        results = norms.measure(context, list(moving.values()), shared_norms)
+        measured = dict(zip(moving, results, strict=True))
     norm_of = {update: measured[place] for place, update in moving.items()}
     begun: dict[Hashable, Any] = {}
     for batch in batches(moving.values()):
@@ -111,10 +116,12 @@ def _begin_variable(update: Update, coefficients: Any, square_sum: Tensor, gate:
     Returns the rule's coefficients, adjusted for the new values of those slots. `square_sum` is the
     squared norm of the gradient.
     """
-    rule = update.context.rule
-    slots = [update.parameter.state[name] for name in rule.slot_names("variable")]
-    old = [tf.cast(tf.reshape(read(slot), []), tf.float64) for slot in slots]
+    rule, slots = update.context.rule, update.variable_slots
+    stored = update.host_slots or list(map(read, slots))
+    old = [tf.cast(tf.reshape(value, []), tf.float64) for value in stored]
     coefficients, *new = rule.begin_variable(coefficients, square_sum, *old)
-    for slot, value, before in zip(slots, new, old, strict=True):
-        assign(slot, tf.reshape(tf.cast(gated(gate, value, before), slot.dtype), slot.shape))
+    for place, (slot, value, before) in enumerate(zip(slots, new, old, strict=True)):
+        stored[place] = tf.reshape(tf.cast(gated(gate, value, before), slot.dtype), slot.shape)
+        if not update.host_slots:
+            assign(slot, stored[place])
     return coefficients
