@@ -92,9 +92,12 @@ def bad_id_or_zero(ids: Tensor, size: int) -> Tensor:
 
 
 def check_is_zero(bad_id: Tensor, name: str, size: int) -> list[tf.Operation]:
-    """Returns the ops that raise for a result of `bad_id_or_zero`. They all run on the host."""
+    """Returns the traced ops that raise for a result of `bad_id_or_zero`. They run on the host."""
     with tf.device("CPU:0"):
-        return require(tf.equal(bad_id, 0), ["Index", bad_id, out_of_range(name, size, 0)])
+        (check,) = require(tf.equal(bad_id, 0), ["Index", bad_id, out_of_range(name, size, 0)])
+    # Otherwise each lookup of a step would start only when the host has checked the one before.
+    tf_private.run_independently(check)
+    return [check]
 
 
 def worst_id(ids: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tf_sparse_opt as tso
-from support import cuda, gpu_kernels, harness, reference
+from support import as_on_gpus, cuda, gpu_kernels, harness, reference
 from support.harness import assert_close
 from tf_sparse_opt import gathering
 from tf_sparse_opt.backends import compact_gradients
@@ -24,7 +24,7 @@ from tf_sparse_opt.checks import MASKED
 from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.storage import variables
 from tf_sparse_opt.tables.stores.protocol import Preparation
-from tf_sparse_opt.tf_compat import compiled_calls, tf_private
+from tf_sparse_opt.tf_compat import tf_private
 
 ROWS, WIDTH = 11, 6
 TABLE = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype("float32")
@@ -51,7 +51,7 @@ class Gpus(NamedTuple):
     ids=str,
 )
 def gpus(request):
-    with mock.patch.object(variables, "is_on_gpu", lambda v: not v.device.endswith("CPU:0")):
+    with as_on_gpus.scope():
         yield request.param
 
 
@@ -114,7 +114,8 @@ def assert_right(results, bags, weights=None, combiner="sum", mask_zero=False):
 
 
 def live_ops(tensors):
-    seen, waiting = set(), [x.op for x in tf.nest.flatten(tensors) if x is not None]
+    """The ops that these tensors or ops need."""
+    seen, waiting = set(), [getattr(x, "op", x) for x in tf.nest.flatten(tensors) if x is not None]
     while waiting:
         if (op := waiting.pop()) not in seen:
             seen.add(op)
@@ -128,26 +129,21 @@ def checked_passes(gpus, layer, *specs):
     def function(*inputs):
         rows, _, compact, _ = results = passes(layer, *inputs)
         live = live_ops([rows, compact])
-        calls = [op for op in live if op.node_def.attr["_XlaMustCompile"].b]
+        calls = list(filter(as_on_gpus.is_compiled_call, live))
         devices = gpus.devices[: 1 + (layer.placement == "sharded")]
         assert sorted(op.device[-5:] for op in calls) == list(devices)
         assert not WAITS & {op.type for op in live}
         # TensorFlow would move the picks to the host for any other op.
         assert compact[2] is None or compact[2].op in calls
-        assert sum(op.type == "Assert" and op.inputs[2].op in calls for op in asserts(live)) == 1
+        assert sum(op.type == "Assert" and op.inputs[-2].op in calls for op in live) == 1
         return results
 
     function = traced(gpus, function, *specs)
     assert ("Pool" in cuda.kernels_in(function.graph)) == gpus.fused
     if tf.test.is_built_with_cuda():
-        on_gpus = (op for op in function.graph.get_operations() if "CPU:0" not in op.device)
+        on_gpus = filter(as_on_gpus.is_off_host, function.graph.get_operations())
         assert gpu_kernels.missing(on_gpus) == set()
     return function
-
-
-def asserts(ops):
-    """The checks that name an id."""
-    return [op for op in ops if op.type == "Assert" and len(op.inputs) == 4]
 
 
 @pytest.mark.parametrize(
@@ -362,24 +358,26 @@ def test_the_weights_get_no_gradient_from_a_table_that_has_changed(gpus):
         traced(gpus, late, *inputs)(*inputs)
 
 
-def test_200_ragged_batches_take_few_compilations(gpus, monkeypatch):
-    shapes, pad = set(), compiled_calls.padded
-
-    def watched(tensors, fills):
-        """XLA compiles a call once for each set of shapes that it is given."""
-        full = pad(tensors, fills)
-        with tf.device("CPU:0"):
-            sizes = tf.concat(tf.shape_n(full), 0)
-            tf.numpy_function(lambda x: shapes.add(tuple(x)), [sizes], [])
-        return full
-
-    monkeypatch.setattr(compiled_calls, "padded", watched)
+def test_200_ragged_batches_take_few_compilations(gpus):
     layer, rng = layer_on(gpus), np.random.default_rng(0)
-    function = traced(gpus, lambda ids: passes(layer, ids)[0], ragged_spec(tf.int64))
+    with as_on_gpus.counting_programs() as programs:
+        function = traced(gpus, lambda ids: passes(layer, ids)[0], ragged_spec(tf.int64))
     for _ in range(200):
         lengths = rng.integers(0, rng.integers(1, 9), int(2 ** rng.uniform(0, 8)))
         function(ragged([rng.integers(0, ROWS, length) for length in lengths], tf.int64))
+    (shapes,) = programs
     assert 2 <= len(shapes) <= 12
+
+
+def test_no_lookup_waits_for_the_check_of_another(gpus):
+    layers = [layer_on(gpus), layer_on(gpus)]
+
+    def both(ids):
+        with tf.GradientTape():
+            return [layer(ids) for layer in layers]
+
+    for rows in traced(gpus, both, tf.TensorSpec([None, 3], tf.int64)).graph.outputs:
+        assert sum(op.type == "Assert" for op in live_ops(rows)) == 1
 
 
 def ops_of_gradients(gpus, tables, batch):
@@ -397,8 +395,7 @@ def ops_of_gradients(gpus, tables, batch):
         tape.gradient(loss, model.trainable_variables)
 
     graph = traced(gpus, gradients, [tf.TensorSpec([batch, 8], tf.int64)] * tables).graph
-    free = {"Const", "Identity", "IdentityN", "ReadVariableOp", "Placeholder", "NoOp"}
-    return collections.Counter(op.type for op in graph.get_operations() if op.type not in free)
+    return collections.Counter(op.type for op in as_on_gpus.counted_ops(graph))
 
 
 @pytest.mark.parametrize("batch, most", [(64, 15), (None, 31)])
@@ -406,3 +403,36 @@ def test_a_further_table_adds_few_ops(gpus, batch, most):
     added = ops_of_gradients(gpus, 3, batch) - ops_of_gradients(gpus, 2, batch)
     assert added.total() <= most, added
     assert added["StatefulPartitionedCall"] == added["Assert"] == 1
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("combiner, mask_zero", [("sum", False), ("sqrtn", True)])
+def test_a_host_table_sends_only_its_bags(gpus, replicas, combiner, mask_zero):
+    strategy, bags, length = strategy_on(gpus.devices[:replicas]), 4, 7
+    with strategy.scope():
+        layer = tso.layers.EmbeddingBag(
+            ROWS, WIDTH, combiner=combiner, mask_zero=mask_zero, placement="host"
+        )
+        model = keras.Sequential([keras.Input((length,), dtype="int64"), layer])
+        model.add(keras.layers.Dense(1))
+        model.compile(tso.LossScaleOptimizer(tso.Adam()), "mse", jit_compile=False)
+        model.optimizer.build(model.trainable_variables)
+
+    def step(data):
+        return strategy.run(model.train_step, (data,))
+
+    batch = bags * replicas
+    specs = tf.TensorSpec([batch, length], tf.int64), tf.TensorSpec([batch, 1])
+    graph = tf.function(step, autograph=False).get_concrete_function(specs).graph
+    live = live_ops([*graph.outputs, *graph.control_outputs])
+    assert {"TsoPool", "TsoGroup", "TsoApply"} <= {op.type for op in live}
+    crossing = {
+        tensor.ref(): tensor
+        for op in live
+        for tensor in op.inputs
+        if tensor.op.device and tensor.op.type != "Const" and tensor.dtype != tf.resource
+        if as_on_gpus.is_off_host(op) != as_on_gpus.is_off_host(tensor.op) and op.device
+    }.values()
+    shapes = [x.shape for x in crossing if x.shape.num_elements() not in (1, 2)]
+    # The gradient of a combiner also takes the divisor of each bag.
+    assert [shape for shape in shapes if shape != [bags, 1]] == [[bags, WIDTH]] * 2 * replicas

@@ -183,6 +183,15 @@ def unrecorded() -> contextlib.AbstractContextManager[None]:
     return record.stop_recording()
 
 
+def run_independently(op: tf.Operation) -> None:
+    """Takes a stateful op that uses no variable out of the chain in which a function runs those.
+
+    The op still runs in each call. But it waits for no other, and no other waits for it.
+    """
+    if (manager := getattr(op.graph, "experimental_acd_manager", None)) is not None:
+        manager.run_independently(op)
+
+
 def in_vectorized_map() -> bool:
     return any(is_vectorized_scope(graph.get_name_scope()) for graph in traced_graphs())
 

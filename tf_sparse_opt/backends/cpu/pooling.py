@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import tensorflow as tf
@@ -45,9 +44,10 @@ def _listed(tensor: Tensor | None) -> list[Tensor]:
 
 @tf.RegisterGradient("TsoPool")
 def _gradient(op: tf.Operation, gradient: Tensor) -> list[Any]:
-    # A tape on a GPU would put these ops there, even though the table and the kernels are on the
+    # A tape would put these ops on its own device, even though the table and the kernels are on the
     # host.
-    with tf.device(HOST) if "GPU" in gradient.device else contextlib.nullcontext():
+    device = op.outputs[0].device or gradient.device
+    with tf.device(HOST if "GPU" in device else device):
         return _input_gradients(op, gradient)
 
 

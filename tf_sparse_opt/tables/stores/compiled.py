@@ -106,6 +106,9 @@ class CompiledStore(Store):
         rows = self.read(tf.reshape(ids, [-1]), name)
         return self._reshaped(rows, tf.shape(ids, tf.int32), ids.shape)
 
+    def sums(self, bags: Bags, name: str) -> Tensor:
+        return self.pool(replace(bags, combiner="sum"), name)
+
     def pool(self, bags: Bags, name: str) -> Tensor:
         if not _can_pool(bags):
             return self._prepared().pool(bags, name)

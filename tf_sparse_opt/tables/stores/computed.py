@@ -11,7 +11,6 @@ import tensorflow as tf
 from tf_sparse_opt.backends.portable import pooling, rows
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
-from tf_sparse_opt.tables.combiners import combined
 from tf_sparse_opt.tables.stores.protocol import Store
 
 
@@ -29,6 +28,6 @@ class ComputedStore(Store):
     def read(self, ids: Tensor, name: str) -> Tensor:
         return rows.checked(self.rows_at, ids, name, self.shape)
 
-    def pool(self, bags: Bags, name: str) -> Tensor:
+    def sums(self, bags: Bags, name: str) -> Tensor:
         read = functools.partial(rows.checked, self.rows_at, name=name, shape=self.shape)
-        return combined(functools.partial(pooling.pool, rows_at=read), bags)
+        return pooling.pool(bags, read)

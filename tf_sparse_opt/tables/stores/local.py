@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import weakref
 from collections.abc import Callable
 
@@ -16,7 +15,6 @@ from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.shards import Shard
-from tf_sparse_opt.tables.combiners import combined
 from tf_sparse_opt.tables.stores.compiled import CompiledStore, may_compile
 from tf_sparse_opt.tables.stores.protocol import Preparation, Store
 from tf_sparse_opt.tf_compat import python_gradients, tf_private
@@ -51,11 +49,7 @@ class LocalStore(Store):
         table = Parameter(name, self.variable, shard=self._shard, deferrable=self.deferrable)
         return self._backend(name).lookup(table, ids, self.pending())
 
-    def pool(self, bags: Bags, name: str) -> Tensor:
-        return combined(functools.partial(self.sums, name=name), bags)
-
     def sums(self, bags: Bags, name: str) -> Tensor:
-        """Returns the weighted sum of each bag's rows, whatever the combiner."""
         table = Parameter(name, self.variable, shard=self._shard)
         return self._backend(name).pool(table, bags, self.pending())
 

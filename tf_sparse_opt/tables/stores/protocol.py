@@ -1,8 +1,9 @@
-"""`Store`: the two reads that every kind of table offers."""
+"""`Store`: the reads that every kind of table offers."""
 
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.core.bags import Bags
 from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.tables.combiners import combined
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ UNPREPARED = Preparation()
 class Store(abc.ABC):
     """Reads the rows of one table as they are now, with any pending steps applied.
 
-    Both reads raise for an id that is out of range, and call the table `name` in that error. XLA
+    All reads raise for an id that is out of range, and call the table `name` in that error. XLA
     cannot raise, and gives NaN. The gradient for the table is `tf.IndexedSlices`.
     """
 
@@ -40,8 +42,12 @@ class Store(abc.ABC):
         """Returns the rows at int64 ids of any shape."""
 
     @abc.abstractmethod
+    def sums(self, bags: Bags, name: str) -> Tensor:
+        """Returns the weighted sum of each bag's rows, in at least 32 bits."""
+
     def pool(self, bags: Bags, name: str) -> Tensor:
-        """Returns a row for each bag, with its combiner applied, in at least 32 bits."""
+        """Returns the sums with the bags' combiner applied."""
+        return combined(functools.partial(self.sums, name=name), bags)
 
     def compiled(self, preparation: Preparation) -> Store | None:
         """Returns a store that reads the same rows in compiled calls; None if there is none.

@@ -23,7 +23,6 @@ from tf_sparse_opt.storage import rows
 from tf_sparse_opt.storage.regions import stored_rows
 from tf_sparse_opt.storage.shards import Shards, route
 from tf_sparse_opt.storage.variables import assign, on_device_of, read
-from tf_sparse_opt.tables.combiners import combined
 from tf_sparse_opt.tables.stores.compiled import CompiledStore, may_compile
 from tf_sparse_opt.tables.stores.local import LocalStore
 from tf_sparse_opt.tables.stores.protocol import Preparation, Store
@@ -69,20 +68,7 @@ class ShardedStore(Shards, Store):
         result.set_shape(ids.shape.concatenate(self.shape[1:]))
         return result
 
-    def pool(self, bags: Bags, name: str) -> Tensor:
-        return combined(functools.partial(self._sums, name=name), bags)
-
-    def compiled(self, preparation: Preparation) -> Store | None:
-        if self.workers.are_several or not may_compile(self.parts):
-            return None
-        return CompiledStore(self._stores(), self.shape, preparation, self, self._with_gradient)
-
-    def _stores(self) -> list[LocalStore]:
-        """Returns the store of each of this worker's shards."""
-        return [_store_of(part).as_shard(shard) for shard, part in self]
-
-    def _sums(self, bags: Bags, name: str) -> Tensor:
-        """Returns the weighted sum of each bag's rows."""
+    def sums(self, bags: Bags, name: str) -> Tensor:
         outer = tf.shape(bags.ids)[:-1] if bags.splits is None else tf.shape(bags.splits) - 1
         entries, count = _entries(bags), tf.reduce_prod(outer)
         fixed = entries._replace(
@@ -110,7 +96,26 @@ class ShardedStore(Shards, Store):
             result.set_shape([length - 1, *shape[1:]])
         return result
 
+    def compiled(self, preparation: Preparation) -> Store | None:
+        if self.workers.are_several or not may_compile(self.parts):
+            return None
+        return CompiledStore(self._stores(), self.shape, preparation, self, self._with_gradient)
+
     # Getting rows and sums from the workers and shards that have them.
+
+    def _stores(self) -> list[LocalStore]:
+        """Returns the store of each of this worker's shards."""
+        return [_store_of(part).as_shard(shard) for shard, part in self]
+
+    def _compiled_share(self) -> CompiledStore | None:
+        """Returns a store that reads this worker's share in compiled calls, if there can be one.
+
+        Other workers ask for a number of rows that is never static, so it needs no plain store.
+        """
+        if not may_compile(self.parts):
+            return None
+        shape = (sum(part.shape[0] for part in self.parts), *self.shape[1:])
+        return CompiledStore(self._stores(), shape, Preparation(ids_are_valid=True), self, None)
 
     def _fetch(self, ids: Tensor, name: str) -> Tensor:
         """Returns the rows at a vector of ids. A worker is asked for each distinct id once."""
@@ -120,7 +125,9 @@ class ShardedStore(Shards, Store):
         with tf.device(HOST):
             distinct, places, asked = distinct_by_worker(ids, self.workers.count)
             (wanted,), most = self._ask("rows", name, distinct, [asked], asked.counts)
-            found = wanted._replace(values=self.rows_of_share(wanted.values))
+            own, share = tf.ensure_shape(wanted.values, [None]), self._compiled_share()
+            values = self.rows_of_share(own) if share is None else share.read(own, name)
+            found = wanted._replace(values=values)
             answer = self.workers.reply(found, asked.counts, most)
             return tf.gather(answer, places)
 
@@ -130,7 +137,10 @@ class ShardedStore(Shards, Store):
             parcels, (bags, expected) = as_segments(entries, self.workers.count)
             received, most = self._ask("sums", name, entries.ids, parcels, expected)
             asked, segments = from_segments(received)
-            sums = self._pool_share(asked, tf.reduce_sum(segments), name)
+            if (share := self._compiled_share()) is None:
+                sums = self._pool_share(asked, tf.reduce_sum(segments), name)
+            else:
+                sums = share.sums(_as_bags(asked, tf.reduce_sum(segments)), name)
             partial = self.workers.reply(Parcel(sums, segments), expected, most)
             return tf.math.unsorted_segment_sum(partial, bags, count)
 
