@@ -92,6 +92,20 @@ def test_data_of_any_source_is_read_as_on_one_device(cluster, tmp_path, workers,
         fits.assert_same(result, expected)
 
 
+if "CPU" in harness.CUDA_DEVICES:
+
+    @pytest.mark.slow
+    def test_overflows_bad_ids_and_short_batches_in_the_compiled_cuda_calls(tmp_path):
+        """With `TSO_CUDA=1` and no `-k`, all the other cases run on the stand-in too."""
+        cases = "faults", "bad_id_in_fit", "with_ragged_strings"
+        tasks = Cluster("sharded.py", tmp_path, "worker", 2, *cases, worker=2)
+        with contextlib.closing(tasks):
+            for case in cases[:2]:
+                harness.assert_identical(*tasks.results(case))
+            for result in tasks.results(cases[2]):
+                fits.assert_same(result, fits.on_one_device(cases[2]))
+
+
 @pytest.mark.slow
 def test_twelve_workers_equal_one_device_and_other_tasks_only_watch(tmp_path):
     """TensorFlow ranks worker 10 before worker 2."""

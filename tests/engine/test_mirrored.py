@@ -44,10 +44,12 @@ def test_two_replicas_equal_one_device_on_the_joined_batch(front, mirrored, name
 
 
 @pytest.mark.parametrize("option", ["clipnorm", "update", "together"])
+@pytest.mark.cuda
 def test_with_options(front, mirrored, option):
     check(front, mirrored, "NovoGrad", OPTIONS[option], build_in_trace=option == "together")
 
 
+@pytest.mark.cuda
 def test_columns(mirrored):
     check(KERAS_3, mirrored, "Adam", OPTIONS["together"], axis=1)
 
@@ -66,6 +68,7 @@ def test_a_gradient_that_the_replicas_share(front, mirrored):
 
 @pytest.mark.parametrize("inner", ["ours", "stock"])
 @pytest.mark.parametrize("bad", [(4, INF), (np.nan, 4), (2e38, 2e38)])
+@pytest.mark.cuda
 def test_an_overflow_anywhere_makes_all_skip(front, mirrored, inner, bad):
     def make():
         adam = getattr(front, inner).Adam(0.1, clipnorm=1.0)
@@ -83,6 +86,7 @@ def test_an_overflow_anywhere_makes_all_skip(front, mirrored, inner, bad):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("fused", [None, False])
+@pytest.mark.cuda
 def test_replicas_round_alike(front, mirrored, dtype, fused):
     run = Replicas(
         front, mirrored, [np.ones((4, 99))], lambda: front.ours.SGD(1e-4, fused=fused), dtype
@@ -93,6 +97,7 @@ def test_replicas_round_alike(front, mirrored, dtype, fused):
     assert len(np.unique(weights[0][:2])) > 1
 
 
+@pytest.mark.cuda
 def test_a_bad_index_on_one_replica_changes_neither(front, mirrored):
     run = Replicas(front, mirrored, [np.ones(3)], front.ours.Adam)
     with pytest.raises(tf.errors.InvalidArgumentError, match="out of range"):
@@ -163,6 +168,7 @@ def test_outside_a_replica(front, mirrored):
         run.optimizer.apply_gradients([(tf.ones(1), run.variables[0])])
 
 
+@pytest.mark.cuda
 def test_one_device_strategy(front, device):
     with tf.distribute.OneDeviceStrategy(f"{device}:1").scope():
         model = harness.table_model(front)

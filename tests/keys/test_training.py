@@ -81,6 +81,7 @@ def test_replicas_are_one_device_on_the_joined_batch(count, placement, arguments
 
 @pytest.mark.slow
 @pytest.mark.parametrize("placement", ["replicated", "sharded"])
+@pytest.mark.cuda
 def test_fit_on_replicas(placement):
     def trained(count):
         with placed.strategy_of(count).scope():

@@ -61,6 +61,7 @@ def test_in_the_form_for_gpus():
 
 
 @on_replicas
+@pytest.mark.cuda
 def test_a_step_is_whole_or_not_at_all(count, placement):
     loop = Loop(count, placement, "Adam", {}, True, lambda inner: tso.LossScaleOptimizer(inner, 8))
     loop.step([0, 1, 2, 4])

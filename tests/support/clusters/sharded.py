@@ -111,7 +111,7 @@ def shares(strategy):
         traced(fused=False)
     model, graph = traced(fused=None)
     table = model.layers[0].embeddings
-    if "GPU" in strategy.extended.worker_devices[0]:
+    if harness.CUDA_DEVICES:
         assert {"Pool", "Update"} <= cuda.kernels_in(graph)
     else:
         assert {"TsoPool", "TsoApply"} <= {op.type for op in graph.get_operations()}

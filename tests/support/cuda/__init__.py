@@ -18,6 +18,7 @@ import tensorflow as tf
 from support import ROOT
 from tf_sparse_opt.backends.cuda import launch, nvrtc
 from tf_sparse_opt.storage import variables
+from tf_sparse_opt.tf_compat.hollow_variables import _Hollow
 
 HERE, BUILD = Path(__file__).parent, ROOT / "build" / "cuda"
 TENSORFLOW = Path(tf.__file__).parent
@@ -65,9 +66,9 @@ def compile_for_host(source, package=nvrtc.SOURCES.parents[1]):
 
 @contextlib.contextmanager
 def on_host(compile_kernel=compile_for_host):
-    """Within it, every variable counts as being on a GPU."""
+    """Within it, every variable that has memory counts as being on a GPU."""
     with (
-        mock.patch.object(variables, "is_on_gpu", lambda _: True),
+        mock.patch.object(variables, "is_on_gpu", lambda v: not isinstance(v, _Hollow)),
         mock.patch.object(nvrtc, "compile_to_ptx", compile_kernel),
     ):
         yield
