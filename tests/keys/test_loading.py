@@ -51,6 +51,7 @@ def test_in_each_placement_and_in_parts(count, placement, monkeypatch):
 def test_on_two_workers_that_share_out_the_table(tmp_path):
     with contextlib.closing(Cluster("keyed_edits.py", tmp_path, "worker", worker=2)) as cluster:
         assert_identical(*cluster.results("edits"))
+        assert_identical(*cluster.results("coming_back"))
         first, second = cluster.results("unknown")
     assert first[0].all() and len({row.tobytes() for row in (*first, *second)}) == 1
 
