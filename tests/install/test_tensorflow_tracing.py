@@ -404,3 +404,22 @@ class GraphOptimizer(unittest.TestCase):
         self.assertEqual(loaded.f(tf.ones(1)).numpy().tolist(), [1])
         operations = loaded.f.concrete_functions[0].graph.get_operations()
         self.assertTrue(any("_canary" in op.node_def.attr for op in operations))
+
+    def test_an_independent_op_is_left_out_of_the_chain_of_stateful_ops(self):
+        """checks.py keeps one lookup from waiting for the check of another."""
+        checks = []
+
+        def function(x):
+            checks.extend(tf.raw_ops.Assert(condition=x, data=[x]) for _ in range(3))
+            current_graph().experimental_acd_manager.run_independently(checks[1])
+
+        graph = trace(function, BOOL).graph
+        self.assertIn(checks[1], graph.control_outputs)
+        self.assertEqual([op.control_inputs for op in checks], [[], [], checks[:1]])
+
+    def test_a_concrete_function_can_be_given_other_captures(self):
+        """tf_compat/python_gradients.py reads variables in the gradient of a branch."""
+        first, second = tf.Variable(1.0), tf.Variable(2.0)
+        function = trace(lambda: first + 0)
+        function.set_external_captures([second.handle])
+        self.assertEqual(function().numpy(), 2)

@@ -343,6 +343,21 @@ def test_derivatives_are_those_of_stock_ops_on_the_host(gpus, how):
     assert_close(*results)
 
 
+def test_an_eager_tape_around_a_traced_lookup(gpus):
+    layer, weights = layer_on(gpus, mask_zero=True), tf.constant(WEIGHTS)
+    with tf.device(gpus.devices[0]), tf.GradientTape() as tape, gpu_kernels.soft_placement():
+        tape.watch(weights)
+        specs = tf.TensorSpec([None, 3], tf.int64), tf.TensorSpec([None, 3])
+        function = traced(gpus, layer, *specs)
+        rows = function(tf.constant(IDS), weights)
+    assert len(as_on_gpus.compiled_calls_of(function.graph)) == 1
+    with gpu_kernels.soft_placement():
+        slices, of_weights = tape.gradient(rows, [layer.weights[0], weights])
+    expected = reference.pool(TABLE, IDS, WEIGHTS, "mean", True, np.ones(rows.shape))
+    np.testing.assert_array_equal(slices.indices, expected[1][1])
+    assert_close([slices.values, np.ravel(of_weights)], [expected[1][0], expected[2]])
+
+
 def test_the_weights_get_no_gradient_from_a_table_that_has_changed(gpus):
     layer = layer_on(gpus)
 
@@ -372,12 +387,14 @@ def test_200_ragged_batches_take_few_compilations(gpus):
 def test_no_lookup_waits_for_the_check_of_another(gpus):
     layers = [layer_on(gpus), layer_on(gpus)]
 
+    found = []
+
     def both(ids):
         with tf.GradientTape():
-            return [layer(ids) for layer in layers]
+            found.extend(layer(ids) for layer in layers)
 
-    for rows in traced(gpus, both, tf.TensorSpec([None, 3], tf.int64)).graph.outputs:
-        assert sum(op.type == "Assert" for op in live_ops(rows)) == 1
+    traced(gpus, both, tf.TensorSpec([None, 3], tf.int64))
+    assert [sum(op.type == "Assert" for op in live_ops(rows)) for rows in found] == [1, 1]
 
 
 def ops_of_gradients(gpus, tables, batch):

@@ -29,9 +29,10 @@ class EmbeddingBag(Embedding):
 
     Rows are summed in at least 32 bits. No mask is passed on.
 
-    The fused gradient of `weights` reads the table again, and raises if the table has changed, so
-    take all gradients before you apply any. Under XLA that gradient is NaN unless the lookup is in
-    the same function and branch. On a CPU it has no second derivative.
+    On the fused path, and in any traced step on a GPU, the gradient of `weights` reads the table
+    again. It raises if the table has changed, so take all gradients before you apply any. Under XLA
+    that gradient is NaN unless the lookup is in the same function and branch. The fused one on a
+    CPU has no second derivative.
 
     Given a symbolic input that is ragged or sparse, or whose bags have no fixed length, the layer
     keeps `compile` from using XLA, which would compile the step for each size of batch.
@@ -47,7 +48,8 @@ class EmbeddingBag(Embedding):
     - in the gradient of a lookup inside a branch, a loop or an inner `tf.function`;
     - in the gradient of a replicated table on several workers;
     - without `tf.function`, in the gradient of several lookups or replicas;
-    - for the gradient of the `weights` of a sharded table.
+    - for the gradient of the `weights` of a sharded table, except in a traced step on the GPUs of
+      one machine.
 
     Args:
         combiner: `"sum"` adds the weighted rows. `"mean"` then divides by the sum of the weights,

@@ -115,8 +115,9 @@ class CompiledStore(Store):
         if bags.splits is not None or _only_first_axis_varies(bags.ids):
             return self._looked_up(bags, True, name)
         # Only a first axis can be padded, so these bags become ragged ones.
+        shape = tf.shape(bags.ids, tf.int32)
         with tf.device("CPU:0"):
-            outer, length = tf.split(tf.shape(bags.ids, tf.int32), [bags.ids.shape.rank - 1, 1])
+            outer, length = tf.split(shape, [bags.ids.shape.rank - 1, 1])
             count, length = tf.cast(tf.reduce_prod(outer), tf.int64), tf.cast(length, tf.int64)
             splits = tf.range(count + 1) * length
         weights = None if bags.weights is None else tf.reshape(bags.weights, [-1])
@@ -188,9 +189,10 @@ class CompiledStore(Store):
         self, bags: Bags, pooled: Tensor, upstream: Tensor, name: str
     ) -> Tensor:
         """Like `_of_weights`, but with no compiled call. `pooled` is the lookup's result."""
-        weights = tf.identity(bags.weights)
-        again = self.plain.pool(replace(bags, weights=weights), name)
-        (gradient,) = tf.gradients(again, weights, upstream)
+        with tf.device(pooled.device):
+            weights = tf.identity(bags.weights)
+            again = self.plain.pool(replace(bags, weights=weights), name)
+            (gradient,) = tf.gradients(again, weights, upstream)
         return fused.if_unchanged(gradient, fused.differ(pooled, again), name)
 
     def _of_weights(

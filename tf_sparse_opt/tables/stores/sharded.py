@@ -110,7 +110,8 @@ class ShardedStore(Shards, Store):
     def _compiled_share(self) -> CompiledStore | None:
         """Returns a store that reads this worker's share in compiled calls, if there can be one.
 
-        Other workers ask for a number of rows that is never static, so it needs no plain store.
+        Its ids are numbers of rows within the share. They must be a vector of varying length, since
+        its plain store would take them for ids of the whole table.
         """
         if not may_compile(self.parts):
             return None
