@@ -72,7 +72,7 @@ def test_a_key_comes_back_whichever_lookups_are_traced(placement):
         layer.assign(old, np.repeat(old[:, None], WIDTH, 1))
         evict(ints(np.arange(1000, 1020))), evict(ints(np.arange(1020, 1000 + count)))
         gone = np.setdiff1d(old, layer.items()[0])
-        assert len(gone) == count and (bring_back(ints(gone)).numpy().T == gone).all()
+        assert len(gone) == count and (gone == bring_back(ints(gone)).numpy().T).all()
         if placement == "replicated":
             assert_replicas_identical(gpus(2), [layer.embeddings])
 
