@@ -28,7 +28,7 @@ def kernels_of_a_step(fused, jit_compile=True):
 def test_what_each_value_of_fused_chooses():
     for fused in (None, True):
         assert kernels_of_a_step(fused) == {"Pool", "SumSpans", "Update"}
-        assert kernels_of_a_step(fused, jit_compile=False) == {"SumSpans", "Update"}
+        assert kernels_of_a_step(fused, jit_compile=False) == {"Pool", "SumSpans", "Update"}
     assert kernels_of_a_step(False) == set()
 
 

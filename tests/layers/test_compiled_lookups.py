@@ -173,6 +173,12 @@ def test_dense_bags(gpus, shape, combiner, mask_zero, is_weighted, placement):
         assert_right(results, ids, WEIGHTS[:count] if is_weighted else None, combiner, mask_zero)
 
 
+def test_weights_whose_shape_is_better_known_than_that_of_the_ids(gpus):
+    specs = tf.TensorSpec([None, 3], tf.int64), tf.TensorSpec(WEIGHTS.shape)
+    function = checked_passes(gpus, layer_on(gpus), *specs)
+    assert_right(function(tf.constant(IDS), tf.constant(WEIGHTS)), IDS, WEIGHTS, "mean")
+
+
 def ragged(bags, dtype):
     with tf.device("CPU:0"):
         values = tf.constant([x for bag in bags for x in bag], dtype)

@@ -40,8 +40,10 @@ def reads_may_be_fused(*inputs: tf.Variable | Tensor | None, in_any_step: bool =
 
 def differ(pooled: Tensor, again: Tensor) -> Tensor:
     """Whether pooling some bags again has given other rows, which shows that the table changed."""
-    with tf_private.unrecorded():  # A catch-up since the lookup may have changed the rounding.
-        slack = 1e-5 * tf.reduce_max(tf.abs(pooled), axis=-1, keepdims=True)
+    # A catch-up since the lookup may have changed the rounding, and so may the order in which a GPU
+    # adds. One bag's sum can be far smaller than its terms, so all bags set the scale.
+    with tf_private.unrecorded():
+        slack = 1e-5 * tf.reduce_max(tf.abs(pooled))
         return tf.reduce_any(tf.abs(again - pooled) > slack)
 
 
