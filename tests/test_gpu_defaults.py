@@ -10,9 +10,8 @@ import pytest
 import tensorflow as tf
 
 import tf_sparse_opt as tso
-from support import cuda, harness, reference
+from support import as_on_gpus, cuda, harness, reference
 from support.harness import assert_close
-from tf_sparse_opt.backends.cuda import compiling
 
 #: Large enough for its idle steps to be deferred.
 ROWS, WIDTH = 20_000, 16
@@ -180,27 +179,13 @@ def test_an_embedding_leaves_xla_only_for_ids_that_are_not_padded(form):
 
 if harness.CUDA_DEVICES:
 
-    def test_many_lengths_take_few_compilations(monkeypatch):
-        shapes, traced = {}, compiling._traced
-
-        def watched(function, fixed, specs):
-            """XLA compiles a function once for each set of shapes that it is called with."""
-
-            def call(*tensors):
-                sizes = [tf.shape(x, tf.int64) for x in tensors if x.dtype != tf.resource]
-                seen = shapes.setdefault((function, fixed), set())
-                tf.numpy_function(lambda x: seen.add(tuple(x)), [tf.concat(sizes, 0)], [])
-                return traced(function, fixed, specs)(*tensors)
-
-            return call
-
-        monkeypatch.setattr(compiling, "_traced", watched)
+    def test_many_lengths_take_few_compilations():
         model = keras.Sequential([keras.Input((None,), dtype="int64"), bag(), head()])
         model.compile(tso.Adam(), "mse")
-        fit(model, batches := drawn(range(1, 25)))
+        with as_on_gpus.counting_programs() as programs:
+            fit(model, batches := drawn(range(1, 25)))
         assert not model.jit_compile
-        # The first batch's own shape, and then 64 and 128 ids.
-        assert 2 <= max(map(len, shapes.values())) <= 3
+        assert max(map(len, programs)) == 2  # For 64 and for 128 ids.
         assert_close(model.get_weights(), expected(batches))
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import tf_sparse_opt as tso
 from support import as_on_gpus, cuda, harness, placed, reference
 from support.as_on_gpus import compiled_calls_of, counted_ops, each_path, two_gpus, waits_in_a_row
+from support.gpu_kernels import missing, needs_registry
 from support.harness import KERAS_3, LEGACY, RATE, assert_close, assert_identical, random_sparse
 from support.options import OPTIONS, drawn_options
 from support.replicas import Replicas, assert_replicas_identical
@@ -65,6 +66,7 @@ def test_a_step_has_few_ops_and_a_further_table_adds_little(fused):
     assert ("Update" in cuda.kernels_in(graphs[0])) == (fused is None)
 
 
+@needs_registry
 @each_path
 @pytest.mark.parametrize("placement", ["replicated", "sharded"])
 def test_the_host_waits_once_and_no_id_gets_a_row_of_gradient(fused, placement):
@@ -75,6 +77,7 @@ def test_the_host_waits_once_and_no_id_gets_a_row_of_gradient(fused, placement):
     calls = [op for op in counted_ops(graph) if as_on_gpus.is_compiled_call(op)]
     assert not [x for op in calls for x in op.inputs if "tso_picks" in x.name]
     assert harness.table_sized(graph, ROWS // 2) == []
+    assert missing(filter(as_on_gpus.is_off_host, counted_ops(graph))) == set()
 
 
 @each_path
@@ -83,8 +86,7 @@ def test_200_ragged_batches_compile_few_programs(fused):
     rng = np.random.default_rng(0)
 
     def batches():
-        for _ in range(200):
-            size = rng.integers(1, 200)
+        for size in [1, *rng.integers(1, 200, 199)]:
             lengths = (rng.integers(0, rng.integers(1, 12), size) for _ in range(3))
             bags = (
                 tf.RaggedTensor.from_row_lengths(rng.integers(0, 9, n.sum()), n) for n in lengths

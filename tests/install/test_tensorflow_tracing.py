@@ -423,3 +423,30 @@ class GraphOptimizer(unittest.TestCase):
         function = trace(lambda: first + 0)
         function.set_external_captures([second.handle])
         self.assertEqual(function().numpy(), 2)
+
+    def test_an_op_can_be_made_to_wait_for_a_later_one(self):
+        """tf_compat/late_errors.py makes a check wait for a write that was traced after it."""
+        variable = tf.Variable(0.0)
+
+        def function(x):
+            check = tf.raw_ops.Assert(condition=x, data=[x])
+            current_graph().experimental_acd_manager.run_independently(check)
+            self.assertTrue(check._is_stateful)
+            self.assertIn("_independent_side_effects", check.node_def.attr)
+            check._add_control_inputs([variable.assign_add(1.0, read_value=False)])
+
+        with self.assertRaises(tf.errors.InvalidArgumentError):
+            trace(function, BOOL)(tf.constant(False))
+        self.assertEqual(variable.numpy(), 1)
+
+    def test_a_hash_table_without_a_name_lasts_as_long_as_its_function(self):
+        """tf_compat/compiled_calls.py keeps the longest lengths so far in one."""
+
+        def function():
+            table = tf.raw_ops.MutableHashTableV2(key_dtype=tf.int32, value_dtype=tf.int32)
+            calls = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=0, default_value=0) + 1
+            tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=0, values=calls)
+            return calls
+
+        first, second = trace(function), trace(function)
+        self.assertEqual([each().numpy() for each in (first, first, second, first)], [1, 2, 1, 3])

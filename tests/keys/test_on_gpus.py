@@ -92,6 +92,33 @@ def test_new_rows_do_not_wait_for_the_check_of_a_bag_s_weights():
     assert [name for name, _ in compiled_calls_of(graph)] == ["tso_new_rows", "tso_lookup"]
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("placement, other", [("replicated", "replicated"), ("sharded", "host")])
+def test_a_bad_id_of_another_table_leaves_no_key_without_its_row(placement, other, is_first):
+    with gpus(2).scope():
+        keyed = tso.layers.KeyedEmbeddingBag(9000, WIDTH, "ones", placement=placement)
+        plain = tso.layers.EmbeddingBag(10, WIDTH, placement=other)
+        keyed.build(), plain.build(None)
+        optimizer, tables = tso.SGD(0.0, fused=False), [keyed.embeddings, plain.embeddings]
+        optimizer.build(tables)
+
+    def on_replica(keys, ids):
+        lookups = [lambda: keyed(keys, training=True), lambda: plain(ids)]
+        with tf.GradientTape() as tape:
+            loss = sum(look_up() for look_up in lookups[:: 1 if is_first else -1])
+        optimizer.apply(tape.gradient(loss, tables), tables)
+
+    step = tf.function(lambda *batch: gpus(2).run(on_replica, batch), autograph=False)
+    for first in range(0, 8000, 1000):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="has 10 rows"):
+            step(ints([range(first, first + 1000)]), ints([[10]]))
+    keys, rows = keyed.items()
+    assert len(keys) == 8000 and (rows == 1).all()
+    assert optimizer.iterations.numpy() == 0
+    if placement == "replicated":
+        assert_replicas_identical(gpus(2), [keyed.embeddings])
+
+
 def trainer(strategy, fused=False, capacity=6, **arguments):
     """Returns a bag of keys, its optimizer, and a step that takes keys and a factor of the loss."""
     with strategy.scope():
@@ -146,7 +173,8 @@ def test_a_step_has_no_further_call_and_the_host_needs_no_value_of_a_gpu(placeme
     graph = trainer(gpus(2), None, 100_000, placement=placement)[2].get_concrete_function().graph
     names = {name for name, _ in compiled_calls_of(graph)}
     assert names - {"tso_measure"} == {"tso_lookup", "tso_write"}
-    assert as_on_gpus.waits_in_a_row(graph) == 0
+    # The host's branch that can move state between shards comes after their lookups.
+    assert as_on_gpus.waits_in_a_row(graph) == (placement == "sharded")
     assert "Assert" not in {op.type for op in counted_ops(graph)}
     assert harness.table_sized(graph, 40_000) == []
     branches = [op for op in counted_ops(graph) if op.type == "If" and is_off_host(op)]

@@ -64,17 +64,25 @@ def compiled_calls_of(graph):
 
 def waits_in_a_row(graph):
     """The most times that the host must wait for a GPU, one after another, to run the graph."""
-    depths = {}  # For each op: the waits up to its end, and whether a GPU has computed its result.
-    for op in graph.get_operations():
-        inputs = [depths[tensor.op] for tensor in op.inputs]
-        earlier = [depth for depth, _ in inputs] + [depths[x][0] for x in op.control_inputs]
-        is_from_gpu = any(is_computed for _, is_computed in inputs) and op.type not in _SHAPES
-        needs_values = op.type in _WAITS or not is_off_host(op)
-        is_computed = is_from_gpu or op.type in ("ReadVariableOp", "ResourceGather")
-        is_computed = (is_computed or is_compiled_call(op)) and not needs_values
-        depths[op] = max(earlier, default=0) + (is_from_gpu and needs_values), is_computed
+
+    @functools.cache
+    def visit(op):
+        """The waits up to the op's end, and whether a GPU has computed its result."""
+        inputs = [visit(tensor.op) for tensor in op.inputs]
+        inputs = [(waits, is_computed and op.type not in _SHAPES) for waits, is_computed in inputs]
+        controls = list(map(visit, op.control_inputs))
+        is_on_host = not is_off_host(op)
+        needs_values = op.type in _WAITS or is_on_host
+        depths = [waits + (is_computed and needs_values) for waits, is_computed in inputs]
+        depths += [waits + (is_computed and is_on_host) for waits, is_computed in controls]
+        is_computed = op.type in ("ReadVariableOp", "ResourceGather") or is_compiled_call(op)
+        is_computed |= any(each for _, each in inputs)
+        return max(depths, default=0), is_computed and not needs_values
+
+    for op in graph.get_operations():  # In this order the recursion stays shallow.
+        visit(op)
     ends = [tensor.op for tensor in graph.outputs] + list(graph.control_outputs)
-    return max(depths[op][0] for op in ends)
+    return max(visit(op)[0] for op in ends)
 
 
 @contextlib.contextmanager

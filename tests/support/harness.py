@@ -19,6 +19,7 @@ import tf_sparse_opt as tso
 from support import reference
 from tf_sparse_opt.frontend.signatures.base import Signature
 from tf_sparse_opt.storage import variables
+from tf_sparse_opt.tf_compat import compiled_calls
 
 RATE = 0.0625
 DEVICES = ["CPU"] + ["GPU"] * bool(tf.config.list_physical_devices("GPU"))
@@ -82,10 +83,16 @@ class Path:
             return function
         return tf.function(function, jit_compile=self.name == "xla", autograph=False)
 
+    @contextlib.contextmanager
     def scope(self):
-        if self.name == "static":  # The form that the portable path takes on a GPU.
-            return mock.patch.object(variables, "is_on_gpu", lambda _: True)
-        return contextlib.nullcontext()
+        """A static path has the portable path's form on a GPU, outside compiled calls."""
+        with contextlib.ExitStack() as patches:
+            if self.name == "static":
+                patches.enter_context(mock.patch.object(variables, "is_on_gpu", lambda _: True))
+                patches.enter_context(
+                    mock.patch.object(compiled_calls, "are_possible", lambda: False)
+                )
+            yield
 
 
 FUSED, PORTABLE, XLA, STATIC = map(Path, ["fused", "portable", "xla", "static"])

@@ -7,6 +7,7 @@ slices come from. A step that finds the note uses those, and TensorFlow prunes t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -26,9 +27,13 @@ class Compact(NamedTuple):
     #: An int32 vector. With None, entry `i` has row `i`, and entries past the last row are masked.
     picks: Tensor | None = None
     scales: Tensor | None = None
-    #: Whether a lookup has checked the ids, so that each is in range or `MASKED`. The lookup has
-    #: then also padded `ids`, `picks` and `scales` for a compiled call, but not `rows`.
-    is_checked: bool = False
+    #: The ops, if any are needed, after which each id is in range or `MASKED`. It is None unless a
+    #: lookup has made the gradient, and has padded `ids`, `picks` and `scales`, but not `rows`.
+    checks: Sequence[tf.Operation] | None = None
+
+    @property
+    def is_checked(self) -> bool:
+        return self.checks is not None
 
 
 def note(slices: tf.IndexedSlices, compact: Compact) -> tf.IndexedSlices:

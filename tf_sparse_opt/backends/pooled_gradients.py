@@ -61,7 +61,7 @@ def _recognised(values: Tensor) -> Spread | None:
         # Several lookups of one table, or those of several replicas.
         parts = [_recognised(part) for part in inputs[:-1]]
         if any(parts):
-            return _joined(
+            return joined(
                 [p or _picking_each_row(x) for p, x in zip(parts, inputs[:-1], strict=True)]
             )
     return None
@@ -71,7 +71,7 @@ def _picking_each_row(values: Tensor) -> Spread:
     return Spread(values, tf.range(tf.shape(values)[0]), None)
 
 
-def _joined(parts: list[Spread]) -> Spread:
+def joined(parts: list[Spread]) -> Spread:
     """Returns one `Spread` whose values are those of the parts, end to end."""
     picks, offset = [], tf.zeros([], tf.int32)
     for part in parts:

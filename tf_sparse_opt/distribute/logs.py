@@ -15,9 +15,9 @@ import keras
 import tensorflow as tf
 
 from tf_sparse_opt.cluster.workers import Workers
-from tf_sparse_opt.core.types import HOST, Tensor
+from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.distribute.overrides import overriding
-from tf_sparse_opt.distribute.parts import sum_over_replicas
+from tf_sparse_opt.distribute.parts import device_of_sums, sum_over_replicas
 from tf_sparse_opt.keras3 import private as keras_private
 from tf_sparse_opt.tf_compat import replicas
 
@@ -47,7 +47,7 @@ def of_whole_batch(
     results: dict[str, Any] = {}
     with (
         strategy.scope(),
-        tf.device(HOST),
+        tf.device(device_of_sums(strategy)),
         keras.StatelessScope(_totals(strategy, metrics), initialize_variables=False),
     ):
         for metric in metrics:

@@ -76,8 +76,13 @@ def sum_over_replicas(
     Call it in a cross-replica context. `local` has a tensor for each replica of this worker, and
     `topic` names the exchange, so that workers that are out of step raise.
     """
-    with tf.device(HOST):
+    with tf.device(device_of_sums(strategy)):
         return Workers.of(strategy).sum(topic, tf.add_n(list(local)))
+
+
+def device_of_sums(strategy: tf.distribute.Strategy) -> str:
+    """Workers talk from host to host. On one machine, the host need not wait for any sum."""
+    return HOST if Workers.of(strategy).are_several else strategy.extended.worker_devices[0]
 
 
 def has_rows(value: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_opt.backends.compact_gradients import Compact, parts_of
-from tf_sparse_opt.backends.pooled_gradients import _joined as joined
+from tf_sparse_opt.backends.pooled_gradients import joined
 from tf_sparse_opt.checks import MASKED, after_checks, check_equal, check_range
 from tf_sparse_opt.core.bags import Spread
 from tf_sparse_opt.core.slices import PooledSlices, RawGradient, Slices, swap_axis
@@ -20,6 +20,7 @@ from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.engine.update import Update
 from tf_sparse_opt.storage.gradient_shapes import check_shape
 from tf_sparse_opt.storage.parameter import Parameter
+from tf_sparse_opt.storage.shards import own_ids
 from tf_sparse_opt.storage.variables import on_device_of
 from tf_sparse_opt.tf_compat import compiled_calls
 from tf_sparse_opt.tf_compat.tf_private import all_copies
@@ -49,8 +50,8 @@ class CallInputs:
         axis, shape, parts = slices.axis, parameter.unsharded_shape, []
         whole = Compact(tf.cast(slices.indices, tf.int64), slices.values) if axis else None
         for part in [whole] if whole else parts_of(slices):
-            if part.is_checked:  # The ids exist only once the lookup's check has passed.
-                self.checks.append(part.ids)
+            if part.checks is not None:
+                self.checks += part.checks
                 parts.append(part)
                 continue
             ids = part.ids if part.ids.shape.rank == 1 else tf.reshape(part.ids, [-1])
@@ -93,7 +94,8 @@ class CallInputs:
         spreads = list(map(_as_spread, parts))
         spread = joined(spreads) if spreads[1:] else spreads[0]
         ids = tf.concat([part.ids for part in parts], 0)
-        ids = parameter.shard.own_ids(ids) if parameter.shard else ids
+        if shard := parameter.shard:  # The ids are rows of this worker's share.
+            ids = own_ids(ids, shard.of // shard.workers.count, shard.place)
         return (
             Slices(tf.transpose(spread.values), ids, 1) if raw.axis else PooledSlices(spread, ids)
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import tensorflow as tf
 
@@ -12,7 +12,8 @@ from tf_sparse_opt.engine.loss_scale import DynamicScale
 from tf_sparse_opt.storage.variables import copies, copy_on, increment
 
 
-class Counts(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Counts:
     """The variables that count a step. See the fields of the same names in `Step`."""
 
     counters: Sequence[tf.Variable]

@@ -41,13 +41,6 @@ class Shard(NamedTuple):
         """Whether it is the last of this worker's shards."""
         return self.number + self.workers.count >= self.of
 
-    def own_ids(self, ids: Tensor) -> Tensor:
-        """Converts rows of this worker's share to rows of the shard. All others become `MASKED`."""
-        count = integer(self.of // self.workers.count)
-        own = ids // count
-        is_own = (ids >= 0) & tf.equal(ids - own * count, integer(self.place))
-        return tf.where(is_own, own, integer(MASKED))
-
     def unsharded_ids(self, own: Tensor) -> Tensor:
         """Converts numbers of rows within the shard to ids of the whole table."""
         return own * integer(self.of) + integer(self.number)
@@ -63,6 +56,15 @@ def route(ids: Tensor, count: int, only: int | None = None) -> list[tuple[Tensor
     numbers = range(count) if only is None else [only]
     places = [tf.reshape(tf.where(tf.equal(holders, integer(i))), [-1]) for i in numbers]
     return [(among, tf.gather(own, among)) for among in places]
+
+
+def own_ids(ids: Tensor, count: int, place: int, fill: int = MASKED) -> Tensor:
+    """Like `route` for one of `count` shards, but keeps the shape: all other ids become `fill`."""
+    if count == 1:
+        return ids
+    own = ids // integer(count)
+    is_own = (ids >= 0) & tf.equal(ids - own * integer(count), integer(place))
+    return tf.where(is_own, own, integer(fill))
 
 
 def shards_of(variable: Any) -> Shards | None:

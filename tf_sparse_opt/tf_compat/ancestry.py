@@ -20,6 +20,13 @@ def inputs_of(tensor: Tensor) -> list[Tensor]:
     return list(tensor.op.inputs)
 
 
+def outermost(tensor: Tensor) -> Tensor:
+    """For a placeholder that stands for a captured tensor, returns that tensor."""
+    is_placeholder = tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder"
+    outer = inputs_of(tensor) if is_placeholder else []
+    return outermost(outer[0]) if outer else tensor
+
+
 def ancestors(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """Yields these tensors and all that they depend on, if traced, also in called functions."""
     waiting, seen = list(tensors), set()

@@ -90,6 +90,7 @@ def _never_less(lengths: tf.Tensor) -> tf.Tensor:
         return lengths
     # A hash table without a name belongs to its op, so nothing has to create, save or free it.
     table = tf.raw_ops.MutableHashTableV2(key_dtype=tf.int32, value_dtype=tf.int32)
+    tf_private.run_independently(table.op)
     keys = tf.constant(list(range(lengths.shape[0])))
     so_far = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=keys, default_value=0)
     most = tf.maximum(lengths, so_far)

@@ -36,16 +36,9 @@ def with_variables_of(graph: tf.Graph, function: Callable[[], Tensor]) -> Tensor
     if graph is tf.compat.v1.get_default_graph():
         return function()
     traced = tf.function(function, autograph=False).get_concrete_function()
-    inside = {id(_outermost(outer)): inner for outer, inner in graph.captures}
+    inside = {id(ancestry.outermost(outer)): inner for outer, inner in graph.captures}
     traced.set_external_captures([inside.get(id(x), x) for x in traced.captured_inputs])
     return traced()
-
-
-def _outermost(tensor: Tensor) -> Tensor:
-    """For a placeholder that stands for a captured tensor, returns that tensor."""
-    is_placeholder = tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder"
-    outer = ancestry.inputs_of(tensor) if is_placeholder else []
-    return _outermost(outer[0]) if outer else tensor
 
 
 def is_vectorized(upstream: Tensor) -> bool:

@@ -175,6 +175,7 @@ class KeyMap:
 
     def _next_step(self, is_stock: bool) -> tuple[Tensor, Tensor]:
         """Clears the marks and counts the step. Returns the arguments for `renew_rows`."""
+        self._writer.finish_before_errors()
         with ordering.unclustered(), tf.device(HOST):
             vector, stamps = read(self.weights.header), self.weights.stamps
             entries = Entries.of(self.journal.read())

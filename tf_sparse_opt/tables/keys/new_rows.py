@@ -18,9 +18,9 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import rows, variables
 from tf_sparse_opt.storage.regions import stored_rows
-from tf_sparse_opt.storage.shards import Shard, read_common, route, shards_of, workers_of
+from tf_sparse_opt.storage.shards import Shard, own_ids, read_common, route, shards_of, workers_of
 from tf_sparse_opt.storage.variables import assign, copies, on_device_of, read
-from tf_sparse_opt.tf_compat import compiled_calls, ordering, tf_private
+from tf_sparse_opt.tf_compat import compiled_calls, late_errors, ordering, tf_private
 from tf_sparse_opt.tf_compat.private_variables import PrivateVariable
 
 #: Writes the new rows of the copy or shard that it is given, unless it has done so before.
@@ -57,6 +57,7 @@ class RowWriter:
         self, table: tf.Variable, evicts: bool, initial: Callable[[Tensor], Tensor]
     ) -> None:
         self._initial, pieces = initial, [piece for _, piece in _pieces(table)]
+        self._handles = [piece.handle for piece in pieces]
         self._is_on_gpus = all(map(variables.is_on_gpu, pieces))
         devices = [piece.device for piece in pieces] if self._is_on_gpus else [HOST]
         self._stashes = [_stash(table, device) if evicts else None for device in devices]
@@ -64,6 +65,11 @@ class RowWriter:
     def compiles(self) -> bool:
         """Whether the rows of a lookup are written in compiled calls here."""
         return self._is_on_gpus and compiled_calls.are_possible()
+
+    def finish_before_errors(self) -> None:
+        """Called by a traced step. A bad id in its other lookups then raises after the writes."""
+        if self.compiles():
+            late_errors.raise_only_after(self._handles)
 
     def prepare(self, table: tf.Variable, new: NewRows, origins: Tensor) -> None:
         """Makes each stash large enough, and gives it the weights of the keys that come back.
@@ -102,8 +108,7 @@ class RowWriter:
             elif part := waiting.pop(id(variable.handle), None):
                 new = NewRows(*tf.unstack(packed, len(NewRows._fields), axis=1))
                 if shard := part.shard:
-                    is_own = tf.equal(new.ids % shard.of, shard.number)
-                    new = new._replace(ids=tf.where(is_own, new.ids // shard.of, rows.NO_ROW))
+                    new = new._replace(ids=own_ids(new.ids, shard.of, shard.number, rows.NO_ROW))
                 drawn = draws(Header(salt=integer(0)), new.seeds, variable.shape[1])
                 _write(part, new, tf.cast(self._initial(drawn), variable.dtype))
 

@@ -23,6 +23,7 @@ from tf_sparse_opt.core.scalars import integer
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage import variables
 from tf_sparse_opt.storage.parameter import compute_dtype_of
+from tf_sparse_opt.storage.shards import own_ids
 from tf_sparse_opt.tables import combiners
 from tf_sparse_opt.tables.stores.protocol import Preparation, Store
 from tf_sparse_opt.tf_compat import compiled_calls, python_gradients, tf_private
@@ -151,15 +152,16 @@ class CompiledStore(Store):
             if lists.scales is not None:
                 lists = lists._replace(scales=tf.stop_gradient(lists.scales))
             rows = _cut(tf.add_n(partial) if partial[1:] else partial[0], bags, batch.shape)
+            checks = []
             if lists.bad_id is not None:
                 # A gradient need not depend on the rows, so its ids wait for the check too.
-                with after_checks(check_is_zero(lists.bad_id, name, self.shape[0])):
+                with after_checks(checks := check_is_zero(lists.bad_id, name, self.shape[0])):
                     rows = tf.identity(rows)
                     lists = lists._replace(ids=None if self.tie is None else tf.identity(lists.ids))
         if self.tie is None:
             return rows
         table = self.shape, self.parts[0].variable.dtype
-        rows = self.tie(rows, functools.partial(_of_table, *table, bags, lists))
+        rows = self.tie(rows, functools.partial(_of_table, *table, bags, lists, checks))
         if bags.weights is None:
             return rows
 
@@ -239,10 +241,7 @@ class CompiledStore(Store):
 
     def _rows(self, bags: Bags, batch: _Batch, place: int, name: str) -> Tensor:
         """Returns what the part at `place` adds to the lookup's result."""
-        part, count, ids = self.parts[place], integer(len(self.parts)), _masked_ids(batch)
-        if len(self.parts) > 1:
-            is_own = tf.equal(ids % count, place) & (ids >= 0)
-            ids = tf.where(is_own, ids // count, integer(MASKED))
+        part, ids = self.parts[place], own_ids(_masked_ids(batch), len(self.parts), place)
         if not batch.is_pooled:
             return part.read(ids, name)
         return combiners.combined(
@@ -337,14 +336,19 @@ def _scales(bags: Bags, picks: Tensor, dtype: tf.DType) -> Tensor | None:
 
 
 def _of_table(
-    shape: tuple[int, ...], dtype: tf.DType, bags: Bags, lists: _Result, upstream: Tensor
+    shape: tuple[int, ...],
+    dtype: tf.DType,
+    bags: Bags,
+    lists: _Result,
+    checks: list[tf.Operation],
+    upstream: Tensor,
 ) -> tf.IndexedSlices:
     """Returns the table's gradient without its masked ids, and notes its compact form."""
     if upstream.shape[1:] != shape[1:] or upstream.shape.rank != len(shape):
         upstream = tf.reshape(upstream, [-1, *shape[1:]])
     rows = tf.cast(upstream, dtype)
     ids, picks, scales = lists.ids, lists.picks, lists.scales
-    compact = Compact(ids, rows, picks, scales, is_checked=True)
+    compact = Compact(ids, rows, picks, scales, checks)
     if picks is not None and bags.weights is not None:
         # For a second derivative, the slices must depend on the weights.
         scales = _scales(bags, picks[: tf.size(bags.ids, tf.int32)], dtype)
