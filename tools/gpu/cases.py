@@ -60,8 +60,8 @@ _CALLS = [
     replace(case, label=f"{case.label}_{call}", call=f"tso_{call}", idle_rows="defer", mixed=True)
     for layer in ("Embedding", "EmbeddingBag")
     for case, calls in (
-        (Case("static", layer=layer), ["write"]),
-        (Case("any_batch", layer=layer, any_batch=True), ["write"]),
+        (Case("static", layer=layer), ["lookup", "write"]),
+        (Case("any_batch", layer=layer, any_batch=True), ["lookup", "write"]),
         (Case("split", layer=layer, any_batch=True, split=True), ["measure", "write"]),
     )
     for call in calls
