@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import tf_sparse_opt as tso
 from support import harness, reference
+from support.gpu_kernels import soft_placement
 from support.harness import KERAS_3, assert_close, assert_identical, random_sparse, sparse
 from support.loss_scaling import INF, scale_of
 from support.options import OPTIONS
@@ -137,6 +138,22 @@ def test_the_stock_wrapper_is_refused_before_the_first_step(mirrored, wrap):
     with pytest.raises(ValueError, match=r"first replica.*tso.LossScaleOptimizer"):
         model.fit(*harness.table_data(), verbose=0)
     assert_identical(model.get_weights(), before)
+
+
+@pytest.mark.cuda
+def test_keras_2_trains_in_the_stock_wrapper_that_compile_adds(mirrored):
+    front, models = harness.LEGACY, []
+    front.keras.mixed_precision.set_global_policy("mixed_float16")
+    for strategy in (tf.distribute.get_strategy(), mirrored):
+        with strategy.scope():
+            models.append(harness.table_model(front))
+            models[-1].compile(front.ours.SGD(0.1), "mse")
+            models[-1].optimizer._loss_scale.current_loss_scale.assign(64.0)
+        with pytest.warns(UserWarning, match="was wrapped"), soft_placement():
+            models[-1].fit(*harness.table_data(), batch_size=16, shuffle=False, verbose=0)
+    assert_close(models[1].get_weights(), models[0].get_weights(), slack=100)
+    assert (models[1].get_weights()[0] != harness.table_model(front).get_weights()[0]).any()
+    assert_replicas_identical(mirrored, models[1].weights)
 
 
 def test_an_eager_overflow_that_the_stock_wrapper_misses_is_skipped(mirrored):

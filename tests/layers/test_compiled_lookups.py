@@ -364,6 +364,22 @@ def test_an_eager_tape_around_a_traced_lookup(gpus):
     assert_close([slices.values, np.ravel(of_weights)], [expected[1][0], expected[2]])
 
 
+@pytest.mark.parametrize("kind", [tso.layers.Embedding, tso.layers.EmbeddingBag])
+@pytest.mark.parametrize(
+    "placement, jit_compile", [("replicated", False), ("replicated", True), ("sharded", False)]
+)
+def test_an_eager_tape_around_a_lookup_that_masks_nothing(gpus, kind, placement, jit_compile):
+    """The gradient then has the very ids of the forward pass, which is another function."""
+    layer = layer_on(gpus, kind, placement)
+    look_up = tf.function(lambda ids: layer(ids), jit_compile=jit_compile, autograph=False)
+    with tf.device(gpus.devices[0]):
+        with tf.GradientTape() as tape:
+            rows = look_up(tf.constant(IDS))
+        gradient = tf.convert_to_tensor(tape.gradient(rows, layer.embeddings))
+    counts = np.bincount(IDS.ravel(), minlength=ROWS) / (1 if rows.shape.rank == 3 else 3)
+    assert_close([gradient], [np.repeat(counts[:, None], WIDTH, 1)])
+
+
 def test_the_weights_get_no_gradient_from_a_table_that_has_changed(gpus):
     layer = layer_on(gpus)
 

@@ -29,7 +29,13 @@ def as_slices(spread: Spread, ids: Tensor, shape: Sequence[int]) -> tf.IndexedSl
     """Returns the gradient that has the rows of `spread` at `ids`, for a table of this shape."""
     if tf.executing_eagerly() and not tf_private.under_tape():
         return SpreadSlices(spread, ids, dense_shape(shape))
-    return tf.IndexedSlices(spread.values, ids, dense_shape(shape))
+    return slices_at(spread.values, ids, shape)
+
+
+def slices_at(values: Tensor, ids: Tensor, shape: Sequence[int]) -> tf.IndexedSlices:
+    """Returns the gradient that has these values at `ids`, which may be of the forward pass."""
+    # The backward pass may be a function of its own, which cannot return another graph's tensor.
+    return tf.IndexedSlices(values, tf.identity(ids), dense_shape(shape))
 
 
 def stored_values(gradient: RawGradient) -> Tensor:

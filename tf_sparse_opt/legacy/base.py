@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_sparse_opt.core.ranges import NON_NEGATIVE
 from tf_sparse_opt.core.slices import RawGradient
 from tf_sparse_opt.core.types import Number, Tensor
-from tf_sparse_opt.engine import step
+from tf_sparse_opt.engine import replicas, step
 from tf_sparse_opt.frontend.gradients import to_engine_gradient
 from tf_sparse_opt.frontend.optimizer import as_number
 from tf_sparse_opt.legacy import keras_private
@@ -137,7 +137,12 @@ class SparseOptimizer(Hooks):
         elif pairs:
             with tf.name_scope(name or keras_private.name_of(self)):
                 step.take(self._make_step(pairs, aggregate))
-        return self.iterations if tf.executing_eagerly() else tf.no_op()
+        if tf.executing_eagerly():
+            return self.iterations
+        if not (pairs and replicas.are_several()):
+            return tf.no_op()
+        # Keras's own LossScaleOptimizer needs all replicas to return the same op.
+        return tf.distribute.get_replica_context().merge_call(lambda _: tf.no_op())
 
     def _by_parameter(self, pairs: Pairs) -> dict[Hashable, RawGradient]:
         """Returns the gradients that are not None, in the engine's form, by `variable_key`."""

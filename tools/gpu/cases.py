@@ -58,7 +58,7 @@ _FILTERED = [
 #: The compiled calls of steps that XLA does not compile whole. A stock part makes them two.
 _CALLS = [
     replace(case, label=f"{case.label}_{call}", call=f"tso_{call}", idle_rows="defer", mixed=True)
-    for layer in ("Embedding", "EmbeddingBag")
+    for layer in ("Embedding", "EmbeddingBag", "KeyedEmbeddingBag")
     for case, calls in (
         (Case("static", layer=layer), ["lookup", "write"]),
         (Case("any_batch", layer=layer, any_batch=True), ["lookup", "write"]),

@@ -75,7 +75,9 @@ def compiled_model(case: Case, rows: int) -> keras.Model:
         model = _model(case, rows)
         optimizer = case.rule.lower() if case.converted else _optimizer(case)
         loss = {"linear": lambda _, output: keras.ops.mean(output)}.get(case.layer, "mse")
-        model.compile(optimizer, None if len(model.inputs) == 2 else loss, jit_compile=True)
+        model.compile(
+            optimizer, None if len(model.inputs) == 2 else loss, jit_compile=not case.call
+        )
     finally:
         keras.mixed_precision.set_global_policy("float32")
     if case.converted:
@@ -160,6 +162,8 @@ def _model(case: Case, rows: int) -> keras.Model:
     kind = layers.Embedding
     if case.layer == "EmbeddingBag":
         kind, arguments["mask_zero"] = layers.EmbeddingBag, True
+    if case.layer == "KeyedEmbeddingBag":  # Its table has two rows more than its capacity.
+        kind, rows = layers.KeyedEmbeddingBag, rows - 2
     table = kind(rows, case.width, "zeros", name="table", **arguments)
     ids = keras.Input(() if case.layer in ("Embedding", "linear") else (case.bag,), dtype="int64")
     if case.filtered:

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends import compact_gradients, fused
 from tf_sparse_opt.backends.compact_gradients import Compact
-from tf_sparse_opt.backends.pooled_gradients import dense_shape
+from tf_sparse_opt.backends.pooled_gradients import slices_at
 from tf_sparse_opt.checks import MASKED, after_checks, bad_id_or_zero, check_is_zero, without_zeros
 from tf_sparse_opt.core.bags import Bags, Spread, bag_numbers
 from tf_sparse_opt.core.scalars import integer
@@ -356,4 +356,4 @@ def _of_table(
         kept = tf.reshape(tf.where(tf.not_equal(ids, integer(MASKED))), [-1])
         ids, picks, scales = (x if x is None else tf.gather(x, kept) for x in (ids, picks, scales))
     values = rows if picks is None else Spread(rows, picks, scales).values
-    return compact_gradients.note(tf.IndexedSlices(values, ids, dense_shape(shape)), compact)
+    return compact_gradients.note(slices_at(values, ids, shape), compact)
