@@ -228,11 +228,12 @@ def test_a_bad_id_changes_nothing_though_the_gradient_needs_no_row(fused):
 
 
 def test_a_constraint_that_xla_cannot_compile_leaves_out_only_its_variable():
-    def halved(w):
-        return tf.ensure_shape(tf.numpy_function(lambda w: w / 2, [w], w.dtype), w.shape)
+    class Halved(keras.constraints.Constraint):
+        def __call__(self, w):
+            return tf.ensure_shape(tf.numpy_function(lambda w: w / 2, [w], w.dtype), w.shape)
 
     with ONE_GPU.scope():
-        constraints = halved, keras.constraints.NonNeg()
+        constraints = Halved(), keras.constraints.NonNeg()
         weights = [KERAS_3.variable([4.0, 0.0], constraint=each) for each in constraints]
         optimizer = scaled(tso.SGD(1.0, fused=False))
         optimizer.build(weights)
