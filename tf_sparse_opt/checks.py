@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.tf_compat import tf_private, xla_ops
 
 #: The id of an entry that is left out on purpose. Under XLA, shapes are static and it must stay.
@@ -67,7 +67,7 @@ def check_all(valid: Tensor, ids: Tensor, subject: str, complaint: str) -> list[
 
 def require(condition: Tensor, message: list[Any]) -> list[tf.Operation]:
     """Returns the ops that raise with that message unless the condition holds."""
-    with tf.device("CPU:0"):  # A GPU cannot hold the strings.
+    with tf.device(HOST):  # A GPU cannot hold the strings.
         return [tf.raw_ops.Assert(condition=condition, data=message, summarize=32)]
 
 
@@ -93,7 +93,7 @@ def bad_id_or_zero(ids: Tensor, size: int) -> Tensor:
 
 def check_is_zero(bad_id: Tensor, name: str, size: int) -> list[tf.Operation]:
     """Returns the traced ops that raise for a result of `bad_id_or_zero`. They run on the host."""
-    with tf.device("CPU:0"):
+    with tf.device(HOST):
         (check,) = require(tf.equal(bad_id, 0), ["Index", bad_id, out_of_range(name, size, 0)])
     # Otherwise each lookup of a step would start only when the host has checked the one before.
     tf_private.run_independently(check)
@@ -162,7 +162,7 @@ def with_shape_of(like: Tensor, values: Tensor, message: str) -> Tensor:
     if tf_private.in_xla():  # XLA cannot raise, but refuses to stack different shapes.
         return tf.stack([values, tf.cast(like, values.dtype)])[0]
     shapes = tf.shape(values), tf.shape(like)
-    with tf.device("CPU:0"):  # Shapes lie on the host, which then need not wait for a GPU.
+    with tf.device(HOST):  # Shapes lie on the host, which then need not wait for a GPU.
         checks = check_equal(*shapes, message)
     with after_checks(checks):
         return tf.ensure_shape(values, like.shape)

@@ -227,6 +227,27 @@ def test_a_bad_id_changes_nothing_though_the_gradient_needs_no_row(fused):
     assert int(optimizer.iterations) == 0
 
 
+@each_path
+def test_a_step_in_a_branch_takes_the_gradient_of_a_lookup_outside_it(fused):
+    with ONE_GPU.scope():
+        layer = tso.layers.EmbeddingBag(9, 7, combiner="sum", weights=WEIGHTS[0])
+        optimizer = tso.SGD(1.0, fused=fused)
+        optimizer.build(layer.weights)
+
+    @tf.function(autograph=False)
+    def step(ids, is_due):
+        with tf.GradientTape() as tape:
+            rows = layer(ids)
+        gradients = tape.gradient(rows, layer.weights)
+        tf.cond(is_due, lambda: optimizer.apply(gradients, layer.weights), lambda: None)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="has 9 rows"):
+        step(tf.constant([[1, 1, 9]]), tf.constant(True))
+    for is_due in (False, True):
+        step(tf.constant([[1, 1, 4]]), tf.constant(is_due))
+    assert_close(layer.get_weights(), [WEIGHTS[0] - np.bincount([1, 1, 4], minlength=9)[:, None]])
+
+
 def test_a_constraint_that_xla_cannot_compile_leaves_out_only_its_variable():
     class Halved(keras.constraints.Constraint):
         def __call__(self, w):

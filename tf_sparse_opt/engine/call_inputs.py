@@ -13,12 +13,12 @@ import tensorflow as tf
 
 from tf_sparse_opt.backends.compact_gradients import Compact, parts_of
 from tf_sparse_opt.backends.pooled_gradients import joined
-from tf_sparse_opt.checks import MASKED, after_checks, check_equal, check_range
+from tf_sparse_opt.checks import MASKED, after_checks, check_range
 from tf_sparse_opt.core.bags import Spread
 from tf_sparse_opt.core.slices import PooledSlices, RawGradient, Slices, swap_axis
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.engine.update import Update
-from tf_sparse_opt.storage.gradient_shapes import check_shape
+from tf_sparse_opt.storage.gradient_shapes import check_picks, check_shape
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.shards import own_ids
 from tf_sparse_opt.storage.variables import on_device_of
@@ -58,8 +58,7 @@ class CallInputs:
             if part.picks is None:
                 checks = check_shape(part.rows, parameter, Slices(part.rows, ids, axis))
             else:
-                misfit = f"The gradient of variable `{parameter.name}` must have an index for each"
-                checks = check_equal(tf.size(ids), tf.size(part.picks), f"{misfit} row.")
+                checks = check_picks(ids, part.picks, parameter)
             with after_checks(checks):
                 sizes = [None if i == axis else size for i, size in enumerate(shape)]
                 rows = swap_axis(tf.ensure_shape(part.rows, sizes), axis)

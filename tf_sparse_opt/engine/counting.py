@@ -21,7 +21,7 @@ class Counts:
     scale: tuple[DynamicScale, int] | None
 
     def lie_on(self, devices: Collection[str]) -> bool:
-        """Whether every copy of these variables lies on one of the devices."""
+        """Whether each of these variables has a copy on every one of the devices, and no other."""
         of_scale = self.scale[0].variables if self.scale else ()
         variables = *self.counters, *self.call_counters, *of_scale
         places = {tuple(copy.device for copy in copies(variable)) for variable in variables}

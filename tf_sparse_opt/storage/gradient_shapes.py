@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_opt.checks import require
+from tf_sparse_opt.checks import check_equal, require
 from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.storage.parameter import Parameter
@@ -29,3 +29,9 @@ def check_shape(values: Tensor, parameter: Parameter, slices: Slices | None = No
     fits = tf.reduce_all(tf.equal(padded, tf.concat([expected, [-1]], 0)))
     subject = f"The gradient of variable `{parameter.name}` must have values of shape"
     return require(fits, [subject, expected, "Received:", received])
+
+
+def check_picks(ids: Tensor, picks: Tensor, parameter: Parameter) -> list[Any]:
+    """Returns the ops that raise unless a pooled gradient has as many ids as it picks rows."""
+    misfit = f"The gradient of variable `{parameter.name}` must have an index for each row."
+    return check_equal(tf.size(ids), tf.size(picks), misfit)

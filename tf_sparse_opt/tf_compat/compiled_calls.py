@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tf_sparse_opt.core.types import HOST
 from tf_sparse_opt.tf_compat import ordering, tf_private
 
 _Result = TypeVar("_Result")
@@ -69,7 +70,7 @@ def padded(tensors: Sequence[tf.Tensor], fills: Sequence[int]) -> list[tf.Tensor
     for tensor in varying:
         with tf.device(tensor.device):
             shapes.append(tf.shape(tensor, tf.int32))
-    with tf.device("CPU:0"):
+    with tf.device(HOST):
         ranks = [x.shape.rank for x in varying]
         sizes = tf.concat(shapes, 0) if shapes[1:] else shapes[0]
         is_length = [axis == 0 for rank in ranks for axis in range(rank)]

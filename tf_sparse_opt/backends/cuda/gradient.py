@@ -18,14 +18,14 @@ from tf_sparse_opt.backends.fused import UnsummedGradient
 from tf_sparse_opt.backends.pooled_gradients import spread_of
 from tf_sparse_opt.backends.portable.gradient import PortableGradient
 from tf_sparse_opt.backends.protocol import Gradient, Job
-from tf_sparse_opt.checks import after_checks, check_equal, check_range, in_range
+from tf_sparse_opt.checks import after_checks, check_range, in_range
 from tf_sparse_opt.core import stamps
 from tf_sparse_opt.core.slices import Slices
 from tf_sparse_opt.core.transform import Transform
 from tf_sparse_opt.core.types import Tensor
 from tf_sparse_opt.rules.base import Rule
 from tf_sparse_opt.storage import precision
-from tf_sparse_opt.storage.gradient_shapes import check_shape
+from tf_sparse_opt.storage.gradient_shapes import check_picks, check_shape
 from tf_sparse_opt.storage.parameter import Parameter
 from tf_sparse_opt.storage.regions import Region
 from tf_sparse_opt.tf_compat import ordering, tf_private, xla_ops
@@ -50,8 +50,7 @@ class CudaGradient(UnsummedGradient):
         if spread is None:
             self.checks = check_shape(self.values, parameter, slices)
         else:
-            misfit = f"The gradient of variable `{parameter.name}` must have an index for each row."
-            self.checks = check_equal(tf.size(ids), tf.size(spread.picks), misfit)
+            self.checks = check_picks(ids, spread.picks, parameter)
         with after_checks(self.checks):
             values = tf.ensure_shape(self.values, [None, *parameter.shape[1:]])
         self.checks += check_range(ids, parameter.name, layout.rows, 0)

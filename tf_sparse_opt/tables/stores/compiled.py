@@ -20,7 +20,7 @@ from tf_sparse_opt.backends.pooled_gradients import slices_at
 from tf_sparse_opt.checks import MASKED, after_checks, bad_id_or_zero, check_is_zero, without_zeros
 from tf_sparse_opt.core.bags import Bags, Spread, bag_numbers
 from tf_sparse_opt.core.scalars import integer
-from tf_sparse_opt.core.types import Tensor
+from tf_sparse_opt.core.types import HOST, Tensor
 from tf_sparse_opt.storage import variables
 from tf_sparse_opt.storage.parameter import compute_dtype_of
 from tf_sparse_opt.storage.shards import own_ids
@@ -117,7 +117,7 @@ class CompiledStore(Store):
             return self._looked_up(bags, True, name)
         # Only a first axis can be padded, so these bags become ragged ones.
         shape = tf.shape(bags.ids, tf.int32)
-        with tf.device("CPU:0"):
+        with tf.device(HOST):
             outer, length = tf.split(shape, [bags.ids.shape.rank - 1, 1])
             count, length = tf.cast(tf.reduce_prod(outer), tf.int64), tf.cast(length, tf.int64)
             splits = tf.range(count + 1) * length
